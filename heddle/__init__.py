@@ -1,0 +1,1 @@
+"""Heddle trains R-GCN and GraphSAGE on heterogeneous graphs."""

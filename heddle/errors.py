@@ -1,0 +1,20 @@
+"""The error that reports a user's mistake."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HeddleError(Exception):
+    """A mistake in a setting or an input file. The message names the place and the fix."""
+
+
+def suggest(name: object, options: Iterable[str], limit: int = 12) -> str:
+    """A sentence that offers the option closest to `name`, or else lists the options."""
+    options = list(options)
+    close = difflib.get_close_matches(str(name), options, n=1)
+    if close:
+        return f"Did you mean '{close[0]}'?"
+    if not options:
+        return "There are none."
+    more = f" and {len(options) - limit} more" if len(options) > limit else ""
+    return f"Choose from: {', '.join(options[:limit])}{more}."

@@ -1,0 +1,1 @@
+"""Numba kernels. They trust their arguments: the callers in `heddle.ops` check them first."""

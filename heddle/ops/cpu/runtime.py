@@ -1,0 +1,155 @@
+"""Compiling, caching and launching Numba kernels, and the number of cores they get."""
+
+import functools
+import hashlib
+import logging
+import math
+import os
+import pickle
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.core import event
+
+from heddle.files import cache_root
+
+log = logging.getLogger(__name__)
+
+
+def core_budget() -> int:
+    """The cores that this process may use: its affinity and cgroup quota, shared among ranks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min(cores or 1, _cgroup_quota(Path("/sys/fs/cgroup")))
+    return max(1, int(cores) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+def _cgroup_quota(root: Path) -> Any:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
+        except (OSError, ValueError):  # No such cgroup version, or a quota of "max".
+            continue
+        if quota > 0:
+            return math.ceil(quota / period)
+    return math.inf
+
+
+def task_count(work: int) -> int:
+    """How many tasks to split `work` elements into. Kernels follow torch's thread count."""
+    return max(1, min(torch.get_num_threads(), work // 16_384))
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A C-contiguous NumPy view or copy, so that each kernel has one signature per dtype."""
+    return tensor.detach().contiguous().numpy()
+
+
+class _State:
+    """What is shared by all kernels of a process."""
+
+    lock = threading.RLock()
+    layer: str | None = None
+    forked = False
+    announced = False
+
+
+def _after_fork() -> None:
+    # OpenMP's threads do not survive a fork, and a parallel kernel would abort the child.
+    _State.forked = True
+    _State.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class _Announcer(event.Listener):
+    """Explains the pause when a kernel has to be compiled."""
+
+    def on_start(self, compiling: Any) -> None:
+        module = compiling.data["dispatcher"].py_func.__module__ or ""
+        if module.startswith(__package__) and not _State.announced:
+            _State.announced = True
+            log.info("Compiling CPU kernels. This happens once; they are kept in %s", _folder())
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
+
+
+@functools.cache
+def _folder() -> Path:
+    # Numba's own key misses an edit to a helper or an intrinsic in another file.
+    digest = hashlib.sha256(numba.__version__.encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return cache_root() / "kernels" / digest.hexdigest()[:16]
+
+
+def _start_threads() -> None:
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # Starts the pool, which can reset torch's thread count.
+    torch.set_num_threads(threads)
+    _State.layer = numba.threading_layer()
+
+
+class Kernel:
+    """A function that is compiled on first use, cached on disk and run without the GIL.
+
+    An error inside `prange` is swallowed, so kernels neither allocate nor raise there.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._parallel = "prange" in function.__code__.co_names
+        self._compiled: dict[bool, Any] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        parallel = self._parallel and not _State.forked
+        try:
+            return self._launch(parallel, args)
+        except (EOFError, pickle.UnpicklingError):  # A truncated cache file; nothing has run yet.
+            shutil.rmtree(self._cache(parallel), ignore_errors=True)
+            self._compiled.pop(parallel, None)
+            return self._launch(parallel, args)
+
+    def _cache(self, parallel: bool) -> Path:
+        return _folder() / f"{self._function.__name__}{'' if parallel else '-serial'}"
+
+    def _launch(self, parallel: bool, args: tuple[Any, ...]) -> Any:
+        compiled = self._compiled.get(parallel) or self._prepare(parallel)
+        if not parallel:
+            return compiled(*args)
+        # The count holds per thread, so it is set at each launch.
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        # The workqueue layer aborts the process when two threads are in kernels at once.
+        with _State.lock if _State.layer == "workqueue" else nullcontext():
+            return compiled(*args)
+
+    def _prepare(self, parallel: bool) -> Any:
+        with _State.lock:
+            if parallel and _State.layer is None:
+                _start_threads()
+            # Numba reads the folder when decorating; other libraries' kernels keep theirs.
+            theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._cache(parallel))
+            try:
+                self._compiled[parallel] = numba.njit(
+                    self._function, parallel=parallel, nogil=True, cache=True, error_model="numpy"
+                )
+            finally:
+                numba.config.CACHE_DIR = theirs
+            return self._compiled[parallel]
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True)

@@ -1,0 +1,40 @@
+"""Dropout whose mask is a function of a key, so that it needs no generator state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heddle.ops import reference
+from heddle.ops.cpu import dropout as kernels
+from heddle.ops.dispatch import run
+
+
+def dropout(inputs: Tensor, p: float, key: int, *, relu: bool = False) -> Tensor:
+    """Zero each element with probability `p` and scale the rest, after a ReLU if asked."""
+    if p == 0:
+        return inputs.relu() if relu else inputs
+    return _mask(inputs, inputs.detach() if relu else None, p, key)
+
+
+@torch.library.custom_op("heddle::_mask", mutates_args=())
+def _mask(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
+    """Dropout, which also zeroes the elements whose `gate` is not positive."""
+    return run(kernels.mask, reference.mask, inputs, gate, p, key)
+
+
+@_mask.register_fake
+def _(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
+    return inputs.new_empty(inputs.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, gate, ctx.p, ctx.key = inputs
+    ctx.save_for_backward(gate)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _mask(grad, ctx.saved_tensors[0], ctx.p, ctx.key), None, None, None
+
+
+_mask.register_autograd(_backward, setup_context=_save)

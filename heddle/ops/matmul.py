@@ -1,0 +1,104 @@
+"""`segment_matmul`: one matrix product for each segment of rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heddle.ops import nested, reference
+from heddle.ops.checks import check_ptr, require, require_integers, require_like
+from heddle.ops.cpu import matmul as grouped
+from heddle.ops.dispatch import run
+from heddle.ops.reduce import segment_reduce
+
+BACKENDS = ("auto", "grouped", "nested", "loop")
+
+
+def segment_matmul(
+    inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None = None, *, backend: str = "auto"
+) -> Tensor:
+    """`out[ptr[b]:ptr[b + 1]] = inputs[ptr[b]:ptr[b + 1]] @ other[b] + bias[b]`.
+
+    Args:
+        inputs: `[N, K]`.
+        ptr: `[B + 1]` offsets from 0 to N that never decrease. Best kept on the host.
+        other: `[B, K, M]` or `[B, 1, K, M]`.
+        bias: `[B, M]`.
+        backend: `grouped`, `nested`, `loop`, or `auto` for the choice of `choose_backend`.
+
+    Returns:
+        `[N, M]`. The weight gradient of an empty segment is exactly zero.
+    """
+    if other.dim() == 4 and other.shape[1] == 1:
+        other = other.squeeze(1)
+    require_integers("ptr", ptr)
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if inputs.dim() != 2 or other.dim() != 3 or other.shape[:2] != (len(ptr) - 1, inputs.shape[1]):
+        raise ValueError(
+            "expected inputs [N, K], ptr [B + 1] and other [B, K, M], "
+            f"not {list(inputs.shape)}, {list(ptr.shape)} and {list(other.shape)}"
+        )
+    require(inputs.is_floating_point(), "inputs must be a floating-point tensor")
+    require_like("other", other, inputs)
+    if bias is not None:
+        require(bias.shape == (other.shape[0], other.shape[2]), "bias must have the shape [B, M]")
+        require_like("bias", bias, inputs)
+    if backend == "auto":
+        backend = choose_backend(inputs.device)
+    require(backend != "grouped" or inputs.is_cpu, "the grouped backend runs on the CPU only")
+    return _product(inputs, (ptr.cpu() if inputs.is_cpu else ptr).long(), other, bias, backend)
+
+
+def choose_backend(device: torch.device) -> str:
+    """The rule behind `auto`. docs/performance.md has the measurements that it rests on."""
+    return "grouped" if device.type == "cpu" else "loop"
+
+
+@torch.library.custom_op("heddle::segment_matmul", mutates_args=())
+def _product(
+    inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, backend: str
+) -> Tensor:
+    check_ptr(ptr, len(inputs))
+    if backend == "grouped":
+        return run(grouped.product, reference.product, inputs, ptr, other, bias)
+    return (nested if backend == "nested" else reference).product(inputs, ptr, other, bias)
+
+
+@torch.library.custom_op("heddle::segment_outer", mutates_args=())
+def _outer(left: Tensor, right: Tensor, ptr: Tensor, backend: str) -> Tensor:
+    check_ptr(ptr, len(left))
+    if backend == "grouped":
+        return run(grouped.outer, reference.outer, left, right, ptr)
+    return (nested if backend == "nested" else reference).outer(left, right, ptr)
+
+
+@_product.register_fake
+def _(inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    return inputs.new_empty(inputs.shape[0], other.shape[2])
+
+
+@_outer.register_fake
+def _(left: Tensor, right: Tensor, ptr: Tensor, backend: str) -> Tensor:
+    return left.new_empty(ptr.shape[0] - 1, left.shape[1], right.shape[1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.backend = inputs[-1]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    inputs, ptr, other = ctx.saved_tensors
+    needs = ctx.needs_input_grad
+    grad = grad.contiguous()
+    return (
+        _product(grad, ptr, other.mT, None, ctx.backend) if needs[0] else None,
+        None,
+        _outer(inputs, grad, ptr, ctx.backend) if needs[2] else None,
+        segment_reduce(grad, ptr.to(grad.device)) if needs[3] else None,
+        None,
+    )
+
+
+_product.register_autograd(_backward, setup_context=_save)

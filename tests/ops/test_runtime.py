@@ -1,0 +1,76 @@
+import os
+
+import pytest
+
+from heddle.files import cache_root
+from heddle.ops.cpu import runtime
+from tests.helpers import ROOT, python
+
+REDUCE = """
+import logging, torch
+from heddle.ops import segment_reduce
+logging.basicConfig(level=logging.INFO)
+x, ptr = torch.ones(4000, 32), torch.arange(0, 4001, 4)
+def total():
+    return int(segment_reduce(x, ptr).numpy().sum())
+"""
+
+
+def test_kernels_compile_once_outside_the_package_and_survive_a_damaged_cache(tmp_path):
+    def compiles():
+        result = python("-c", REDUCE + "print(total())", HEDDLE_CACHE_DIR=tmp_path)
+        assert result.stdout == "128000\n", result.stderr
+        return result.stderr.count("Compiling CPU kernels")
+
+    assert [compiles(), compiles()] == [1, 0]
+    assert not list((ROOT / "heddle").rglob("*.nbi"))
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(index.read_bytes()[:40])
+    assert compiles() == 1
+
+
+def test_two_threads_under_the_workqueue_layer():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+import numba
+with ThreadPoolExecutor(2) as pool:
+    print(set(pool.map(lambda _: total(), range(400))), numba.threading_layer())
+"""
+    result = python("-c", REDUCE + script, NUMBA_THREADING_LAYER="workqueue")
+    assert result.stdout == "{128000} workqueue\n", result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_can_run_kernels_and_torch_keeps_its_threads():
+    script = """
+import os
+torch.set_num_threads(1)
+total()
+print(torch.get_num_threads(), flush=True)
+if os.fork() == 0:
+    print(total(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python("-c", REDUCE + script).stdout == "1\n128000\n"
+
+
+def test_the_grouped_kernel_on_a_cpu_without_avx():
+    test = f"{ROOT}/tests/ops/test_matmul.py::test_matches_oracle"
+    result = python("-m", "pytest", "-q", test, "-k", "dtype0-grouped", NUMBA_CPU_NAME="generic")
+    assert "15 passed" in result.stdout, result.stdout
+
+
+def test_an_unusable_cache_folder_falls_back_to_a_stable_one(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HEDDLE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert cache_root().is_dir() and cache_root() == cache_root()
+
+
+@pytest.mark.parametrize(
+    ("text", "cores"), [("150000 100000\n", 2), ("max 100000\n", float("inf"))]
+)
+def test_cgroup_quota(tmp_path, text, cores):
+    (tmp_path / "cpu.max").write_text(text)
+    assert runtime._cgroup_quota(tmp_path) == cores
