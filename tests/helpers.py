@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -65,3 +66,14 @@ def python(*args, cwd=None, **env):
         timeout=300,
         check=False,
     )
+
+
+def tensors_in(value):
+    """Every tensor inside nested dataclasses and sequences."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, f.name) for f in dataclasses.fields(value)])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)

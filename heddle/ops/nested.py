@@ -21,7 +21,7 @@ def _view(buffer: Tensor, starts: Tensor, rows: Tensor, transposed: bool = False
         sizes = torch.stack([rows, torch.full_like(rows, width)], dim=1)
         strides = torch.tensor([width, 1]).repeat(len(rows), 1)
         # The private call ignores the buffer's own offset into its storage.
-        offsets = starts * width + buffer.storage_offset()
+        offsets = starts * width + int(buffer.storage_offset())
         nested = torch._nested_view_from_buffer(buffer.view(-1), sizes, strides, offsets)
     else:
         spans = zip(starts.tolist(), rows.tolist(), strict=True)

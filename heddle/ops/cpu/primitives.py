@@ -47,7 +47,8 @@ def mix(key: np.uint64, counter: int) -> np.uint64:
 @helper
 def share(total: int, task: int, tasks: int) -> tuple[int, int]:
     """The range of `total` items that falls to one task."""
-    return total * np.int64(task) // tasks, total * (np.int64(task) + 1) // tasks
+    number: Any = np.int64(task)  # `prange` counts in unsigned integers.
+    return total * number // tasks, total * (number + 1) // tasks
 
 
 @helper

@@ -33,7 +33,7 @@ class SampledBags(NamedTuple):
 @helper
 def _below(key: np.uint64, counter: int, bound: int) -> int:
     """A uniform integer in [0, bound)."""
-    return np.int64(np.int64(mix(key, counter) >> np.uint64(11)) * 2.0**-53 * bound)
+    return int(np.int64(mix(key, counter) >> np.uint64(11)) * 2.0**-53 * bound)
 
 
 @helper
@@ -244,7 +244,7 @@ def sample_bags(
 
     picked, segments = np.empty((2, ptr[-1]), np.int64)
     node_bags = np.empty(len(nodes), np.int64)
-    # Bags and edges by task and segment. The spare segments keep tasks off each other's cache lines.
+    # Bags and edges by task and segment. Spare segments keep tasks off each other's cache lines.
     totals = np.zeros((tasks, num_segments + 8, 2), np.int64)
     _draw(
         csc, nodes, fanout, each_relation, np.uint64(key), segment_of, ptr,

@@ -1,0 +1,1 @@
+"""Graphs, their readers and cache, the sampler and the loader."""

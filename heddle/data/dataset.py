@@ -1,0 +1,124 @@
+"""A graph with its features and labels: what readers produce, and what training takes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.graph import Edges, Graph, Relation
+
+# A row's split is stored as its position here.
+SPLITS = ("unused", "train", "valid", "test")
+UNUSED, TRAIN, VALID, TEST = range(4)
+
+
+@dataclass(frozen=True)
+class TokenBags:
+    """Each node's weighted tokens, from text, tags and large categories."""
+
+    ptr: Tensor  # int64 [nodes + 1]
+    tokens: Tensor  # int32 [entries], below `vocabulary_size`
+    weights: Tensor  # float32 [entries]
+    vocabulary_size: int
+
+
+@dataclass(frozen=True)
+class Features:
+    """The inputs of one node type. The parts that exist are laid side by side."""
+
+    dense: Tensor | None = None  # [nodes, width], fixed
+    tokens: TokenBags | None = None
+    embedding_rows: Tensor | None = None  # int32 [nodes], a row of the learned table or -1
+    num_embeddings: int = 0
+    has_degrees: bool = False  # Whether the last columns of `dense` are degrees.
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.tokens is None and self.embedding_rows is None
+
+
+@dataclass(frozen=True)
+class InputShape:
+    """The sizes of one node type's inputs. None stands for a part that it lacks."""
+
+    dense: int | None
+    vocabulary: int | None
+    embeddings: int | None
+
+    @staticmethod
+    def of(features: Features) -> "InputShape":
+        return InputShape(
+            None if features.dense is None else features.dense.shape[1],
+            None if features.tokens is None else features.tokens.vocabulary_size,
+            None if features.embedding_rows is None else features.num_embeddings,
+        )
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What to predict for each row. Values of rows outside the splits mean nothing."""
+
+    kind: str  # multiclass, binary, multilabel or regression
+    classes: tuple[str, ...]  # For binary, the negative class and then the positive one.
+    values: Tensor  # int64 [rows], bool [rows, classes] or float64 [rows]
+
+
+@dataclass(frozen=True)
+class NodeTarget:
+    node_type: str
+    labels: Labels
+    split: Tensor  # int8 [nodes of the type]
+
+
+@dataclass(frozen=True)
+class RawNodes:
+    """One node type as a reader gives it."""
+
+    count: int
+    ids: pa.Array | None = None  # Text. None where a node's id is its position.
+    dense: Tensor | None = None
+    tokens: TokenBags | None = None
+    # Nodes of at least this degree get a learned embedding; with None, none do.
+    embedding_min_degree: int | None = None
+    degrees: bool = False  # Whether the degrees are features too.
+
+
+@dataclass(frozen=True)
+class RawGraph:
+    """A reader's result: the user's relations, without reverses."""
+
+    nodes: dict[str, RawNodes]
+    edges: dict[Relation, Edges]
+    target: NodeTarget | None
+    symmetric: frozenset[Relation] = frozenset()
+    # Relations whose reverse is already among `edges`.
+    mirrored: frozenset[Relation] = frozenset()
+    encoders: dict[str, Any] = field(default_factory=dict)  # Fitted state, as plain JSON values.
+    notes: tuple[str, ...] = ()  # What was inferred, merged or dropped on the way in.
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`features` and `ids` follow the order of `graph.node_types`."""
+
+    graph: Graph
+    features: tuple[Features, ...]
+    ids: tuple[pa.Array | None, ...]
+    target: NodeTarget | None
+    symmetric: tuple[Relation, ...]
+    encoders: dict[str, Any]
+    notes: tuple[str, ...]
+
+    def ids_of(self, node_type: str) -> pa.Array:
+        """The user's ids of a type's nodes, as text."""
+        number = self.graph.node_types.index(node_type)
+        ids = self.ids[number]
+        if ids is None:
+            ids = pa.array(torch.arange(self.graph.node_counts[number]).numpy())
+        return ids.cast(pa.large_string())
+
+
+def rows_of(split: Tensor, name: str) -> Tensor:
+    return (split == SPLITS.index(name)).nonzero().squeeze(1)

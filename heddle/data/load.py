@@ -1,0 +1,72 @@
+"""From data settings to a data set, through the cache."""
+
+import logging
+from pathlib import Path
+
+from heddle.data import store
+from heddle.data.assemble import assemble
+from heddle.data.dataset import Dataset
+from heddle.data.readers.base import Reader, ReadOptions
+from heddle.data.readers.pyg import PygReader, load_pyg_dataset
+from heddle.data.readers.rdf import RdfReader
+from heddle.data.readers.synthetic import SyntheticReader
+from heddle.data.readers.tables import TablesReader
+from heddle.data.schema import GraphSchema, align
+from heddle.data.tables.spec import load_spec
+from heddle.errors import HeddleError
+from heddle.files import cache_root
+from heddle.settings import DataSettings
+
+log = logging.getLogger(__name__)
+
+WORDNET = Path(__file__).parents[1] / "datasets" / "wordnet" / "graph.yaml"
+
+
+def open_reader(settings: DataSettings) -> Reader:
+    path = Path(settings.path or "").expanduser()
+    match settings.kind:
+        case "wordnet":
+            return TablesReader(load_spec(WORDNET))
+        case "tables":
+            return TablesReader(load_spec(path))
+        case "rdf":
+            return RdfReader(path, settings.labels, settings.drop_relations)
+        case "synthetic":
+            return SyntheticReader(str(settings.name), settings.scale)
+        case "pyg":
+            root = path if settings.path else None
+            data = load_pyg_dataset(str(settings.name), root, settings.options)
+            return PygReader(data, settings.target, settings.normalize)
+    raise HeddleError("This run's graph came from memory. Give the graph, or data.path, again.")
+
+
+def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> Dataset:
+    """The data set to train on. One that comes from files is built once and cached."""
+    options = ReadOptions(settings.split_seed, task)
+    relations = settings.drop_relations, settings.symmetric
+    inputs = reader.inputs()
+    if inputs is None:
+        return assemble(reader.read(options), *relations)
+    description, files = inputs
+    before = _stamps(files)
+
+    def build() -> Dataset:
+        log.info("Building the graph. Later runs on the same data take it from the cache.")
+        dataset = assemble(reader.read(options), *relations)
+        if _stamps(files) != before:
+            raise HeddleError("An input file changed while it was being read. Run again.")
+        return dataset
+
+    folder = (
+        Path(settings.cache_dir).expanduser() if settings.cache_dir else cache_root() / "graphs"
+    )
+    return store.cached(folder, store.cache_key([description, options, relations], files), build)
+
+
+def load_for_model(reader: Reader, schema: GraphSchema, drop: list[str]) -> Dataset:
+    """A graph, old or new, in the terms of a trained model."""
+    return align(reader.read(ReadOptions(encoders=schema.encoders)), schema, drop)
+
+
+def _stamps(files: list[Path]) -> list[tuple[int, int]]:
+    return [(status.st_mtime_ns, status.st_size) for status in map(Path.stat, files)]

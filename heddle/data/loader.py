@@ -1,0 +1,64 @@
+"""The loader: which items make up each step, and preparing their batches ahead."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heddle.ops.keys import stream_key
+
+T = TypeVar("T")
+
+
+class Loader(Generic[T]):
+    """Yields `make(items, step)` for each step. A step's items depend only on the seed and step.
+
+    Args:
+        num_items: The training items, numbered from 0 and shuffled in each epoch.
+        make: Builds a batch from constant data alone, so that prefetching changes no result.
+        prefetch: How many batches a background thread prepares ahead; with 0 there is no thread.
+    """
+
+    def __init__(
+        self,
+        num_items: int,
+        batch_size: int,
+        make: Callable[[Tensor, int], T],
+        *,
+        seed: int = 0,
+        prefetch: int = 0,
+    ) -> None:
+        self.num_items, self.batch_size, self.seed = num_items, batch_size, seed
+        self.steps_per_epoch = math.ceil(num_items / batch_size)
+        self._make, self._prefetch = make, prefetch
+        self._shuffled: tuple[int, Tensor] | None = None
+
+    def items(self, step: int) -> Tensor:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            generator = np.random.default_rng(stream_key("shuffle", self.seed, epoch))
+            self._shuffled = epoch, torch.from_numpy(generator.permutation(self.num_items))
+        start = position * self.batch_size
+        return self._shuffled[1][start : start + self.batch_size]
+
+    def batches(self, steps: Iterable[int]) -> Generator[T, None, None]:
+        """An error in the background thread is raised here, and closing this stops the thread."""
+        if not self._prefetch:
+            yield from (self._make(self.items(step), step) for step in steps)
+            return
+        pool = ThreadPoolExecutor(1, thread_name_prefix="heddle-loader")
+        ahead: deque[Future[T]] = deque()
+        try:
+            for step in steps:
+                ahead.append(pool.submit(self._make, self.items(step), step))
+                if len(ahead) > self._prefetch:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,191 @@
+"""The reader for tables that a `graph.yaml` describes."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from heddle.data.dataset import TRAIN, Labels, NodeTarget, RawGraph, RawNodes
+from heddle.data.graph import Edges, Relation
+from heddle.data.readers.base import ReadOptions
+from heddle.data.tables import features, labels, values
+from heddle.data.tables.edges import Pairs, by_relation, pair_up, read_end
+from heddle.data.tables.nodes import NodeTable, join_ids, read_node_ids
+from heddle.data.tables.sources import find_files, read_table
+from heddle.data.tables.spec import EdgeSpec, FeatureSpec, GraphSpec, Source, fold, same_table
+from heddle.data.tables.table import Table
+from heddle.errors import HeddleError
+
+
+class TablesReader:
+    def __init__(self, spec: GraphSpec) -> None:
+        self.spec = spec
+
+    def inputs(self) -> tuple[Any, list[Path]] | None:
+        if any(source.frame is not None for source in self.spec.sources):
+            return None
+        groups = [find_files(source) for source in self.spec.sources]
+        vectors = [f.file for node in self.spec.nodes.values() for f in node.features if f.file]
+        for path in vectors:
+            if not path.is_file():
+                raise HeddleError(f"{self.spec.origin}: there is no vector file {path}.")
+        return [self.spec, groups], [*(path for group in groups for path in group), *vectors]
+
+    def read(self, options: ReadOptions) -> RawGraph:
+        return _Import(self.spec, options).run()
+
+
+class _Import:
+    """One pass over the tables. Each file is read once, however many entries name it."""
+
+    def __init__(self, spec: GraphSpec, options: ReadOptions) -> None:
+        self.spec, self.options = spec, options
+        self.predict = spec.predict if options.encoders is None else None
+        self.notes: list[str] = []
+        self.tables = {
+            source: read_table(source, columns, self.notes)
+            for source, columns in self._wanted_columns().items()
+        }
+        self.node_tables = {
+            name: read_node_ids(name, node, self.tables[node.source], self.notes)
+            for name, node in spec.nodes.items()
+            if node.source
+        }
+
+    def run(self) -> RawGraph:
+        ids, pairs = self._join()
+        edges: dict[Relation, Edges] = {}
+        symmetric: set[Relation] = set()
+        for name, edge in self.spec.edges.items():
+            relations = by_relation(name, edge, self._edge_table(edge), pairs.pop(name))
+            if edges.keys() & relations.keys():
+                raise HeddleError(f"{self.spec.origin}: edges.{name} repeats a relation's name.")
+            edges |= relations
+            symmetric.update(relations if edge.symmetric else ())
+        target = self._target(ids)
+        encoders: dict[str, Any] = {}
+        nodes = {name: self._nodes(name, ids[name], target, encoders) for name in self.spec.nodes}
+        notes = tuple(dict.fromkeys(self.notes))
+        return RawGraph(nodes, edges, target, frozenset(symmetric), encoders=encoders, notes=notes)
+
+    def _wanted_columns(self) -> dict[Source, list[str]]:
+        wanted: dict[Source, list[str]] = defaultdict(list)
+        for name, node in self.spec.nodes.items():
+            if node.source:
+                wanted[node.source] += [node.id, *(f.column for f in node.features if not f.file)]
+                if self.predict and self.predict.node == name:
+                    extra = self.predict.label.column, self.predict.split_column
+                    wanted[node.source] += filter(None, extra)
+        for edge in self.spec.edges.values():
+            columns = *edge.src.columns, *edge.dst.columns, edge.relation
+            wanted[edge.source] += filter(None, columns)
+        return wanted
+
+    def _edge_table(self, edge: EdgeSpec) -> Table:
+        """A row that a node table dropped as a repeat gives no foreign keys either."""
+        table = self.tables[edge.source]
+        for end in (edge.src, edge.dst):
+            node = self.spec.nodes[end.type]
+            if node.source and same_table(node.source, edge.source):
+                kept = self.node_tables[end.type].table.positions
+                owns_rows = self._is_row_of(node.source, end.type)
+                if kept is not None and owns_rows and [*map(fold, end.columns)] == [fold(node.id)]:
+                    return table.take(kept)
+        return table
+
+    def _is_row_of(self, source: Source, node_type: str) -> bool:
+        """Whether the file's rows are nodes of this type: of its types, it has the most ids."""
+        sharing = [
+            name for name, node in self.spec.nodes.items()
+            if node.source and same_table(node.source, source)
+        ]  # fmt: skip
+        return node_type == max(sharing, key=lambda name: len(self.node_tables[name].ids))
+
+    def _join(self) -> tuple[dict[str, pa.Array], dict[str, Pairs]]:
+        edges = self.spec.edges
+        tables = {name: self._edge_table(edge) for name, edge in edges.items()}
+        ends = {
+            (name, side): read_end(tables[name], end)
+            for name, edge in edges.items()
+            for side, end in enumerate((edge.src, edge.dst))
+        }
+        ids: dict[str, pa.Array] = {}
+        positions: dict[tuple[str, int], np.ndarray] = {}
+        for node_type in self.spec.nodes:
+            keys = [key for key, end in ends.items() if end.spec.type == node_type]
+            listed: NodeTable | None = self.node_tables.get(node_type)
+            known = listed.ids if listed else pa.array([], values.TEXT)
+            extend = [not listed or edges[name].dangling == "add" for name, _ in keys]
+            ids[node_type], found = join_ids(known, [ends[key].ids for key in keys], extend)
+            positions |= dict(zip(keys, found, strict=True))
+            if listed and (added := len(ids[node_type]) - len(known)):
+                self.notes.append(f"Added {added:,} {node_type} nodes that only edges name.")
+        pairs = {}
+        for name, edge in edges.items():
+            both = [(ends[name, side], positions[name, side]) for side in (0, 1)]
+            pairs[name] = pair_up(name, edge, tables[name], both, self.notes)
+            if dropped := len(self.tables[edge.source]) - len(tables[name]):
+                self.notes.append(f"edges.{name}: the {dropped:,} dropped rows give no edges.")
+        return ids, pairs
+
+    def _target(self, ids: dict[str, pa.Array]) -> NodeTarget | None:
+        if self.predict is None:
+            return None
+        node_type, label = self.predict.node, self.predict.label
+        table = self.node_tables[node_type].table
+        found, labelled = labels.read_labels(
+            table, label, self.options.implied_label_type, self.notes
+        )
+        if self.predict.split_column:
+            split = labels.split_by_column(table, self.predict.split_column, labelled, self.notes)
+        else:
+            seed = self.options.split_seed
+            split = labels.split_at_random(table, label.column, found, labelled, seed)
+        count = len(ids[node_type])
+        padded: Labels = replace(found, values=_padded(found.values, count))
+        return NodeTarget(node_type, padded, _padded(torch.from_numpy(split), count))
+
+    def _nodes(
+        self, name: str, ids: pa.Array, target: NodeTarget | None, encoders: dict[str, Any]
+    ) -> RawNodes:
+        node = self.spec.nodes[name]
+        specs, encoders[name] = self._encoders(name)
+        dense = tokens = None
+        if specs:
+            table = self.node_tables[name].table
+            fit_rows = np.ones(len(table), bool)
+            if target and target.node_type == name:
+                fit_rows = target.split[: len(table)].numpy() == TRAIN
+            columns = [
+                features.Column(table, spec, fit_rows, state, self.notes)
+                for spec, state in zip(specs, encoders[name], strict=True)
+            ]
+            dense, tokens = features.encode(columns, len(ids))
+        return RawNodes(len(ids), ids, dense, tokens, node.embedding_min_degree, node.degrees)
+
+    def _encoders(self, name: str) -> tuple[list[FeatureSpec], list[dict[str, Any]]]:
+        """A type's features with their states: new ones, or a trained model's, found by name."""
+        specs = sorted(self.spec.nodes[name].features, key=lambda spec: fold(spec.column))
+        if self.options.encoders is None:
+            return specs, [{"column": spec.column, "type": spec.type} for spec in specs]
+        by_name = {(fold(spec.column), spec.type): spec for spec in specs}
+        states, chosen = self.options.encoders.get(name, []), []
+        for state in states:
+            if (spec := by_name.pop((fold(state["column"]), state["type"]), None)) is None:
+                raise HeddleError(
+                    f"{self.spec.origin}: nodes.{name}.features lacks `{state['column']}: "
+                    f"{state['type']}`, which the model was trained on. Add it."
+                )
+            chosen.append(spec)
+        for spec in by_name.values():
+            self.notes.append(f"The model was not trained on {name}.{spec.column}, and ignores it.")
+        return chosen, states
+
+
+def _padded(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """With zeros for the nodes that only edges name."""
+    return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])

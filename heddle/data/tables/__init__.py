@@ -1,0 +1,1 @@
+"""Reading a graph from a user's tables, as a `graph.yaml` describes them."""

@@ -1,0 +1,127 @@
+"""An edge table as pairs of ids, and then as the edges of one or more relations."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from heddle.data.graph import Edges, Relation
+from heddle.data.tables import values
+from heddle.data.tables.spec import EdgeSpec, EndSpec
+from heddle.data.tables.table import Table, as_mask
+
+MAX_RELATIONS = 100_000
+
+
+@dataclass(frozen=True)
+class End:
+    """The ids at one end of a table's edges, ordered by row."""
+
+    spec: EndSpec
+    rows: np.ndarray | None  # None where every row has exactly one id.
+    ids: values.Cells
+    columns: np.ndarray | None  # Which of the end's columns each id is from, if it has several.
+
+
+def read_end(table: Table, spec: EndSpec) -> End:
+    parts = [_read_column(table, column, spec.separator) for column in spec.columns]
+    if len(parts) == 1:
+        return End(spec, *parts[0], None)
+    rows = np.concatenate([np.arange(len(table)) if r is None else r for r, _ in parts])
+    order = np.argsort(rows, kind="stable")
+    ids = pa.concat_arrays([values.whole(ids) for _, ids in parts])
+    columns = np.repeat(np.arange(len(parts)), [len(ids) for _, ids in parts])
+    return End(spec, rows[order], ids.take(order), columns[order])
+
+
+def _read_column(
+    table: Table, column: str, separator: str | None
+) -> tuple[np.ndarray | None, values.Cells]:
+    if separator or values.is_list(table.columns[column].type):
+        return values.lists(table, column, separator)
+    ids = values.ids(table, column)
+    if ids.null_count == 0:
+        return None, ids
+    return np.flatnonzero(as_mask(ids.is_valid())), ids.drop_null()
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A table's edges, each with the row that it came from."""
+
+    rows: np.ndarray
+    src: np.ndarray
+    dst: np.ndarray
+
+    def take(self, which: np.ndarray) -> "Pairs":
+        return Pairs(self.rows[which], self.src[which], self.dst[which])
+
+
+def pair_up(
+    name: str,
+    spec: EdgeSpec,
+    table: Table,
+    ends: list[tuple[End, np.ndarray]],
+    notes: list[str],
+) -> Pairs:
+    """Every source of a row with every destination of it. `ends` carry their ids' positions."""
+    for end, nodes in ends:
+        if spec.dangling == "error" and (nodes < 0).any():
+            _refuse_dangling(name, table, end, nodes < 0)
+    (src_end, src), (dst_end, dst) = ends
+    all_rows = np.arange(len(table), dtype=np.int32)
+    if src_end.rows is None and dst_end.rows is None:
+        pairs = Pairs(all_rows, src, dst)
+    else:
+        src_rows, dst_rows = (all_rows if end.rows is None else end.rows for end, _ in ends)
+        counts = np.bincount(dst_rows, minlength=len(table))
+        repeats = counts[src_rows]
+        shift = (counts.cumsum() - counts)[src_rows] - (repeats.cumsum() - repeats)
+        partners = np.repeat(shift, repeats) + np.arange(repeats.sum())
+        pairs = Pairs(np.repeat(src_rows, repeats), np.repeat(src, repeats), dst[partners])
+        if empty := len(table) - np.count_nonzero(np.bincount(pairs.rows)):
+            notes.append(f"edges.{name}: {empty:,} rows have an empty end, so they are no edge.")
+    known = (pairs.src >= 0) & (pairs.dst >= 0)
+    if not known.all():
+        notes.append(f"edges.{name}: dropped {(~known).sum():,} edges that name an unknown id.")
+        pairs = pairs.take(known)
+    return pairs
+
+
+def _refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) -> None:
+    at = int(dangling.argmax())
+    raise table.error(
+        at if end.rows is None else int(end.rows[at]),
+        end.spec.columns[0 if end.columns is None else end.columns[at]],
+        f"the {end.spec.type} id {values.shown(end.ids[at])} is not in the file of "
+        f"nodes.{end.spec.type} ({dangling.sum():,} such ids). Add it there, or set "
+        f"`dangling: drop` or `dangling: add` under edges.{name}.",
+    )
+
+
+def by_relation(name: str, spec: EdgeSpec, table: Table, pairs: Pairs) -> dict[Relation, Edges]:
+    """One relation, or with a `relation` column one for each value, named `table:value`."""
+    if spec.relation is None:
+        return {Relation(spec.src.type, name, spec.dst.type): Edges(pairs.src, pairs.dst)}
+    cells = values.text(table, spec.relation)
+    names = values.distinct(cells)
+    if len(names) > MAX_RELATIONS:
+        raise table.column_error(
+            spec.relation, f"{len(names):,} relations are more than the limit of {MAX_RELATIONS:,}."
+        )
+    numbers = values.codes(cells, names)[pairs.rows]
+    if (numbers < 0).any():
+        row = int(pairs.rows[numbers.argmin()])
+        raise table.error(row, spec.relation, "this edge has no relation. Give it one.")
+    return {
+        Relation(spec.src.type, f"{name}:{value}", spec.dst.type): Edges(
+            pairs.src[which], pairs.dst[which]
+        )
+        for value, which in zip(names.to_pylist(), group_by(numbers, len(names)), strict=True)
+    }
+
+
+def group_by(numbers: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each number below `count`, the positions that hold it."""
+    order = np.argsort(numbers, kind="stable")
+    return np.split(order, np.bincount(numbers, minlength=count).cumsum())[:-1]

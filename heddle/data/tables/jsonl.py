@@ -1,0 +1,55 @@
+"""Reading JSON Lines, with every value as text so that long ids stay exact."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heddle.data.tables.delimited import MAX_ROW_BYTES
+from heddle.data.tables.encoding import detect_encoding, text_blocks
+from heddle.data.tables.engine import select
+from heddle.data.tables.spec import Source, fold
+from heddle.data.tables.table import Part, as_mask, check_cell_sizes, find_columns
+from heddle.errors import HeddleError
+
+
+def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
+    lines = pa.chunked_array(list(_lines(path, source)), pa.large_string())
+    filled = as_mask(pc.not_equal(lines, ""))
+    lines, numbers = lines.filter(filled), np.flatnonzero(filled) + 1
+    found = select("try(json_type(cell)) = 'OBJECT' AS valid, try(json_keys(cell)) AS keys", lines)
+    valid = as_mask(found["valid"])
+    if not valid.all():
+        raise HeddleError(
+            f"{path}, row {numbers[valid.argmin()]}: this line is not a JSON object. "
+            "JSON Lines has one whole object on each line."
+        )
+    keys = pc.unique(pc.list_flatten(found["keys"])).to_pylist()
+    columns = {}
+    for name in keys if wanted is None else wanted:
+        # Objects need not agree on a key's letter case, unless the exact key exists.
+        spellings = [name] if name in keys else [key for key in keys if fold(key) == fold(name)]
+        if not spellings and len(lines):
+            find_columns(str(path), keys, [name])
+        pointers = ["/" + key.replace("~", "~0").replace("/", "~1") for key in spellings or [name]]
+        value = "list_any_value(json_extract_string(cell, $pointers))"
+        columns[name] = select(value, lines, pointers=pointers)[0].cast(pa.large_string())
+        check_cell_sizes(str(path), name, columns[name], numbers)
+    return Part(str(path), pa.table(columns), numbers)
+
+
+def _lines(path: Path, source: Source) -> Iterator[pa.Array]:
+    rest, count = "", 0
+    for block in text_blocks(path, source.encoding or detect_encoding(path)):
+        held = "\r" * block.endswith("\r")  # It may be the first half of a line end.
+        block = block.removesuffix("\r")
+        lines = pc.split_pattern_regex(
+            pa.array([rest + block], pa.large_string()), r"\r?\n|\r"
+        ).values
+        rest, count = lines[-1].as_py() + held, count + len(lines) - 1
+        if len(rest) > MAX_ROW_BYTES:
+            raise HeddleError(f"{path}, row {count + 1}: larger than the limit of 8 MiB for a row.")
+        yield pc.utf8_trim_whitespace(lines[:-1])
+    yield pa.array([rest.strip()], pa.large_string())

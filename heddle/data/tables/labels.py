@@ -1,0 +1,171 @@
+"""A label column as `Labels`, and the split of its rows."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels
+from heddle.data.splits import random_split, strata_of
+from heddle.data.tables import values
+from heddle.data.tables.numbers import numbers, parse_numbers
+from heddle.data.tables.spec import LabelSpec
+from heddle.data.tables.table import Table, as_mask
+from heddle.errors import suggest
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("valid", "val", "validation", "dev"), VALID),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+_POSITIVE_NAMES = ("1", "1.0", "true", "t", "yes", "y", "positive")
+MAX_CLASSES = 100_000
+
+
+def read_labels(
+    table: Table, spec: LabelSpec, implied: str | None, notes: list[str]
+) -> tuple[Labels, np.ndarray]:
+    """The labels, and which rows have one. `implied` is the type that the chosen task asks for."""
+    kind = spec.type or _infer_type(table, spec, implied)
+    if kind == "numeric":
+        cells, _ = numbers(table, spec.column)
+        labelled = np.isfinite(cells)
+        labels = Labels("regression", (), torch.from_numpy(np.nan_to_num(cells)))
+    elif kind == "tags":
+        labels, labelled = _multilabel(table, spec)
+    else:
+        labels, labelled = _classes(table, spec)
+    if not labelled.any():
+        raise table.column_error(spec.column, "no row has a label.")
+    if spec.positive is not None and labels.kind != "binary":
+        raise table.column_error(spec.column, "`positive` goes with a label of two classes.")
+    if spec.type is None:
+        notes.append(f"The label '{spec.column}' is taken as {kind}; predict.type changes that.")
+    if labels.kind == "binary" and spec.positive is None:
+        notes.append(f"The positive class is '{labels.classes[1]}'; predict.positive changes that.")
+    return labels, labelled
+
+
+def _infer_type(table: Table, spec: LabelSpec, implied: str | None) -> str:
+    if spec.separator or values.is_list(table.columns[spec.column].type):
+        return "tags"
+    if implied == "numeric":
+        return implied
+    cells = values.text(table, spec.column)
+    if values.holds_json_arrays(cells):
+        return "tags"
+    if pc.any(pc.match_substring(cells, "|")).as_py():
+        doubt = "some cells hold '|', so a row could have several labels"
+    elif implied or spec.positive or len(values.distinct(cells)) <= 2:
+        return "category"
+    else:
+        cells = values.without_missing_marks(cells)
+        parsed = parse_numbers(table, spec.column, cells)[as_mask(cells.is_valid())]
+        seen = np.unique(parsed[np.isfinite(parsed)])
+        if np.isnan(parsed).mean() > 0.5 if len(parsed) else True:
+            return "category"
+        if (seen % 1).any():
+            return "numeric"
+        if np.isfinite(parsed).all() and len(seen) <= 50 and (seen == np.arange(len(seen))).all():
+            return "category"
+        doubt = "whole numbers could be classes or amounts"
+    raise table.column_error(
+        spec.column, f"{doubt}. Say which with `type: category`, `tags` or `numeric` under predict."
+    )
+
+
+def _class_names(table: Table, column: str, cells: values.Cells) -> list[str]:
+    names = values.distinct(cells).to_pylist()
+    if len(names) > MAX_CLASSES:
+        raise table.column_error(
+            column, f"{len(names):,} classes are more than the limit of {MAX_CLASSES:,}."
+        )
+    return names
+
+
+def _classes(table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
+    cells = values.text(table, spec.column)
+    names = _class_names(table, spec.column, cells)
+    if len(names) == 1:
+        raise table.column_error(
+            spec.column, f"every label is '{names[0]}'. An empty cell is unlabelled, not negative."
+        )
+    if len(names) == 2:
+        positive = _positive(table, spec, names, cells)
+        names.sort(key=lambda name: name == positive)
+    classes = values.codes(cells, pa.array(names, values.TEXT)).astype(np.int64)
+    kind = "binary" if len(names) == 2 else "multiclass"
+    return Labels(kind, tuple(names), torch.from_numpy(classes.clip(min=0))), classes >= 0
+
+
+def _positive(table: Table, spec: LabelSpec, names: list[str], cells: values.Cells) -> str:
+    if spec.positive in names:
+        return str(spec.positive)
+    wanted = _POSITIVE_NAMES if spec.positive is None else (spec.positive.lower(),)
+    matches = [name for name in names if name.lower() in wanted]
+    if len(matches) == 1:
+        return matches[0]
+    if spec.positive is not None:
+        raise table.column_error(
+            spec.column, f"predict.positive is not a class. {suggest(spec.positive, names)}"
+        )
+    return min(names, key=lambda name: pc.sum(pc.equal(cells, name)).as_py())
+
+
+def _multilabel(table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
+    rows, items = values.lists(table, spec.column, spec.separator)
+    names = _class_names(table, spec.column, items)
+    matrix = np.zeros((len(table), len(names)), bool)
+    matrix[rows, values.codes(items, pa.array(names, values.TEXT))] = True
+    # An empty list says that no label applies. An empty cell says nothing.
+    cells = table.columns[spec.column]
+    cells = cells if values.is_list(cells.type) else values.text(table, spec.column)
+    return Labels("multilabel", tuple(names), torch.from_numpy(matrix)), as_mask(cells.is_valid())
+
+
+def split_by_column(table: Table, column: str, usable: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Each row's split. Rows with an empty cell, and rows that are not `usable`, stay unused."""
+    cells = values.text(table, column)
+    position = values.codes(
+        pc.utf8_lower(values.plain_forms(cells)), pa.array(list(_SPLIT_NAMES), values.TEXT)
+    )
+    unknown = as_mask(cells.is_valid()) & (position < 0)
+    if unknown.any():
+        row = int(unknown.argmax())
+        raise table.error(
+            row,
+            column,
+            f"{values.shown(cells[row])} is not a split. Use train, valid, test or an empty cell.",
+        )
+    named = np.array([*_SPLIT_NAMES.values(), UNUSED], np.int8)[position]
+    split = np.where(usable, named, UNUSED).astype(np.int8)
+    for part in (TRAIN, VALID, TEST):
+        if (split == part).any():
+            continue
+        if (named == part).any():
+            row = int((named == part).argmax())
+            raise table.error(
+                row, column, f"the {SPLITS[part]} split is empty: none of its rows has a label."
+            )
+        fix = f"Mark some rows as {SPLITS[part]}, or use `split: random`."
+        if part == TRAIN:
+            raise table.column_error(column, f"the train split is empty. {fix}")
+        notes.append(f"{table.source.file}, '{column}': the {SPLITS[part]} split is empty. {fix}")
+    if lost := int((named != split).sum()):
+        notes.append(f"{table.source.file}: {lost:,} rows name a split but have no label.")
+    return split
+
+
+def split_at_random(
+    table: Table, column: str, labels: Labels, labelled: np.ndarray, seed: int
+) -> np.ndarray:
+    split = random_split(np.where(labelled, strata_of(labels), -1), seed)
+    for part in (VALID, TEST):
+        if not (split == part).any():
+            raise table.column_error(
+                column,
+                f"a random split of these {labelled.sum():,} labelled rows leaves the "
+                f"{SPLITS[part]} split empty. Label more rows of each class, or use "
+                "`type: numeric` if the labels are amounts.",
+            )
+    return split

@@ -1,0 +1,76 @@
+"""Vector features, from a list column or a NumPy file. They are used as they are."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heddle.data.tables import values
+from heddle.data.tables.numbers import is_number
+from heddle.data.tables.spec import FeatureSpec
+from heddle.data.tables.table import Table
+from heddle.errors import HeddleError
+
+
+def vectors(table: Table, spec: FeatureSpec, width: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """float32 `[rows, width]`, and which rows are missing. Those are zero."""
+    if spec.file is None:
+        matrix, missing = _from_column(table, spec.column, width)
+    else:
+        matrix, missing = _from_file(table, spec.file), np.zeros(len(table), bool)
+    if width is not None and matrix.shape[1] != width:
+        raise table.column_error(
+            spec.column, f"the vectors have {matrix.shape[1]} values, but the model takes {width}."
+        )
+    finite = np.isfinite(matrix).all(axis=1)
+    if not finite.all():
+        raise table.error(
+            int(finite.argmin()),
+            spec.column,
+            f"the vector{f' in {spec.file}' if spec.file else ''} holds a value that is not a "
+            "finite 32-bit number. Replace that value.",
+        )
+    return matrix, missing
+
+
+def _from_column(table: Table, column: str, width: int | None) -> tuple[np.ndarray, np.ndarray]:
+    cells = table.columns[column]
+    if values.is_list(cells.type) and is_number(cells.type.value_type):
+        lengths, items = values.list_lengths(cells), pc.list_flatten(cells)
+    else:
+        bare = pc.utf8_trim(values.text(table, column), "[]() ")
+        parts = pc.split_pattern_regex(values.tidy(bare), r"\s*[,;|]\s*|\s+")
+        lengths, items = values.list_lengths(parts), pc.list_flatten(parts)
+        number = pc.match_substring_regex(items, r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$")
+        items = pc.if_else(number, items, None)
+    present = lengths > 0
+    size = int(np.bincount(lengths[present]).argmax()) if present.any() else width or 0
+    uneven = present & (lengths != size)
+    if uneven.any():
+        row = int(uneven.argmax())
+        raise table.error(
+            row, column, f"this vector has {lengths[row]} values, but the others have {size}."
+        )
+    matrix = np.zeros((len(table), size), np.float32)
+    flat = items.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    matrix[present] = flat.reshape(int(present.sum()), size)
+    return matrix, ~present
+
+
+def _from_file(table: Table, path: Path) -> np.ndarray:
+    try:
+        matrix = np.load(path, mmap_mode="c", allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise HeddleError(f"{path} cannot be read as a .npy file of numbers: {error}") from error
+    if not isinstance(matrix, np.ndarray) or matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
+        raise HeddleError(f"{path} must hold one two-dimensional array of numbers.")
+    if len(matrix) != len(table.row_numbers):
+        raise HeddleError(
+            f"{path} has {len(matrix):,} rows, but {table.source.file} has "
+            f"{len(table.row_numbers):,}. It needs one for each row, in the same order."
+        )
+    if table.positions is not None:
+        matrix = matrix[table.positions]
+    with np.errstate(over="ignore"):
+        return matrix.astype(np.float32, copy=False)

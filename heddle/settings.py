@@ -1,0 +1,324 @@
+"""The schema of all settings: plain dataclasses that refuse an impossible value when made.
+
+`--help` and docs/configuration.md are generated from the descriptions here.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, ClassVar
+
+from heddle.errors import HeddleError, suggest
+
+
+def setting(
+    default: Any,
+    about: str,
+    *,
+    choices: Sequence[str] | None = None,
+    least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> Any:
+    rules = {"about": about, "choices": choices, "least": least, "above": above, "below": below}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: deepcopy(default), metadata=rules)
+    return field(default=default, metadata=rules)
+
+
+class Group:
+    """Checks each value against the rules of its `setting`, and then calls `check`."""
+
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):  # type: ignore[arg-type]
+            value, rules = getattr(self, entry.name), entry.metadata
+            if value is None or not rules:
+                continue
+            if rules["choices"] and value not in rules["choices"]:
+                raise self.error(entry.name, f"not allowed. {suggest(value, rules['choices'])}")
+            if isinstance(value, float) and not math.isfinite(value):
+                raise self.error(entry.name, "must be a finite number.")
+            if rules["least"] is not None and value < rules["least"]:
+                raise self.error(entry.name, f"must be at least {rules['least']}.")
+            if rules["above"] is not None and value <= rules["above"]:
+                raise self.error(entry.name, f"must be above {rules['above']}.")
+            if rules["below"] is not None and value >= rules["below"]:
+                raise self.error(entry.name, f"must be below {rules['below']}.")
+        self.check()
+
+    def check(self) -> None:
+        """Refuse combinations that cannot work."""
+
+    def error(self, key: str, message: str) -> HeddleError:
+        return HeddleError(f"{self.prefix}{key}={getattr(self, key)}: {message}")
+
+
+@dataclass
+class ModelSettings(Group):
+    prefix: ClassVar[str] = "model."
+    kind: str = setting("rgcn", "Set by `model=`.", choices=("rgcn", "graphsage", "mlp"))
+    hidden_channels: int = setting(64, "Width of the hidden layers.", least=1)
+    num_layers: int = setting(2, "Layers, and so hops.", least=1)
+    dropout: float = setting(0.5, "Dropout after each hidden layer.", least=0, below=1)
+    input_dropout: float = setting(0.0, "Dropout on each node's input.", least=0, below=1)
+    embedding_channels: int | None = setting(
+        None, "Width of learned embeddings and token vectors; null for the hidden width.", least=1
+    )
+    aggr: str = setting(
+        "mean",
+        "R-GCN takes mean, sum or max; GraphSAGE mean, max (max-pool), gcn or lstm.",
+        choices=("mean", "sum", "max", "gcn", "lstm"),
+    )
+    num_bases: int | None = setting(None, "R-GCN: share weights through this many bases.", least=1)
+    num_blocks: int | None = setting(
+        None, "R-GCN: block-diagonal weights, in the layers whose widths it divides.", least=1
+    )
+    input: str = setting(
+        "features",
+        "one_hot is the R-GCN paper's first-layer table per relation, in place of all features.",
+        choices=("features", "one_hot"),
+    )
+
+    def check(self) -> None:
+        allowed = {"rgcn": ("mean", "sum", "max"), "graphsage": ("mean", "max", "gcn", "lstm")}
+        options = allowed.get(self.kind, ("mean",))
+        if self.aggr not in options:
+            raise self.error("aggr", f"model={self.kind} takes {', '.join(options)}.")
+        for key, default in (("num_bases", None), ("num_blocks", None), ("input", "features")):
+            if self.kind != "rgcn" and getattr(self, key) != default:
+                raise self.error(key, "this goes with model=rgcn only.")
+        if self.num_bases and self.num_blocks:
+            raise self.error("num_blocks", "choose this or model.num_bases, not both.")
+        if self.num_blocks and self.hidden_channels % self.num_blocks:
+            raise self.error("num_blocks", f"must divide the hidden width, {self.hidden_channels}.")
+        if self.input == "one_hot" and (self.aggr == "max" or self.input_dropout):
+            raise self.error("input", "this takes neither aggr=max nor input_dropout.")
+
+
+@dataclass
+class LabelFiles(Group):
+    prefix: ClassVar[str] = "data.labels."
+    train: str | None = setting(None, "RDF: the table of training labels, beside the graph.")
+    valid: str | None = setting(None, "RDF: the table of validation labels.")
+    test: str | None = setting(None, "RDF: the table of test labels.")
+    id: str | None = setting(None, "RDF: the column of IRIs.")
+    column: str | None = setting(None, "RDF: the column of labels.")
+
+    def check(self) -> None:
+        if self.train or self.valid or self.test:
+            for key in ("train", "id", "column"):
+                if getattr(self, key) is None:
+                    raise self.error(key, "label files need this key.")
+
+
+@dataclass
+class DataSettings(Group):
+    prefix: ClassVar[str] = "data."
+    kind: str = setting(
+        "wordnet",
+        "Set by `data=`.",
+        choices=("wordnet", "tables", "rdf", "pyg", "synthetic", "memory"),
+    )
+    path: str | None = setting(None, "The graph.yaml, the RDF file or folder, or PyG's root.")
+    name: str | None = setting(
+        None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, mag_embed or kg."
+    )
+    cache_dir: str | None = setting(None, "Where built graphs are kept; null for the user's cache.")
+    split_seed: int = setting(0, "Seeds random splits, apart from `seed`.", least=0)
+    drop_relations: list[str] = setting([], "Relations to leave out, with their reverses.")
+    symmetric: list[str] = setting([], "Relations that are their own reverse.")
+    labels: LabelFiles = field(default_factory=LabelFiles)
+    target: str | None = setting(None, "PyG: the node type to predict, if several have `y`.")
+    normalize: bool = setting(False, "PyG: scale each row of `x` to sum to 1.")
+    options: dict[str, Any] = setting({}, "PyG: more arguments, as `+data.options.split=full`.")
+    scale: float = setting(1.0, "Synthetic: multiplies the node and edge counts.", above=0)
+
+    def check(self) -> None:
+        users = {
+            "path": ("tables", "rdf", "pyg"),
+            "name": ("pyg", "synthetic"),
+            "labels": ("rdf",),
+            "target": ("pyg",),
+            "normalize": ("pyg",),
+            "options": ("pyg",),
+            "scale": ("synthetic",),
+        }
+        unset = {"labels": LabelFiles(), "normalize": False, "options": {}, "scale": 1.0}
+        for key, kinds in users.items():
+            if self.kind not in kinds and getattr(self, key) != unset.get(key):
+                wanted = " or ".join(f"data={kind}" for kind in kinds)
+                raise self.error(key, f"data={self.kind} does not use this. Add {wanted}.")
+        needed = "name" if self.kind in users["name"] else "path"
+        if self.kind in users[needed] and not getattr(self, needed):
+            raise HeddleError(f"data={self.kind} needs data.{needed}=...")
+
+
+@dataclass
+class TaskSettings(Group):
+    prefix: ClassVar[str] = "task."
+    kind: str = setting(
+        "auto",
+        "Set by `task=`; auto follows the data's `predict` entry.",
+        choices=("auto", "node_classification", "node_regression"),
+    )
+    class_weights: Any = setting(
+        None, "`balanced`, or a weight for some classes, as `'{fraud: 20}'`."
+    )
+
+    def check(self) -> None:
+        weights = self.class_weights
+        given = isinstance(weights, dict) and all(
+            isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights.values()
+        )
+        if weights not in (None, "balanced") and not given:
+            raise self.error("class_weights", "expected balanced, or {class: positive number}.")
+
+
+@dataclass
+class SamplerSettings(Group):
+    prefix: ClassVar[str] = "sampler."
+    fanouts: Any = setting(
+        [25, 20],
+        "Neighbours for each layer from the seeds outward, or one number for all; -1 takes all.",
+    )
+    fanout_scope: str = setting(
+        "total", "A fanout covers all relations together, or each.", choices=("total", "relation")
+    )
+    batch_size: int = setting(1024, "Seeds for each step.", least=1)
+    strategy: str = setting("uniform", "How neighbours are drawn.", choices=("uniform",))
+    prefetch: int = setting(0, "Batches that a background thread prepares ahead.", least=0)
+
+    def check(self) -> None:
+        given = self.fanouts if isinstance(self.fanouts, list) else [self.fanouts]
+        if not given or any(type(n) is not int or n < -1 for n in given):
+            raise self.error("fanouts", "expected whole numbers from -1 up, such as [25,20] or 10.")
+
+    def for_layers(self, layers: int) -> list[int]:
+        given = self.fanouts if isinstance(self.fanouts, list) else [self.fanouts]
+        if given == SamplerSettings().fanouts:  # The default serves any depth.
+            return (given + given[-1:] * layers)[:layers]
+        if len(given) not in (1, layers):
+            raise self.error(
+                "fanouts", f"give one for each of the {layers} layers, or one for all."
+            )
+        return given * (layers // len(given))
+
+
+@dataclass
+class DeviceSettings(Group):
+    prefix: ClassVar[str] = "devices."
+    graph: str = setting("auto", "Where the graph is sampled.", choices=("auto", "cpu"))
+    features: str = setting("auto", "Where features live.", choices=("auto", "cpu"))
+    compute: str = setting("auto", "Where the model runs.", choices=("auto", "cpu"))
+
+
+@dataclass
+class OpsSettings(Group):
+    prefix: ClassVar[str] = "ops."
+    segment_matmul: str = setting(
+        "auto",
+        "The backend of the layers' products.",
+        choices=("auto", "grouped", "nested", "loop"),
+    )
+
+
+@dataclass
+class TrainerSettings(Group):
+    prefix: ClassVar[str] = "trainer."
+    epochs: int = setting(100, "The most passes over the training rows.", least=1)
+    max_steps: int | None = setting(None, "Stop after this many steps.", least=1)
+    lr: float = setting(0.01, "Adam's learning rate.", above=0)
+    weight_decay: float = setting(0.0, "L2 penalty on the layers.", least=0)
+    embedding_lr: float | None = setting(
+        None, "Learning rate of the learned tables; null for `lr`.", above=0
+    )
+    embedding_weight_decay: float = setting(0.0, "L2 penalty on the rows in use.", least=0)
+    patience: int | None = setting(
+        10, "Stop after this many validations without a better metric; null never does.", least=1
+    )
+    metric: str | None = setting(None, "Picks the best checkpoint; null for the task's own.")
+    precision: str = setting("fp32", "The type of the layers' arithmetic.", choices=("fp32",))
+    evaluate: bool = setting(True, "false skips validation, test and predictions.")
+    eval_every: int = setting(1, "Epochs between validations.", least=1)
+    log_every: int = setting(50, "The most steps between two logged losses.", least=1)
+    inference_memory_gb: float = setting(
+        2.0, "A layer's output beyond this size goes to disk during inference.", least=0
+    )
+
+
+@dataclass
+class TrackingSettings(Group):
+    prefix: ClassVar[str] = "tracking."
+    wandb: bool = setting(True, "Set by `tracking=`.")
+    mode: str | None = setting(
+        None, "null for WANDB_MODE, or else offline.", choices=("offline", "online", "disabled")
+    )
+    project: str | None = setting(None, "null for WANDB_PROJECT, or else heddle.")
+
+
+@dataclass
+class Settings(Group):
+    """The settings of `train.py`."""
+
+    model: ModelSettings = field(default_factory=ModelSettings)
+    data: DataSettings = field(default_factory=DataSettings)
+    task: TaskSettings = field(default_factory=TaskSettings)
+    sampler: SamplerSettings = field(default_factory=SamplerSettings)
+    devices: DeviceSettings = field(default_factory=DeviceSettings)
+    ops: OpsSettings = field(default_factory=OpsSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    tracking: TrackingSettings = field(default_factory=TrackingSettings)
+    seed: int = setting(0, "Seeds the weights, sampling and dropout.", least=0, below=2**63)
+    run_dir: str | None = setting(None, "A new or empty folder; null for one under runs/.")
+
+    def check(self) -> None:
+        self.sampler.for_layers(self.model.num_layers)
+
+
+@dataclass
+class NewData(Group):
+    prefix: ClassVar[str] = "data."
+    path: str | None = setting(None, "A newer graph to score; null for the one trained on.")
+    drop_relations: list[str] = setting([], "Relations to leave out, such as new ones.")
+
+
+@dataclass
+class PredictSettings(Group):
+    """The settings of `predict.py`."""
+
+    run_dir: str | None = setting(None, "The folder of a training run.")
+    data: NewData = field(default_factory=NewData)
+    output: str | None = setting(
+        None, "A .parquet or .csv file; null for a new Parquet file in the run folder."
+    )
+    embeddings: str | None = setting(None, "Export this node type's embeddings instead.")
+
+    def check(self) -> None:
+        if not self.run_dir:
+            raise HeddleError("Name the trained run with run_dir=FOLDER")
+        if self.output and not self.output.lower().endswith((".parquet", ".csv")):
+            raise self.error("output", "must end in .parquet or .csv.")
+
+
+def walk(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key of a settings class, with its dataclass field."""
+    for entry in fields(schema):
+        if is_dataclass(entry.type):
+            yield from walk(entry.type, f"{prefix}{entry.name}.")
+        else:
+            yield prefix + entry.name, entry
+
+
+def from_dict(schema: Any, values: dict[str, Any]) -> Any:
+    """Settings from `dataclasses.asdict`. Keys that were added since keep their defaults."""
+    given = {
+        entry.name: from_dict(entry.type, values[entry.name])
+        if is_dataclass(entry.type)
+        else values[entry.name]
+        for entry in fields(schema)
+        if entry.name in values
+    }
+    return schema(**given)
