@@ -1,0 +1,59 @@
+"""A model: input encoders and a stack of layers."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from heddle.data.batch import Batch, BatchFormat, Input
+from heddle.data.sampler import Block
+from heddle.models.messages import Source
+from heddle.ops.dropout import dropout
+from heddle.ops.keys import stream_key
+
+
+class Gnn(nn.Module):
+    """Each layer maps one source for each node type, and a block, to a row for each destination.
+
+    Args:
+        encoders: One for each node type.
+        batch_format: The form of batch that the encoders and layers read.
+        uses_edges: False for a model that reads only each node's own input.
+        exact: Whether inference may take every neighbour, whatever the training fanout.
+    """
+
+    def __init__(
+        self,
+        encoders: Sequence[nn.Module],
+        layers: Sequence[nn.Module],
+        batch_format: BatchFormat,
+        *,
+        dropout: float,
+        uses_edges: bool = True,
+        exact: bool = True,
+    ) -> None:
+        super().__init__()
+        self.encoders, self.layers = nn.ModuleList(encoders), nn.ModuleList(layers)
+        self.batch_format, self.dropout = batch_format, dropout
+        self.uses_edges, self.exact = uses_edges, exact
+
+    def forward(self, batch: Batch) -> Tensor:
+        """`[seeds, out_channels]`, in the seeds' order."""
+        sources = self.encode(batch.inputs, batch.key)
+        for number, block in enumerate(batch.blocks):
+            out = self.apply_layer(number, sources, block, batch.key)
+            sources = list(out.split(block.dst_counts))
+        return out.index_select(0, batch.seed_rows)
+
+    def encode(self, inputs: Sequence[Input], key: int = 0) -> list[Source]:
+        return [
+            encoder(fetched, stream_key("input", key, node_type))
+            for node_type, (encoder, fetched) in enumerate(zip(self.encoders, inputs, strict=True))
+        ]
+
+    def apply_layer(self, number: int, sources: list[Source], block: Block, key: int = 0) -> Tensor:
+        """One layer, with the ReLU and dropout that follow every layer but the last."""
+        out = self.layers[number](sources, block)
+        if number == len(self.layers) - 1:
+            return out
+        p = self.dropout if self.training else 0.0
+        return dropout(out, p, stream_key("hidden", key, number), relu=True)
