@@ -1,1 +1,19 @@
 """Heddle trains R-GCN and GraphSAGE on heterogeneous graphs."""
+
+from typing import TYPE_CHECKING, Any
+
+from heddle.errors import HeddleError
+
+if TYPE_CHECKING:
+    from heddle.api import Run, load_graph, train
+
+__all__ = ["HeddleError", "Run", "load_graph", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on demand, so that `--help` and a mistyped setting do not wait for torch.
+    if name in __all__:
+        from heddle import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'heddle' has no attribute {name!r}")

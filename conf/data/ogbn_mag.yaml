@@ -1,0 +1,2 @@
+kind: pyg
+name: OGB_MAG

@@ -1,0 +1,2 @@
+kind: synthetic
+name: mag

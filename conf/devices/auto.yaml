@@ -1,0 +1,3 @@
+graph: auto
+features: auto
+compute: auto

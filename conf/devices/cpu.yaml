@@ -1,0 +1,3 @@
+graph: cpu
+features: cpu
+compute: cpu

@@ -1,0 +1,11 @@
+# @package _global_
+# The R-GCN paper's settings. data.path is the folder of the graph and its two label files.
+defaults:
+  - override /model: rgcn
+  - override /data: rdf
+
+data:
+  labels: {train: trainingSet.tsv, test: testSet.tsv, id: person, column: label_affiliation}
+model: {input: one_hot, hidden_channels: 16, dropout: 0}
+sampler: {fanouts: -1}
+trainer: {epochs: 50, lr: 0.01}

@@ -1,0 +1,119 @@
+"""From Hydra's configs and overrides to checked settings."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from heddle.errors import HeddleError, suggest
+from heddle.settings import DataSettings, PredictSettings, Settings, walk
+
+# A wheel carries a copy of conf/ inside the package.
+_PACKAGE = Path(__file__).resolve().parent
+CONF = next(p for p in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if p.is_dir())
+GROUPS = ("model", "data", "task", "devices", "tracking", "experiment")
+SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings}
+
+for _name, _schema in SCHEMAS.items():
+    ConfigStore.instance().store(name=f"{_name}_schema", node=_schema)
+
+
+def group_options(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def reference(command: str) -> Iterator[tuple[str, str, str]]:
+    """Each key of a command, with its default as an override spells it, and its description."""
+    for key, entry in walk(SCHEMAS[command]):
+        default = entry.default_factory() if entry.default is MISSING else entry.default
+        about, choices = entry.metadata["about"], entry.metadata["choices"]
+        if about.startswith("Set by"):
+            continue
+        listed = f" One of: {', '.join(choices)}." if choices else ""
+        yield key, json.dumps(default, separators=(",", ":")).strip('"'), about + listed
+
+
+def prepare_overrides(arguments: list[str], command: str, multirun: bool = False) -> list[str]:
+    """Quote text values, as Hydra's grammar rejects ordinary paths and reads others as numbers."""
+    kinds = {key: entry.type for key, entry in walk(SCHEMAS[command])}
+    prepared = []
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        kind = kinds.get(name.lstrip("+"))
+        if equals and value[:1] not in ("'", '"') and value != "null":
+            if kind == list[str] and not re.search("['\"]", value):
+                items = value.removeprefix("[").removesuffix("]").split(",")
+                value = f"[{','.join(_quoted(item.strip()) for item in items if item.strip())}]"
+            elif kind == str | None:
+                value = ",".join(map(_quoted, value.split(",") if multirun else [value]))
+            elif name == "task.class_weights":
+                name = "++" + name
+        prepared.append(name + equals + value)
+    return prepared
+
+
+def _quoted(text: str) -> str:
+    """Hydra doubles backslashes only where they come before a quote."""
+    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
+    return f"'{escaped}'"
+
+
+def to_settings(config: DictConfig, command: str) -> Any:
+    """Merging into a fresh schema catches the unknown keys that `+key=...` lets through."""
+    with explained(command):
+        values = OmegaConf.to_container(config)
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SCHEMAS[command]), values))
+
+
+def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings:
+    """Training settings from Python values: a name for a group, or values for keys."""
+    chosen = {k: v for k, v in values.items() if k in GROUPS and isinstance(v, str)}
+    with explained("train"), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        config = hydra.compose("train", [f"{group}={name}" for group, name in chosen.items()])
+        if data_kind:
+            config.data = DataSettings(symmetric=list(config.data.symmetric))
+            config.data.kind = data_kind
+        for key, value in values.items():
+            if key not in chosen:
+                plain = str(value) if isinstance(value, Path) else value
+                OmegaConf.update(config, key, plain, force_add=True)
+    return to_settings(config, "train")
+
+
+@contextmanager
+def explained(command: str) -> Iterator[None]:
+    """Turn Hydra's and OmegaConf's errors into short messages."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise HeddleError(_explain(error, command)) from error
+
+
+def _explain(error: Exception, command: str) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={name}: there is no such {group}. {suggest(name, error.options)}"
+    if isinstance(error, OverrideParseException):
+        return f"{error.override}: expected key=value. Put quotes around an unusual value."
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    named = re.search(r"Could not (?:override|append to config[^']*) '([^']+)'", str(error))
+    key = named[1] if named else getattr(cause, "full_key", None)
+    if not key:
+        return str(error).split("\nConfig search path")[0].strip()
+    keys = [name for name, _ in walk(SCHEMAS[command])]
+    keys += GROUPS if command == "train" else ()
+    if any(key == name or key.startswith((f"{name}[", "data.options.")) for name in keys):
+        return f"{key}: {str(cause or error).splitlines()[0]}"
+    siblings = [name for name in keys if name.rpartition(".")[0] == key.rpartition(".")[0]]
+    elsewhere = [name for name in keys if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"{key}: there is no such setting. {suggest(key, elsewhere or siblings or keys)}"

@@ -1,0 +1,1 @@
+"""Trackers, progress and output files. Everything here takes plain records."""

@@ -1,0 +1,134 @@
+"""Where a run's records go: the metrics file, the progress bar and the dashboards."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+
+class Tracker(Protocol):
+    def log(self, record: Record) -> None:
+        """`record` has `step`, `epoch` and values under names such as `train/loss`."""
+
+    def summarise(self, summary: Record) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, with null for an undefined metric."""
+
+    def finite(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: finite(inner) for key, inner in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent)
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("a", buffering=1)
+
+    def log(self, record: Record) -> None:
+        self.file.write(to_json(record) + "\n")
+
+    def summarise(self, summary: Record) -> None:
+        pass
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class ProgressBar:
+    """A bar on a terminal, and a line for each validation in a log file."""
+
+    def __init__(self, total_steps: int, metric: str) -> None:
+        self.bar = tqdm(total=total_steps, unit="step", dynamic_ncols=True, disable=None)
+        self.names = "train/loss", f"valid/{metric}"
+        self.shown: dict[str, str] = {}
+        self.last_line = time.monotonic()
+
+    def log(self, record: Record) -> None:
+        self.shown |= {name: f"{record[name]:.4f}" for name in self.names if name in record}
+        status = ", ".join(f"{name} {value}" for name, value in self.shown.items())
+        if not self.bar.disable:
+            self.bar.set_description(f"Epoch {math.ceil(record['epoch'])}", refresh=False)
+            self.bar.set_postfix_str(status, refresh=False)
+            self.bar.update(record["step"] - self.bar.n)
+        elif self.names[1] in record or time.monotonic() > self.last_line + 10:
+            self.last_line = time.monotonic()
+            log.info("Epoch %.4g, step %d: %s", record["epoch"], record["step"], status)
+
+    def summarise(self, summary: Record) -> None:
+        self.bar.close()
+
+    def close(self) -> None:
+        self.bar.close()
+
+
+class Guarded:
+    """A tracker whose failure costs one warning, and never the run."""
+
+    def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
+        self.name, self.failed = name, False
+        self.tracker: Tracker | None = self._attempt(start)
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            if not self.failed:
+                log.warning(
+                    "Warning: %s failed, and the run goes on without it: %s", self.name, error
+                )
+            self.failed = True
+            return None
+
+    def log(self, record: Record) -> None:
+        if (tracker := self.tracker) and not self.failed:
+            self._attempt(lambda: tracker.log(record))
+
+    def summarise(self, summary: Record) -> None:
+        if (tracker := self.tracker) and not self.failed:
+            self._attempt(lambda: tracker.summarise(summary))
+
+    def close(self) -> None:
+        if self.tracker:
+            self._attempt(self.tracker.close)
+
+
+class Trackers:
+    def __init__(self, trackers: list[Tracker]) -> None:
+        self.trackers = trackers
+
+    def log(self, record: Record) -> None:
+        for tracker in self.trackers:
+            tracker.log(record)
+
+    def summarise(self, summary: Record) -> None:
+        for tracker in self.trackers:
+            tracker.summarise(summary)
+
+    def close(self) -> None:
+        for tracker in reversed(self.trackers):
+            tracker.close()
+
+
+def open_trackers(folder: Path, config: Record, total_steps: int, metric: str) -> Trackers:
+    """`config` is the run's settings as a dictionary."""
+    trackers: list[Tracker] = [MetricsFile(folder / "metrics.jsonl")]
+    if config["tracking"]["wandb"]:
+        from heddle.reporting.wandb_tracker import WandbTracker
+
+        trackers.append(Guarded("wandb", lambda: WandbTracker(folder, config)))
+    return Trackers([*trackers, ProgressBar(total_steps, metric)])

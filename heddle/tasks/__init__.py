@@ -1,0 +1,1 @@
+"""Tasks: the seeds, loss, metrics and predictions of each kind of job."""

@@ -1,0 +1,141 @@
+"""The stored model. docs/run-folder.md describes the format.
+
+A checkpoint holds only tensors and one JSON text, so loading it unpickles no object, and nothing
+that it names is imported or called.
+"""
+
+import json
+import pickle
+import zipfile
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import InputShape
+from heddle.data.graph import Relation
+from heddle.data.schema import GraphSchema, TypeSchema
+from heddle.errors import HeddleError
+from heddle.files import atomic_write
+from heddle.settings import Settings, from_dict
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of a checkpoint but its weights. It does not change during a run."""
+
+    settings: Settings
+    schema: GraphSchema
+    task: str
+    head: dict[str, Any]
+    target: dict[str, Any]  # Names what is predicted.
+    # The labelled nodes by id, each with the split that it had in training.
+    split_ids: pa.Array
+    split: Tensor
+
+
+def save_checkpoint(path: Path, description: Description, weights: dict[str, Tensor]) -> None:
+    schema = description.schema
+    meta = {
+        "settings": asdict(description.settings),
+        "task": description.task,
+        "head": description.head,
+        "target": description.target,
+        "types": {
+            name: {"inputs": asdict(stored.inputs), "degrees": stored.degrees}
+            for name, stored in schema.types.items()
+        },
+        "relations": list(map(astuple, schema.relations)),
+        "symmetric": list(map(astuple, schema.symmetric)),
+        "dropped": schema.dropped,
+        "encoders": schema.encoders,
+    }
+    embedded = {n: t.embedding_ids for n, t in schema.types.items() if t.embedding_ids is not None}
+    write_tensors(
+        path,
+        {
+            "meta": json.dumps(meta),
+            "weights": weights,
+            "embedding_ids": {name: _text_tensors(ids) for name, ids in embedded.items()},
+            "split_ids": _text_tensors(description.split_ids),
+            "split": description.split,
+        },
+    )
+
+
+def load_checkpoint(path: Path) -> tuple[Description, dict[str, Tensor]]:
+    stored = read_tensors(path)
+    try:
+        meta = json.loads(stored["meta"])
+        ids = {name: _text_array(*parts) for name, parts in stored["embedding_ids"].items()}
+        types = {
+            name: TypeSchema(InputShape(**entry["inputs"]), entry["degrees"], ids.get(name))
+            for name, entry in meta["types"].items()
+        }
+        relations, symmetric = (
+            tuple(Relation(*parts) for parts in meta[key]) for key in ("relations", "symmetric")
+        )
+        description = Description(
+            from_dict(Settings, meta["settings"]),
+            GraphSchema(types, relations, symmetric, tuple(meta["dropped"]), meta["encoders"]),
+            meta["task"],
+            meta["head"],
+            meta["target"],
+            _text_array(*stored["split_ids"]),
+            stored["split"],
+        )
+        return description, stored["weights"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise HeddleError(f"{path} is not a whole Heddle checkpoint: {error!r}") from error
+
+
+def write_tensors(path: Path, contents: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with atomic_write(path) as scratch, scratch.open("wb") as file:
+            torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+    except (OSError, RuntimeError) as error:
+        raise HeddleError(
+            f"{path} could not be written, and any earlier version of it is intact. "
+            f"Is the disk full? ({error.__context__ or error})"
+        ) from error
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch does not check the checksums that it wrote.
+            if broken := archive.testzip():
+                raise zipfile.BadZipFile(broken)
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise HeddleError(f"{path} is damaged, or is not a Heddle checkpoint.") from error
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise HeddleError(f"{path} is not a Heddle checkpoint.")
+    if version > FORMAT_VERSION:
+        raise HeddleError(
+            f"{path} has format version {version}, and this Heddle reads up to {FORMAT_VERSION}. "
+            "Upgrade Heddle."
+        )
+    return stored
+
+
+def _text_tensors(text: pa.Array) -> list[Tensor]:
+    """Offsets and UTF-8 bytes."""
+    _, offsets, data = text.buffers()
+    ptr = np.frombuffer(offsets, np.int64)[text.offset :][: len(text) + 1]
+    content = np.frombuffer(data or b"", np.uint8)[ptr[0] : ptr[-1]]
+    return [torch.from_numpy(ptr - ptr[0]), torch.from_numpy(content.copy())]
+
+
+def _text_array(ptr: Tensor, content: Tensor) -> pa.Array:
+    buffers = [None, pa.py_buffer(ptr.numpy()), pa.py_buffer(content.numpy())]
+    text = pa.Array.from_buffers(pa.large_string(), len(ptr) - 1, buffers)
+    text.validate(full=True)
+    return text

@@ -1,0 +1,121 @@
+"""One training run, from settings to a finished run folder."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from heddle.data.dataset import Dataset
+from heddle.data.load import load_dataset, open_reader
+from heddle.data.readers.base import Reader
+from heddle.data.schema import GraphSchema
+from heddle.models.build import ModelShape, build_model, with_model_inputs
+from heddle.ops.matmul import choose_backend
+from heddle.reporting.export import write_tables
+from heddle.reporting.trackers import open_trackers
+from heddle.settings import Settings
+from heddle.tasks.build import build_task
+from heddle.training import folder as run_folder
+from heddle.training.checkpoint import Description, load_checkpoint, save_checkpoint
+from heddle.training.inference import Inference
+from heddle.training.memory import estimate_memory, refuse_if_too_large
+from heddle.training.pipeline import Pipeline
+from heddle.training.predict import Run
+from heddle.training.summary import describe_graph
+from heddle.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def run_training(settings: Settings, reader: Reader | None = None) -> Run:
+    """`reader` stands in for the data that the settings name."""
+    started = time.perf_counter()
+    run_folder.check_unused(settings.run_dir)
+    dataset = load_dataset(reader or open_reader(settings.data), settings.data, settings.task.kind)
+    trainer = build_trainer(settings, dataset)
+
+    # The folder is made only now, so that a mistake in the data leaves it free for the next try.
+    folder = run_folder.create_folder(settings)
+    path = settings.data.path and str(Path(settings.data.path).expanduser().resolve())
+    settings = replace(settings, run_dir=str(folder), data=replace(settings.data, path=path))
+    run_folder.write_config(folder, settings)
+    log.info("Run folder: %s", folder)
+    description, best = _describe(settings, trainer), folder / run_folder.BEST
+    trackers = open_trackers(folder, asdict(settings), trainer.total_steps, trainer.metric)
+    with closing(trackers):
+        trainer.fit(
+            trackers, lambda: save_checkpoint(best, description, trainer.module.state_dict())
+        )
+        if trainer.progress.best_step != trainer.progress.step:
+            trainer.module.load_state_dict(load_checkpoint(best)[1])
+        summary = _finish(trainer, folder) | {"seconds": time.perf_counter() - started}
+        run_folder.write_summary(folder, summary)
+        trackers.summarise(summary)
+    return Run(folder, reader)
+
+
+def build_trainer(settings: Settings, dataset: Dataset) -> Trainer:
+    """Summarise the job, refuse one that cannot fit, and build all that its steps need."""
+    dataset = with_model_inputs(dataset, settings.model)
+    for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
+        log.info("%s", line)
+    torch.manual_seed(settings.seed)
+    task = build_task(settings, dataset)
+    for line in task.summary():
+        log.info("%s", line)
+
+    backend = settings.ops.segment_matmul
+    backend = choose_backend(torch.device("cpu")) if backend == "auto" else backend
+    shape = ModelShape.of(dataset, task.head.in_channels)
+    with torch.device("meta"):
+        outline = build_model(settings.model, shape, backend)
+    seeds = min(settings.sampler.batch_size, task.num_items)
+    estimate = estimate_memory(settings, dataset, outline, seeds)
+    log.info(
+        "Model: %s with %s parameters; segment_matmul: %s",
+        settings.model.kind,
+        f"{sum(p.numel() for p in outline.parameters()):,}",
+        backend,
+    )
+    log.info("Memory: about %s", estimate)
+    refuse_if_too_large(estimate)
+    return Trainer(
+        Pipeline.of(settings, dataset, build_model(settings.model, shape, backend)), task
+    )
+
+
+def _describe(settings: Settings, trainer: Trainer) -> Description:
+    dataset, task = trainer.pipeline.dataset, trainer.task
+    assert dataset.target is not None
+    node_type, split = dataset.target.node_type, dataset.target.split
+    ids: pa.Array = dataset.ids_of(node_type).filter((split > 0).numpy())
+    schema = GraphSchema.of(dataset, settings.data.drop_relations)
+    target = {"node_type": node_type}
+    return Description(
+        settings, schema, task.name, task.head.describe(), target, ids, split[split > 0]
+    )
+
+
+def _finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
+    """Test the best model and write its predictions. Returns the run's summary."""
+    task, progress = trainer.task, trainer.progress
+    test = {}
+    if trainer.settings.evaluate:
+        embed = Inference(trainer.pipeline)
+        test = task.evaluate(embed, "test") if "test" in task.splits else {}
+        write_tables(folder / "predictions.parquet", task.predictions(embed))
+    return {
+        "valid": progress.best or {},
+        "test": test,
+        "task": task.name,
+        "metric": trainer.metric,
+        "best_epoch": progress.best_step / trainer.loader.steps_per_epoch,
+        "steps": progress.step,
+        "parameters": sum(p.numel() for p in trainer.module.parameters()),
+        "run_dir": str(folder),
+    }

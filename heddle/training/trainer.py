@@ -1,0 +1,149 @@
+"""The training loop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from heddle.data.batch import Batch
+from heddle.data.loader import Loader
+from heddle.errors import HeddleError, suggest
+from heddle.reporting.trackers import Tracker
+from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
+from heddle.training.inference import Inference
+from heddle.training.optim import Optimizer
+from heddle.training.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: Batch
+    targets: tuple[Tensor, ...]
+    items: int
+
+
+@dataclass
+class Progress:
+    """Where a run stands."""
+
+    step: int = 0
+    best_step: int = 0
+    best: Metrics | None = None
+    stale: int = 0  # Validations since the best one.
+
+
+class Trainer:
+    def __init__(self, pipeline: Pipeline, task: Task) -> None:
+        self.pipeline, self.task = pipeline, task
+        settings = pipeline.settings
+        self.settings = settings.trainer
+        self.metric = self.settings.metric or task.metric_names[0]
+        if self.metric not in task.metric_names:
+            hint = suggest(self.metric, task.metric_names)
+            raise HeddleError(f"trainer.metric={self.metric}: this task has no such metric. {hint}")
+        self.validates = self.settings.evaluate and "valid" in task.splits
+        self.module = nn.ModuleDict({"model": pipeline.model, "head": task.head})
+        self.optimizer = Optimizer(self.module, self.settings)
+        self.loader = Loader(
+            task.num_items,
+            settings.sampler.batch_size,
+            self._prepare,
+            seed=settings.seed,
+            prefetch=settings.sampler.prefetch,
+        )
+        steps = self.settings.epochs * self.loader.steps_per_epoch
+        self.total_steps = min(steps, self.settings.max_steps or steps)
+        self.progress = Progress()
+
+    def _prepare(self, items: Tensor, step: int) -> Step:
+        request = self.task.request(items, step)
+        return Step(self.pipeline.batch(request.seeds, step), request.targets, len(items))
+
+    def train_step(self, step: Step) -> Tensor:
+        """Forward, backward and update. Returns the summed loss, which stays on its device."""
+        loss = self.task.head.loss(self.pipeline.model(step.batch), *step.targets)
+        (loss / step.items).backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def fit(self, tracker: Tracker, save_best: Callable[[], None]) -> None:
+        progress, per_epoch = self.progress, self.loader.steps_per_epoch
+        interval = _Interval()
+        with closing(self.loader.batches(range(progress.step, self.total_steps))) as steps:
+            for step in steps:
+                interval.add(self.train_step(step), step)
+                progress.step += 1
+                last = progress.step == self.total_steps
+                position = {"step": progress.step, "epoch": progress.step / per_epoch}
+                if (
+                    last
+                    or progress.step % per_epoch == 0
+                    or interval.steps == self.settings.log_every
+                ):
+                    tracker.log(position | interval.record(progress.step))
+                    if self.validates and (
+                        last or progress.step % (per_epoch * self.settings.eval_every) == 0
+                    ):
+                        tracker.log(position | self._validate(save_best))
+                    interval = _Interval()
+                if progress.stale == self.settings.patience:
+                    break
+        if not self.validates:
+            progress.best_step = progress.step
+            save_best()
+
+    def _validate(self, save_best: Callable[[], None]) -> Metrics:
+        progress = self.progress
+        metrics = self.task.evaluate(Inference(self.pipeline), "valid")
+        value, sign = metrics[self.metric], -1 if self.metric in LOWER_IS_BETTER else 1
+        if math.isnan(value):
+            raise HeddleError(
+                f"trainer.metric={self.metric} is undefined on the validation rows, whose labels "
+                "are all alike. Use another split, or trainer.metric=loss."
+            )
+        progress.stale += 1
+        if progress.best is None or _rank(metrics, self.metric, sign) > _rank(
+            progress.best, self.metric, sign
+        ):
+            progress.best, progress.best_step, progress.stale = metrics, progress.step, 0
+            save_best()
+        return {f"valid/{name}": value for name, value in metrics.items()}
+
+
+def _rank(metrics: Metrics, metric: str, sign: int) -> tuple[float, float]:
+    """Accuracy on few rows often ties, and then the loss decides."""
+    return sign * metrics[metric], -metrics.get("loss", 0.0)
+
+
+class _Interval:
+    """The steps between two log records. The loss is read from its device once, at the end."""
+
+    def __init__(self) -> None:
+        self.loss: Tensor | float = 0.0
+        self.steps = self.items = self.edges = 0
+        self.started = time.perf_counter()
+
+    def add(self, loss: Tensor, step: Step) -> None:
+        self.loss = loss + self.loss
+        self.steps += 1
+        self.items += step.items
+        self.edges += step.batch.sample.num_edges
+
+    def record(self, step: int) -> Metrics:
+        loss = float(self.loss) / self.items
+        if not math.isfinite(loss):
+            raise HeddleError(
+                f"The loss is {loss} by step {step}. Lower trainer.lr, or scale vector features."
+            )
+        seconds = time.perf_counter() - self.started
+        return {
+            "train/loss": loss,
+            "speed/seeds_per_second": self.items / seconds,
+            "speed/edges_per_second": self.edges / seconds,
+        }
