@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+import pyarrow as pa
+
 from heddle.data import store
 from heddle.data.assemble import assemble
 from heddle.data.dataset import Dataset
@@ -52,7 +54,9 @@ def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> 
 
     def build() -> Dataset:
         log.info("Building the graph. Later runs on the same data take it from the cache.")
-        dataset = assemble(reader.read(options), *relations)
+        raw = reader.read(options)
+        pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.
+        dataset = assemble(raw, *relations)
         if _stamps(files) != before:
             raise HeddleError("An input file changed while it was being read. Run again.")
         return dataset

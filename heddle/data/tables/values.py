@@ -43,9 +43,12 @@ def plain_text(cells: Cells) -> Cells:
 
 def tidy(cells: Cells) -> Cells:
     """Trimmed, composed text, with null for an empty cell."""
+    if isinstance(cells, pa.ChunkedArray):
+        return pa.chunked_array(map(tidy, cells.chunks), cells.type)
     if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         cells = pc.utf8_normalize(pc.replace_substring_regex(cells, "[\u200b\ufeff]", ""), "NFC")
-    cells = pc.utf8_trim_whitespace(cells)
+    trimmed = pc.utf8_trim_whitespace(cells)
+    cells = cells if trimmed.equals(cells) else trimmed  # Large tables are mostly tidy already.
     empty = pc.equal(cells, "")
     return pc.if_else(empty, None, cells) if pc.any(empty).as_py() else cells
 
