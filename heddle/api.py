@@ -9,7 +9,7 @@ from heddle.config import compose
 from heddle.data.readers.base import Reader
 from heddle.data.readers.pyg import PygReader
 from heddle.data.readers.tables import TablesReader
-from heddle.data.tables.spec import load_spec, parse_spec
+from heddle.data.tables.parse import load_spec, parse_spec
 from heddle.errors import HeddleError
 from heddle.training.predict import Run
 from heddle.training.run import run_training

@@ -64,6 +64,9 @@ class ModelSettings(Group):
     num_layers: int = setting(2, "Layers, and so hops.", least=1)
     dropout: float = setting(0.5, "Dropout after each hidden layer.", least=0, below=1)
     input_dropout: float = setting(0.0, "Dropout on each node's input.", least=0, below=1)
+    output_dropout: float = setting(
+        0.0, "Dropout on the last layer, where it gives embeddings.", least=0, below=1
+    )
     embedding_channels: int | None = setting(
         None, "Width of learned embeddings and token vectors; null for the hidden width.", least=1
     )
@@ -81,6 +84,10 @@ class ModelSettings(Group):
         "one_hot is the R-GCN paper's first-layer table per relation, in place of all features.",
         choices=("features", "one_hot"),
     )
+
+    @property
+    def dropouts(self) -> tuple[float, float]:
+        return self.dropout, self.output_dropout
 
     def check(self) -> None:
         allowed = {"rgcn": ("mean", "sum", "max"), "graphsage": ("mean", "max", "gcn", "lstm")}
@@ -120,9 +127,11 @@ class DataSettings(Group):
     kind: str = setting(
         "wordnet",
         "Set by `data=`.",
-        choices=("wordnet", "tables", "rdf", "pyg", "synthetic", "memory"),
+        choices=("wordnet", "tables", "triples", "rdf", "pyg", "synthetic", "memory"),
     )
-    path: str | None = setting(None, "The graph.yaml, the RDF file or folder, or PyG's root.")
+    path: str | None = setting(
+        None, "The graph.yaml, the folder of triples, the RDF file or folder, or PyG's root."
+    )
     name: str | None = setting(
         None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, mag_embed or kg."
     )
@@ -138,7 +147,7 @@ class DataSettings(Group):
 
     def check(self) -> None:
         users = {
-            "path": ("tables", "rdf", "pyg"),
+            "path": ("tables", "triples", "rdf", "pyg"),
             "name": ("pyg", "synthetic"),
             "labels": ("rdf",),
             "target": ("pyg",),
@@ -162,11 +171,48 @@ class TaskSettings(Group):
     kind: str = setting(
         "auto",
         "Set by `task=`; auto follows the data's `predict` entry.",
-        choices=("auto", "node_classification", "node_regression"),
+        choices=(
+            "auto",
+            "node_classification",
+            "node_regression",
+            "link_prediction",
+            "edge_classification",
+            "edge_regression",
+            "unsupervised",
+        ),
     )
     class_weights: Any = setting(
         None, "`balanced`, or a weight for some classes, as `'{fraud: 20}'`."
     )
+
+    decoder: str = setting(
+        "distmult", "Links: scores a pair.", choices=("dot", "distmult", "complex")
+    )
+    reciprocal: bool = setting(False, "Links: each direction of a relation has its own vector.")
+    negatives: str = setting(
+        "shared",
+        "Links: drawn for each edge or once for the batch, the batch's other ends, or all nodes.",
+        choices=("uniform", "shared", "in_batch", "all"),
+    )
+    num_negatives: int = setting(256, "Links: how many `uniform` or `shared` draws.", least=1)
+    loss: str = setting("softmax", "Links: the loss.", choices=("softmax", "binary", "bpr"))
+    penalty: float = setting(0.0, "Links: the weight of the N3 regulariser.", least=0)
+    k: int = setting(20, "Links: the k of recall@k and ndcg@k.", least=1)
+    eval_negatives: int | None = setting(
+        None,
+        "Links: rank against this many sampled nodes, not all. It flatters the metrics.",
+        least=1,
+    )
+
+    def refuse_unused_keys(self, task: str) -> None:
+        training = ("decoder", "reciprocal", "negatives", "num_negatives", "loss", "penalty")
+        used = {"link_prediction": (*training, "k", "eval_negatives"), "unsupervised": training}
+        for entry in fields(self):
+            if (
+                entry.name not in ("kind", *used.get(task, ["class_weights"]))
+                and getattr(self, entry.name) != entry.default
+            ):
+                raise self.error(entry.name, f"{task} does not use this.")
 
     def check(self) -> None:
         weights = self.class_weights
@@ -188,7 +234,9 @@ class SamplerSettings(Group):
         "total", "A fanout covers all relations together, or each.", choices=("total", "relation")
     )
     batch_size: int = setting(1024, "Seeds for each step.", least=1)
-    strategy: str = setting("uniform", "How neighbours are drawn.", choices=("uniform",))
+    strategy: str = setting(
+        "uniform", "How neighbours are drawn.", choices=("uniform", "recent", "weighted")
+    )
     prefetch: int = setting(0, "Batches that a background thread prepares ahead.", least=0)
 
     def check(self) -> None:
@@ -276,6 +324,8 @@ class Settings(Group):
 
     def check(self) -> None:
         self.sampler.for_layers(self.model.num_layers)
+        if self.task.decoder == "complex" and self.model.hidden_channels % 2:
+            raise self.task.error("decoder", "this needs an even model.hidden_channels.")
 
 
 @dataclass
@@ -295,10 +345,15 @@ class PredictSettings(Group):
         None, "A .parquet or .csv file; null for a new Parquet file in the run folder."
     )
     embeddings: str | None = setting(None, "Export this node type's embeddings instead.")
+    top_k: int | None = setting(None, "Links: new targets for each source; null for 10.", least=1)
+    relation: str | None = setting(None, "Links: only this relation, for all of its type's nodes.")
+    pairs: str | None = setting(None, "Links and edge labels: a table of pairs to score.")
 
     def check(self) -> None:
         if not self.run_dir:
             raise HeddleError("Name the trained run with run_dir=FOLDER")
+        if self.embeddings and (self.top_k or self.relation or self.pairs):
+            raise self.error("embeddings", "this goes without top_k, relation and pairs.")
         if self.output and not self.output.lower().endswith((".parquet", ".csv")):
             raise self.error("output", "must end in .parquet or .csv.")
 

@@ -1,6 +1,6 @@
 """Turn the ACM data of HeCo (Wang et al. 2021) into tables with a graph.yaml.
 
-    python scripts/acm_to_tables.py SOURCE OUTPUT
+python scripts/acm_to_tables.py SOURCE OUTPUT
 """
 
 import shutil

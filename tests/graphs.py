@@ -63,19 +63,12 @@ def pipeline_of(dataset, backend="auto", fanouts=-1, trainer=None, **model):
     return Pipeline.of(settings, dataset, built)
 
 
-def edge_list(graph):
-    """(source, relation, destination) of every edge, in the CSC's order."""
-    runs = torch.repeat_interleave(graph.edge_ptr.diff())
-    dst = torch.repeat_interleave(graph.run_ptr.diff())[runs]
-    return graph.source.long(), graph.run_relation[runs].long(), dst
-
-
-def sampled_edges(sampler, block, nodes):
-    """The (source, segment, destination) triples of a block whose sources are ids."""
+def sampled_edges(sampler, block, nodes, starts=None):
+    """A block's (source, segment, destination) triples. Each type's sources begin at `starts`."""
     dst_of_bag = torch.empty(len(block.dst_bags), dtype=torch.long)
     dst_of_bag[block.dst_bags.long()] = nodes.long().repeat_interleave(block.dst_ptr.diff())
     triples, bag, segment = [], 0, 0
-    for bags, start in zip(block.bags, sampler.graph.type_starts, strict=False):
+    for bags, start in zip(block.bags, starts or sampler.graph.type_starts, strict=False):
         for local, own in enumerate(torch.repeat_interleave(bags.ptr.diff()).tolist()):
             sources = bags.index[bags.bag_ptr[local] : bags.bag_ptr[local + 1]] + start
             triples += [(s, segment + own, int(dst_of_bag[bag + local])) for s in sources.tolist()]

@@ -1,38 +1,71 @@
 """From a reader's result to a data set: reverses, the CSC, and inputs that depend on degrees."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import Dataset, Features, RawGraph, RawNodes
+from heddle.data.dataset import Dataset, EdgeChoice, Features, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Graph, Relation, build_graph
+from heddle.data.holdout import hold_out
 from heddle.errors import HeddleError, suggest
 from heddle.ops.segments import segment_ids
 
 
-def assemble(raw: RawGraph, drop: Sequence[str] = (), symmetric: Sequence[str] = ()) -> Dataset:
+def assemble(
+    raw: RawGraph, drop: Sequence[str] = (), symmetric: Sequence[str] = (), split_seed: int = 0
+) -> Dataset:
     """`drop` and `symmetric` name relations, as `data.drop_relations` and `data.symmetric` do."""
     dropped = find_relations(raw.edges, drop, "data.drop_relations")
-    both_ways = raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")
+    both_ways = (raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")) - dropped
+    own = {r: _with_node_times(raw, r) for r in sorted(raw.edges) if r not in dropped}
+    notes, held_out = list(raw.notes), None
+    if isinstance(raw.target, EdgeChoice):
+        held_out = hold_out(own, raw.target, both_ways, split_seed, notes)
+        own = held_out.messages
+    _refuse_future_degrees(raw)
     edges: dict[Relation, Edges] = {}
-    for relation, pairs in raw.edges.items():
-        if relation in dropped:
-            continue
+    for relation, pairs in own.items():
         edges[relation] = _symmetrised(relation, pairs) if relation in both_ways else pairs
         if relation not in both_ways and relation not in raw.mirrored:
             edges[relation.flipped()] = pairs.flipped()
     graph = build_graph({name: nodes.count for name, nodes in raw.nodes.items()}, edges)
+    by_type = [raw.nodes[name] for name in graph.node_types]
+    node_target = raw.target if isinstance(raw.target, NodeTarget) else None
     return Dataset(
         graph,
         tuple(_features(graph, name, raw.nodes[name]) for name in graph.node_types),
-        tuple(raw.nodes[name].ids for name in graph.node_types),
-        raw.target,
-        tuple(sorted(both_ways - dropped)),
+        tuple(nodes.ids for nodes in by_type),
+        tuple(nodes.time for nodes in by_type),
+        held_out.target(graph) if held_out else node_target,
+        tuple(sorted(both_ways)),
         raw.encoders,
-        raw.notes,
+        tuple(notes),
     )
+
+
+def _with_node_times(raw: RawGraph, relation: Relation) -> Edges:
+    """An edge exists no earlier than the nodes at its ends."""
+    edges = raw.edges[relation]
+    for name, ids in ((relation.src, edges.src), (relation.dst, edges.dst)):
+        if (node_time := raw.nodes[name].time) is not None:
+            time = node_time.numpy()[ids]
+            edges = replace(
+                edges, time=time if edges.time is None else np.maximum(time, edges.time)
+            )
+    return edges
+
+
+def _refuse_future_degrees(raw: RawGraph) -> None:
+    if isinstance(raw.target, NodeTarget) and raw.nodes[raw.target.node_type].time is not None:
+        for name, nodes in raw.nodes.items():
+            if nodes.degrees or nodes.embedding_min_degree:
+                raise HeddleError(
+                    f"nodes.{name}: `degrees` and `min_degree` count a node's edges of all times, "
+                    f"which would show a timed {raw.target.node_type} its future. Remove them."
+                )
 
 
 def goes_by(relation: Relation, name: str) -> bool:
@@ -58,11 +91,14 @@ def _symmetrised(relation: Relation, edges: Edges) -> Edges:
     """Each pair once in each direction, whether the data lists one direction or both."""
     if relation.src != relation.dst:
         raise HeddleError(f"{relation} cannot be symmetric: its two ends have different types.")
+    both = edges.take(np.tile(np.arange(len(edges)), 2))
     src, dst = np.concatenate([edges.src, edges.dst]), np.concatenate([edges.dst, edges.src])
-    span = int(src.max(initial=0)) + 1
-    keys = src.astype(np.int64) * span + dst
-    keys.sort()
-    return Edges(*np.divmod(keys[np.diff(keys, prepend=-1) > 0], span))
+    keys = [src.astype(np.int64) * (int(src.max(initial=0)) + 1) + dst]
+    keys += [] if both.time is None else [both.time]  # At another time, a pair is another edge.
+    order = np.lexsort(keys) if len(keys) > 1 else keys[0].argsort(kind="stable")
+    first = np.ones(len(order), bool)
+    first[1:] = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
+    return replace(both, src=src, dst=dst).take(order[first])
 
 
 def _features(graph: Graph, name: str, nodes: RawNodes) -> Features:

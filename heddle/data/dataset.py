@@ -73,6 +73,37 @@ class NodeTarget:
 
 
 @dataclass(frozen=True)
+class SplitRule:
+    by: str = "auto"  # random, time or given; auto is time for timed edges, and else random.
+    per_source: bool = False
+    valid: float | None = None  # When each split begins. None for the last tenths of the rows.
+    test: float | None = None
+
+
+@dataclass(frozen=True)
+class EdgeChoice:
+    """Which edges to predict, before they are split."""
+
+    relations: tuple[Relation, ...]
+    rule: SplitRule = SplitRule()
+    labels: Labels | None = None  # Only the kind and classes: the values are with the edges.
+    columns: tuple[str | None, ...] = (None,) * 4  # The user's src, dst, relation and time columns.
+
+
+@dataclass(frozen=True)
+class EdgeTarget:
+    """The edges to predict. Only those of the training split are in the graph."""
+
+    edges: Tensor  # int64 [3, edges]: source, relation and destination, as the graph numbers them
+    relations: tuple[Relation, ...]
+    split: Tensor  # int8 [edges]
+    time: Tensor | None  # float64 [edges]
+    labels: Labels | None
+    protocol: str  # How the edges were split, and what the graph holds.
+    columns: tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
 class RawNodes:
     """One node type as a reader gives it."""
 
@@ -83,6 +114,7 @@ class RawNodes:
     # Nodes of at least this degree get a learned embedding; with None, none do.
     embedding_min_degree: int | None = None
     degrees: bool = False  # Whether the degrees are features too.
+    time: Tensor | None = None  # float64 [count], from when each node exists
 
 
 @dataclass(frozen=True)
@@ -91,7 +123,7 @@ class RawGraph:
 
     nodes: dict[str, RawNodes]
     edges: dict[Relation, Edges]
-    target: NodeTarget | None
+    target: NodeTarget | EdgeChoice | None
     symmetric: frozenset[Relation] = frozenset()
     # Relations whose reverse is already among `edges`.
     mirrored: frozenset[Relation] = frozenset()
@@ -101,12 +133,13 @@ class RawGraph:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`features` and `ids` follow the order of `graph.node_types`."""
+    """`features`, `ids` and `times` follow the order of `graph.node_types`."""
 
     graph: Graph
     features: tuple[Features, ...]
     ids: tuple[pa.Array | None, ...]
-    target: NodeTarget | None
+    times: tuple[Tensor | None, ...]
+    target: NodeTarget | EdgeTarget | None
     symmetric: tuple[Relation, ...]
     encoders: dict[str, Any]
     notes: tuple[str, ...]

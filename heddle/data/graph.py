@@ -1,8 +1,9 @@
 """The graph: one CSC over global node ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,16 +32,23 @@ class Relation:
 
 @dataclass(frozen=True)
 class Edges:
-    """The edges of one relation, as ids within their node types."""
+    """The edges of one relation, as ids within their node types, with any values they have."""
 
     src: np.ndarray
     dst: np.ndarray
+    time: np.ndarray | None = None  # float64
+    weight: np.ndarray | None = None  # float64, above zero
+    split: np.ndarray | None = None  # int8, where the data gives the edges' split
+    label: np.ndarray | None = None  # As in `Labels.values`.
 
     def __len__(self) -> int:
         return len(self.src)
 
     def flipped(self) -> "Edges":
-        return Edges(self.dst, self.src)
+        return replace(self, src=self.dst, dst=self.src)
+
+    def take(self, rows: np.ndarray) -> "Edges":
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
 
 
 @dataclass(frozen=True)
@@ -48,8 +56,8 @@ class Graph:
     """Types and relations are numbered by their sorted names, and each type is a range of ids.
 
     A node owns *runs*, one for each relation that reaches it, in order. A run holds the sources
-    of those in-edges, ascending. Relations sort by source type first, so those of one source type
-    are neighbours.
+    of those in-edges, by time and then by id. Relations sort by source type first, so those of one
+    source type are neighbours.
     """
 
     node_types: tuple[str, ...]
@@ -60,6 +68,8 @@ class Graph:
     run_relation: Tensor  # int32 [runs]
     edge_ptr: Tensor  # int64 [runs + 1]
     source: Tensor  # int32 where ids fit, else int64 [edges]
+    time: Tensor | None  # float64 [edges], -inf for an edge without one
+    weight_sums: Tensor | None  # float64 [edges + 1], prefix sums; an edge without a weight has 1
 
     @cached_property
     def type_starts(self) -> tuple[int, ...]:
@@ -80,6 +90,22 @@ class Graph:
 
     def in_degree(self, nodes: Tensor) -> Tensor:
         return self.edge_ptr[self.run_ptr[nodes + 1]] - self.edge_ptr[self.run_ptr[nodes]]
+
+    def edge_list(self) -> Tensor:
+        """`[3, edges]`: the source, relation and destination of each edge, in the CSC's order."""
+        runs = torch.repeat_interleave(self.edge_ptr.diff())
+        dst = torch.repeat_interleave(self.run_ptr.diff())[runs]
+        return torch.stack([self.source.long(), self.run_relation[runs].long(), dst])
+
+    def number_edges(
+        self, relations: Sequence[Relation], relation: np.ndarray, src: np.ndarray, dst: np.ndarray
+    ) -> Tensor:
+        """As `edge_list` numbers them, from positions in `relations` and ids within types."""
+        numbers = {own: number for number, own in enumerate(self.relations)}
+        firsts = [(self.start_of(r.src), numbers[r], self.start_of(r.dst)) for r in relations]
+        edges = np.array(firsts, np.int64).T[:, relation].copy()
+        edges[::2] += np.stack([src, dst])
+        return torch.from_numpy(edges)
 
     def split_by_type(self, nodes: Tensor) -> list[Tensor]:
         """Ascending global ids as ids within each type."""
@@ -102,12 +128,23 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
     run_relation = np.empty(run_ptr[-1], np.int32)
     edge_ptr = np.full(run_ptr[-1] + 1, next_edge[-1])
     source = np.empty(next_edge[-1], dtype)
-    for number, (nodes, lengths, sources) in enumerate(runs):
+    time = weight = None
+    if any(pairs.time is not None for pairs in edges.values()):
+        time = np.full(len(source), -np.inf)
+    if any(pairs.weight is not None for pairs in edges.values()):
+        weight = np.ones(len(source))
+    for number, (nodes, lengths, ordered) in enumerate(runs):
         run_relation[next_run[nodes]] = number
         edge_ptr[next_run[nodes]] = next_edge[nodes]
         slots = np.repeat(next_edge[nodes] - offsets(lengths)[:-1], lengths)
-        slots += np.arange(len(sources))
-        source[slots] = sources
+        slots += np.arange(len(slots))
+        for target, values in (
+            (source, ordered.src),
+            (time, ordered.time),
+            (weight, ordered.weight),
+        ):
+            if target is not None and values is not None:
+                target[slots] = values
         next_run[nodes] += 1
         next_edge[nodes] += lengths
     return Graph(
@@ -115,22 +152,38 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
         tuple(counts),
         relations,
         tuple(len(edges[r]) for r in relations),
-        *map(torch.from_numpy, (run_ptr, run_relation, edge_ptr, source)),
+        torch.from_numpy(run_ptr),
+        torch.from_numpy(run_relation),
+        torch.from_numpy(edge_ptr),
+        torch.from_numpy(source),
+        None if time is None else torch.from_numpy(time),
+        None if weight is None else torch.from_numpy(np.append(0, weight.cumsum())),
     )
 
 
-Runs = tuple[np.ndarray, np.ndarray, np.ndarray]  # Destinations, their lengths, and the sources.
+class Runs(NamedTuple):
+    """One relation's edges, in the CSC's order."""
+
+    nodes: np.ndarray  # The destinations, by global id.
+    lengths: np.ndarray
+    edges: Edges  # With global sources, and without destinations.
 
 
 def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> Runs:
-    span = int(edges.src.max(initial=0)) + 1
-    keys = edges.dst.astype(np.int64) * span
-    keys += edges.src
-    keys.sort()
-    sources: np.ndarray = (keys % span).astype(dtype) + src_start
-    keys //= span
-    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
-    return keys[firsts] + dst_start, np.diff(firsts, append=len(keys)), sources
+    if edges.time is None and edges.weight is None:  # A plain sort is several times faster.
+        span = int(edges.src.max(initial=0)) + 1
+        dst = edges.dst.astype(np.int64) * span
+        dst += edges.src
+        dst.sort()
+        src = dst % span
+        dst //= span
+    else:
+        keys = [k for k in (edges.weight, edges.src, edges.time, edges.dst) if k is not None]
+        edges = edges.take(np.lexsort(keys))
+        src, dst = edges.src, edges.dst.astype(np.int64)
+    firsts = np.flatnonzero(np.diff(dst, prepend=-1))
+    ordered = Edges(src.astype(dtype) + src_start, np.empty(0), edges.time, edges.weight)
+    return Runs(dst[firsts] + dst_start, np.diff(firsts, append=len(dst)), ordered)
 
 
 def _node_offsets(runs: Sequence[Runs], num_nodes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,20 +1,21 @@
 """From data settings to a data set, through the cache."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
 from heddle.data import store
 from heddle.data.assemble import assemble
-from heddle.data.dataset import Dataset
+from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
 from heddle.data.readers.base import Reader, ReadOptions
 from heddle.data.readers.pyg import PygReader, load_pyg_dataset
 from heddle.data.readers.rdf import RdfReader
 from heddle.data.readers.synthetic import SyntheticReader
 from heddle.data.readers.tables import TablesReader
-from heddle.data.schema import GraphSchema, align
-from heddle.data.tables.spec import load_spec
+from heddle.data.readers.triples import TriplesReader
+from heddle.data.tables.parse import load_spec
 from heddle.errors import HeddleError
 from heddle.files import cache_root
 from heddle.settings import DataSettings
@@ -31,6 +32,8 @@ def open_reader(settings: DataSettings) -> Reader:
             return TablesReader(load_spec(WORDNET))
         case "tables":
             return TablesReader(load_spec(path))
+        case "triples":
+            return TriplesReader(path)
         case "rdf":
             return RdfReader(path, settings.labels, settings.drop_relations)
         case "synthetic":
@@ -46,17 +49,21 @@ def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> 
     """The data set to train on. One that comes from files is built once and cached."""
     options = ReadOptions(settings.split_seed, task)
     relations = settings.drop_relations, settings.symmetric
+
+    def read() -> Dataset:
+        raw = _for_task(reader.read(options), task)
+        pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.
+        return assemble(raw, *relations, settings.split_seed)
+
     inputs = reader.inputs()
     if inputs is None:
-        return assemble(reader.read(options), *relations)
+        return read()
     description, files = inputs
     before = _stamps(files)
 
     def build() -> Dataset:
         log.info("Building the graph. Later runs on the same data take it from the cache.")
-        raw = reader.read(options)
-        pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.
-        dataset = assemble(raw, *relations)
+        dataset = read()
         if _stamps(files) != before:
             raise HeddleError("An input file changed while it was being read. Run again.")
         return dataset
@@ -67,9 +74,13 @@ def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> 
     return store.cached(folder, store.cache_key([description, options, relations], files), build)
 
 
-def load_for_model(reader: Reader, schema: GraphSchema, drop: list[str]) -> Dataset:
-    """A graph, old or new, in the terms of a trained model."""
-    return align(reader.read(ReadOptions(encoders=schema.encoders)), schema, drop)
+def _for_task(raw: RawGraph, task: str) -> RawGraph:
+    """Link prediction on data that names no edges to predict takes them all."""
+    choice = raw.target if isinstance(raw.target, EdgeChoice) else None
+    if task == "link_prediction":
+        choice = choice or EdgeChoice(tuple(raw.edges))
+        return replace(raw, target=replace(choice, labels=None))
+    return replace(raw, target=None) if task == "unsupervised" and choice else raw
 
 
 def _stamps(files: list[Path]) -> list[tuple[int, int]]:

@@ -22,6 +22,7 @@ class Loader(Generic[T]):
         num_items: The training items, numbered from 0 and shuffled in each epoch.
         make: Builds a batch from constant data alone, so that prefetching changes no result.
         prefetch: How many batches a background thread prepares ahead; with 0 there is no thread.
+        window: Keeps the items of a batch within this many batches of each other in number.
     """
 
     def __init__(
@@ -32,19 +33,28 @@ class Loader(Generic[T]):
         *,
         seed: int = 0,
         prefetch: int = 0,
+        window: int | None = None,
     ) -> None:
         self.num_items, self.batch_size, self.seed = num_items, batch_size, seed
         self.steps_per_epoch = math.ceil(num_items / batch_size)
-        self._make, self._prefetch = make, prefetch
+        self._make, self._prefetch, self._window = make, prefetch, window
         self._shuffled: tuple[int, Tensor] | None = None
 
     def items(self, step: int) -> Tensor:
         epoch, position = divmod(step, self.steps_per_epoch)
         if self._shuffled is None or self._shuffled[0] != epoch:
-            generator = np.random.default_rng(stream_key("shuffle", self.seed, epoch))
-            self._shuffled = epoch, torch.from_numpy(generator.permutation(self.num_items))
+            self._shuffled = epoch, torch.from_numpy(self._order(epoch))
         start = position * self.batch_size
         return self._shuffled[1][start : start + self.batch_size]
+
+    def _order(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng(stream_key("shuffle", self.seed, epoch))
+        order = random.permutation(self.num_items)
+        if self._window:
+            order = order[np.argsort(order // (self._window * self.batch_size), kind="stable")]
+            whole = self.num_items // self.batch_size * self.batch_size
+            random.shuffle(order[:whole].reshape(-1, self.batch_size))
+        return order
 
     def batches(self, steps: Iterable[int]) -> Generator[T, None, None]:
         """An error in the background thread is raised here, and closing this stops the thread."""

@@ -1,8 +1,9 @@
-"""Random splits into training, validation and test rows."""
+"""Splits into training, validation and test rows."""
 
 import numpy as np
 
-from heddle.data.dataset import TEST, TRAIN, VALID, Labels
+from heddle.data.dataset import SPLITS, TEST, TRAIN, VALID, Labels, SplitRule
+from heddle.errors import HeddleError
 
 HELD_OUT = 0.1  # The share of validation, and of test.
 
@@ -32,3 +33,33 @@ def strata_of(labels: Labels) -> np.ndarray:
         rarest_first = np.argsort(values.sum(axis=0), kind="stable")
         return values[:, rarest_first].argmax(axis=1)
     return values
+
+
+def time_split(time: np.ndarray, rule: SplitRule, groups: np.ndarray | None = None) -> np.ndarray:
+    """The latest rows are held out, overall or within each group. Equal times stay together."""
+    groups = np.zeros(len(time), np.int64) if groups is None else groups
+    ordered = time[np.lexsort((time, groups))]
+    sizes = np.bincount(groups)[groups]
+    ends = np.bincount(groups).cumsum()[groups]
+    held = np.maximum(1, np.round(HELD_OUT * sizes)).astype(np.int64)
+    earliest = ordered[ends - sizes]
+
+    def after(count: np.ndarray) -> np.ndarray:
+        """Among the group's last `count` rows, or tied with one; its earliest time stays behind."""
+        return (time >= ordered[np.maximum(ends - count, ends - sizes)]) & (time > earliest)
+
+    test = after(held) if rule.test is None else time >= rule.test
+    if rule.valid is not None:
+        valid = time >= rule.valid
+    else:
+        valid = after(held + np.bincount(groups, test).astype(np.int64)[groups])
+    return np.select([test, valid], [TEST, VALID], TRAIN).astype(np.int8)
+
+
+def require_all_splits(split: np.ndarray, what: str) -> None:
+    for part in (TRAIN, VALID, TEST):
+        if not (split == part).any():
+            raise HeddleError(
+                f"predict.split: splitting the {what} leaves the {SPLITS[part]} split empty. "
+                "It needs more rows, or other `valid` and `test` dates."
+            )

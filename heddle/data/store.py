@@ -26,7 +26,7 @@ from heddle.errors import HeddleError
 log = logging.getLogger(__name__)
 
 _RECORDS = (Dataset, Graph, Relation, records.Features, records.TokenBags)
-_TARGETS = (records.Labels, records.NodeTarget)
+_TARGETS = (records.Labels, records.NodeTarget, records.EdgeTarget)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
 
 

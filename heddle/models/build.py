@@ -96,7 +96,7 @@ def _rgcn(settings: ModelSettings, shape: ModelShape, backend: str) -> Gnn:
     encoders, widths = _stack(settings, shape)
     form = BatchFormat(by_relation=True, reduce=_reduce_ahead(settings, settings.aggr))
     layers = _rgcn_layers(settings, shape, widths, backend)
-    return Gnn(encoders, layers, form, dropout=settings.dropout)
+    return Gnn(encoders, layers, form, dropout=settings.dropouts)
 
 
 def _one_hot_rgcn(settings: ModelSettings, shape: ModelShape, backend: str) -> Gnn:
@@ -109,7 +109,7 @@ def _one_hot_rgcn(settings: ModelSettings, shape: ModelShape, backend: str) -> G
     first = OneHotLayer(width, shape.relation_counts, bases)
     layers = [first, *_rgcn_layers(settings, shape, widths, backend)]
     form = BatchFormat(True, settings.aggr, one_hot_rows="node" if bases else "pair")
-    return Gnn(encoders, layers, form, dropout=settings.dropout)
+    return Gnn(encoders, layers, form, dropout=settings.dropouts)
 
 
 def _graphsage(settings: ModelSettings, shape: ModelShape, backend: str) -> Gnn:
@@ -118,14 +118,16 @@ def _graphsage(settings: ModelSettings, shape: ModelShape, backend: str) -> Gnn:
     layers = [AGGREGATORS[settings.aggr](*width, is_source, backend) for width in widths]
     reduce = "sum" if settings.aggr in ("mean", "gcn") else None
     form = BatchFormat(by_relation=False, reduce=_reduce_ahead(settings, reduce))
-    return Gnn(encoders, layers, form, dropout=settings.dropout, exact=settings.aggr != "lstm")
+    return Gnn(
+        encoders, layers, form, dropout=settings.dropouts, sequential=settings.aggr == "lstm"
+    )
 
 
 def _mlp(settings: ModelSettings, shape: ModelShape, backend: str) -> Gnn:
     encoders, widths = _stack(settings, shape)
     layers = [TypedLinear(*width, backend) for width in widths]
     form = BatchFormat(by_relation=False, reduce=None)
-    return Gnn(encoders, layers, form, dropout=settings.dropout, uses_edges=False)
+    return Gnn(encoders, layers, form, dropout=settings.dropouts, uses_edges=False)
 
 
 MODELS = {"rgcn": _rgcn, "graphsage": _graphsage, "mlp": _mlp}

@@ -17,8 +17,9 @@ class Gnn(nn.Module):
     Args:
         encoders: One for each node type.
         batch_format: The form of batch that the encoders and layers read.
+        dropout: After each hidden layer, and after the last one.
         uses_edges: False for a model that reads only each node's own input.
-        exact: Whether inference may take every neighbour, whatever the training fanout.
+        sequential: Whether it reads neighbours in order, and so depends on their number.
     """
 
     def __init__(
@@ -27,17 +28,17 @@ class Gnn(nn.Module):
         layers: Sequence[nn.Module],
         batch_format: BatchFormat,
         *,
-        dropout: float,
+        dropout: tuple[float, float],
         uses_edges: bool = True,
-        exact: bool = True,
+        sequential: bool = False,
     ) -> None:
         super().__init__()
         self.encoders, self.layers = nn.ModuleList(encoders), nn.ModuleList(layers)
         self.batch_format, self.dropout = batch_format, dropout
-        self.uses_edges, self.exact = uses_edges, exact
+        self.uses_edges, self.sequential = uses_edges, sequential
 
     def forward(self, batch: Batch) -> Tensor:
-        """`[seeds, out_channels]`, in the seeds' order."""
+        """A row for each seed, in order. A batch of fewer blocks stops after as many layers."""
         sources = self.encode(batch.inputs, batch.key)
         for number, block in enumerate(batch.blocks):
             out = self.apply_layer(number, sources, block, batch.key)
@@ -51,9 +52,7 @@ class Gnn(nn.Module):
         ]
 
     def apply_layer(self, number: int, sources: list[Source], block: Block, key: int = 0) -> Tensor:
-        """One layer, with the ReLU and dropout that follow every layer but the last."""
-        out = self.layers[number](sources, block)
-        if number == len(self.layers) - 1:
-            return out
-        p = self.dropout if self.training else 0.0
-        return dropout(out, p, stream_key("hidden", key, number), relu=True)
+        """One layer with its dropout, and a ReLU unless it is the last."""
+        last = number == len(self.layers) - 1
+        out, p = self.layers[number](sources, block), self.dropout[last] if self.training else 0.0
+        return dropout(out, p, stream_key("hidden", key, number), relu=not last)

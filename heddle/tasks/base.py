@@ -1,5 +1,6 @@
 """What the trainer needs from a task."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,8 +8,10 @@ from typing import Any, Protocol
 import pyarrow as pa
 from torch import Tensor, nn
 
+from heddle.data.dataset import SPLITS
+
 Metrics = dict[str, float]
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
+LOWER_IS_BETTER = ("loss", "rmse", "mae", "probe_rmse")
 ROWS_PER_TABLE = 65_536  # Outputs are produced in tables of this many rows.
 
 
@@ -18,11 +21,18 @@ class Request:
 
     seeds: Tensor  # Global ids.
     targets: tuple[Tensor, ...]  # No ids: these go to the compute device.
+    time: Tensor | None = None  # As `NeighborSampler.sample` takes them.
+    exclude: Tensor | None = None
 
 
 class Embed(Protocol):
-    def __call__(self, nodes: Tensor, *, hidden: bool = False) -> Tensor:
-        """The model's output for global ids, or with `hidden` that of its last hidden layer."""
+    def __call__(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Tensor:
+        """The model's output for global ids, or with `hidden` that of its last hidden layer.
+
+        With `time`, each node sees only the edges up to its own.
+        """
 
 
 class Head(nn.Module):
@@ -39,20 +49,34 @@ class Head(nn.Module):
         raise NotImplementedError
 
 
-class Task(Protocol):
+class Task(ABC):
     name: str
+    head: Head
     num_items: int  # Training items, numbered from 0.
+    seeds_per_step: int  # At most.
     splits: tuple[str, ...]  # Which of valid and test have anything in them.
     metric_names: tuple[str, ...]  # The first picks the best checkpoint by default.
+    shuffle_window: int | None = None  # As `Loader` takes it.
+    protocol = ""  # How the metrics come about, where there is a choice.
+    output = "predictions.parquet"
 
-    @property
-    def head(self) -> Head: ...
-
+    @abstractmethod
     def request(self, items: Tensor, step: int) -> Request: ...
 
+    @abstractmethod
     def evaluate(self, embed: Embed, split: str) -> Metrics: ...
 
+    @abstractmethod
     def predictions(self, embed: Embed) -> Iterator[pa.Table]: ...
 
+    @abstractmethod
     def summary(self) -> list[str]:
         """Lines on the labels and splits, for the user to read before training."""
+
+    def measure_untrained(self, embed: Embed) -> None:  # noqa: B027
+        """Called before the first step, for a task that reports such a baseline."""
+
+
+def split_names(split: Tensor) -> pa.Array:
+    """Null for a row outside the three splits."""
+    return pa.array([None, *SPLITS[1:]], pa.string()).take(split.numpy())

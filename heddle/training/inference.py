@@ -1,5 +1,6 @@
 """Inference: one layer at a time, over only the nodes that the targets need."""
 
+import copy
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,27 +25,46 @@ ROW_COST = 8  # A destination's own rows take about as much memory as this many 
 
 
 class Inference:
-    """Takes every neighbour, except for a model that is not `exact`.
+    """Takes every neighbour, unless the choice of neighbours is part of the model.
 
-    Such a model keeps its training fanouts, with one fixed draw for each node and layer, so that a
-    node's result does not depend on which other nodes are asked for.
+    That is so for the LSTM aggregator, for the recent and weighted strategies, and for timed nodes,
+    which cannot share layers. They keep the training fanouts, with one fixed draw for each node and
+    hop, so that a node's result does not depend on which other nodes are asked for.
     """
 
     def __init__(self, pipeline: Pipeline, chunk_edges: int = CHUNK_EDGES) -> None:
         self.pipeline, self.chunk_edges = pipeline, chunk_edges
         self.model, self.graph = pipeline.model, pipeline.dataset.graph
-        takes_all = self.model.exact and self.model.uses_edges
+        uniform = pipeline.sampler.strategy == "uniform"
+        takes_all = uniform and self.model.uses_edges and not self.model.sequential
         self.fanouts = [-1 if takes_all else n for n in reversed(pipeline.sampler.fanouts)]
 
     @torch.no_grad()
-    def __call__(self, nodes: Tensor, *, hidden: bool = False) -> Tensor:
+    def __call__(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Tensor:
         """`[len(nodes), width]` on the host. A model of one layer has only its output to give."""
         was_training = self.model.training
         self.model.eval()
+        depth = max(1, len(self.fanouts) - hidden)
         try:
-            return self._layer_by_layer(nodes, max(1, len(self.fanouts) - hidden))
+            if time is None or self.graph.time is None:
+                return self._layer_by_layer(nodes, depth)
+            return self._seed_by_seed(nodes, time, depth)
         finally:
             self.model.train(was_training)
+
+    def _seed_by_seed(self, nodes: Tensor, time: Tensor, depth: int) -> Tensor:
+        pipeline, out = self.pipeline, self._rows(len(nodes))
+        sampler = copy.copy(pipeline.sampler)
+        sampler.fanouts = sampler.fanouts[-depth:]
+        size = pipeline.settings.sampler.batch_size
+        for seeds, moments in zip(nodes.split(size), time.split(size), strict=True):
+            out.append(self.model(replace(pipeline, sampler=sampler).batch(seeds, -1, moments)))
+        return out.finish()
+
+    def _rows(self, count: int) -> "_Rows":
+        return _Rows(count, int(self.pipeline.settings.trainer.inference_memory_gb * 2**30))
 
     def _layer_by_layer(self, nodes: Tensor, depth: int) -> Tensor:
         targets, rows = deduplicate(nodes.long())
@@ -83,7 +103,7 @@ class Inference:
         positions: list[Tensor | None] | None,
     ) -> Tensor:
         """A hidden layer's output is a table of fixed features to the layer after it."""
-        out = _Rows(len(nodes), int(self.pipeline.settings.trainer.inference_memory_gb * 2**30))
+        out = self._rows(len(nodes))
         for block in self._blocks(nodes, layer):
             if positions:
                 block = _renumbered(block, positions)

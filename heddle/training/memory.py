@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import nn
 
-from heddle.data.dataset import Dataset
+from heddle.data.dataset import Dataset, EdgeTarget
 from heddle.errors import HeddleError
 from heddle.settings import Settings
 from heddle.training.optim import dense_parameters, sparse_tables
@@ -57,7 +57,10 @@ def estimate_memory(
 
 
 def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -> int:
-    graph = dataset.graph
+    graph, target = dataset.graph, dataset.target
+    scores_links = settings.task.kind == "unsupervised" or (
+        isinstance(target, EdgeTarget) and not target.labels
+    )
     some = torch.from_numpy(np.linspace(0, graph.num_nodes - 1, 4096).astype(np.int64))
     degrees = graph.in_degree(some).double()
     runs = (graph.run_ptr[some + 1] - graph.run_ptr[some]).double()
@@ -72,6 +75,9 @@ def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -
         # A row for each bag and destination, in and out, and as many for the gradients.
         total += 24 * edges + 8 * (bags + nodes) * (width + settings.model.hidden_channels)
         nodes = min(nodes + edges, graph.num_nodes)
+    if settings.task.negatives != "uniform" and scores_links:
+        edges = min(settings.sampler.batch_size, seeds // 2)
+        total += 13 * 2 * edges * max(seeds - 2 * edges, 2 * edges)  # Three score matrices, a mask.
     return int(total)
 
 
@@ -90,7 +96,8 @@ _ADVICE = {
     "tables": "Lower model.embedding_channels, or in graph.yaml set `embedding: false` or "
     "`embedding: {min_degree: 5}` on the large node types.",
     "layers": "Lower model.hidden_channels, or share weights with model.num_bases.",
-    "batch": "Lower sampler.batch_size, sampler.fanouts or model.hidden_channels.",
+    "batch": "Lower sampler.batch_size, sampler.fanouts or "
+    "model.hidden_channels; for links, use fewer negatives.",
 }
 
 

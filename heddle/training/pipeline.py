@@ -26,12 +26,16 @@ class Pipeline:
             dataset.graph,
             fanouts if model.uses_edges else [0] * len(fanouts),
             scope=settings.sampler.fanout_scope,
+            strategy=settings.sampler.strategy,
+            oldest_first=model.sequential,
             by_relation=model.batch_format.by_relation,
             seed=settings.seed,
         )
         return Pipeline(settings, dataset, model, sampler)
 
-    def batch(self, seeds: Tensor, step: int) -> Batch:
+    def batch(
+        self, seeds: Tensor, step: int, time: Tensor | None = None, exclude: Tensor | None = None
+    ) -> Batch:
         key = stream_key("dropout", self.settings.seed, step)
-        sample = self.sampler.sample(seeds, step)
+        sample = self.sampler.sample(seeds, step, time, exclude)
         return make_batch(sample, self.dataset.features, self.model.batch_format, key)

@@ -2,34 +2,22 @@
 
 import itertools
 import json
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import torch
-from torch import nn
 
-from heddle.data.dataset import UNUSED, Dataset
-from heddle.data.load import load_for_model, open_reader
+from heddle.data.load import open_reader
 from heddle.data.readers.base import Reader
-from heddle.data.tables.values import codes
-from heddle.errors import HeddleError, suggest
-from heddle.models.build import ModelShape, build_model
+from heddle.errors import HeddleError
 from heddle.reporting.export import write_tables
 from heddle.settings import DataSettings, PredictSettings
-from heddle.tasks.labels import LabelHead
-from heddle.tasks.node import node_embeddings, node_predictions
-from heddle.training.checkpoint import Description, load_checkpoint
+from heddle.training.checkpoint import load_checkpoint
 from heddle.training.folder import BEST
-from heddle.training.inference import Inference
-from heddle.training.pipeline import Pipeline
-
-log = logging.getLogger(__name__)
+from heddle.training.scorer import Scorer
 
 
 class Run:
@@ -46,10 +34,17 @@ class Run:
         return json.loads((self.run_dir / "summary.json").read_text())
 
     def predict(
-        self, graph: Reader | None = None, *, drop_relations: Sequence[str] = ()
+        self,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        pairs: Any = None,
+        top_k: int | None = None,
+        relation: str | None = None,
     ) -> pa.Table:
-        """The table that `predict.py` writes. `.to_pandas()` makes it a data frame."""
-        return pa.concat_tables(self._open(graph, drop_relations).predictions())
+        """The table that `predict.py` writes for the same keys. `pairs` may be a data frame."""
+        scorer = self._open(graph, drop_relations)
+        return pa.concat_tables(scorer.predictions(pairs, top_k, relation))
 
     def embed(
         self, node_type: str, graph: Reader | None = None, *, drop_relations: Sequence[str] = ()
@@ -57,15 +52,10 @@ class Run:
         """The `id` and `embedding` of each node of a type."""
         return pa.concat_tables(self._open(graph, drop_relations).embeddings(node_type))
 
-    def _open(
-        self, graph: Reader | None, drop: Sequence[str], path: str | None = None
-    ) -> "_Scorer":
+    def _open(self, graph: Reader | None, drop: Sequence[str], path: str | None = None) -> Scorer:
         description, weights = load_checkpoint(self.run_dir / BEST)
         reader = graph or self._graph or open_reader(_data_at(description.settings.data, path))
-        dataset = load_for_model(reader, description.schema, list(drop))
-        for note in dataset.notes:
-            log.warning("Note: %s", note)
-        return _Scorer(description, weights, dataset)
+        return Scorer(description, weights, reader, list(drop))
 
 
 def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
@@ -78,43 +68,14 @@ def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
     return replace(trained, path=path)
 
 
-class _Scorer:
-    """A stored model on one graph."""
-
-    def __init__(self, description: Description, weights: dict[str, Any], dataset: Dataset) -> None:
-        self.description, self.dataset = description, dataset
-        settings = description.settings
-        self.head = LabelHead(**description.head)
-        inputs = tuple(description.schema.types[name].inputs for name in dataset.graph.node_types)
-        shape = ModelShape(inputs, dataset.graph.relation_counts, self.head.in_channels)
-        with torch.device("meta"):
-            model = build_model(settings.model, shape)
-        try:
-            nn.ModuleDict({"model": model, "head": self.head}).load_state_dict(weights, assign=True)
-        except RuntimeError as error:
-            raise HeddleError(f"The checkpoint's weights do not fit its model: {error}") from error
-        self.embed = Inference(Pipeline.of(settings, dataset, model))
-
-    def predictions(self) -> Iterator[pa.Table]:
-        node_type = self.description.target["node_type"]
-        known = codes(self.dataset.ids_of(node_type), self.description.split_ids)
-        split = torch.from_numpy(np.append(self.description.split.numpy(), np.int8(UNUSED))[known])
-        return node_predictions(self.dataset, node_type, split, self.head, self.embed)
-
-    def embeddings(self, node_type: str) -> Iterator[pa.Table]:
-        types = self.dataset.graph.node_types
-        if node_type not in types:
-            raise HeddleError(
-                f"embeddings={node_type}: there is no such node type. {suggest(node_type, types)}"
-            )
-        return node_embeddings(self.dataset, node_type, self.embed, hidden=True)
-
-
 def run_prediction(settings: PredictSettings) -> Path:
     """Write what the settings ask for, and return the file."""
     run = Run(str(settings.run_dir))
     scorer = run._open(None, settings.data.drop_relations, settings.data.path)
-    tables = scorer.embeddings(settings.embeddings) if settings.embeddings else scorer.predictions()
+    if settings.embeddings:
+        tables = scorer.embeddings(settings.embeddings)
+    else:
+        tables = scorer.predictions(settings.pairs, settings.top_k, settings.relation)
     if settings.output:
         output = Path(settings.output).expanduser()
     else:  # Never over the predictions of training, or of an earlier call.

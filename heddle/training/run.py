@@ -3,14 +3,14 @@
 import logging
 import time
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import torch
 
-from heddle.data.dataset import Dataset
+from heddle.data.dataset import Dataset, NodeTarget
 from heddle.data.load import load_dataset, open_reader
 from heddle.data.readers.base import Reader
 from heddle.data.schema import GraphSchema
@@ -74,8 +74,7 @@ def build_trainer(settings: Settings, dataset: Dataset) -> Trainer:
     shape = ModelShape.of(dataset, task.head.in_channels)
     with torch.device("meta"):
         outline = build_model(settings.model, shape, backend)
-    seeds = min(settings.sampler.batch_size, task.num_items)
-    estimate = estimate_memory(settings, dataset, outline, seeds)
+    estimate = estimate_memory(settings, dataset, outline, task.seeds_per_step)
     log.info(
         "Model: %s with %s parameters; segment_matmul: %s",
         settings.model.kind,
@@ -91,11 +90,15 @@ def build_trainer(settings: Settings, dataset: Dataset) -> Trainer:
 
 def _describe(settings: Settings, trainer: Trainer) -> Description:
     dataset, task = trainer.pipeline.dataset, trainer.task
-    assert dataset.target is not None
-    node_type, split = dataset.target.node_type, dataset.target.split
-    ids: pa.Array = dataset.ids_of(node_type).filter((split > 0).numpy())
     schema = GraphSchema.of(dataset, settings.data.drop_relations)
-    target = {"node_type": node_type}
+    ids, split = pa.array([], pa.large_string()), torch.empty(0, dtype=torch.int8)
+    target: dict[str, Any] = {}
+    if isinstance(dataset.target, NodeTarget):
+        target, split = {"node_type": dataset.target.node_type}, dataset.target.split
+        ids = dataset.ids_of(dataset.target.node_type).filter((split > 0).numpy())
+    elif dataset.target:
+        relations = list(map(astuple, dataset.target.relations))
+        target = {"relations": relations, "columns": dataset.target.columns}
     return Description(
         settings, schema, task.name, task.head.describe(), target, ids, split[split > 0]
     )
@@ -108,11 +111,12 @@ def _finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
     if trainer.settings.evaluate:
         embed = Inference(trainer.pipeline)
         test = task.evaluate(embed, "test") if "test" in task.splits else {}
-        write_tables(folder / "predictions.parquet", task.predictions(embed))
+        write_tables(folder / task.output, task.predictions(embed))
     return {
         "valid": progress.best or {},
         "test": test,
         "task": task.name,
+        "protocol": task.protocol or None,
         "metric": trainer.metric,
         "best_epoch": progress.best_step / trainer.loader.steps_per_epoch,
         "steps": progress.step,

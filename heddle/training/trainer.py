@@ -56,6 +56,7 @@ class Trainer:
             self._prepare,
             seed=settings.seed,
             prefetch=settings.sampler.prefetch,
+            window=task.shuffle_window,
         )
         steps = self.settings.epochs * self.loader.steps_per_epoch
         self.total_steps = min(steps, self.settings.max_steps or steps)
@@ -63,7 +64,8 @@ class Trainer:
 
     def _prepare(self, items: Tensor, step: int) -> Step:
         request = self.task.request(items, step)
-        return Step(self.pipeline.batch(request.seeds, step), request.targets, len(items))
+        batch = self.pipeline.batch(request.seeds, step, request.time, request.exclude)
+        return Step(batch, request.targets, len(items))
 
     def train_step(self, step: Step) -> Tensor:
         """Forward, backward and update. Returns the summed loss, which stays on its device."""
@@ -74,6 +76,8 @@ class Trainer:
 
     def fit(self, tracker: Tracker, save_best: Callable[[], None]) -> None:
         progress, per_epoch = self.progress, self.loader.steps_per_epoch
+        if self.settings.evaluate:
+            self.task.measure_untrained(Inference(self.pipeline))
         interval = _Interval()
         with closing(self.loader.batches(range(progress.step, self.total_steps))) as steps:
             for step in steps:

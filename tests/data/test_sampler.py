@@ -13,12 +13,12 @@ from heddle.data.assemble import assemble
 from heddle.data.graph import Edges, Relation, build_graph
 from heddle.data.loader import Loader
 from heddle.data.sampler import NeighborSampler
-from tests.graphs import edge_list, pipeline_of, random_dataset, random_raw, sampled_edges
+from tests.graphs import pipeline_of, random_dataset, random_raw, sampled_edges
 from tests.helpers import tensors_in, threads
 
 
 def triples(graph):
-    return list(zip(*(part.tolist() for part in edge_list(graph)), strict=True))
+    return list(zip(*(part.tolist() for part in graph.edge_list()), strict=True))
 
 
 @pytest.mark.parametrize("seed", range(4))

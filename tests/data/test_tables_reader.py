@@ -12,8 +12,8 @@ import heddle
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, VALID
 from heddle.data.readers.base import ReadOptions
+from heddle.data.tables.parse import load_spec, parse_spec
 from heddle.data.tables.propose import write_proposal
-from heddle.data.tables.spec import load_spec, parse_spec
 from heddle.errors import HeddleError
 from tests.helpers import tensors_in
 from tests.shop import SPEC, shop_frames, write_shop

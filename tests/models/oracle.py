@@ -4,14 +4,13 @@ import torch
 
 from heddle.models.graphsage import GcnLayer, LstmLayer, MaxPoolLayer, MeanLayer
 from heddle.models.rgcn import RGCNLayer
-from tests.graphs import edge_list
 
 
 def full_graph(model, dataset):
     graph = dataset.graph
     types = torch.repeat_interleave(torch.tensor(graph.node_counts)).tolist()
     into = [[] for _ in types]
-    for source, relation, destination in zip(*(t.tolist() for t in edge_list(graph)), strict=True):
+    for source, relation, destination in zip(*(t.tolist() for t in graph.edge_list()), strict=True):
         into[destination].append((source, relation))
     one_hot = model.batch_format.one_hot_rows
     h = None if one_hot else [_input(model, dataset, i, t) for i, t in enumerate(types)]

@@ -9,7 +9,7 @@ from heddle.data.assemble import assemble
 from heddle.data.dataset import RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.models import RGCNConv
-from tests.graphs import edge_list, pipeline_of
+from tests.graphs import pipeline_of
 from tests.helpers import assert_close, tensors_in
 
 
@@ -99,7 +99,7 @@ def one_layer(relations, **model):
     nodes = {"n": RawNodes(12, dense=torch.randn(12, 5))}
     dataset = assemble(RawGraph(nodes, edges, None, mirrored=frozenset(edges)))
     pipeline = pipeline_of(dataset, num_layers=1, **model)
-    src, edge_type, dst = edge_list(dataset.graph)
+    src, edge_type, dst = dataset.graph.edge_list()
     out = pipeline.model(pipeline.batch(torch.arange(12), 0))
     return pipeline.model.layers[0], out, nodes["n"].dense, torch.stack([src, dst]), edge_type
 

@@ -41,7 +41,12 @@ class PygReader:
         for triple in data.edge_types if hetero else [("node", "to", "node")]:
             edges |= _relations(Relation(*triple), data[triple] if hetero else data, nodes)
         target = None if options.encoders is not None else self._target(stores, nodes, options)
-        return RawGraph(nodes, edges, target, mirrored=_mirrored(edges))
+        mirrors = _mirrors(edges)
+        if options.task not in ("link_prediction", "unsupervised"):
+            return RawGraph(nodes, edges, target, mirrored=frozenset(mirrors))
+        # An edge must be held out or left out together with its mirror, so one of each is kept.
+        kept = {r: e for r, e in edges.items() if _plainness(r) <= _plainness(mirrors.get(r, r))}
+        return RawGraph(nodes, kept, target, frozenset(r for r in kept if mirrors.get(r) == r))
 
     def _nodes(self, name: str, store: Any) -> RawNodes:
         count, x = store.num_nodes, store.get("x")
@@ -137,17 +142,23 @@ def _relations(relation: Relation, store: Any, nodes: dict[str, RawNodes]) -> di
     }
 
 
-def _mirrored(edges: dict[Relation, Edges]) -> frozenset[Relation]:
+def _plainness(relation: Relation) -> tuple[bool, Relation]:
+    return relation.name.startswith("rev_"), relation
+
+
+def _mirrors(edges: dict[Relation, Edges]) -> dict[Relation, Relation]:
     """PyG graphs often hold their reverses already: in a relation of their own, or undirected."""
 
     def fingerprint(src_type: str, dst_type: str, pairs: Edges) -> tuple[str, str, int]:
         keys = np.sort((pairs.src.astype(np.int64) << 32) | pairs.dst)
         return src_type, dst_type, hash(keys.tobytes())
 
-    present = {fingerprint(r.src, r.dst, pairs) for r, pairs in edges.items()}
-    return frozenset(
-        r for r, pairs in edges.items() if fingerprint(r.dst, r.src, pairs.flipped()) in present
-    )
+    own = {r: fingerprint(r.src, r.dst, pairs) for r, pairs in edges.items()}
+    flipped = {r: fingerprint(r.dst, r.src, pairs.flipped()) for r, pairs in edges.items()}
+    owners = {mark: r for r, mark in sorted(own.items())}
+    return {
+        r: r if mark == own[r] else owners[mark] for r, mark in flipped.items() if mark in owners
+    }
 
 
 def load_pyg_dataset(name: str, root: Path | None, options: dict[str, Any]) -> Any:

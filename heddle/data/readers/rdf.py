@@ -10,20 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from heddle.data.dataset import SPLITS, Labels, NodeTarget, RawGraph, RawNodes
+from heddle.data.dataset import SPLITS, Labels, NodeTarget, RawGraph
 from heddle.data.graph import Edges, Relation
 from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.triples import NODE_TYPE, triples_graph
 from heddle.data.tables import values
-from heddle.data.tables.edges import group_by
 from heddle.data.tables.encoding import detect_encoding, text_blocks
-from heddle.data.tables.nodes import join_ids
 from heddle.data.tables.sources import find_files, read_table
 from heddle.data.tables.spec import Source
 from heddle.data.tables.table import as_mask
 from heddle.errors import HeddleError
 from heddle.settings import LabelFiles
 
-NODE_TYPE = "entity"
 _SUFFIXES = (".nt", ".ttl", ".nt.gz", ".ttl.gz")
 
 
@@ -49,20 +47,12 @@ class RdfReader:
         columns = list(zip(*self._triples(), strict=True))
         if not columns:
             raise HeddleError(f"{self.files[0]} holds no triples.")
-        subjects, predicates, objects = (pa.array(column, values.TEXT) for column in columns)
-        ids, (src, dst) = join_ids(subjects[:0], [subjects, objects], [True, True])
-        names = values.distinct(predicates)
-        groups = group_by(values.codes(predicates, names), len(names))
-        edges = {
-            Relation(NODE_TYPE, name, NODE_TYPE): Edges(src[rows], dst[rows])
-            for name, rows in zip(names.to_pylist(), groups, strict=True)
-        }
+        entities, edges = triples_graph([pa.array(column, values.TEXT) for column in columns])
         target = None
         if self.sources and options.encoders is None:
-            target = self._target(ids, notes)
-            self._refuse_labels_in_graph(target, ids, edges)
-        nodes = {NODE_TYPE: RawNodes(len(ids), ids, embedding_min_degree=0)}
-        return RawGraph(nodes, edges, target, notes=tuple(notes))
+            target = self._target(entities.ids, notes)
+            self._refuse_labels_in_graph(target, entities.ids, edges)
+        return RawGraph({NODE_TYPE: entities}, edges, target, notes=tuple(notes))
 
     def _triples(self) -> dict[tuple[str, str, str], None]:
         """An RDF graph is a set, so a repeated triple counts once."""

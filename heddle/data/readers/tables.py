@@ -9,14 +9,26 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from heddle.data.dataset import TRAIN, Labels, NodeTarget, RawGraph, RawNodes
+from heddle.data.dataset import TRAIN, EdgeChoice, Labels, NodeTarget, RawGraph, RawNodes, SplitRule
 from heddle.data.graph import Edges, Relation
 from heddle.data.readers.base import ReadOptions
+from heddle.data.splits import require_all_splits, time_split
 from heddle.data.tables import features, labels, values
-from heddle.data.tables.edges import Pairs, by_relation, pair_up, read_end
+from heddle.data.tables.clock import Clock
+from heddle.data.tables.edges import Pairs, by_relation, pair_up, read_end, read_weights
 from heddle.data.tables.nodes import NodeTable, join_ids, read_node_ids
 from heddle.data.tables.sources import find_files, read_table
-from heddle.data.tables.spec import EdgeSpec, FeatureSpec, GraphSpec, Source, fold, same_table
+from heddle.data.tables.spec import (
+    EdgeSpec,
+    FeatureSpec,
+    GraphSpec,
+    LabelSpec,
+    PredictSpec,
+    Source,
+    SplitSpec,
+    fold,
+    same_table,
+)
 from heddle.data.tables.table import Table
 from heddle.errors import HeddleError
 
@@ -46,6 +58,7 @@ class _Import:
         self.spec, self.options = spec, options
         self.predict = spec.predict if options.encoders is None else None
         self.notes: list[str] = []
+        self.clock = Clock()
         self.tables = {
             source: read_table(source, columns, self.notes)
             for source, columns in self._wanted_columns().items()
@@ -60,15 +73,27 @@ class _Import:
         ids, pairs = self._join()
         edges: dict[Relation, Edges] = {}
         symmetric: set[Relation] = set()
+        target: NodeTarget | EdgeChoice | None = None
         for name, edge in self.spec.edges.items():
-            relations = by_relation(name, edge, self._edge_table(edge), pairs.pop(name))
+            table = self._edge_table(edge)
+            by_row, found = self._edge_values(name, table)
+            relations = by_relation(name, edge, table, pairs.pop(name), by_row)
+            if self.predict and name in self.predict.edges:
+                chosen = (*(target.relations if isinstance(target, EdgeChoice) else ()), *relations)
+                columns = edge.src.columns[0], edge.dst.columns[0], edge.relation, edge.time
+                target = EdgeChoice(chosen, self._rule(self.predict.split), found, columns)
             if edges.keys() & relations.keys():
                 raise HeddleError(f"{self.spec.origin}: edges.{name} repeats a relation's name.")
             edges |= relations
             symmetric.update(relations if edge.symmetric else ())
-        target = self._target(ids)
+        times = {name: self._node_times(name, len(ids[name])) for name in self.spec.nodes}
+        if self.predict and self.predict.node:
+            target = self._target(self.predict, self.predict.node, len(ids[self.predict.node]))
         encoders: dict[str, Any] = {}
-        nodes = {name: self._nodes(name, ids[name], target, encoders) for name in self.spec.nodes}
+        nodes = {
+            name: replace(self._nodes(name, ids[name], target, encoders), time=times[name])
+            for name in self.spec.nodes
+        }
         notes = tuple(dict.fromkeys(self.notes))
         return RawGraph(nodes, edges, target, frozenset(symmetric), encoders=encoders, notes=notes)
 
@@ -77,12 +102,14 @@ class _Import:
         for name, node in self.spec.nodes.items():
             if node.source:
                 wanted[node.source] += [node.id, *(f.column for f in node.features if not f.file)]
+                wanted[node.source] += filter(None, [node.time])
                 if self.predict and self.predict.node == name:
-                    extra = self.predict.label.column, self.predict.split_column
-                    wanted[node.source] += filter(None, extra)
-        for edge in self.spec.edges.values():
-            columns = *edge.src.columns, *edge.dst.columns, edge.relation
+                    wanted[node.source] += self.predict.columns
+        for name, edge in self.spec.edges.items():
+            columns = *edge.src.columns, *edge.dst.columns, edge.relation, edge.time, edge.weight
             wanted[edge.source] += filter(None, columns)
+            if self.predict and name in self.predict.edges:
+                wanted[edge.source] += self.predict.columns
         return wanted
 
     def _edge_table(self, edge: EdgeSpec) -> Table:
@@ -132,25 +159,69 @@ class _Import:
                 self.notes.append(f"edges.{name}: the {dropped:,} dropped rows give no edges.")
         return ids, pairs
 
-    def _target(self, ids: dict[str, pa.Array]) -> NodeTarget | None:
-        if self.predict is None:
-            return None
-        node_type, label = self.predict.node, self.predict.label
-        table = self.node_tables[node_type].table
-        found, labelled = labels.read_labels(
-            table, label, self.options.implied_label_type, self.notes
+    def _edge_values(self, name: str, table: Table) -> tuple[dict[str, np.ndarray], Labels | None]:
+        """Each row's time, weight, label and split, and the kind of the labels."""
+        edge, found = self.spec.edges[name], None
+        by_row: dict[str, np.ndarray] = {}
+        if edge.time:
+            by_row["time"] = self.clock.read(table, edge.time)
+        if edge.weight:
+            by_row["weight"] = read_weights(table, edge.weight)
+        if self.predict and name in self.predict.edges:
+            usable = np.ones(len(table), bool)
+            if self.predict.label and self.options.task != "link_prediction":
+                found, usable = self._labels(table, self.predict.label)
+                by_row["label"] = found.values.numpy()
+            by_row["split"] = usable * np.int8(TRAIN)  # Until a rule splits the usable rows.
+            if column := self.predict.split.column:
+                by_row["split"] = labels.split_by_column(table, column, usable, self.notes)
+        return by_row, found
+
+    def _labels(self, table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
+        return labels.read_labels(table, spec, self.options.implied_label_type, self.notes)
+
+    def _rule(self, split: SplitSpec) -> SplitRule:
+        valid, test = (
+            self.clock.moment(text) if text else None for text in (split.valid, split.test)
         )
-        if self.predict.split_column:
-            split = labels.split_by_column(table, self.predict.split_column, labelled, self.notes)
+        return SplitRule(split.by, split.per_source, valid, test)
+
+    def _node_times(self, name: str, count: int) -> torch.Tensor | None:
+        """A node that only edges name has always existed."""
+        if (column := self.spec.nodes[name].time) is None:
+            return None
+        time = self.clock.read(self.node_tables[name].table, column)
+        return torch.from_numpy(np.pad(time, (0, count - len(time)), constant_values=-np.inf))
+
+    def _target(self, predict: PredictSpec, node_type: str, count: int) -> NodeTarget:
+        assert predict.label is not None
+        table, time = self.node_tables[node_type].table, self.spec.nodes[node_type].time
+        found, labelled = self._labels(table, predict.label)
+        if predict.split.column:
+            split = labels.split_by_column(table, predict.split.column, labelled, self.notes)
+        elif time and predict.split.by == "time":
+            split = np.zeros(len(table), np.int8)
+            split[labelled] = time_split(
+                self.clock.read(table, time)[labelled], self._rule(predict.split)
+            )
+            require_all_splits(split, f"{node_type} nodes by time")
         else:
             seed = self.options.split_seed
-            split = labels.split_at_random(table, label.column, found, labelled, seed)
-        count = len(ids[node_type])
+            split = labels.split_at_random(table, predict.label.column, found, labelled, seed)
+            if time:
+                self.notes.append(
+                    "A random split trains on later labels than it tests on. "
+                    "`split: {by: time}` measures the model as it will be used."
+                )
         padded: Labels = replace(found, values=_padded(found.values, count))
         return NodeTarget(node_type, padded, _padded(torch.from_numpy(split), count))
 
     def _nodes(
-        self, name: str, ids: pa.Array, target: NodeTarget | None, encoders: dict[str, Any]
+        self,
+        name: str,
+        ids: pa.Array,
+        target: NodeTarget | EdgeChoice | None,
+        encoders: dict[str, Any],
     ) -> RawNodes:
         node = self.spec.nodes[name]
         specs, encoders[name] = self._encoders(name)
@@ -158,7 +229,7 @@ class _Import:
         if specs:
             table = self.node_tables[name].table
             fit_rows = np.ones(len(table), bool)
-            if target and target.node_type == name:
+            if isinstance(target, NodeTarget) and target.node_type == name:
                 fit_rows = target.split[: len(table)].numpy() == TRAIN
             columns = [
                 features.Column(table, spec, fit_rows, state, self.notes)

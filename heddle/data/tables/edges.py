@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from heddle.data.graph import Edges, Relation
 from heddle.data.tables import values
+from heddle.data.tables.numbers import numbers
 from heddle.data.tables.spec import EdgeSpec, EndSpec
 from heddle.data.tables.table import Table, as_mask
 
@@ -99,29 +100,41 @@ def _refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) ->
     )
 
 
-def by_relation(name: str, spec: EdgeSpec, table: Table, pairs: Pairs) -> dict[Relation, Edges]:
-    """One relation, or with a `relation` column one for each value, named `table:value`."""
+def by_relation(
+    name: str, spec: EdgeSpec, table: Table, pairs: Pairs, by_row: dict[str, np.ndarray]
+) -> dict[Relation, Edges]:
+    """One relation, or with a `relation` column one for each value, named `table:value`.
+
+    `by_row` holds the other fields of `Edges`, with a value for each row of the table.
+    """
+    edges = Edges(pairs.src, pairs.dst, **{key: cells[pairs.rows] for key, cells in by_row.items()})
     if spec.relation is None:
-        return {Relation(spec.src.type, name, spec.dst.type): Edges(pairs.src, pairs.dst)}
+        return {Relation(spec.src.type, name, spec.dst.type): edges}
     cells = values.text(table, spec.relation)
     names = values.distinct(cells)
     if len(names) > MAX_RELATIONS:
         raise table.column_error(
             spec.relation, f"{len(names):,} relations are more than the limit of {MAX_RELATIONS:,}."
         )
-    numbers = values.codes(cells, names)[pairs.rows]
-    if (numbers < 0).any():
-        row = int(pairs.rows[numbers.argmin()])
+    relations = values.codes(cells, names)[pairs.rows]
+    if (relations < 0).any():
+        row = int(pairs.rows[relations.argmin()])
         raise table.error(row, spec.relation, "this edge has no relation. Give it one.")
     return {
-        Relation(spec.src.type, f"{name}:{value}", spec.dst.type): Edges(
-            pairs.src[which], pairs.dst[which]
-        )
-        for value, which in zip(names.to_pylist(), group_by(numbers, len(names)), strict=True)
+        Relation(spec.src.type, f"{name}:{value}", spec.dst.type): edges.take(which)
+        for value, which in zip(names.to_pylist(), group_by(relations, len(names)), strict=True)
     }
 
 
-def group_by(numbers: np.ndarray, count: int) -> list[np.ndarray]:
+def read_weights(table: Table, column: str) -> np.ndarray:
+    weights, _ = numbers(table, column)
+    if not (weights > 0).all():
+        row = int((weights > 0).argmin())
+        raise table.error(row, column, "an edge's weight must be a number above zero.")
+    return weights
+
+
+def group_by(keys: np.ndarray, count: int) -> list[np.ndarray]:
     """For each number below `count`, the positions that hold it."""
-    order = np.argsort(numbers, kind="stable")
-    return np.split(order, np.bincount(numbers, minlength=count).cumsum())[:-1]
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.bincount(keys, minlength=count).cumsum())[:-1]

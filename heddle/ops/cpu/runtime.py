@@ -152,4 +152,5 @@ class Kernel:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True)
+    # Helpers never allocate, so they can do without the atomic counting of array references.
+    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, _nrt=False)

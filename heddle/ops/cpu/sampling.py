@@ -1,8 +1,6 @@
 """One hop of neighbour sampling, from a frontier of nodes to bags grouped by segment.
 
-The graph is the CSC of `heddle.data.graph`: a node owns runs, and a run holds the node's in-edges
-of one relation. A node's draw depends only on the key and the node, and the bags of a segment
-come out in frontier order, so the thread count changes nothing.
+The bags of a segment come out in frontier order, so the thread count changes nothing.
 """
 
 from typing import NamedTuple
@@ -10,15 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from heddle.ops.cpu.primitives import mix, prefetch, share, share_segments
+from heddle.ops.cpu import draws, restricted
+from heddle.ops.cpu.draws import Csc, prefetch_runs
+from heddle.ops.cpu.primitives import prefetch, share_segments
 from heddle.ops.cpu.runtime import Kernel, helper, task_count
-
-
-class Csc(NamedTuple):
-    run_ptr: np.ndarray  # int64 [nodes + 1], each node's runs
-    run_relation: np.ndarray  # int32 [runs]
-    edge_ptr: np.ndarray  # int64 [runs + 1], each run's edges
-    source: np.ndarray  # int32 or int64 [edges], global ids
 
 
 class SampledBags(NamedTuple):
@@ -28,86 +21,6 @@ class SampledBags(NamedTuple):
     dst_bags: np.ndarray  # int32 [bags], bag numbers in frontier order
     dst_ptr: np.ndarray  # int64 [frontier + 1], each frontier node's part of `dst_bags`
     degree: np.ndarray  # int64 [frontier], edges drawn
-
-
-@helper
-def _below(key: np.uint64, counter: int, bound: int) -> int:
-    """A uniform integer in [0, bound)."""
-    return int(np.int64(mix(key, counter) >> np.uint64(11)) * 2.0**-53 * bound)
-
-
-@helper
-def _choose(
-    key: np.uint64,
-    first: int,
-    total: int,
-    count: int,
-    scratch: np.ndarray,
-    out: np.ndarray,
-    at: int,
-) -> None:
-    """Write a uniform subset of `count` of the `total` positions from `first`, ascending."""
-    start, stop = np.uint64(at), np.uint64(at + count)
-    if count == total:
-        for i in range(count):
-            out[at + i] = first + i
-    else:
-        # Floyd's algorithm, then a sort by rank. Both inner loops vectorise and never branch.
-        for i in range(count):
-            top = total - count + i
-            pick, seen = _below(key, i, top + 1), 0
-            for j in range(start, np.uint64(at + i)):
-                seen += scratch[j] == pick
-            scratch[at + i] = top if seen else pick
-        for i in range(count):
-            pick, rank = scratch[at + i], 0
-            for j in range(start, stop):
-                rank += scratch[j] < pick
-            out[at + rank] = first + pick
-
-
-@helper
-def _count_nodes(
-    csc: Csc, nodes: np.ndarray, fanout: int, each: bool, degree: np.ndarray, span: tuple[int, int]
-) -> None:
-    for i in range(span[0], span[1]):
-        first, last = csc.run_ptr[nodes[i]], csc.run_ptr[nodes[i] + 1]
-        if each:
-            degree[i] = 0
-            for run in range(first, last):
-                degree[i] += min(fanout, csc.edge_ptr[run + 1] - csc.edge_ptr[run])
-        else:
-            degree[i] = min(fanout, csc.edge_ptr[last] - csc.edge_ptr[first])
-
-
-@Kernel
-def _count(
-    csc: Csc, nodes: np.ndarray, fanout: int, each: bool, degree: np.ndarray, tasks: int
-) -> None:
-    for task in prange(tasks):
-        _count_nodes(csc, nodes, fanout, each, degree, share(len(nodes), task, tasks))
-
-
-@helper
-def _draw_node(
-    csc: Csc,
-    node: int,
-    fanout: int,
-    each: bool,
-    key: np.uint64,
-    picked: np.ndarray,
-    scratch: np.ndarray,
-    at: int,
-) -> None:
-    first, last = csc.run_ptr[node], csc.run_ptr[node + 1]
-    stride = 1 if each else max(1, last - first)
-    for run in range(first, last, stride):
-        start = csc.edge_ptr[run]
-        total = csc.edge_ptr[run + stride] - start
-        count = min(fanout, total)
-        stream = mix(mix(key, node), np.int64(csc.run_relation[run]))
-        _choose(stream, start, total, count, scratch, picked, at)
-        at += count
 
 
 @helper
@@ -123,12 +36,9 @@ def _run_of(edge_ptr: np.ndarray, edge: int, low: int, high: int) -> int:
 
 
 @helper
-def _draw_nodes(
+def _group_nodes(
     csc: Csc,
     nodes: np.ndarray,
-    fanout: int,
-    each: bool,
-    key: np.uint64,
     segment_of: np.ndarray,
     ptr: np.ndarray,
     picked: np.ndarray,
@@ -138,29 +48,26 @@ def _draw_nodes(
     span: tuple[int, int],
 ) -> None:
     for i in range(span[0], span[1]):
-        # `segments` is not yet written for this node, so it serves as the draw's scratch space.
-        _draw_node(csc, nodes[i], fanout, each, key, picked, segments, ptr[i])
+        prefetch_runs(csc, nodes, i)
         run, last = csc.run_ptr[nodes[i]], csc.run_ptr[nodes[i] + 1]
-        previous, bags = -1, 0
-        for entry in range(ptr[i], ptr[i + 1]):
-            if picked[entry] >= csc.edge_ptr[run + 1]:
-                run = _run_of(csc.edge_ptr, picked[entry], run + 1, last)
-            segment = segment_of[csc.run_relation[run]]
-            segments[entry] = segment
+        previous, bags, entry = -1, 0, ptr[i]
+        while entry < ptr[i + 1]:
+            run, first = _run_of(csc.edge_ptr, picked[entry], run, last), entry
+            segment, stop = segment_of[csc.run_relation[run]], csc.edge_ptr[run + 1]
+            while entry < ptr[i + 1] and picked[entry] < stop:
+                segments[entry] = segment
+                entry += 1
             bags += segment != previous
             totals[segment, 0] += segment != previous
-            totals[segment, 1] += 1
+            totals[segment, 1] += entry - first
             previous = segment
         node_bags[i] = bags
 
 
 @Kernel
-def _draw(
+def _group(
     csc: Csc,
     nodes: np.ndarray,
-    fanout: int,
-    each: bool,
-    key: np.uint64,
     segment_of: np.ndarray,
     ptr: np.ndarray,
     picked: np.ndarray,
@@ -170,10 +77,7 @@ def _draw(
 ) -> None:
     for task in prange(len(totals)):
         span = share_segments(ptr, task, len(totals))
-        _draw_nodes(
-            csc, nodes, fanout, each, key, segment_of, ptr,
-            picked, segments, node_bags, totals[task], span,
-        )  # fmt: skip
+        _group_nodes(csc, nodes, segment_of, ptr, picked, segments, node_bags, totals[task], span)
 
 
 @helper
@@ -221,35 +125,48 @@ def offsets(counts: np.ndarray) -> np.ndarray:
     return ptr
 
 
-def sample_bags(
-    csc: Csc,
-    nodes: np.ndarray,
-    fanout: int,
-    each_relation: bool,
-    key: int,
-    segment_of: np.ndarray,
-    num_segments: int,
-) -> SampledBags:
-    """Draw up to `fanout` in-edges (-1: all) for each of `nodes`, without replacement.
+def draw_edges(
+    csc: Csc, nodes: np.ndarray, fanout: int, each: bool, key: int, rules: restricted.Rules | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `fanout` in-edges (-1: all) for each of `nodes`, or for `each` of its relations.
 
-    `segment_of` maps each relation to its segment and never decreases. A node's edges of one
-    segment form a bag.
+    Returns each node's `ptr`, and the edges' positions, ascending for each node.
     """
     if fanout < 0 or fanout > len(csc.source):
         fanout = len(csc.source)
     tasks = task_count(len(nodes) * 64)
+    kernels, graph = (draws, [csc]) if rules is None else (restricted, [csc, rules])
     degree = np.empty(len(nodes), np.int64)
-    _count(csc, nodes, fanout, each_relation, degree, tasks)
+    kernels.count(*graph, nodes, fanout, each, degree, tasks)
     ptr = offsets(degree)
+    picked = np.empty(ptr[-1], np.int64)
+    scratch = [np.empty_like(picked), *([np.empty(ptr[-1])] if rules else [])]
+    kernels.draw(*graph, nodes, fanout, each, np.uint64(key), ptr, picked, *scratch, tasks)
+    return ptr, picked
 
-    picked, segments = np.empty((2, ptr[-1]), np.int64)
-    node_bags = np.empty(len(nodes), np.int64)
+
+def group_into_bags(
+    csc: Csc,
+    nodes: np.ndarray,
+    ptr: np.ndarray,
+    picked: np.ndarray,
+    segment_of: np.ndarray,
+    num_segments: int,
+    edge_time: np.ndarray | None = None,
+) -> SampledBags:
+    """A node's edges of one segment form a bag, which `edge_time` puts in order, oldest first.
+
+    `segment_of` maps each relation to its segment, and never decreases.
+    """
+    tasks = task_count(len(picked) * 4)
+    segments, node_bags = np.empty(len(picked), np.int32), np.empty(len(nodes), np.int64)
     # Bags and edges by task and segment. Spare segments keep tasks off each other's cache lines.
     totals = np.zeros((tasks, num_segments + 8, 2), np.int64)
-    _draw(
-        csc, nodes, fanout, each_relation, np.uint64(key), segment_of, ptr,
-        picked, segments, node_bags, totals,
-    )  # fmt: skip
+    _group(csc, nodes, segment_of, ptr, picked, segments, node_bags, totals)
+    degree = np.diff(ptr)
+    if edge_time is not None:
+        rows = np.repeat(np.arange(len(nodes)), degree)
+        picked = picked[np.lexsort((edge_time[picked], segments, rows))]
 
     by_segment = totals.transpose(1, 0, 2).reshape(-1, 2)
     starts = (by_segment.cumsum(0) - by_segment).reshape(-1, tasks, 2)

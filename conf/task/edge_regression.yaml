@@ -1,0 +1,1 @@
+kind: edge_regression

@@ -1,0 +1,4 @@
+# The objective of the GraphSAGE paper.
+kind: unsupervised
+decoder: dot
+loss: binary

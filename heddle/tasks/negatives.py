@@ -1,0 +1,79 @@
+"""Training steps for links: a batch of edges with negatives of the right node type."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import Dataset
+from heddle.ops.keys import stream_key
+from heddle.settings import Settings
+from heddle.tasks.base import Request
+from heddle.tasks.edges import just_before, reverse_numbers, with_reverses
+from heddle.tasks.ranking import Queries
+
+# Timed edges are shuffled only among this many batches of neighbours in time.
+TIME_WINDOW = 8
+
+
+class LinkBatches:
+    """With times, each source is seen as it was just before its edge. All destinations, true and
+    false alike, are seen as they were before the batch's earliest edge, so that they can be shared
+    and no edge's future is among them. Only destinations are ranked then."""
+
+    def __init__(
+        self, dataset: Dataset, edges: Tensor, time: Tensor | None, settings: Settings
+    ) -> None:
+        if time is not None:
+            time, order = time.sort(stable=True)
+            edges = edges[:, order]
+        self.edges, self.time, self.seed = edges, time, settings.seed
+        self.how, self.count = settings.task.negatives, settings.task.num_negatives
+        self.shuffle_window = None if time is None else TIME_WINDOW
+        self.reverses = reverse_numbers(dataset)
+        graph = dataset.graph
+        self.starts = torch.tensor(graph.type_starts)
+        ends = [graph.node_types.index(name) for r in graph.relations for name in (r.dst, r.src)]
+        self.answer_type = torch.tensor(ends)  # By role.
+
+    def seeds_per_step(self, batch_size: int) -> int:
+        edges, nodes = min(batch_size, self.edges.shape[1]), int(self.starts[-1])
+        negatives = {"uniform": 2 * edges * self.count, "shared": 2 * self.count, "all": nodes}
+        return 2 * edges + negatives.get(self.how, 0)
+
+    def request(self, items: Tensor, step: int) -> Request:
+        edges = self.edges.index_select(1, items)
+        queries = Queries.of(edges, both_directions=self.time is None)
+        candidates, not_negative = self._negatives(queries, step)
+        seeds, time = torch.cat([edges[0], edges[2], candidates]), None
+        if self.time is not None:
+            own = just_before(self.time.index_select(0, items))
+            time = torch.cat([own, own.min().expand(len(seeds) - len(own))])
+        targets = queries.role.view(-1, len(items)), not_negative
+        return Request(seeds, targets, time, with_reverses(edges, self.reverses))
+
+    def _negatives(self, queries: Queries, step: int) -> tuple[Tensor, Tensor]:
+        random = np.random.default_rng(stream_key("negatives", self.seed, step))
+        wanted = self.answer_type[queries.role]
+
+        def draw(types: Tensor) -> Tensor:
+            low, high = (self.starts[types + i, None].numpy() for i in (0, 1))
+            return torch.from_numpy(random.integers(low, high, (len(types), self.count)))
+
+        if self.how == "uniform":
+            drawn = draw(wanted)
+            return drawn.flatten(), (drawn == queries.answer[:, None])[:, None]
+        types = wanted.unique()
+        if self.how == "shared":
+            candidates = draw(types).unique()
+        elif self.how == "in_batch":
+            candidates = queries.answer.unique()
+        else:
+            candidates = torch.cat([torch.arange(*self.starts[t : t + 2]) for t in types.tolist()])
+        not_negative = torch.zeros(len(queries), len(candidates), dtype=torch.bool)
+        if len(types) > 1:
+            own_type = torch.searchsorted(self.starts, candidates, right=True) - 1
+            not_negative = wanted[:, None] != own_type
+        columns = torch.searchsorted(candidates, queries.answer).clamp(max=len(candidates) - 1)
+        rows = (candidates[columns] == queries.answer).nonzero().squeeze(1)
+        not_negative[rows, columns[rows]] = True
+        return candidates, not_negative

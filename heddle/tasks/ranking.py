@@ -1,0 +1,139 @@
+"""Ranking held-out edges against all candidates, filtered and in chunks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heddle.ops.segments import ranges, segment_ids
+
+CHUNK_SCORES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Queries:
+    """(anchor, role, ?) with its answer. A role is 2 * relation, plus 1 towards the source."""
+
+    anchor: Tensor
+    role: Tensor
+    answer: Tensor
+
+    @staticmethod
+    def of(edges: Tensor, both_directions: bool = True) -> "Queries":
+        src, relation, dst = edges
+        if not both_directions:
+            return Queries(src, 2 * relation, dst)
+        return Queries(
+            torch.cat([src, dst]),
+            torch.cat([2 * relation, 2 * relation + 1]),
+            torch.cat([dst, src]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.anchor)
+
+    def __getitem__(self, rows: Tensor) -> "Queries":
+        return Queries(self.anchor[rows], self.role[rows], self.answer[rows])
+
+    @property
+    def keys(self) -> Tensor:
+        return self.role << 40 | self.anchor
+
+
+class Answers:
+    """The known answers of each query."""
+
+    def __init__(self, edges: Tensor, reverses: Tensor) -> None:
+        src, relation, dst = edges[:, reverses[edges[1]] == edges[1]]  # Symmetric ones.
+        queries = Queries.of(torch.cat([edges, torch.stack([dst, relation, src])], dim=1))
+        self._keys, order = queries.keys.sort()
+        self._answers = queries.answer[order]
+
+    def find(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        """Each known answer, with the position of its query."""
+        first, last = (torch.searchsorted(self._keys, queries.keys, right=r) for r in (False, True))
+        entries, ptr = ranges(first, last - first)
+        return segment_ids(ptr, len(entries)), self._answers[entries]
+
+    def among(self, queries: Queries, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        """The (row, column) cells of a `[queries, ascending candidates]` matrix that are known."""
+        rows, answers = self.find(queries)
+        if len(candidates) and candidates[-1] - candidates[0] == len(candidates) - 1:
+            columns = answers - candidates[0]
+        else:
+            columns = torch.searchsorted(candidates, answers)
+        found = candidates[columns.clamp(0, len(candidates) - 1)] == answers
+        return rows[found], columns[found]
+
+
+# Scores `[queries, candidates]`, in a fresh tensor.
+Scorer = Callable[[Queries, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """For each query, how many rivals score above its answer, and how many score the same."""
+
+    above: Tensor
+    tied: Tensor
+
+    @property
+    def rank(self) -> Tensor:
+        return 1 + self.above + self.tied.double() / 2
+
+
+def standings(
+    queries: Queries, candidates: Tensor, score: Scorer, filters: list[Answers], complete: bool
+) -> list[Standing]:
+    """The answers' standing after each of the `filters` has removed more known rivals.
+
+    `complete` says that the ascending `candidates` include every answer.
+    """
+    counts = torch.empty(len(filters), 2, len(queries), dtype=torch.int64)
+    for rows in torch.arange(len(queries)).split(min(1024, CHUNK_SCORES // len(candidates) + 1)):
+        chunk = queries[rows]
+        # Answers and rivals go through one product, so that equal scores come out equal.
+        columns = candidates if complete else torch.cat([candidates, chunk.answer]).unique()
+        scores = score(chunk, columns)
+        own = torch.arange(len(chunk)), torch.searchsorted(columns, chunk.answer)
+        level = scores[own][:, None].numpy()
+        scores[own] = -torch.inf
+        if not complete:
+            scores[:, ~torch.isin(columns, candidates)] = -torch.inf
+        for number, known in enumerate(filters):
+            scores[known.among(chunk, columns)] = -torch.inf
+            for at, beats in enumerate((scores.numpy() > level, scores.numpy() == level)):
+                counts[number, at, rows] = torch.from_numpy(_row_counts(beats))
+    return [Standing(*pair) for pair in counts]
+
+
+def _row_counts(flags: np.ndarray) -> np.ndarray:
+    # Counting packed bits is many times faster than summing flags.
+    return np.bitwise_count(np.packbits(flags, axis=1)).sum(axis=1, dtype=np.int64)
+
+
+def rank_values(standing: Standing) -> dict[str, Tensor]:
+    """Each query's part of MRR and hits, with ties at their mean rank."""
+    rank = standing.rank
+    return {"mrr": 1 / rank} | {f"hits@{k}": (rank <= k).double() for k in (1, 3, 10)}
+
+
+def top_k_values(queries: Queries, standing: Standing, k: int) -> tuple[dict[str, Tensor], Tensor]:
+    """Recall@k and NDCG@k of each (anchor, role), and those anchors.
+
+    A tied answer counts by its chance of each place. The queries must be distinct.
+    """
+    keys, group, sizes = queries.keys.unique(return_inverse=True, return_counts=True)
+    discounts = 1 / torch.log2(torch.arange(k, dtype=torch.float64) + 2)
+    gains = torch.cat([discounts.new_zeros(1), discounts.cumsum(0)])
+    first, last = standing.above.clamp(max=k), (standing.above + standing.tied + 1).clamp(max=k)
+
+    def total(values: Tensor) -> Tensor:
+        return torch.bincount(group, values.double() / (standing.tied + 1), len(keys))
+
+    return {
+        f"recall@{k}": total(last - first) / sizes,
+        f"ndcg@{k}": total(gains[last] - gains[first]) / gains[sizes.clamp(max=k)],
+    }, keys & ((1 << 40) - 1)

@@ -1,0 +1,115 @@
+"""GraphSAGE's unsupervised objective: a node's neighbours against negatives."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import SPLITS, Dataset, Features, Labels, NodeTarget, rows_of
+from heddle.errors import HeddleError
+from heddle.settings import Settings
+from heddle.tasks.base import Embed, Metrics, Request, Task
+from heddle.tasks.link import link_head
+from heddle.tasks.negatives import LinkBatches
+from heddle.tasks.node import embed_rows, node_embeddings
+
+_PROBE_METRICS = {"regression": "rmse", "multilabel": "micro_f1"}
+
+
+class UnsupervisedTask(Task):
+    """Labels never reach the loss. Where there are any, a linear probe measures the embeddings."""
+
+    name, output = "unsupervised", "embeddings.parquet"
+
+    def __init__(self, dataset: Dataset, settings: Settings) -> None:
+        self.dataset, graph = dataset, dataset.graph
+        edges = graph.edge_list()
+        own = torch.tensor([not r.reverse for r in graph.relations], dtype=torch.bool)[edges[1]]
+        if not own.any():
+            raise HeddleError("task=unsupervised learns from edges, and this graph has none.")
+        time = None
+        if graph.time is not None:  # An edge without a time is seen with no timed history.
+            time = graph.time[own].clamp(min=torch.finfo(torch.float64).min / 2)
+        self.batches = LinkBatches(dataset, edges[:, own], time, settings)
+        self.num_items, self.shuffle_window = int(own.sum()), self.batches.shuffle_window
+        self.seeds_per_step = self.batches.seeds_per_step(settings.sampler.batch_size)
+        self.head = link_head(dataset, settings)
+        self.target = dataset.target if isinstance(dataset.target, NodeTarget) else None
+        self.rows = {s: rows_of(self.target.split, s) for s in SPLITS[1:] if self.target}
+        self.splits = tuple(s for s in SPLITS[2:] if len(self.rows.get(s, ())))
+        self.measure = _PROBE_METRICS.get(
+            self.target.labels.kind if self.target else "", "accuracy"
+        )
+        self.metric_names = (f"probe_{self.measure}",)
+        self.baselines: dict[str, Metrics] = {split: {} for split in self.splits}
+
+    def request(self, items: Tensor, step: int) -> Request:
+        return self.batches.request(items, step)
+
+    def summary(self) -> list[str]:
+        probe = f"a linear probe on {self.target.node_type} labels" if self.target else "no labels"
+        return [f"Unsupervised: {self.num_items:,} positive pairs; {probe} to measure them"]
+
+    def measure_untrained(self, embed: Embed) -> None:
+        for split, metrics in self.baselines.items():
+            assert self.target is not None
+            metrics[f"untrained_probe_{self.measure}"] = self._probe_embeddings(embed, split)
+            features = self.dataset.features[
+                self.dataset.graph.node_types.index(self.target.node_type)
+            ]
+            if (raw := _raw_inputs(features, self._rows(split))) is not None:
+                metrics[f"raw_features_probe_{self.measure}"] = self._probe(raw, split)
+
+    def evaluate(self, embed: Embed, split: str) -> Metrics:
+        return {self.metric_names[0]: self._probe_embeddings(embed, split)} | self.baselines[split]
+
+    def _rows(self, split: str) -> Tensor:
+        return torch.cat([self.rows["train"], self.rows[split]])
+
+    def _probe_embeddings(self, embed: Embed, split: str) -> float:
+        assert self.target is not None
+        inputs = embed_rows(self.dataset, self.target.node_type, self._rows(split), embed)
+        return self._probe(inputs.numpy(), split)
+
+    def _probe(self, inputs: Any, split: str) -> float:
+        assert self.target is not None
+        labels = self.target.labels
+        return probe(
+            inputs, labels, labels.values[self._rows(split)].numpy(), len(self.rows["train"])
+        )
+
+    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
+        for name in self.dataset.graph.node_types:
+            for table in node_embeddings(self.dataset, name, embed, hidden=False):
+                yield table.add_column(0, "type", pa.repeat(name, len(table)))
+
+
+def probe(inputs: Any, labels: Labels, values: np.ndarray, train: int) -> float:
+    """Fit a linear model to the first `train` rows, at unit length, and score it on the rest."""
+    from sklearn import linear_model, metrics, preprocessing
+
+    inputs = preprocessing.normalize(inputs)
+    if labels.kind in _PROBE_METRICS:
+        predicted = (
+            linear_model.Ridge(0.1).fit(inputs[:train], values[:train]).predict(inputs[train:])
+        )
+        if labels.kind == "regression":
+            return float(metrics.root_mean_squared_error(values[train:], predicted))
+        return float(metrics.f1_score(values[train:], predicted > 0.5, average="micro"))
+    model = linear_model.LogisticRegression(C=10, max_iter=1000).fit(inputs[:train], values[:train])
+    return float(model.score(inputs[train:], values[train:]))
+
+
+def _raw_inputs(features: Features, rows: Tensor) -> Any:
+    from scipy import sparse
+
+    parts = [] if features.dense is None else [sparse.csr_array(features.dense[rows].numpy())]
+    if bags := features.tokens:
+        arrays = bags.weights.numpy(), bags.tokens.numpy(), bags.ptr.int().numpy()
+        parts.append(
+            sparse.csr_array(arrays, (len(bags.ptr) - 1, bags.vocabulary_size))[rows.numpy()]
+        )
+    return sparse.hstack(parts, format="csr") if parts else None
