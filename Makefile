@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: install train test lint wheel-check
+.PHONY: install train test lint wheel-check bench
 
 install: $(VENV)/.installed
 
@@ -25,3 +25,7 @@ lint: install
 
 wheel-check: install
 	scripts/check_install.sh $(BIN)/python
+
+bench: install
+	$(BIN)/python scripts/benchmarks/operators.py
+	$(BIN)/python scripts/benchmarks/steps.py $(ARGS)

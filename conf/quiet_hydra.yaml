@@ -8,5 +8,5 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_sweep
+    dir: ${heddle_sweep_dir:${run_dir},${now:%Y-%m-%d_%H-%M-%S}}
     subdir: .

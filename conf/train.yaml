@@ -8,6 +8,7 @@ defaults:
   - devices: auto
   - tracking: wandb
   - experiment: null
+  - sweep: null
   - quiet_hydra
 
 hydra:

@@ -4,7 +4,9 @@ import argparse
 import ctypes
 import json
 import logging
+import math
 import os
+import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -13,31 +15,94 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from heddle import config
 from heddle.errors import HeddleError
+from heddle.reporting import compare as comparison
+from heddle.settings import Settings
 
 log = logging.getLogger("heddle")
 
 
 def train() -> None:
-    def job(settings: Any) -> None:
-        from heddle.training.run import run_training
+    sweep = _Sweep()
 
-        summary = run_training(settings).summary
+    def job(composed: DictConfig) -> float | None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return sweep.run_job(composed)
+        summary = _train(config.to_settings(composed, "train"))
         print(json.dumps({key: summary[key] for key in ("valid", "test", "run_dir")}))
+        return None
 
-    _hydra_command("train", job)
+    with _command():
+        _run_hydra("train", job)
+        if sweep.folders:
+            print(comparison.compare(sweep.folders))
+            sys.exit(sweep.status)
+
+
+def _train(settings: Settings) -> dict[str, Any]:
+    from heddle.training.run import run_training
+
+    tune_process()
+    return run_training(settings).summary
+
+
+class _Sweep:
+    """The jobs of `-m`. They share this process, so a failure is recorded and not raised."""
+
+    def __init__(self) -> None:
+        self.folders: list[Path] = []
+        self.status = 0
+
+    def run_job(self, composed: DictConfig) -> float:
+        hydra_config = HydraConfig.get()
+        root, number = Path(hydra_config.sweep.dir), hydra_config.job.num
+        folder = root / str(number)
+        if folder.exists() and not composed.resume:
+            raise HeddleError(
+                f"{root} holds a sweep already. Choose another run_dir, or resume=true."
+            )
+        self.folders.append(folder)
+        overrides = " ".join(hydra_config.overrides.task)
+        log.info("Job %s: %s", number, overrides)
+        composed.run_dir = str(folder)
+        composed.tracking.group = composed.tracking.group or os.getenv("WANDB_RUN_GROUP", root.name)
+        (folder / comparison.FAILURE).unlink(missing_ok=True)
+        try:
+            return comparison.objective(_train(config.to_settings(composed, "train")))
+        except Exception as error:
+            expected = isinstance(error, HeddleError)
+            log.error("Job %s failed: %s", number, error, exc_info=not expected)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / comparison.FAILURE).write_text(f"{error}\n{overrides}\n")
+            self.status = self.status or (2 if expected else 1)
+            return -math.inf
 
 
 def predict() -> None:
-    def job(settings: Any) -> None:
+    def job(composed: DictConfig) -> None:
+        settings = config.to_settings(composed, "predict")
         from heddle.training.predict import run_prediction
 
+        tune_process()
         print(run_prediction(settings))
 
-    _hydra_command("predict", job)
+    with _command():
+        _run_hydra("predict", job)
+
+
+def compare() -> None:
+    parser = argparse.ArgumentParser(
+        "heddle-compare", description="Mean and deviation over seeds, ranked by validation."
+    )
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders of them")
+    arguments = parser.parse_args()
+    with _command():
+        print(comparison.compare(comparison.find_runs(arguments.runs)))
 
 
 def init() -> None:
@@ -63,23 +128,18 @@ def _command() -> Iterator[None]:
     except (HeddleError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
 
 
-def _hydra_command(command: str, job: Callable[[Any], Any]) -> None:
-    def run(composed: DictConfig) -> Any:
-        settings = config.to_settings(composed, command)
-        tune_process()
-        return job(settings)
-
+def _run_hydra(command: str, job: Callable[[DictConfig], Any]) -> None:
     multirun = not {"-m", "--multirun"}.isdisjoint(sys.argv)
     sys.argv[1:] = config.prepare_overrides(sys.argv[1:], command, multirun)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would exit with 1.
     OmegaConf.register_new_resolver("heddle_keys", lambda: _key_list(command), replace=True)
-    with _command(), config.explained(command):
-        hydra.main(str(config.CONF), command, version_base="1.3")(run)()
+    with config.explained(command):
+        hydra.main(str(config.CONF), command, version_base="1.3")(job)()
 
 
 def _key_list(command: str) -> str:

@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from heddle.errors import HeddleError, suggest
+from heddle.overrides import quoted
 from heddle.settings import DataSettings, PredictSettings, Settings, walk
 
 # A wheel carries a copy of conf/ inside the package.
@@ -26,6 +27,13 @@ SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings}
 
 for _name, _schema in SCHEMAS.items():
     ConfigStore.instance().store(name=f"{_name}_schema", node=_schema)
+
+
+def _sweep_dir(run_dir: str | None, now: str) -> str:
+    return str(Path(run_dir or f"runs/{now}_sweep").expanduser())
+
+
+OmegaConf.register_new_resolver("heddle_sweep_dir", _sweep_dir, replace=True)
 
 
 def group_options(group: str) -> list[str]:
@@ -50,22 +58,18 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
     for argument in arguments:
         name, equals, value = argument.partition("=")
         kind = kinds.get(name.lstrip("+"))
+        if kind and value == "None":  # As a wandb sweep passes null.
+            value = "null"
         if equals and value[:1] not in ("'", '"') and value != "null":
             if kind == list[str] and not re.search("['\"]", value):
                 items = value.removeprefix("[").removesuffix("]").split(",")
-                value = f"[{','.join(_quoted(item.strip()) for item in items if item.strip())}]"
+                value = f"[{','.join(quoted(item.strip()) for item in items if item.strip())}]"
             elif kind == str | None:
-                value = ",".join(map(_quoted, value.split(",") if multirun else [value]))
+                value = ",".join(map(quoted, value.split(",") if multirun else [value]))
             elif name == "task.class_weights":
                 name = "++" + name
         prepared.append(name + equals + value)
     return prepared
-
-
-def _quoted(text: str) -> str:
-    """Hydra doubles backslashes only where they come before a quote."""
-    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
-    return f"'{escaped}'"
 
 
 def to_settings(config: DictConfig, command: str) -> Any:
@@ -77,7 +81,7 @@ def to_settings(config: DictConfig, command: str) -> Any:
 
 def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings:
     """Training settings from Python values: a name for a group, or values for keys."""
-    chosen = {k: v for k, v in values.items() if k in GROUPS and isinstance(v, str)}
+    chosen = {k: v for k, v in values.items() if k in GROUPS and isinstance(v, str | list)}
     with explained("train"), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         config = hydra.compose("train", [f"{group}={name}" for group, name in chosen.items()])
         if data_kind:

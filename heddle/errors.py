@@ -18,3 +18,11 @@ def suggest(name: object, options: Iterable[str], limit: int = 12) -> str:
         return "There are none."
     more = f" and {len(options) - limit} more" if len(options) > limit else ""
     return f"Choose from: {', '.join(options[:limit])}{more}."
+
+
+class Stopped(KeyboardInterrupt):
+    """A run has saved its state and ended, on a signal."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal

@@ -289,9 +289,11 @@ class TrainerSettings(Group):
     )
     metric: str | None = setting(None, "Picks the best checkpoint; null for the task's own.")
     precision: str = setting("fp32", "The type of the layers' arithmetic.", choices=("fp32",))
-    evaluate: bool = setting(True, "false skips validation, test and predictions.")
+    evaluate: bool = setting(True, "false skips validation, test, predictions and the report.")
     eval_every: int = setting(1, "Epochs between validations.", least=1)
     log_every: int = setting(50, "The most steps between two logged losses.", least=1)
+    checkpoint_minutes: float = setting(10.0, "Save the state to resume from this often.", above=0)
+    checkpoint_steps: int | None = setting(None, "And after every so many steps.", least=1)
     inference_memory_gb: float = setting(
         2.0, "A layer's output beyond this size goes to disk during inference.", least=0
     )
@@ -300,11 +302,26 @@ class TrainerSettings(Group):
 @dataclass
 class TrackingSettings(Group):
     prefix: ClassVar[str] = "tracking."
-    wandb: bool = setting(True, "Set by `tracking=`.")
+    wandb: bool = setting(False, "Set by `tracking=`.")
+    tensorboard: bool = setting(False, "Set by `tracking=`.")
     mode: str | None = setting(
         None, "null for WANDB_MODE, or else offline.", choices=("offline", "online", "disabled")
     )
     project: str | None = setting(None, "null for WANDB_PROJECT, or else heddle.")
+    entity: str | None = setting(None, "null for WANDB_ENTITY.")
+    group: str | None = setting(None, "null for WANDB_RUN_GROUP, or else a sweep's folder name.")
+    tags: list[str] = setting([], "Empty for WANDB_TAGS.")
+    log_checkpoint: bool = setting(False, "Log the best checkpoint as a wandb artifact.")
+
+
+@dataclass
+class ReportSettings(Group):
+    prefix: ClassVar[str] = "report."
+    enabled: bool = setting(True, "Write report.html.")
+    mlp: bool = setting(False, "Also train an MLP without the graph, to compare with.")
+    max_ablations: int = setting(
+        12, "The most validation passes spent on weighing relations.", least=1
+    )
 
 
 @dataclass
@@ -319,10 +336,14 @@ class Settings(Group):
     ops: OpsSettings = field(default_factory=OpsSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
     seed: int = setting(0, "Seeds the weights, sampling and dropout.", least=0, below=2**63)
     run_dir: str | None = setting(None, "A new or empty folder; null for one under runs/.")
+    resume: bool = setting(False, "Continue the run in `run_dir`, or start it if there is none.")
 
     def check(self) -> None:
+        if self.resume and not self.run_dir:
+            raise self.error("resume", "name the run with run_dir=FOLDER")
         self.sampler.for_layers(self.model.num_layers)
         if self.task.decoder == "complex" and self.model.hidden_channels % 2:
             raise self.task.error("decoder", "this needs an even model.hidden_channels.")

@@ -7,7 +7,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import hydra
 import torch
+
+from heddle import config
 
 ROOT = Path(__file__).parents[1]
 
@@ -77,3 +80,12 @@ def tensors_in(value):
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
+
+
+def settings_from(*overrides):
+    with (
+        config.explained("train"),
+        hydra.initialize_config_dir(str(config.CONF), version_base="1.3"),
+    ):
+        composed = hydra.compose("train", config.prepare_overrides(list(overrides), "train"))
+    return config.to_settings(composed, "train")

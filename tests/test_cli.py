@@ -1,25 +1,15 @@
 import json
 
-import hydra
 import pytest
 import yaml
 
 from heddle import config
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, settings_from
 from tests.shop import write_shop
 
 
 def train(*arguments, cwd):
     return python(ROOT / "train.py", *arguments, cwd=cwd)
-
-
-def settings_from(*overrides):
-    with (
-        config.explained("train"),
-        hydra.initialize_config_dir(str(config.CONF), version_base="1.3"),
-    ):
-        composed = hydra.compose("train", config.prepare_overrides(list(overrides), "train"))
-    return config.to_settings(composed, "train")
 
 
 def test_the_main_job(tmp_path):

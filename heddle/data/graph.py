@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from heddle.ops import segments
 from heddle.ops.cpu.sampling import offsets
 
 
@@ -96,6 +97,24 @@ class Graph:
         runs = torch.repeat_interleave(self.edge_ptr.diff())
         dst = torch.repeat_interleave(self.run_ptr.diff())[runs]
         return torch.stack([self.source.long(), self.run_relation[runs].long(), dst])
+
+    def only(self, relations: Tensor) -> "Graph":
+        """The same nodes and numbering, with only the edges of the flagged relations."""
+        runs, lengths = relations[self.run_relation], self.edge_ptr.diff()
+        edges = runs.repeat_interleave(lengths)
+        sums = self.weight_sums
+        return replace(
+            self,
+            edge_counts=tuple((torch.tensor(self.edge_counts) * relations).tolist()),
+            run_ptr=segments.offsets(runs)[self.run_ptr],
+            run_relation=self.run_relation[runs],
+            edge_ptr=segments.offsets(lengths[runs]),
+            source=self.source[edges],
+            time=None if self.time is None else self.time[edges],
+            weight_sums=None
+            if sums is None
+            else torch.cat([sums[:1], sums.diff()[edges].cumsum(0)]),
+        )
 
     def number_edges(
         self, relations: Sequence[Relation], relation: np.ndarray, src: np.ndarray, dst: np.ndarray

@@ -10,6 +10,9 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from heddle.reporting.tensorboard_tracker import TensorBoardTracker
+from heddle.reporting.wandb_tracker import WandbTracker
+
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
@@ -52,8 +55,10 @@ class MetricsFile:
 class ProgressBar:
     """A bar on a terminal, and a line for each validation in a log file."""
 
-    def __init__(self, total_steps: int, metric: str) -> None:
-        self.bar = tqdm(total=total_steps, unit="step", dynamic_ncols=True, disable=None)
+    def __init__(self, steps: range, metric: str) -> None:
+        self.bar = tqdm(
+            initial=steps.start, total=steps.stop, unit="step", dynamic_ncols=True, disable=None
+        )
         self.names = "train/loss", f"valid/{metric}"
         self.shown: dict[str, str] = {}
         self.last_line = time.monotonic()
@@ -124,11 +129,11 @@ class Trackers:
             tracker.close()
 
 
-def open_trackers(folder: Path, config: Record, total_steps: int, metric: str) -> Trackers:
-    """`config` is the run's settings as a dictionary."""
+def open_trackers(folder: Path, config: Record, steps: range, metric: str) -> Trackers:
+    """`config` is the run's settings as a dictionary, and `steps` those still to take."""
     trackers: list[Tracker] = [MetricsFile(folder / "metrics.jsonl")]
     if config["tracking"]["wandb"]:
-        from heddle.reporting.wandb_tracker import WandbTracker
-
         trackers.append(Guarded("wandb", lambda: WandbTracker(folder, config)))
-    return Trackers([*trackers, ProgressBar(total_steps, metric)])
+    if config["tracking"]["tensorboard"]:
+        trackers.append(Guarded("TensorBoard", lambda: TensorBoardTracker(folder, steps.start)))
+    return Trackers([*trackers, ProgressBar(steps, metric)])

@@ -1,38 +1,83 @@
 """Weights & Biases. Nothing leaves the machine unless the user asks for online mode."""
 
+import logging
 import os
+import uuid
 from pathlib import Path
 from typing import Any
 
+log = logging.getLogger(__name__)
+
 
 class WandbTracker:
+    """A key that is null leaves the choice to wandb's own environment variable."""
+
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        settings = config["tracking"]
-        mode = settings["mode"] or os.environ.get("WANDB_MODE") or "offline"
+        self.folder, self.settings = folder.resolve(), config["tracking"]
+        mode = self.settings["mode"] or os.environ.get("WANDB_MODE") or "offline"
+        if mode == "online" and not _has_key():
+            log.warning("Warning: wandb has no API key, so this run is offline. Run `wandb login`.")
+            mode = "offline"
         if mode != "online":  # wandb reports on itself even when a run is offline.
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
+        self.wandb = wandb
         self.run = wandb.init(
-            dir=str(folder),
+            id=_run_id(folder),
+            resume="allow" if mode == "online" else None,
+            dir=os.environ.get("WANDB_DIR") or str(self.folder),
             mode=mode,  # type: ignore[arg-type]
-            project=settings["project"] or os.environ.get("WANDB_PROJECT") or "heddle",
+            project=self.settings["project"] or os.environ.get("WANDB_PROJECT") or "heddle",
+            entity=self.settings["entity"],
+            group=self.settings["group"],
+            tags=self.settings["tags"] or None,
             name=os.environ.get("WANDB_NAME") or folder.name,
             config=config,
             reinit="create_new",
             settings=wandb.Settings(silent=mode != "online", console="off"),
         )
         # wandb drops a row whose own step is not new, so ours are ordinary fields.
-        self.run.define_metric("train/*", step_metric="step")
-        self.run.define_metric("speed/*", step_metric="step")
+        for prefix in ("train", "speed", "time", "memory"):
+            self.run.define_metric(f"{prefix}/*", step_metric="step")
         self.run.define_metric("valid/*", step_metric="epoch")
 
     def log(self, record: dict[str, Any]) -> None:
         self.run.log(record)
 
     def summarise(self, summary: dict[str, Any]) -> None:
+        wandb = self.wandb
+        if confusion := summary.get("confusion"):
+            rows = [[name, *row] for name, row in zip(*confusion.values(), strict=True)]
+            columns = ["true class", *(f"as {name}" for name in confusion["classes"])]
+            self.run.log({"confusion_matrix": wandb.Table(columns=columns, data=rows)})
+        if ranks := summary.get("rank_histogram"):
+            table = wandb.Table(columns=["rank", "queries"], data=list(map(list, ranks)))
+            self.run.log({"rank_histogram": wandb.plot.bar(table, "rank", "queries")})
         for split in ("valid", "test"):
             self.run.summary.update({f"{split}/{k}": v for k, v in summary[split].items()})
+        self.run.summary.update({k: summary[k] for k in ("best_epoch", "parameters", "seconds")})
+        if self.settings["log_checkpoint"]:
+            artifact = wandb.Artifact(f"model-{self.run.id}", "model")
+            artifact.add_file(str(self.folder / "checkpoints" / "best.pt"))
+            self.run.log_artifact(artifact)
 
     def close(self) -> None:
         self.run.finish()
+
+
+def _has_key() -> bool:
+    """Without one, wandb would prompt."""
+    from requests.utils import get_netrc_auth
+
+    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    variables = "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"
+    return any(map(os.environ.get, variables)) or get_netrc_auth(server) is not None
+
+
+def _run_id(folder: Path) -> str:
+    """Kept in the run folder, so that a resumed run has the same one."""
+    path = folder / "wandb-id.txt"
+    if not path.exists():
+        path.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12])
+    return path.read_text().strip()

@@ -9,8 +9,9 @@ import pyarrow as pa
 from torch import Tensor, nn
 
 from heddle.data.dataset import SPLITS
+from heddle.tasks.outcomes import Metrics as Metrics
+from heddle.tasks.outcomes import Outcomes
 
-Metrics = dict[str, float]
 LOWER_IS_BETTER = ("loss", "rmse", "mae", "probe_rmse")
 ROWS_PER_TABLE = 65_536  # Outputs are produced in tables of this many rows.
 
@@ -65,6 +66,10 @@ class Task(ABC):
 
     @abstractmethod
     def evaluate(self, embed: Embed, split: str) -> Metrics: ...
+
+    @abstractmethod
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        """The same results item by item. Unlike `evaluate`, this never tunes the head."""
 
     @abstractmethod
     def predictions(self, embed: Embed) -> Iterator[pa.Table]: ...

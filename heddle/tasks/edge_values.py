@@ -19,7 +19,9 @@ from heddle.tasks.edges import (
     reverse_numbers,
     with_reverses,
 )
+from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labels import LabelHead, describe_labels
+from heddle.tasks.outcomes import Outcomes
 
 
 class EdgeHead(Head):
@@ -69,13 +71,21 @@ class EdgeValueTask(Task):
         return Request(torch.cat([src, dst]), (self.labels.values[rows],), time, exclude)
 
     @torch.no_grad()
+    def _outputs(self, embed: Embed, rows: Tensor) -> Tensor:
+        pairs = embedded_pairs(self.target.edges[:, rows], embed, None)
+        return torch.cat([self.head(*ends) for _, *ends in pairs])
+
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        rows, values, head = self.rows[split], self.labels.values, self.head.labels
+        scores = head.scores(self._outputs(embed, rows)).numpy()
+        degree = self.dataset.graph.in_degree(self.target.edges[0, rows])
+        return label_outcomes(
+            head, scores, values[rows], values[self.rows["train"]], degree, "edges"
+        )
+
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         rows = self.rows[split]
-        pairs = embedded_pairs(self.target.edges[:, rows], embed, None)
-        outputs, values = (
-            torch.cat([self.head(*ends) for _, *ends in pairs]),
-            self.labels.values[rows],
-        )
+        outputs, values = self._outputs(embed, rows), self.labels.values[rows]
         if split == "valid":
             self.head.labels.choose_threshold(outputs, values)
         return self.head.labels.metrics(outputs, values)

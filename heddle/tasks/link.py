@@ -19,6 +19,7 @@ from heddle.tasks.base import ROWS_PER_TABLE, Embed, Metrics, Request, Task, spl
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.edges import audit, edge_columns, embedded_pairs, reverse_numbers, type_range
 from heddle.tasks.negatives import LinkBatches
+from heddle.tasks.outcomes import Outcomes
 from heddle.tasks.ranking import Answers, Queries, Scorer
 
 
@@ -86,9 +87,7 @@ class LinkTask(Task):
         return list(audit(self.dataset, self.target, self.protocol))
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
-        edges = self._edges(split)
-        nodes = torch.cat([edges[0], edges[2], *self._candidates.values()])
-        values = self.query_values(Embedded(nodes, embed, self.head).against, split)
+        edges, values = self._edges(split), self._model_values(embed, split)
         metrics = {name: float(value.mean()) for name, (value, _) in values.items()}
         if cold := int((~self._trained[edges[0].unique()]).sum()):
             metrics["cold_sources"] = cold
@@ -97,14 +96,55 @@ class LinkTask(Task):
             if not (warm := self._trained[anchors]).all():
                 metrics[f"cold_{name}"] = float(value[~warm].mean())
                 metrics[f"warm_{name}"] = float(value[warm].mean()) if warm.any() else math.nan
-        if split not in self._popular:
-            baseline = self.query_values(self._popularity, split)
-            self._popular[split] = {
-                f"popularity_{name}": float(baseline[name][0].mean())
-                for name in ("mrr", "hits@10", f"recall@{self.k}", f"ndcg@{self.k}")
-            }
+        baseline = self._popularity_metrics(split)
+        for name in ("mrr", "hits@10", f"recall@{self.k}", f"ndcg@{self.k}"):
+            metrics[f"popularity_{name}"] = baseline[name]
         sampled = {"sampled_negatives": self.sampled} if self.sampled else {}
-        return metrics | self._popular[split] | sampled
+        return metrics | sampled
+
+    def _model_values(self, embed: Embed, split: str) -> dict[str, tuple[Tensor, Tensor]]:
+        nodes = torch.cat([self._edges(split)[::2].flatten(), *self._candidates.values()])
+        return self.query_values(Embedded(nodes, embed, self.head).against, split)
+
+    def _popularity_metrics(self, split: str) -> Metrics:
+        if split not in self._popular:
+            values = self.query_values(self._popularity, split)
+            self._popular[split] = {name: float(v.mean()) for name, (v, _) in values.items()}
+        return self._popular[split]
+
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        """An item is a source and a relation, with all of their held-out edges."""
+        values, edges, graph = (
+            self._model_values(embed, split),
+            self._edges(split),
+            self.dataset.graph,
+        )
+        keys, item = Queries.of(edges, both_directions=False).keys.unique(return_inverse=True)
+        source, relation = (torch.zeros_like(keys).scatter_(0, item, part) for part in edges[:2])
+        both, sums = item.repeat(2), {}
+        for name, (value, _) in values.items():
+            owner = both if len(value) == len(both) else torch.arange(len(keys))
+            sums[name] = owner.bincount(value).numpy(), owner.bincount().numpy()
+
+        def measure(rows: np.ndarray) -> Metrics:
+            return {name: float(a[rows].sum() / n[rows].sum()) for name, (a, n) in sums.items()}
+
+        def by_relation() -> list[tuple[str, int, Metrics]]:
+            groups = {r: np.flatnonzero(relation.numpy() == r) for r in relation.unique().tolist()}
+            return [
+                (graph.relations[r].name, len(rows), measure(rows)) for r, rows in groups.items()
+            ]
+
+        return Outcomes(
+            "queries",
+            measure,
+            graph.in_degree(source).numpy(),
+            "Popularity",
+            lambda: self._popularity_metrics(split),
+            by_relation,
+            "relation",
+            ranks=(1 / values["mrr"][0] + 1e-6).numpy(),
+        )
 
     def query_values(self, score: Scorer, split: str) -> dict[str, tuple[Tensor, Tensor]]:
         """Each metric's value for every query, with the queries' anchors."""

@@ -15,21 +15,27 @@ NAMES = {
 
 
 def multiclass(truth: np.ndarray, predicted: np.ndarray) -> Metrics:
-    from sklearn.metrics import f1_score
-
     return {
         "accuracy": float((truth == predicted).mean()),
-        "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
+        "macro_f1": float(np.nanmean(_f1_by_class(truth, predicted))),
     }
 
 
-def binary(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
-    from sklearn.metrics import precision_recall_fscore_support
+def _f1_by_class(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """NaN for a class that neither has. The report calls this hundreds of times, and
+    scikit-learn's input checks would take most of that time."""
+    both = np.bincount(np.concatenate([truth, predicted]), minlength=2)
+    hits = np.bincount(truth[truth == predicted], minlength=len(both))
+    return np.divide(2 * hits, both, np.full(len(both), np.nan), where=both > 0)
 
-    precision, recall, f1, _ = precision_recall_fscore_support(
-        truth, predicted, average="binary", zero_division=0
-    )
-    at_threshold = {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
+
+def binary(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+    hits, positives, chosen = (int(flags.sum()) for flags in (truth & predicted, truth, predicted))
+    at_threshold = {
+        "f1": 2 * hits / max(1, positives + chosen),
+        "precision": hits / max(1, chosen),
+        "recall": hits / max(1, positives),
+    }
     return _ranking(truth[:, None], scores[:, None]) | multiclass(truth, predicted) | at_threshold
 
 

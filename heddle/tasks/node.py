@@ -10,7 +10,9 @@ from heddle.data.dataset import SPLITS, Dataset, NodeTarget, rows_of
 from heddle.settings import Settings
 from heddle.tasks import metrics
 from heddle.tasks.base import ROWS_PER_TABLE, Embed, Metrics, Request, Task, split_names
+from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labels import LabelHead, describe_labels
+from heddle.tasks.outcomes import Outcomes
 
 
 class NodeTask(Task):
@@ -42,6 +44,13 @@ class NodeTask(Task):
         if split == "valid":
             self.head.choose_threshold(outputs, values)
         return self.head.metrics(outputs, values)
+
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        rows, values = self.rows[split], self.target.labels.values
+        scores = self.head.scores(embed_rows(self.dataset, self.target.node_type, rows, embed))
+        degree = self.dataset.graph.in_degree(rows + self.start)
+        training = values[self.rows["train"]]
+        return label_outcomes(self.head, scores.numpy(), values[rows], training, degree, "nodes")
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         target = self.target

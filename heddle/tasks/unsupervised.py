@@ -1,6 +1,7 @@
 """GraphSAGE's unsupervised objective: a node's neighbours against negatives."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from heddle.data.dataset import SPLITS, Dataset, Features, Labels, NodeTarget, r
 from heddle.errors import HeddleError
 from heddle.settings import Settings
 from heddle.tasks.base import Embed, Metrics, Request, Task
+from heddle.tasks.label_outcomes import label_outcomes
+from heddle.tasks.labels import LabelHead
 from heddle.tasks.link import link_head
 from heddle.tasks.negatives import LinkBatches
 from heddle.tasks.node import embed_rows, node_embeddings
+from heddle.tasks.outcomes import Outcomes
 
 _PROBE_METRICS = {"regression": "rmse", "multilabel": "micro_f1"}
 
@@ -56,29 +60,41 @@ class UnsupervisedTask(Task):
     def measure_untrained(self, embed: Embed) -> None:
         for split, metrics in self.baselines.items():
             assert self.target is not None
-            metrics[f"untrained_probe_{self.measure}"] = self._probe_embeddings(embed, split)
-            features = self.dataset.features[
-                self.dataset.graph.node_types.index(self.target.node_type)
-            ]
+            name, types = self.metric_names[0], self.dataset.graph.node_types
+            metrics[f"untrained_{name}"] = self.outcomes(embed, split).overall()[name]
+            features = self.dataset.features[types.index(self.target.node_type)]
             if (raw := _raw_inputs(features, self._rows(split))) is not None:
-                metrics[f"raw_features_probe_{self.measure}"] = self._probe(raw, split)
+                metrics[f"raw_features_{name}"] = self._probe(raw, split).overall()[name]
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
-        return {self.metric_names[0]: self._probe_embeddings(embed, split)} | self.baselines[split]
+        return self.outcomes(embed, split).overall() | self.baselines[split]
 
-    def _rows(self, split: str) -> Tensor:
-        return torch.cat([self.rows["train"], self.rows[split]])
-
-    def _probe_embeddings(self, embed: Embed, split: str) -> float:
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
         assert self.target is not None
         inputs = embed_rows(self.dataset, self.target.node_type, self._rows(split), embed)
         return self._probe(inputs.numpy(), split)
 
-    def _probe(self, inputs: Any, split: str) -> float:
+    def _rows(self, split: str) -> Tensor:
+        return torch.cat([self.rows["train"], self.rows[split]])
+
+    def _probe(self, inputs: Any, split: str) -> Outcomes:
         assert self.target is not None
-        labels = self.target.labels
-        return probe(
-            inputs, labels, labels.values[self._rows(split)].numpy(), len(self.rows["train"])
+        labels, rows, graph = self.target.labels, self.rows[split], self.dataset.graph
+        training, head = (
+            labels.values[self.rows["train"]],
+            LabelHead(labels.kind, [*labels.classes]),
+        )
+        degree = graph.in_degree(rows + graph.start_of(self.target.node_type))
+        scores = probe(inputs, labels, training.numpy())
+        found = label_outcomes(head, scores, labels.values[rows], training, degree, "nodes")
+
+        def renamed(metrics: Metrics) -> Metrics:
+            return {self.metric_names[0]: metrics[self.measure]}
+
+        return replace(
+            found,
+            measure=lambda rows: renamed(found.measure(rows)),
+            baseline=lambda: renamed(found.baseline()),
         )
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
@@ -87,20 +103,21 @@ class UnsupervisedTask(Task):
                 yield table.add_column(0, "type", pa.repeat(name, len(table)))
 
 
-def probe(inputs: Any, labels: Labels, values: np.ndarray, train: int) -> float:
-    """Fit a linear model to the first `train` rows, at unit length, and score it on the rest."""
-    from sklearn import linear_model, metrics, preprocessing
+def probe(inputs: Any, labels: Labels, training: np.ndarray) -> np.ndarray:
+    """Fit a linear model to the first rows, at unit length. Returns the scores of the rest."""
+    from sklearn import linear_model, preprocessing
 
     inputs = preprocessing.normalize(inputs)
+    seen, rest = inputs[: len(training)], inputs[len(training) :]
     if labels.kind in _PROBE_METRICS:
-        predicted = (
-            linear_model.Ridge(0.1).fit(inputs[:train], values[:train]).predict(inputs[train:])
+        values = (
+            linear_model.Ridge(0.1).fit(seen, training).predict(rest).reshape(rest.shape[0], -1)
         )
-        if labels.kind == "regression":
-            return float(metrics.root_mean_squared_error(values[train:], predicted))
-        return float(metrics.f1_score(values[train:], predicted > 0.5, average="micro"))
-    model = linear_model.LogisticRegression(C=10, max_iter=1000).fit(inputs[:train], values[:train])
-    return float(model.score(inputs[train:], values[train:]))
+        return values - 0.5 * (labels.kind == "multilabel")
+    model = linear_model.LogisticRegression(C=10, max_iter=1000).fit(seen, training)
+    scores = np.zeros((rest.shape[0], len(labels.classes)))
+    scores[:, model.classes_] = model.predict_proba(rest)
+    return scores[:, 1:] - 0.5 if labels.kind == "binary" else scores
 
 
 def _raw_inputs(features: Features, rows: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """An estimate of a job's memory, made before anything large is allocated."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,6 +80,17 @@ def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -
         edges = min(settings.sampler.batch_size, seeds // 2)
         total += 13 * 2 * edges * max(seeds - 2 * edges, 2 * edges)  # Three score matrices, a mask.
     return int(total)
+
+
+def peak_memory() -> int:
+    """The most that this process has held, mapped pages included."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def memory_limit() -> int:

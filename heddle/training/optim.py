@@ -1,6 +1,7 @@
 """Adam: torch's for the layers, and one that touches only the rows in use for learned tables."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,3 +53,10 @@ class Optimizer:
                     eps=EPS,
                     weight_decay=self.settings.embedding_weight_decay,
                 )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"dense": self.dense.state_dict(), "moments": self.moments, "steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.dense.load_state_dict(state["dense"])
+        self.moments, self.steps = state["moments"], state["steps"]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from heddle.data.batch import Batch, make_batch
 from heddle.data.dataset import Dataset
-from heddle.data.sampler import NeighborSampler
+from heddle.data.sampler import NeighborSampler, Sample
 from heddle.models.gnn import Gnn
 from heddle.ops.keys import stream_key
 from heddle.settings import Settings
@@ -36,6 +36,8 @@ class Pipeline:
     def batch(
         self, seeds: Tensor, step: int, time: Tensor | None = None, exclude: Tensor | None = None
     ) -> Batch:
+        return self.fetch(self.sampler.sample(seeds, step, time, exclude), step)
+
+    def fetch(self, sample: Sample, step: int) -> Batch:
         key = stream_key("dropout", self.settings.seed, step)
-        sample = self.sampler.sample(seeds, step, time, exclude)
         return make_batch(sample, self.dataset.features, self.model.batch_format, key)

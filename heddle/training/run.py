@@ -16,16 +16,21 @@ from heddle.data.readers.base import Reader
 from heddle.data.schema import GraphSchema
 from heddle.models.build import ModelShape, build_model, with_model_inputs
 from heddle.ops.matmul import choose_backend
+from heddle.overrides import as_command
 from heddle.reporting.export import write_tables
+from heddle.reporting.report import write_report
 from heddle.reporting.trackers import open_trackers
-from heddle.settings import Settings
+from heddle.settings import ReportSettings, Settings, TrackingSettings
+from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.tasks.build import build_task
 from heddle.training import folder as run_folder
+from heddle.training.analysis import analyse
 from heddle.training.checkpoint import Description, load_checkpoint, save_checkpoint
 from heddle.training.inference import Inference
 from heddle.training.memory import estimate_memory, refuse_if_too_large
 from heddle.training.pipeline import Pipeline
 from heddle.training.predict import Run
+from heddle.training.resume import Resumer
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
 
@@ -35,28 +40,75 @@ log = logging.getLogger(__name__)
 def run_training(settings: Settings, reader: Reader | None = None) -> Run:
     """`reader` stands in for the data that the settings name."""
     started = time.perf_counter()
-    run_folder.check_unused(settings.run_dir)
+    run_folder.check_usable(settings)
     dataset = load_dataset(reader or open_reader(settings.data), settings.data, settings.task.kind)
     trainer = build_trainer(settings, dataset)
-
     # The folder is made only now, so that a mistake in the data leaves it free for the next try.
-    folder = run_folder.create_folder(settings)
-    path = settings.data.path and str(Path(settings.data.path).expanduser().resolve())
-    settings = replace(settings, run_dir=str(folder), data=replace(settings.data, path=path))
+    with run_folder.claim_folder(settings) as folder:
+        log.info("Run folder: %s", folder)
+        path = settings.data.path and str(Path(settings.data.path).expanduser().resolve())
+        settings = replace(settings, run_dir=str(folder), data=replace(settings.data, path=path))
+        _run(settings, trainer, folder, reader, started)
+    return Run(folder, reader)
+
+
+def _run(
+    settings: Settings, trainer: Trainer, folder: Path, reader: Reader | None, started: float
+) -> None:
+    if settings.trainer.evaluate:
+        trainer.task.measure_untrained(Inference(trainer.pipeline))
+    resumer = Resumer(trainer, folder)
+    if settings.resume:
+        resumer.restore()
     run_folder.write_config(folder, settings)
-    log.info("Run folder: %s", folder)
     description, best = _describe(settings, trainer), folder / run_folder.BEST
-    trackers = open_trackers(folder, asdict(settings), trainer.total_steps, trainer.metric)
-    with closing(trackers):
-        trainer.fit(
-            trackers, lambda: save_checkpoint(best, description, trainer.module.state_dict())
-        )
+    steps = range(trainer.progress.step, trainer.total_steps)
+    with closing(open_trackers(folder, asdict(settings), steps, trainer.metric)) as trackers:
+        seconds = {"start_up": time.perf_counter() - started}
+        with resumer.catching_signals():
+            trainer.fit(
+                trackers,
+                lambda: save_checkpoint(best, description, trainer.module.state_dict()),
+                resumer.after_step,
+            )
+        resumer.save()
         if trainer.progress.best_step != trainer.progress.step:
             trainer.module.load_state_dict(load_checkpoint(best)[1])
-        summary = _finish(trainer, folder) | {"seconds": time.perf_counter() - started}
+        trained = time.perf_counter()
+        summary = _finish(trainer, folder) | {"command": as_command(settings)}
+        seconds |= trainer.progress.seconds | {
+            "test_and_predictions": time.perf_counter() - trained
+        }
+        summary |= {"time": seconds, "seconds": time.perf_counter() - started}
         run_folder.write_summary(folder, summary)
-        trackers.summarise(summary)
-    return Run(folder, reader)
+        trackers.summarise(summary | _report(settings, trainer, summary, reader))
+
+
+def _report(
+    settings: Settings, trainer: Trainer, summary: dict[str, Any], reader: Reader | None
+) -> dict[str, Any]:
+    """Write the report if it is wanted, and return what went into it."""
+    if not (settings.trainer.evaluate and settings.report.enabled):
+        return {}
+    folder, analysis = Path(summary["run_dir"]), analyse(trainer)
+    if settings.report.mlp and "split" in analysis:
+        log.info("Training the MLP to compare with.")
+        model = replace(
+            settings.model,
+            kind="mlp",
+            aggr="mean",
+            num_bases=None,
+            num_blocks=None,
+            input="features",
+        )
+        quiet = replace(settings, tracking=TrackingSettings(), report=ReportSettings(enabled=False))
+        rival = run_training(replace(quiet, model=model, run_dir=str(folder / "mlp")), reader)
+        analysis["mlp"] = {
+            k: v for k, v in rival.summary[analysis["split"]].items() if v is not None
+        }
+    write_report(folder, summary, analysis)
+    log.info("Report: %s", folder / "report.html")
+    return analysis
 
 
 def build_trainer(settings: Settings, dataset: Dataset) -> Trainer:
@@ -118,6 +170,7 @@ def _finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
         "task": task.name,
         "protocol": task.protocol or None,
         "metric": trainer.metric,
+        "lower_is_better": trainer.metric in LOWER_IS_BETTER,
         "best_epoch": progress.best_step / trainer.loader.steps_per_epoch,
         "steps": progress.step,
         "parameters": sum(p.numel() for p in trainer.module.parameters()),

@@ -3,9 +3,10 @@
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
@@ -15,10 +16,13 @@ from heddle.errors import HeddleError, suggest
 from heddle.reporting.trackers import Tracker
 from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
 from heddle.training.inference import Inference
+from heddle.training.memory import peak_memory
 from heddle.training.optim import Optimizer
 from heddle.training.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
+
+_PARTS = ("sampling", "feature_loading", "compute", "validation")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Step:
     batch: Batch
     targets: tuple[Tensor, ...]
     items: int
+    seconds: dict[str, float]  # Spent on preparing it.
 
 
 @dataclass
@@ -36,6 +41,7 @@ class Progress:
     best_step: int = 0
     best: Metrics | None = None
     stale: int = 0  # Validations since the best one.
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PARTS, 0.0))
 
 
 class Trainer:
@@ -63,9 +69,13 @@ class Trainer:
         self.progress = Progress()
 
     def _prepare(self, items: Tensor, step: int) -> Step:
+        started = time.perf_counter()
         request = self.task.request(items, step)
-        batch = self.pipeline.batch(request.seeds, step, request.time, request.exclude)
-        return Step(batch, request.targets, len(items))
+        sample = self.pipeline.sampler.sample(request.seeds, step, request.time, request.exclude)
+        sampled = time.perf_counter()
+        batch = self.pipeline.fetch(sample, step)
+        seconds = {"sampling": sampled - started, "feature_loading": time.perf_counter() - sampled}
+        return Step(batch, request.targets, len(items), seconds)
 
     def train_step(self, step: Step) -> Tensor:
         """Forward, backward and update. Returns the summed loss, which stays on its device."""
@@ -74,37 +84,44 @@ class Trainer:
         self.optimizer.step()
         return loss.detach()
 
-    def fit(self, tracker: Tracker, save_best: Callable[[], None]) -> None:
-        progress, per_epoch = self.progress, self.loader.steps_per_epoch
-        if self.settings.evaluate:
-            self.task.measure_untrained(Inference(self.pipeline))
+    def fit(
+        self, tracker: Tracker, save_best: Callable[[], None], after_step: Callable[[], None]
+    ) -> None:
+        progress, settings, per_epoch = self.progress, self.settings, self.loader.steps_per_epoch
         interval = _Interval()
         with closing(self.loader.batches(range(progress.step, self.total_steps))) as steps:
-            for step in steps:
-                interval.add(self.train_step(step), step)
+            while progress.step < self.total_steps and progress.stale < (
+                settings.patience or math.inf
+            ):
+                step, started = next(steps), time.perf_counter()
+                loss = self.train_step(step)
+                interval.add(loss, step, time.perf_counter() - started)
                 progress.step += 1
                 last = progress.step == self.total_steps
                 position = {"step": progress.step, "epoch": progress.step / per_epoch}
-                if (
-                    last
-                    or progress.step % per_epoch == 0
-                    or interval.steps == self.settings.log_every
-                ):
-                    tracker.log(position | interval.record(progress.step))
-                    if self.validates and (
-                        last or progress.step % (per_epoch * self.settings.eval_every) == 0
-                    ):
+                if last or progress.step % per_epoch == 0 or interval.steps == settings.log_every:
+                    tracker.log(position | {"train/lr": settings.lr} | interval.record(progress))
+                    if self.validates and (last or position["epoch"] % settings.eval_every == 0):
                         tracker.log(position | self._validate(save_best))
                     interval = _Interval()
-                if progress.stale == self.settings.patience:
-                    break
+                after_step()
         if not self.validates:
+            self.require_finite_weights()
             progress.best_step = progress.step
             save_best()
 
+    def require_finite_weights(self) -> None:
+        """Before saving, so that a diverged model never replaces a sound one."""
+        if not all(weight.sum().isfinite() for weight in self.module.parameters()):
+            raise HeddleError(
+                f"The weights are not finite by step {self.progress.step}. Lower trainer.lr."
+            )
+
     def _validate(self, save_best: Callable[[], None]) -> Metrics:
-        progress = self.progress
+        progress, started = self.progress, time.perf_counter()
+        self.require_finite_weights()
         metrics = self.task.evaluate(Inference(self.pipeline), "valid")
+        progress.seconds["validation"] += time.perf_counter() - started
         value, sign = metrics[self.metric], -1 if self.metric in LOWER_IS_BETTER else 1
         if math.isnan(value):
             raise HeddleError(
@@ -132,21 +149,29 @@ class _Interval:
         self.loss: Tensor | float = 0.0
         self.steps = self.items = self.edges = 0
         self.started = time.perf_counter()
+        self.seconds: Counter[str] = Counter()
 
-    def add(self, loss: Tensor, step: Step) -> None:
+    def add(self, loss: Tensor, step: Step, compute: float) -> None:
+        self.seconds.update(step.seconds | {"compute": compute})
         self.loss = loss + self.loss
         self.steps += 1
         self.items += step.items
         self.edges += step.batch.sample.num_edges
 
-    def record(self, step: int) -> Metrics:
+    def record(self, progress: Progress) -> Metrics:
         loss = float(self.loss) / self.items
         if not math.isfinite(loss):
             raise HeddleError(
-                f"The loss is {loss} by step {step}. Lower trainer.lr, or scale vector features."
+                f"The loss is {loss} by step {progress.step}. Try a lower trainer.lr."
             )
         seconds = time.perf_counter() - self.started
+        for part, spent in self.seconds.items():
+            progress.seconds[part] += spent
         return {
+            **{
+                f"time/{part}_ms": 1000 * spent / self.steps for part, spent in self.seconds.items()
+            },
+            "memory/peak_gb": peak_memory() / 1e9,
             "train/loss": loss,
             "speed/seeds_per_second": self.items / seconds,
             "speed/edges_per_second": self.edges / seconds,

@@ -16,6 +16,16 @@ def test_the_threshold_gives_the_best_f1(seed):
     assert f1_score(truth, scores > metrics.best_threshold(truth, scores)) == pytest.approx(best)
 
 
+def test_single_label_f1_matches_scikit_learn():
+    truth, predicted = np.random.default_rng(0).integers(6, size=(2, 12)) * 2
+    assert metrics.multiclass(truth, predicted)["macro_f1"] == pytest.approx(
+        f1_score(truth, predicted, average="macro")
+    )
+    assert metrics.binary(truth > 4, truth, predicted > 4)["f1"] == pytest.approx(
+        f1_score(truth > 4, predicted > 4)
+    )
+
+
 def test_multilabel_f1_matches_scikit_learn():
     truth, scores = np.random.default_rng(0).random((2, 50, 4))
     found = metrics.multilabel(truth > 0.6, scores, scores > 0.5)

@@ -36,7 +36,10 @@ def dataset_of(graph, task="auto"):
 
 def train(graph, folder, epochs=5, **settings):
     return heddle.train(
-        graph, run_dir=folder, tracking="none", **{"trainer.epochs": epochs} | settings
+        graph,
+        run_dir=folder,
+        tracking="none",
+        **{"trainer.epochs": epochs, "report.enabled": False} | settings,
     )
 
 

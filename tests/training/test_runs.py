@@ -19,7 +19,7 @@ from tests.shop import SPEC, shop_frames, write_shop
 
 
 def train(path, folder, trainer=None, **settings):
-    settings = {"tracking": "none", "sampler.batch_size": 64} | settings
+    settings = {"tracking": "none", "report.enabled": False, "sampler.batch_size": 64} | settings
     return heddle.train(path, run_dir=folder, trainer={"epochs": 4} | (trainer or {}), **settings)
 
 
@@ -210,7 +210,7 @@ def test_a_refused_job_leaves_no_folder(run, tmp_path, settings, message):
 def test_a_used_folder_and_a_diverging_loss_are_refused(run, tmp_path):
     with pytest.raises(HeddleError, match="already in use"):
         train(run.run_dir.parent, run.run_dir)
-    with pytest.raises(HeddleError, match=r"The loss is (nan|inf)"):
+    with pytest.raises(HeddleError, match=r"The loss is (nan|inf)|not finite"):
         train(run.run_dir.parent, tmp_path, {"lr": 1e30})
 
 

@@ -1,0 +1,39 @@
+"""Settings spelt as command-line overrides."""
+
+import json
+import re
+import shlex
+from operator import attrgetter
+from typing import Any
+
+from heddle.settings import Settings, walk
+
+
+def quoted(text: str) -> str:
+    """As Hydra's grammar quotes text. It doubles backslashes only before a quote."""
+    escaped = re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text)
+    return f"'{escaped}'"
+
+
+def as_command(settings: Settings) -> str:
+    """The shell command that gives these settings, apart from where the run is kept and tracked."""
+    words, defaults = ["heddle-train", f"model={settings.model.kind}"], Settings()
+    for key, _ in walk(Settings):
+        value = attrgetter(key)(settings)
+        if value != attrgetter(key)(defaults) and not key.startswith(
+            ("model.kind", "run_dir", "resume", "tracking.")
+        ):
+            name = {"data.kind": "data", "data.options": "++data.options"}.get(key, key)
+            plain = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and value != "null"
+            words.append(f"{name}={value if plain else _override_value(value)}")
+    return shlex.join(words)
+
+
+def _override_value(value: Any) -> str:
+    if isinstance(value, dict):
+        keys = [re.sub(r"([\\()\[\]{}:=, \t])", r"\\\1", str(key)) for key in value]
+        items = zip(keys, map(_override_value, value.values()), strict=True)
+        return f"{{{','.join(map(':'.join, items))}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_override_value, value))}]"
+    return quoted(value) if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,160 @@
+"""The state from which a run continues exactly, and the signals that ask for it to be saved."""
+
+import json
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields, is_dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+import xxhash
+
+from heddle.errors import HeddleError, Stopped
+from heddle.settings import Settings, from_dict, walk
+from heddle.training.checkpoint import read_tensors, write_tensors
+from heddle.training.trainer import Progress, Trainer
+
+log = logging.getLogger(__name__)
+
+# What may change between the parts of a run. The data is compared by its contents.
+_FREE = (
+    "trainer.epochs", "trainer.max_steps", "trainer.patience", "trainer.log_every",
+    "trainer.checkpoint_", "trainer.inference_memory_gb", "sampler.prefetch", "data.path",
+    "data.cache_dir", "devices.", "tracking.", "report.", "run_dir", "resume",
+)  # fmt: skip
+
+
+class Resumer:
+    """Keeps `last.pt`, and the one before it in case that is found damaged."""
+
+    def __init__(self, trainer: Trainer, folder: Path) -> None:
+        self.trainer, self.metrics = trainer, folder / "metrics.jsonl"
+        self.paths = [folder / "checkpoints" / name for name in ("last.pt", "previous.pt")]
+        dataset = trainer.pipeline.dataset
+        self.data = {
+            part: _digest(getattr(dataset, part))
+            for part in ("graph", "ids", "features", "times", "target")
+        }
+        self.saved_at, self.signal = time.monotonic(), 0
+
+    def save(self) -> None:
+        trainer, (last, previous) = self.trainer, self.paths
+        meta = {
+            "settings": asdict(trainer.pipeline.settings),
+            "data": self.data,
+            "progress": asdict(trainer.progress),
+            "metrics_bytes": self.metrics.stat().st_size,
+        }
+        state = {
+            "weights": trainer.module.state_dict(),
+            "optimizer": trainer.optimizer.state_dict(),
+        }
+        if last.exists():
+            last.replace(previous)
+        write_tensors(last, {"meta": json.dumps(meta), **state})
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> None:
+        """Take up the newest sound state. With none, the run starts afresh."""
+        stored, length = self._newest(), 0
+        if stored:
+            meta = json.loads(stored["meta"])
+            self._refuse_differences(meta)
+            self.trainer.module.load_state_dict(stored["weights"])
+            self.trainer.optimizer.load_state_dict(stored["optimizer"])
+            self.trainer.progress, length = Progress(**meta["progress"]), meta["metrics_bytes"]
+        log.info("Continuing from step %d.", self.trainer.progress.step)
+        if self.metrics.exists() and self.metrics.stat().st_size > length:
+            with self.metrics.open("r+") as file:  # The later steps are about to be taken again.
+                file.truncate(length)
+
+    def _newest(self) -> dict[str, Any] | None:
+        failures = []
+        for path in filter(Path.exists, self.paths):
+            try:
+                stored = read_tensors(path)
+            except HeddleError as error:
+                failures.append(error)
+                continue
+            if failures:
+                log.warning("Warning: %s Using %s.", failures[0], path.name)
+                path.replace(self.paths[0])
+            return stored
+        if failures:
+            raise failures[0]
+        return None
+
+    def _refuse_differences(self, meta: dict[str, Any]) -> None:
+        before, now = from_dict(Settings, meta["settings"]), self.trainer.pipeline.settings
+        getters = {key: attrgetter(key) for key, _ in walk(Settings) if not key.startswith(_FREE)}
+        changed = [
+            f"{key} was {get(before)} and is now {get(now)}"
+            for key, get in getters.items()
+            if str(get(before)) != str(get(now))
+        ]
+        changed = changed or [
+            f"the data differs in its {part}"
+            for part in self.data
+            if self.data[part] != meta["data"][part]
+        ]
+        if changed:
+            raise HeddleError(
+                f"resume=true: this is not the run in {self.metrics.parent}: {'; '.join(changed)}. "
+                "Repeat its command on its data, or choose another run_dir."
+            )
+
+    def after_step(self) -> None:
+        settings, step = self.trainer.settings, self.trainer.progress.step
+        by_steps = settings.checkpoint_steps and step % settings.checkpoint_steps == 0
+        overdue = time.monotonic() - self.saved_at > 60 * settings.checkpoint_minutes
+        if by_steps or overdue or self.signal:
+            self.trainer.require_finite_weights()
+            self.save()
+        if self.signal:
+            raise Stopped(
+                f"Stopped at step {step}. Add resume=true run_dir={self.metrics.parent} to go on.",
+                self.signal,
+            )
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """The first SIGINT or SIGTERM waits for the step to end. A second acts as usual."""
+        main = threading.current_thread() is threading.main_thread()
+        usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if main}
+
+        def restore_handlers() -> None:
+            for number, handler in usual.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+        def note(number: int, _: Any) -> None:
+            self.signal = number
+            restore_handlers()
+
+        for number in usual:
+            signal.signal(number, note)
+        try:
+            yield
+        finally:
+            restore_handlers()
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return xxhash.xxh3_64_hexdigest(value.contiguous().numpy().ravel().view("u1").data)
+    if isinstance(value, pa.Array):
+        parts: Any = [
+            len(value),
+            *(xxhash.xxh3_64_hexdigest(b or b"") for b in value.buffers()[2:]),
+        ]
+    elif is_dataclass(value):
+        parts = [_digest(getattr(value, field.name)) for field in fields(value)]
+    else:
+        parts = list(map(_digest, value)) if isinstance(value, tuple) else value
+    return xxhash.xxh3_64_hexdigest(repr(parts).encode())
