@@ -1,4 +1,4 @@
-"""`python -m heddle` trains, so that `torchrun -m heddle` works from an installed package."""
+"""`python -m heddle` is `heddle-train`."""
 
 from heddle.cli import train
 

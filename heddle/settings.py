@@ -194,7 +194,9 @@ class TaskSettings(Group):
         "Links: drawn for each edge or once for the batch, the batch's other ends, or all nodes.",
         choices=("uniform", "shared", "in_batch", "all"),
     )
-    num_negatives: int = setting(256, "Links: how many `uniform` or `shared` draws.", least=1)
+    num_negatives: int | None = setting(
+        None, "Links: how many draws; null for 4 if `uniform` and 256 if `shared`.", least=1
+    )
     loss: str = setting("softmax", "Links: the loss.", choices=("softmax", "binary", "bpr"))
     penalty: float = setting(0.0, "Links: the weight of the N3 regulariser.", least=0)
     k: int = setting(20, "Links: the k of recall@k and ndcg@k.", least=1)

@@ -6,6 +6,6 @@ defaults:
   - override /task: link_prediction
 
 model: {num_layers: 1}
-task: {decoder: dot}
-sampler: {strategy: recent, fanouts: 20}
-trainer: {epochs: 8, lr: 0.003}
+task: {decoder: dot, num_negatives: 1024}
+sampler: {strategy: recent, fanouts: 10}
+trainer: {epochs: 14, lr: 0.003, eval_every: 2}

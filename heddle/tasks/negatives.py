@@ -27,7 +27,9 @@ class LinkBatches:
             time, order = time.sort(stable=True)
             edges = edges[:, order]
         self.edges, self.time, self.seed = edges, time, settings.seed
-        self.how, self.count = settings.task.negatives, settings.task.num_negatives
+        self.how = settings.task.negatives
+        # Each uniform negative is a seed of its own, with a neighbourhood to sample.
+        self.count = settings.task.num_negatives or (4 if self.how == "uniform" else 256)
         self.shuffle_window = None if time is None else TIME_WINDOW
         self.reverses = reverse_numbers(dataset)
         graph = dataset.graph

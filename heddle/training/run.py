@@ -1,6 +1,7 @@
 """One training run, from settings to a finished run folder."""
 
 import logging
+import os
 import time
 from contextlib import closing
 from dataclasses import asdict, astuple, replace
@@ -14,6 +15,7 @@ from heddle.data.dataset import Dataset, NodeTarget
 from heddle.data.load import load_dataset, open_reader
 from heddle.data.readers.base import Reader
 from heddle.data.schema import GraphSchema
+from heddle.errors import HeddleError
 from heddle.models.build import ModelShape, build_model, with_model_inputs
 from heddle.ops.matmul import choose_backend
 from heddle.overrides import as_command
@@ -40,6 +42,10 @@ log = logging.getLogger(__name__)
 def run_training(settings: Settings, reader: Reader | None = None) -> Run:
     """`reader` stands in for the data that the settings name."""
     started = time.perf_counter()
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise HeddleError(
+            "Heddle trains in one process, on all of its cores. Run it without torchrun."
+        )
     run_folder.check_usable(settings)
     dataset = load_dataset(reader or open_reader(settings.data), settings.data, settings.task.kind)
     trainer = build_trainer(settings, dataset)

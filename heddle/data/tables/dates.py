@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.data.tables.engine import select
+from heddle.data.tables.numbers import blank_invalid
 from heddle.data.tables.table import Table, as_mask
 from heddle.data.tables.values import codes, floats, shown, text, without_missing_marks
 
@@ -25,17 +26,14 @@ def dates(table: Table, column: str, invalid_is_missing: bool = False) -> tuple[
     position = codes(cells, spellings)
     values = np.append(_parse(table, column, spellings, position), np.nan)[position]
     invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
-    if invalid.any() and not invalid_is_missing:
-        row = int(invalid.argmax())
-        raise table.error(
-            row,
-            column,
-            f"{shown(cells[row])} is not a date ({invalid.sum():,} such cells). Correct or empty "
-            'the cell, or give the spelling beside `file`, such as `date_format: "%d.%m.%Y"`. '
-            "A feature also takes `{type: date, invalid: missing}`.",
-        )
-    values[invalid] = np.nan
-    return values, int(invalid.sum())
+    problem = "is not a date"
+    fix = (
+        'give the spelling beside `file`, such as `date_format: "%d.%m.%Y"`. '
+        "A feature also takes `{type: date, invalid: missing}`."
+    )
+    return blank_invalid(
+        table, column, values, invalid, None if invalid_is_missing else (problem, fix)
+    )
 
 
 def _parse(table: Table, column: str, spellings: pa.Array, position: np.ndarray) -> np.ndarray:

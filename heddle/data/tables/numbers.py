@@ -26,13 +26,23 @@ def numbers(table: Table, column: str, invalid_is_missing: bool = False) -> tupl
         cells = without_missing_marks(text(table, column))
         values = parse_numbers(table, column, cells)
         invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
-    if invalid.any() and not invalid_is_missing:
-        row = int(invalid.argmax())
+    refusal = "is not a finite number", "for a feature set `{type: numeric, invalid: missing}`."
+    return blank_invalid(table, column, values, invalid, None if invalid_is_missing else refusal)
+
+
+def blank_invalid(
+    table: Table,
+    column: str,
+    values: np.ndarray,
+    invalid: np.ndarray,
+    refusal: tuple[str, str] | None,
+) -> tuple[np.ndarray, int]:
+    """Make invalid cells missing and count them, or with a (problem, fix) refuse the first."""
+    if refusal and invalid.any():
+        row, (problem, fix) = int(invalid.argmax()), refusal
+        cell, count = shown(table.columns[column][row]), invalid.sum()
         raise table.error(
-            row,
-            column,
-            f"{shown(cells[row])} is not a finite number ({invalid.sum():,} such cells). Correct "
-            "or empty the cell. A feature also takes `{type: numeric, invalid: missing}`.",
+            row, column, f"{cell} {problem} ({count:,} such cells). Correct or empty it, or {fix}"
         )
     values[invalid] = np.nan
     return values, int(invalid.sum())
