@@ -18,6 +18,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from tqdm import tqdm
 
 from heddle import config
 from heddle.errors import HeddleError
@@ -118,9 +119,14 @@ def init() -> None:
         print(write_proposal(arguments.folder, arguments.output))
 
 
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
 @contextmanager
 def _command() -> Iterator[None]:
-    log.addHandler(logging.StreamHandler(sys.stderr))
+    log.addHandler(_AboveTheBar())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:

@@ -281,6 +281,7 @@ class TrainerSettings(Group):
     epochs: int = setting(100, "The most passes over the training rows.", least=1)
     max_steps: int | None = setting(None, "Stop after this many steps.", least=1)
     lr: float = setting(0.01, "Adam's learning rate.", above=0)
+    lr_decay: bool = setting(False, "Lower all learning rates in a line, to zero at the last step.")
     weight_decay: float = setting(0.0, "L2 penalty on the layers.", least=0)
     embedding_lr: float | None = setting(
         None, "Learning rate of the learned tables; null for `lr`.", above=0

@@ -8,4 +8,4 @@ defaults:
 model: {num_layers: 1, hidden_channels: 256, num_bases: 1}
 task: {decoder: complex, reciprocal: true, negatives: all, penalty: 0.03}
 sampler: {fanouts: 2, batch_size: 1024}
-trainer: {epochs: 80, lr: 0.002, embedding_lr: 0.005, eval_every: 5, patience: 4}
+trainer: {epochs: 110, lr: 0.003, embedding_lr: 0.006, lr_decay: true, eval_every: 5}

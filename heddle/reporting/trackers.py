@@ -69,7 +69,6 @@ class ProgressBar:
         if not self.bar.disable:
             self.bar.set_description(f"Epoch {math.ceil(record['epoch'])}", refresh=False)
             self.bar.set_postfix_str(status, refresh=False)
-            self.bar.update(record["step"] - self.bar.n)
         elif self.names[1] in record or time.monotonic() > self.last_line + 10:
             self.last_line = time.monotonic()
             log.info("Epoch %.4g, step %d: %s", record["epoch"], record["step"], status)
@@ -113,8 +112,11 @@ class Guarded:
 
 
 class Trackers:
-    def __init__(self, trackers: list[Tracker]) -> None:
-        self.trackers = trackers
+    def __init__(self, trackers: list[Tracker], progress: ProgressBar) -> None:
+        self.trackers, self.progress = [*trackers, progress], progress
+
+    def count_step(self) -> None:
+        self.progress.bar.update()
 
     def log(self, record: Record) -> None:
         for tracker in self.trackers:
@@ -136,4 +138,4 @@ def open_trackers(folder: Path, config: Record, steps: range, metric: str) -> Tr
         trackers.append(Guarded("wandb", lambda: WandbTracker(folder, config)))
     if config["tracking"]["tensorboard"]:
         trackers.append(Guarded("TensorBoard", lambda: TensorBoardTracker(folder, steps.start)))
-    return Trackers([*trackers, ProgressBar(steps, metric)])
+    return Trackers(trackers, ProgressBar(steps, metric))

@@ -33,12 +33,17 @@ class Optimizer:
             table.weight.new_zeros(2, *table.weight.shape) for table in self.tables
         ]
 
-    def step(self) -> None:
-        """Apply the gradients and clear them."""
+    @property
+    def lr(self) -> float:
+        return self.dense.param_groups[0]["lr"]
+
+    def step(self, scale: float = 1.0) -> None:
+        """Apply the gradients, with the learning rates times `scale`, and clear them."""
+        self.dense.param_groups[0]["lr"] = self.settings.lr * scale
         self.dense.step()
         self.dense.zero_grad()
         self.steps += 1
-        correction = math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
+        correction = scale * math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
         for table, (mean, square) in zip(self.tables, self.moments, strict=True):
             if gradient := table.take_gradient():
                 rows, grad = gradient

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import logging
 import math
 import time
 from collections import Counter
@@ -13,14 +12,12 @@ from torch import Tensor, nn
 from heddle.data.batch import Batch
 from heddle.data.loader import Loader
 from heddle.errors import HeddleError, suggest
-from heddle.reporting.trackers import Tracker
+from heddle.reporting.trackers import Trackers
 from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
 from heddle.training.inference import Inference
 from heddle.training.memory import peak_memory
 from heddle.training.optim import Optimizer
 from heddle.training.pipeline import Pipeline
-
-log = logging.getLogger(__name__)
 
 _PARTS = ("sampling", "feature_loading", "compute", "validation")
 
@@ -81,11 +78,12 @@ class Trainer:
         """Forward, backward and update. Returns the summed loss, which stays on its device."""
         loss = self.task.head.loss(self.pipeline.model(step.batch), *step.targets)
         (loss / step.items).backward()
-        self.optimizer.step()
+        left = 1 - self.progress.step / self.total_steps
+        self.optimizer.step(left if self.settings.lr_decay else 1.0)
         return loss.detach()
 
     def fit(
-        self, tracker: Tracker, save_best: Callable[[], None], after_step: Callable[[], None]
+        self, tracker: Trackers, save_best: Callable[[], None], after_step: Callable[[], None]
     ) -> None:
         progress, settings, per_epoch = self.progress, self.settings, self.loader.steps_per_epoch
         interval = _Interval()
@@ -97,10 +95,13 @@ class Trainer:
                 loss = self.train_step(step)
                 interval.add(loss, step, time.perf_counter() - started)
                 progress.step += 1
+                tracker.count_step()
                 last = progress.step == self.total_steps
                 position = {"step": progress.step, "epoch": progress.step / per_epoch}
                 if last or progress.step % per_epoch == 0 or interval.steps == settings.log_every:
-                    tracker.log(position | {"train/lr": settings.lr} | interval.record(progress))
+                    tracker.log(
+                        position | {"train/lr": self.optimizer.lr} | interval.record(progress)
+                    )
                     if self.validates and (last or position["epoch"] % settings.eval_every == 0):
                         tracker.log(position | self._validate(save_best))
                     interval = _Interval()

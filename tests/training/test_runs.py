@@ -77,6 +77,12 @@ def test_evaluation_between_epochs_changes_no_weight(run, tmp_path):
     assert not (tmp_path / "without" / "predictions.parquet").exists()
 
 
+def test_the_learning_rate_can_decay(run, tmp_path):
+    train(run.run_dir.parent, tmp_path, {"lr": 0.016, "lr_decay": True, "evaluate": False})
+    rates = pd.read_json(tmp_path / "metrics.jsonl", lines=True)["train/lr"]
+    assert rates.tolist() == pytest.approx([0.013, 0.009, 0.005, 0.001])
+
+
 def test_early_stopping_keeps_the_best_checkpoint(run, tmp_path):
     trainer = {"epochs": 50, "patience": 2, "metric": "loss"}
     stopped = train(run.run_dir.parent, tmp_path, trainer, model="mlp")
