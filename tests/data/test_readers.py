@@ -15,6 +15,7 @@ from heddle.data.load import WORDNET, load_dataset, open_reader
 from heddle.data.readers.base import ReadOptions
 from heddle.data.readers.pyg import PygReader
 from heddle.data.readers.synthetic import SHAPES, SyntheticReader
+from heddle.data.readers.triples import TriplesReader
 from heddle.errors import HeddleError
 from heddle.models.build import ModelShape, build_model
 from heddle.settings import DataSettings, LabelFiles
@@ -60,6 +61,18 @@ def test_rdf_keeps_full_iris_and_finds_its_labels(tmp_path):
 def test_n_triples(tmp_path):
     (tmp_path / "g.nt").write_text('<a:x> <a:p> "1" .\n_:n <a:p> <a:x> .\n', encoding="utf-8-sig")
     assert load(kind="rdf", path=str(tmp_path / "g.nt")).graph.edge_counts == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a,1\tr\tb\n", '"a,1"\t"r"\t"b"\n', "a,1\tr\tb\t\n", "Tail\tHead\tRelation\nb\ta,1\tr\n"],
+)
+def test_triples_as_people_save_them(tmp_path, text):
+    (tmp_path / "train.txt").write_text(text)
+    raw = TriplesReader(tmp_path).read(ReadOptions())
+    ((relation, edges),) = raw.edges.items()
+    assert raw.nodes["entity"].ids.to_pylist() == ["a,1", "b"]
+    assert (edges.src.tolist(), relation.name, edges.dst.tolist()) == ([0], "r", [1])
 
 
 def test_rdf_faults(tmp_path):

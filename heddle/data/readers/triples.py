@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from heddle.data.dataset import SPLITS, EdgeChoice, RawGraph, RawNodes, SplitRule
 from heddle.data.graph import Edges, Relation
@@ -20,7 +21,11 @@ from heddle.errors import HeddleError
 
 NODE_TYPE = "entity"
 _NAMES = {"train": "train", "valid": "valid|val|dev", "test": "test"}
-_RELATION_HEADERS = ("relation", "predicate", "rel")
+_HEADERS = {
+    **dict.fromkeys(("head", "subject", "source", "src", "h", "s"), 0),
+    **dict.fromkeys(("relation", "predicate", "rel", "r", "p"), 1),
+    **dict.fromkeys(("tail", "object", "target", "dst", "t", "o"), 2),
+}
 
 
 def triples_graph(
@@ -74,17 +79,23 @@ class TriplesReader:
 def _read_triples(path: Path, notes: list[str]) -> list[pa.Array]:
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
     table = read_table(source, None, notes)
-    if table.columns.num_columns != 3:
+    cells = {name: values.whole(values.ids(table, name)) for name in table.columns.column_names}
+    names = [name for name, column in cells.items() if column.null_count < len(table)]
+    if len(names) != 3:
         raise HeddleError(
-            f"{path} has {table.columns.num_columns} columns. Give a head, a relation and a tail "
-            "on each row, with tabs between them."
+            f"{path} has {len(names)} columns. Give a head, a relation and a tail on each row, "
+            "with tabs between them."
         )
-    columns = [values.whole(values.ids(table, name)) for name in "012"]
-    for name, cells in zip("012", columns, strict=True):
-        if cells.null_count:
-            row = int(as_mask(cells.is_null()).argmax())
+    for name in names:
+        if cells[name].null_count:
+            row = int(as_mask(cells[name].is_null()).argmax())
             raise table.error(row, name, "this part of the triple is empty. Fill it in.")
-    if columns[1][0].as_py().lower() in _RELATION_HEADERS:
-        notes.append(f"{path.name}: took the first row as a header.")
-        return [cells[1:] for cells in columns]
-    return columns
+    columns = [cells[name] for name in names]
+    # A quote is part of a name, as in a literal, unless the program quoted every cell.
+    if all(pc.all(pc.match_substring_regex(column, '^".*"$')).as_py() for column in columns):
+        columns = [pc.utf8_slice_codeunits(column, 1, -1) for column in columns]
+    roles = [_HEADERS.get(column[0].as_py().lower()) for column in columns]
+    if set(roles) != {0, 1, 2}:
+        return columns
+    notes.append(f"{path.name}: took the first row as a header.")
+    return [columns[roles.index(role)][1:] for role in range(3)]

@@ -10,7 +10,7 @@ from itertools import islice
 from heddle.data.tables.spec import Source, fold
 from heddle.errors import HeddleError
 
-DELIMITERS = ",\t;| "
+DELIMITERS = "\t,;| "
 SAMPLE_ROWS = 200
 
 
