@@ -1,6 +1,7 @@
 defaults:
   - predict_schema
   - _self_
+  - devices: auto
   - quiet_hydra
 
 hydra:

@@ -1,4 +1,4 @@
-"""`python -m heddle` is `heddle-train`."""
+"""`python -m heddle` is `heddle-train`, in the form that `torchrun -m heddle` starts."""
 
 from heddle.cli import train
 

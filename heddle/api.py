@@ -42,11 +42,13 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
         settings: A group's option (`model="graphsage"`), a group's keys (`trainer={"epochs": 5}`),
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
-    if graph is None:
-        return run_training(compose(settings))
-    if not hasattr(graph, "inputs"):
+    if graph is not None and not hasattr(graph, "inputs"):
         graph = load_graph(graph)
-    # A run remembers a graph.yaml, so that `predict.py` finds the graph again.
-    if isinstance(graph, TablesReader) and Path(graph.spec.origin).is_file():
-        return run_training(compose({"data.path": graph.spec.origin} | settings, "tables"), graph)
-    return run_training(compose(settings, "memory"), graph)
+    if graph is None:
+        composed = compose(settings)
+    elif isinstance(graph, TablesReader) and Path(graph.spec.origin).is_file():
+        # A run remembers a graph.yaml, so that `predict.py` finds the graph again.
+        composed = compose({"data.path": graph.spec.origin} | settings, "tables")
+    else:
+        composed = compose(settings, "memory")
+    return Run(run_training(composed, graph)["run_dir"], graph, devices=vars(composed.devices))

@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import psutil
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
-from heddle import config
+from heddle import config, launcher
 from heddle.errors import HeddleError
 from heddle.reporting import compare as comparison
 from heddle.settings import Settings
@@ -35,7 +36,8 @@ def train() -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             return sweep.run_job(composed)
         summary = _train(config.to_settings(composed, "train"))
-        print(json.dumps({key: summary[key] for key in ("valid", "test", "run_dir")}))
+        if launcher.leads():
+            print(json.dumps({key: summary[key] for key in ("valid", "test", "run_dir")}))
         return None
 
     with _command():
@@ -49,7 +51,7 @@ def _train(settings: Settings) -> dict[str, Any]:
     from heddle.training.run import run_training
 
     tune_process()
-    return run_training(settings).summary
+    return run_training(settings)
 
 
 class _Sweep:
@@ -127,7 +129,7 @@ class _AboveTheBar(logging.Handler):
 @contextmanager
 def _command() -> Iterator[None]:
     log.addHandler(_AboveTheBar())
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if launcher.leads() else logging.WARNING)
     log.propagate = False
     try:
         yield
@@ -141,6 +143,9 @@ def _command() -> Iterator[None]:
 
 def _run_hydra(command: str, job: Callable[[DictConfig], Any]) -> None:
     multirun = not {"-m", "--multirun"}.isdisjoint(sys.argv)
+    if launcher.world_size() > 1 and (multirun or command != "train"):
+        what = "A sweep" if multirun else "Prediction"
+        raise HeddleError(f"{what} runs in one process. Start it without torchrun.")
     sys.argv[1:] = config.prepare_overrides(sys.argv[1:], command, multirun)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would exit with 1.
     OmegaConf.register_new_resolver("heddle_keys", lambda: _key_list(command), replace=True)
@@ -163,8 +168,10 @@ def tune_process() -> None:
 
     from heddle.ops.cpu.runtime import core_budget
 
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), core_budget()))
+    if not launcher.user_chose_threads():
+        # torch's own choice is one thread for each physical core, unless torchrun has lowered it.
+        cores = (psutil.cpu_count(logical=False) or 1) // launcher.variable("LOCAL_WORLD_SIZE", 1)
+        torch.set_num_threads(min(max(cores, torch.get_num_threads()), core_budget()))
     _keep_freed_memory()
 
 
@@ -172,6 +179,7 @@ def _keep_freed_memory() -> None:
     """Tell glibc to reuse large blocks: touching fresh pages is several times slower."""
     if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        mallopt(arena_max, 1)  # Another thread's own arena would map each large block afresh.
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)

@@ -1,14 +1,18 @@
-"""Where caches live, and how files are written."""
+"""Where caches live, and how files are written and told apart."""
 
 import getpass
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+import xxhash
+
+LARGE_FILE = 1 << 26
 
 
 def cache_root() -> Path:
@@ -43,3 +47,29 @@ def atomic_write(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_digest(path: Path) -> str:
+    """Of the contents. A large file is read again only when the system says that it has changed."""
+    status = path.stat()
+    # A file written just now could change again within the same tick of its clock.
+    if status.st_size < LARGE_FILE or time.time() - status.st_ctime < 2:
+        return _read_digest(path)
+    stamp = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    note = cache_root() / "digests" / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
+    with suppress(OSError, ValueError):
+        return note.read_text()
+    digest = _read_digest(path)
+    with suppress(OSError):
+        note.parent.mkdir(exist_ok=True)
+        with atomic_write(note) as scratch:
+            scratch.write_text(digest)
+    return digest
+
+
+def _read_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

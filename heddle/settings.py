@@ -133,12 +133,17 @@ class DataSettings(Group):
         None, "The graph.yaml, the folder of triples, the RDF file or folder, or PyG's root."
     )
     name: str | None = setting(
-        None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, mag_embed or kg."
+        None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, kg or a variant."
     )
     cache_dir: str | None = setting(None, "Where built graphs are kept; null for the user's cache.")
     split_seed: int = setting(0, "Seeds random splits, apart from `seed`.", least=0)
     drop_relations: list[str] = setting([], "Relations to leave out, with their reverses.")
     symmetric: list[str] = setting([], "Relations that are their own reverse.")
+    feature_dtype: str = setting(
+        "auto",
+        "How fixed features are stored; auto is float32, or a .npy file's float16.",
+        choices=("auto", "float16"),
+    )
     labels: LabelFiles = field(default_factory=LabelFiles)
     target: str | None = setting(None, "PyG: the node type to predict, if several have `y`.")
     normalize: bool = setting(False, "PyG: scale each row of `x` to sum to 1.")
@@ -235,11 +240,13 @@ class SamplerSettings(Group):
     fanout_scope: str = setting(
         "total", "A fanout covers all relations together, or each.", choices=("total", "relation")
     )
-    batch_size: int = setting(1024, "Seeds for each step.", least=1)
+    batch_size: int = setting(1024, "Seeds for each rank and step.", least=1)
     strategy: str = setting(
         "uniform", "How neighbours are drawn.", choices=("uniform", "recent", "weighted")
     )
-    prefetch: int = setting(0, "Batches that a background thread prepares ahead.", least=0)
+    prefetch: int | None = setting(
+        None, "Batches that a thread prepares ahead; null for 2 with a GPU, and else 0.", least=0
+    )
 
     def check(self) -> None:
         given = self.fanouts if isinstance(self.fanouts, list) else [self.fanouts]
@@ -260,9 +267,13 @@ class SamplerSettings(Group):
 @dataclass
 class DeviceSettings(Group):
     prefix: ClassVar[str] = "devices."
-    graph: str = setting("auto", "Where the graph is sampled.", choices=("auto", "cpu"))
-    features: str = setting("auto", "Where features live.", choices=("auto", "cpu"))
-    compute: str = setting("auto", "Where the model runs.", choices=("auto", "cpu"))
+    graph: str = setting("auto", "Where the graph is sampled.", choices=("auto", "cpu", "cuda"))
+    features: str = setting(
+        "auto",
+        "Where features and learned tables live.",
+        choices=("auto", "cpu", "cuda", "pinned", "disk"),
+    )
+    compute: str = setting("auto", "Where the model runs.", choices=("auto", "cpu", "cuda"))
 
 
 @dataclass
@@ -291,7 +302,9 @@ class TrainerSettings(Group):
         10, "Stop after this many validations without a better metric; null never does.", least=1
     )
     metric: str | None = setting(None, "Picks the best checkpoint; null for the task's own.")
-    precision: str = setting("fp32", "The type of the layers' arithmetic.", choices=("fp32",))
+    precision: str = setting(
+        "fp32", "The type of the layers' arithmetic in training.", choices=("fp32", "bf16")
+    )
     evaluate: bool = setting(True, "false skips validation, test, predictions and the report.")
     eval_every: int = setting(1, "Epochs between validations.", least=1)
     log_every: int = setting(50, "The most steps between two logged losses.", least=1)
@@ -365,6 +378,7 @@ class PredictSettings(Group):
 
     run_dir: str | None = setting(None, "The folder of a training run.")
     data: NewData = field(default_factory=NewData)
+    devices: DeviceSettings = field(default_factory=DeviceSettings)
     output: str | None = setting(
         None, "A .parquet or .csv file; null for a new Parquet file in the run folder."
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from heddle.data.dataset import Dataset, EdgeChoice, Features, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Graph, Relation, build_graph
 from heddle.data.holdout import hold_out
+from heddle.data.mapped import first_not_finite, join_columns
 from heddle.errors import HeddleError, suggest
 from heddle.ops.segments import segment_ids
 
@@ -44,6 +45,23 @@ def assemble(
         raw.encoders,
         tuple(notes),
     )
+
+
+def with_feature_dtype(dataset: Dataset, dtype: str) -> Dataset:
+    """Fixed features in float16, if `data.feature_dtype` asks for that."""
+    if dtype == "auto":
+        return dataset
+    stored = []
+    for name, features in zip(dataset.graph.node_types, dataset.features, strict=True):
+        if (dense := features.dense) is not None:
+            dense = join_columns([dense.numpy()], len(dense), np.float16)
+            if (row := first_not_finite(dense.numpy())) is not None:
+                raise HeddleError(
+                    f"data.feature_dtype=float16: {name} '{dataset.ids_of(name)[row]}' has a value "
+                    "beyond 65,504, the most that float16 holds. Scale it, or leave this key out."
+                )
+        stored.append(replace(features, dense=dense))
+    return replace(dataset, features=tuple(stored))
 
 
 def _with_node_times(raw: RawGraph, relation: Relation) -> Edges:
@@ -105,7 +123,7 @@ def _features(graph: Graph, name: str, nodes: RawNodes) -> Features:
     dense, rows, num_embeddings = nodes.dense, None, 0
     if nodes.degrees:
         degrees = _log_degrees(graph, name, nodes.count)
-        dense = degrees if dense is None else torch.cat([dense, degrees], dim=1)
+        dense = join_columns([t.numpy() for t in (dense, degrees) if t is not None], nodes.count)
     if nodes.embedding_min_degree is not None:
         degree = graph.in_degree(torch.arange(nodes.count) + graph.start_of(name))
         chosen = degree >= nodes.embedding_min_degree

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Features, TokenBags
+from heddle.data.placement import Placement
 from heddle.data.sampler import Bags, Block, Sample
-from heddle.ops import deduplicate, segment_reduce
+from heddle.data.transfer import map_tensors, send, staging
+from heddle.ops import deduplicate
+from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import offsets, segment_ids, select_segments
 
 
@@ -23,9 +26,12 @@ class BatchFormat:
 
 @dataclass(frozen=True)
 class Lookup:
-    """Weighted bags of rows of a learned table. The rows are read in the step, not ahead of it."""
+    """Weighted bags of rows of a learned table, on the table's device.
 
-    ids: Tensor  # [distinct rows], ascending; these stay with the table
+    The rows are read in the step, not ahead of it.
+    """
+
+    ids: Tensor  # [distinct rows], ascending
     ptr: Tensor  # int64 [bags + 1]
     index: Tensor  # int32 [entries], positions in `ids`
     weights: Tensor | None  # float32 [entries]
@@ -37,6 +43,19 @@ class Reduced:
 
     bags: Tensor  # [bags, width]
     roots: Tensor  # [destinations of this type, width]
+
+    @staticmethod
+    def of(rows: Tensor, roots: int) -> "Reduced":
+        """From rows in the order of `Bags.with_roots`."""
+        return Reduced(*rows.split([rows.shape[0] - roots, roots]))
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A source type with only learned embeddings, whose bags the step reduces from the table."""
+
+    lookup: Lookup  # In the order of `Bags.with_roots`.
+    roots: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +75,7 @@ class OneHot:
     roots: Lookup
 
 
-Input = Reduced | Rows | OneHot
+Input = Reduced | Embedded | Rows | OneHot
 
 
 @dataclass(frozen=True)
@@ -79,38 +98,75 @@ class Batch:
         return self.sample.nodes.global_to_local(ids)
 
 
-def make_batch(sample: Sample, features: Sequence[Features], form: BatchFormat, key: int) -> Batch:
-    inputs, first = fetch_inputs(sample.blocks[0], features, form)
-    return Batch(inputs, (first, *sample.blocks[1:]), sample.seed_rows, key, sample)
+def make_batch(
+    sample: Sample, features: Sequence[Features], form: BatchFormat, key: int, on: Placement
+) -> Batch:
+    inputs, first = fetch_inputs(sample.blocks[0], features, form, on)
+    rest = (_sent(block, on.compute) for block in sample.blocks[1:])
+    return Batch(inputs, (first, *rest), send(sample.seed_rows, on.compute), key, sample)
 
 
 def fetch_inputs(
-    block: Block, features: Sequence[Features], form: BatchFormat
+    block: Block, features: Sequence[Features], form: BatchFormat, on: Placement
 ) -> tuple[tuple[Input, ...], Block]:
-    """The inputs of a block whose sources are ids, and the block with no id left in it."""
-    fetched = [_fetch(*pair, form) for pair in zip(block.bags, features, strict=True)]
+    """The inputs of a block whose sources are ids, and the block with no id left in it.
+
+    Ids go to the features and no further. Rows and local structure go to the compute device.
+    """
+    fetched = [_fetch(*pair, form, on) for pair in zip(block.bags, features, strict=True)]
     inputs, bags = zip(*fetched, strict=True)
-    return inputs, replace(block, bags=bags)
+    return inputs, _sent(replace(block, bags=bags), on.compute)
 
 
-def _fetch(bags: Bags, features: Features, form: BatchFormat) -> tuple[Input, Bags]:
+def _sent(block: Block, device: torch.device) -> Block:
+    if block.degree.device == device:
+        return block
+    stay = {id(bags.host_ptr) for bags in block.bags}
+    return map_tensors(block, lambda part: part if id(part) in stay else send(part, device))
+
+
+def _fetch(bags: Bags, features: Features, form: BatchFormat, on: Placement) -> tuple[Input, Bags]:
     dense, rows = features.dense, features.embedding_rows
     if form.one_hot_rows and rows is not None:
         return _one_hot(bags, rows, form), _without_sources(bags)
     if form.reduce and features.is_fixed and dense is not None:
-        reduced = segment_reduce(dense, bags.bag_ptr, bags.index, reduce=form.reduce)
-        return Reduced(reduced, _gather(dense, bags.roots)), _without_sources(bags)
+        ptr, ids = (send(part, dense.device) for part in bags.with_roots())
+        reduced = _read_bags(features, ptr, ids, form.reduce, on.compute)
+        return Reduced.of(reduced, bags.roots.shape[0]), _without_sources(bags)
+    if form.reduce in ("sum", "mean") and rows is not None and dense is features.tokens is None:
+        ptr, ids = (send(part, rows.device) for part in bags.with_roots())
+        lookup = _lookup(rows.index_select(0, ids), ptr, _shares(ptr, len(ids), form))
+        return Embedded(lookup, len(bags.roots)), _without_sources(bags)
     bags, nodes = bags.deduplicated()
+    nodes = send(nodes, on.features if dense is None else dense.device)
+    singly = torch.arange(len(nodes) + 1, device=nodes.device)
     return Rows(
-        None if dense is None else _gather(dense, nodes),
+        None if dense is None else _read_bags(features, singly, nodes, "sum", on.compute),
         None if features.tokens is None else _token_lookup(features.tokens, nodes),
         None if rows is None else _lookup(rows.index_select(0, nodes)),
     ), bags
 
 
-def _gather(table: Tensor, rows: Tensor) -> Tensor:
-    """`table[rows]` through the kernel, which prefetches."""
-    return segment_reduce(table, torch.arange(len(rows) + 1, device=rows.device), rows)
+def _read_bags(
+    features: Features, ptr: Tensor, ids: Tensor, reduce: str, device: torch.device
+) -> Tensor:
+    """Fixed features, reduced straight into the buffer that goes to `device`."""
+    table = features.dense
+    assert table is not None
+    if features.disk:
+        rows, ids = deduplicate(ids)
+        table = features.disk.read(rows)
+    out = staging((ptr.shape[0] - 1, table.shape[1]), table, device)
+    if out.numel():
+        kernels_for(table).reduce_into(out, table, ptr, ids, None, reduce)
+    return send(out, device)
+
+
+def _shares(ptr: Tensor, entries: int, form: BatchFormat) -> Tensor | None:
+    """The weights that turn a sum over each bag into what the model wants."""
+    if form.reduce != "mean":
+        return None
+    return (1 / ptr.diff()).repeat_interleave(ptr.diff(), output_size=entries)
 
 
 def _without_sources(bags: Bags) -> Bags:
@@ -137,10 +193,10 @@ def _token_lookup(bags: TokenBags, nodes: Tensor) -> Lookup:
 
 
 def _one_hot(bags: Bags, rows: Tensor, form: BatchFormat) -> OneHot:
-    ids = rows.index_select(0, bags.index).long()
-    bag_of = segment_ids(bags.bag_ptr, len(ids))
+    index, bag_ptr, roots = (send(t, rows.device) for t in (bags.index, bags.bag_ptr, bags.roots))
+    ids = rows.index_select(0, index).long()
     if form.one_hot_rows == "pair":
-        relation = segment_ids(bags.ptr.to(ids.device), len(bags.bag_ptr) - 1)[bag_of]
+        relation = segment_ids(bag_ptr[send(bags.host_ptr, rows.device)], len(ids))
         ids = ids * (len(bags.ptr) - 1) + relation
-    weights = (1 / bags.bag_ptr.diff())[bag_of] if form.reduce == "mean" else None
-    return OneHot(_lookup(ids, bags.bag_ptr, weights), _lookup(rows.index_select(0, bags.roots)))
+    lookup = _lookup(ids, bag_ptr, _shares(bag_ptr, len(ids), form))
+    return OneHot(lookup, _lookup(rows.index_select(0, roots)))

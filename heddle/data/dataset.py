@@ -7,6 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from heddle.data.disk import DiskTable
 from heddle.data.graph import Edges, Graph, Relation
 
 # A row's split is stored as its position here.
@@ -28,11 +29,12 @@ class TokenBags:
 class Features:
     """The inputs of one node type. The parts that exist are laid side by side."""
 
-    dense: Tensor | None = None  # [nodes, width], fixed
+    dense: Tensor | None = None  # [nodes, width], fixed; float16 is widened as it is read
     tokens: TokenBags | None = None
     embedding_rows: Tensor | None = None  # int32 [nodes], a row of the learned table or -1
     num_embeddings: int = 0
     has_degrees: bool = False  # Whether the last columns of `dense` are degrees.
+    disk: DiskTable | None = None  # Reads the rows of `dense` without touching it.
 
     @property
     def is_fixed(self) -> bool:

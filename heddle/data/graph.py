@@ -83,6 +83,10 @@ class Graph:
         return tuple(sum(r.src == name for r in self.relations) for name in self.node_types)
 
     @property
+    def device(self) -> torch.device:
+        return self.source.device
+
+    @property
     def num_nodes(self) -> int:
         return self.type_starts[-1]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from heddle.data import store
-from heddle.data.assemble import assemble
+from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
 from heddle.data.readers.base import Reader, ReadOptions
 from heddle.data.readers.pyg import PygReader, load_pyg_dataset
@@ -53,7 +53,8 @@ def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> 
     def read() -> Dataset:
         raw = _for_task(reader.read(options), task)
         pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.
-        return assemble(raw, *relations, settings.split_seed)
+        dataset = assemble(raw, *relations, settings.split_seed)
+        return with_feature_dtype(dataset, settings.feature_dtype)
 
     inputs = reader.inputs()
     if inputs is None:
@@ -71,7 +72,8 @@ def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> 
     folder = (
         Path(settings.cache_dir).expanduser() if settings.cache_dir else cache_root() / "graphs"
     )
-    return store.cached(folder, store.cache_key([description, options, relations], files), build)
+    key = store.cache_key([description, options, relations, settings.feature_dtype], files)
+    return store.cached(folder, key, build)
 
 
 def _for_task(raw: RawGraph, task: str) -> RawGraph:

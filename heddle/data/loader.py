@@ -4,12 +4,14 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from contextlib import closing
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from heddle.data.transfer import SideStream
 from heddle.ops.keys import stream_key
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ class Loader(Generic[T]):
         make: Builds a batch from constant data alone, so that prefetching changes no result.
         prefetch: How many batches a background thread prepares ahead; with 0 there is no thread.
         window: Keeps the items of a batch within this many batches of each other in number.
+        gpu: The device, if any, on whose side stream the batches are made.
     """
 
     def __init__(
@@ -34,10 +37,11 @@ class Loader(Generic[T]):
         seed: int = 0,
         prefetch: int = 0,
         window: int | None = None,
+        gpu: torch.device | None = None,
     ) -> None:
         self.num_items, self.batch_size, self.seed = num_items, batch_size, seed
         self.steps_per_epoch = math.ceil(num_items / batch_size)
-        self._make, self._prefetch, self._window = make, prefetch, window
+        self._make, self._prefetch, self._window, self._gpu = make, prefetch, window, gpu
         self._shuffled: tuple[int, Tensor] | None = None
 
     def items(self, step: int) -> Tensor:
@@ -58,14 +62,24 @@ class Loader(Generic[T]):
 
     def batches(self, steps: Iterable[int]) -> Generator[T, None, None]:
         """An error in the background thread is raised here, and closing this stops the thread."""
+        if self._gpu is None:
+            yield from self._made_by(self._make, steps)
+            return
+        side = SideStream(self._gpu, self._make)
+        with closing(self._made_by(side.start, steps)) as started:
+            yield from side.finished(started)
+
+    def _made_by(
+        self, make: Callable[..., Any], steps: Iterable[int]
+    ) -> Generator[Any, None, None]:
         if not self._prefetch:
-            yield from (self._make(self.items(step), step) for step in steps)
+            yield from (make(self.items(step), step) for step in steps)
             return
         pool = ThreadPoolExecutor(1, thread_name_prefix="heddle-loader")
-        ahead: deque[Future[T]] = deque()
+        ahead: deque[Future[Any]] = deque()
         try:
             for step in steps:
-                ahead.append(pool.submit(self._make, self.items(step), step))
+                ahead.append(pool.submit(make, self.items(step), step))
                 if len(ahead) > self._prefetch:
                     yield ahead.popleft().result()
             while ahead:

@@ -4,21 +4,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from heddle.data.graph import Graph
 from heddle.errors import HeddleError
-from heddle.ops import deduplicate
+from heddle.ops import deduplicate, padded_indices
+from heddle.ops import sampling as plain
 from heddle.ops.checks import check_index, require, require_integers
-from heddle.ops.cpu.draws import Csc
-from heddle.ops.cpu.restricted import STRATEGIES, Rules, locate
-from heddle.ops.cpu.sampling import draw_edges, group_into_bags
+from heddle.ops.cpu import sampling as kernels
 from heddle.ops.dedup import Deduplicated
 from heddle.ops.keys import stream_key
+from heddle.ops.sampling_types import STRATEGIES, Csc, Rules
 from heddle.ops.segments import segment_ids
+
+
+@dataclass(frozen=True)
+class ByLength:
+    """Bags in order of length, made by the loader because the step reads no size back."""
+
+    entries: Tensor  # Positions in `index`, bag after bag.
+    bags: Tensor  # Each bag's place in that order.
+    buckets: tuple[tuple[int, int], ...]  # Each length, with its number of bags.
+
+    @staticmethod
+    def of(bag_ptr: Tensor) -> "ByLength":
+        lengths, order = bag_ptr.diff().sort(stable=True)
+        entries = padded_indices(bag_ptr).index_select(0, order)
+        sizes = torch.stack(lengths.unique_consecutive(return_counts=True), dim=1).tolist()
+        return ByLength(entries[entries >= 0], order.argsort(), tuple(map(tuple, sizes)))
 
 
 @dataclass(frozen=True)
@@ -31,8 +47,17 @@ class Bags:
 
     index: Tensor  # [edges], the sources, as rows of the type's input
     bag_ptr: Tensor  # int64 [bags + 1], each bag's part of `index`
-    ptr: Tensor  # int64 [segments + 1], each segment's bags; always on the host
+    ptr: Tensor  # int64 [segments + 1], each segment's bags
+    host_ptr: Tensor  # The same, for the backends that loop over segments.
+    dst: Tensor  # int32 [bags], each bag's destination; ascending within a segment
     roots: Tensor  # [destinations of this type], their own rows in the type's input
+    by_length: ByLength | None = None  # For a model that reads neighbours in order.
+
+    def with_roots(self) -> tuple[Tensor, Tensor]:
+        """`bag_ptr` and `index`, continued with a bag of one row for each root."""
+        edges, roots = self.index.shape[0], self.roots.shape[0]
+        ends = torch.arange(edges + 1, edges + 1 + roots, device=self.index.device)
+        return torch.cat([self.bag_ptr, ends]), torch.cat([self.index, self.roots])
 
     def deduplicated(self) -> tuple["Bags", Tensor]:
         """The same bags over only the rows that they use, and those rows."""
@@ -82,12 +107,15 @@ class Sample:
 class NeighborSampler:
     """Draws in-edges without replacement, as a function of (seed, step, hop, node) alone.
 
+    It works on the graph's device, where its samples stay.
+
     Args:
         fanouts: One for each layer, from the seeds outward; -1 takes every neighbour.
         scope: `total` shares a fanout among all relations; `relation` gives it to each.
         strategy: `uniform`, the most `recent` edges, or `weighted` by the edges' weights.
         by_relation: Whether each relation is a segment, or each source type is.
-        oldest_first: Whether a bag of several relations is put in order of time.
+        oldest_first: For a model that reads each bag in order: puts that in order of time, and
+            fills in `Bags.by_length`.
     """
 
     def __init__(
@@ -116,12 +144,13 @@ class NeighborSampler:
         counts = graph.relation_counts
         segments = counts if by_relation else [min(count, 1) for count in counts]
         self._type_segments = [0, *accumulate(segments)]
-        if by_relation:
-            self._segment_of = np.arange(len(graph.relations))
-        else:
-            self._segment_of = np.repeat(self._type_segments[:-1], counts)
-        arrays = graph.run_ptr, graph.run_relation, graph.edge_ptr, graph.source
-        self._csc = Csc(*(array.numpy() for array in arrays))
+        segment_of = torch.arange(len(graph.relations))
+        if not by_relation:
+            firsts = torch.tensor(self._type_segments[:-1], dtype=torch.int64)
+            segment_of = firsts.repeat_interleave(torch.tensor(counts, dtype=torch.int64))
+        self._segment_of = segment_of.to(graph.device)
+        self._csc = Csc(graph.run_ptr, graph.run_relation, graph.edge_ptr, graph.source)
+        self._code: Any = kernels if graph.source.is_cpu else plain
 
     def sample(
         self,
@@ -141,11 +170,12 @@ class NeighborSampler:
         check_index("seeds", seeds, self.graph.num_nodes)
         excluded = None if exclude is None else self._positions(exclude)
         # A row is `node * period + slot`, where the slot numbers its time among the batch's.
+        seeds = seeds.to(self.graph.device)
         rows, period, times = seeds.to(self.graph.source.dtype), 1, None
         if seed_time is not None and self.graph.time is not None and len(seeds):
             require(seed_time.shape == seeds.shape, "seed_time must have one value for each seed")
             require(not seed_time.isnan().any(), "seed_time must not hold NaN")
-            times, slots = seed_time.double().unique(return_inverse=True)
+            times, slots = seed_time.to(seeds.device, torch.float64).unique(return_inverse=True)
             rows, period = seeds.long() * len(times) + slots, len(times)
         rows, seed_rows = deduplicate(rows)
         blocks: list[Block] = []
@@ -162,17 +192,19 @@ class NeighborSampler:
     def _positions(self, edges: Tensor) -> Tensor:
         require(edges.dim() == 2 and len(edges) == 3, "exclude must have the shape [3, edges]")
         check_index("exclude", edges[2], self.graph.num_nodes)
-        found = locate(self._csc, edges.long().contiguous().numpy(), self.graph.time is None)
-        return deduplicate(torch.from_numpy(found)).unique_nids
+        edges = edges.to(self.graph.device, torch.int64)
+        found = self._code.locate(self._csc, edges, self.graph.time is None)
+        return deduplicate(found).unique_nids
 
     def _rules(self, row_time: Tensor | None, excluded: Tensor | None) -> Rules | None:
         if self.strategy == "uniform" and row_time is None and excluded is None:
             return None
+        none = self._segment_of[:0]
         edge_time, row_times, weight_sums = (
-            np.empty(0) if values is None else values.numpy()
+            none.double() if values is None else values
             for values in (self.graph.time, row_time, self.graph.weight_sums)
         )
-        positions = np.empty(0, np.int64) if excluded is None else excluded.numpy()
+        positions = none if excluded is None else excluded
         return Rules(STRATEGIES.index(self.strategy), edge_time, row_times, positions, weight_sums)
 
     def hop(
@@ -184,25 +216,30 @@ class NeighborSampler:
         excluded: Tensor | None = None,
     ) -> Block:
         """The block that reaches ascending global `nodes`, with sources as ids within types."""
-        ids, rules = nodes.long().numpy(), self._rules(row_time, excluded)
-        edges = draw_edges(self._csc, ids, fanout, self.scope == "relation", key, rules)
-        order = (
-            self.graph.time.numpy() if self.oldest_first and self.graph.time is not None else None
+        graph, ids, rules = self.graph, nodes.long(), self._rules(row_time, excluded)
+        fanout = len(graph.source) if fanout < 0 else min(fanout, len(graph.source))
+        edges = self._code.draw_edges(self._csc, ids, fanout, self.scope == "relation", key, rules)
+        order = graph.time if self.oldest_first else None
+        drawn = self._code.group_into_bags(
+            self._csc, ids, edges, self._segment_of, self._type_segments[-1], order
         )
-        drawn = group_into_bags(
-            self._csc, ids, *edges, self._segment_of, self._type_segments[-1], order
-        )
-        bags = []
-        roots = self.graph.split_by_type(nodes.to(self.graph.source.dtype))
+        bag_at, edge_at = torch.stack([drawn.segment_ptr, drawn.bag_ptr[drawn.segment_ptr]]).cpu()
+        roots, bags = graph.split_by_type(nodes.to(graph.source.dtype)), []
         for number, (first, last) in enumerate(pairwise(self._type_segments)):
-            ptr = drawn.segment_ptr[first : last + 1]
-            bag_ptr = drawn.bag_ptr[ptr[0] : ptr[-1] + 1]
-            index = drawn.source[bag_ptr[0] : bag_ptr[-1]]
-            index -= self.graph.type_starts[number]
-            parts = map(torch.from_numpy, (index, bag_ptr - bag_ptr[0], ptr - ptr[0]))
-            bags.append(Bags(*parts, roots=roots[number]))  # type: ignore[misc]
-        per_node = drawn.dst_ptr, drawn.dst_bags, drawn.degree
-        return Block(tuple(bags), *map(torch.from_numpy, per_node))
+            low, high, start, stop = (int(at[i]) for at in (bag_at, edge_at) for i in (first, last))
+            bag_ptr = drawn.bag_ptr[low : high + 1] - start
+            bags.append(
+                Bags(
+                    index=drawn.source[start:stop].sub_(graph.type_starts[number]),
+                    bag_ptr=bag_ptr,
+                    ptr=drawn.segment_ptr[first : last + 1] - low,
+                    host_ptr=bag_at[first : last + 1] - low,
+                    dst=drawn.bag_dst[low:high],
+                    roots=roots[number],
+                    by_length=ByLength.of(bag_ptr) if self.oldest_first else None,
+                )
+            )
+        return Block(tuple(bags), drawn.dst_ptr, drawn.dst_bags, drawn.degree)
 
     def _expand(self, block: Block, rows: Tensor, period: int) -> tuple[Block, Tensor]:
         """Make a block's sources local. They are the next hop's rows."""
@@ -215,16 +252,12 @@ class NeighborSampler:
 
 def _with_slots(block: Block, slots: Tensor, period: int) -> list[Bags]:
     """A source takes the time of the row that it reaches."""
-    bag_slots = slots.new_empty(len(block.dst_bags))
-    bag_slots[block.dst_bags] = slots[segment_ids(block.dst_ptr, len(block.dst_bags))]
-    by_type = bag_slots.split([len(bags.bag_ptr) - 1 for bags in block.bags])
     return [
         replace(
             bags,
-            index=bags.index.long() * period + own[segment_ids(bags.bag_ptr, len(bags.index))],
+            index=bags.index.long() * period
+            + slots[bags.dst][segment_ids(bags.bag_ptr, len(bags.index))],
             roots=bags.roots.long() * period + root_slots,
         )
-        for bags, own, root_slots in zip(
-            block.bags, by_type, slots.split(block.dst_counts), strict=True
-        )
+        for bags, root_slots in zip(block.bags, slots.split(block.dst_counts), strict=True)
     ]

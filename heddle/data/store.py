@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 import xxhash
@@ -21,21 +20,15 @@ from filelock import FileLock
 from heddle.data import dataset as records
 from heddle.data.dataset import Dataset
 from heddle.data.graph import Graph, Relation
+from heddle.data.mapped import as_tensor, map_npy, save_npy
 from heddle.errors import HeddleError
+from heddle.files import file_digest
 
 log = logging.getLogger(__name__)
 
 _RECORDS = (Dataset, Graph, Relation, records.Features, records.TokenBags)
 _TARGETS = (records.Labels, records.NodeTarget, records.EdgeTarget)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
-
-
-def file_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def cache_key(description: Any, files: Iterable[Path]) -> str:
@@ -97,7 +90,7 @@ def _read(entry: Path) -> Dataset:
 def _encode(value: Any, folder: Path, written: list[str]) -> Any:
     if isinstance(value, torch.Tensor):
         written.append(f"{len(written)}.npy")
-        np.save(folder / written[-1], value.contiguous().numpy())
+        save_npy(folder / written[-1], value.contiguous().numpy())
         return {"tensor": written[-1]}
     if isinstance(value, pa.Array):
         written.append(f"{len(written)}.arrow")
@@ -117,8 +110,7 @@ def _encode(value: Any, folder: Path, written: list[str]) -> Any:
 def _decode(tree: dict[str, Any], folder: Path) -> Any:
     ((kind, value),) = tree.items()
     if kind == "tensor":
-        # Copy-on-write: processes share the pages, and nothing can change the file.
-        return torch.from_numpy(np.load(folder / value, mmap_mode="c"))
+        return as_tensor(map_npy(folder / value))
     if kind == "text":
         return pa.ipc.open_file(pa.memory_map(str(folder / value))).get_batch(0).column(0)
     if kind == "tuple":

@@ -46,8 +46,9 @@ class Gnn(nn.Module):
         return out.index_select(0, batch.seed_rows)
 
     def encode(self, inputs: Sequence[Input], key: int = 0) -> list[Source]:
+        device = next(self.layers.parameters()).device
         return [
-            encoder(fetched, stream_key("input", key, node_type))
+            encoder(fetched, stream_key("input", key, node_type), device)
             for node_type, (encoder, fetched) in enumerate(zip(self.encoders, inputs, strict=True))
         ]
 

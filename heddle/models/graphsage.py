@@ -5,21 +5,25 @@ relations. Weights belong to node types, so types may differ in width; with one 
 the paper's.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from heddle.data.sampler import Bags, Block
 from heddle.models.messages import (
+    Messages,
     Source,
     TypedLinear,
-    add_into_destinations,
-    bag_messages,
+    add_messages,
+    add_roots,
+    aggregate_types,
+    bias_rows,
     linear,
-    root_rows,
+    zero_rows,
 )
 from heddle.models.weights import RelationWeights, glorot
-from heddle.ops import padded_indices, segment_matmul
-from heddle.ops.segments import concatenate
+from heddle.ops import segment_reduce
 
 
 class _SageLayer(nn.Module):
@@ -38,13 +42,10 @@ class MeanLayer(_SageLayer):
     """`h'_i = W_0 h_i + b + mean_{j in N(i)} W h_j`."""
 
     def forward(self, sources: list[Source], block: Block) -> Tensor:
-        messages = [
-            bag_messages(source, bags, self.weights(node_type), "sum", self.backend)
-            for node_type, (source, bags) in enumerate(zip(sources, block.bags, strict=True))
-        ]
-        total = add_into_destinations(messages, block)
+        messages, roots = aggregate_types(sources, block, self.weights(), "sum", self.backend)
+        total = add_messages(zero_rows(self.root.bias, block), messages, block, self.backend)
         share = block.degree.clamp(min=1).to(total.dtype).reciprocal()
-        return torch.addcmul(self.root(sources, block), total, share[:, None])
+        return self.root.of_roots(roots, block).addcmul_(total, share[:, None])
 
 
 class MaxPoolLayer(_SageLayer):
@@ -58,13 +59,12 @@ class MaxPoolLayer(_SageLayer):
 
     def forward(self, sources: list[Tensor], block: Block) -> Tensor:
         messages = []
-        for node_type, (source, bags) in enumerate(zip(sources, block.bags, strict=True)):
-            pool = self.pool[node_type]
+        by_type = zip(sources, block.bags, self.pool, self.weights(), strict=True)
+        for source, bags, pool, weight in by_type:
             pooled = linear(source, pool.weight.T, pool.bias, self.backend).relu()  # type: ignore[arg-type]
-            messages.append(
-                bag_messages(pooled, bags, self.weights(node_type), "max", self.backend)
-            )
-        return add_into_destinations(messages, block) + self.root(sources, block)
+            rows = segment_reduce(pooled, bags.bag_ptr, bags.index, reduce="max")
+            messages.append(Messages(rows, weight))
+        return add_messages(self.root(sources, block), messages, block, self.backend)
 
 
 class LstmLayer(_SageLayer):
@@ -77,25 +77,25 @@ class LstmLayer(_SageLayer):
         self.lstm = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for width in in_channels)
 
     def forward(self, sources: list[Tensor], block: Block) -> Tensor:
-        messages = []
-        for node_type, (source, bags) in enumerate(zip(sources, block.bags, strict=True)):
-            last = _last_states(self.lstm[node_type], source, bags)
-            weight = self.weights(node_type)
-            messages.append(segment_matmul(last, bags.ptr, weight, backend=self.backend))
-        return add_into_destinations(messages, block) + self.root(sources, block)
+        by_type = zip(self.lstm, sources, block.bags, self.weights(), strict=True)
+        messages = [Messages(_last_states(lstm, x, bags), w) for lstm, x, bags, w in by_type]
+        return add_messages(self.root(sources, block), messages, block, self.backend)
 
 
-def _last_states(lstm: nn.Module, source: Tensor, bags: Bags) -> Tensor:
+def _last_states(lstm: Any, source: Tensor, bags: Bags) -> Tensor:
     """Bags of one length run together, so the LSTM never reads a pad."""
-    if len(bags.index) == 0:
+    order = bags.by_length
+    assert order is not None, "the sampler must be told `oldest_first`"
+    if not order.buckets:
         return source[:0]
-    lengths, order = bags.bag_ptr.diff().sort(stable=True)
-    entries = padded_indices(bags.bag_ptr).index_select(0, order)
-    rows = source.index_select(0, bags.index.index_select(0, entries[entries >= 0]))
-    distinct, counts = lengths.unique_consecutive(return_counts=True)
-    buckets = zip(rows.split((distinct * counts).tolist()), counts.tolist(), strict=True)
-    states = [lstm(bucket.unflatten(0, (count, -1)))[0][:, -1] for bucket, count in buckets]
-    return torch.cat(states).index_select(0, order.argsort())
+    rows = source.index_select(0, bags.index.index_select(0, order.entries))
+    buckets = rows.to(lstm.weight_ih_l0.dtype).split([n * size for size, n in order.buckets])
+    with torch.autocast(rows.device.type, enabled=False):  # Rounding would build up along a bag.
+        states = [
+            lstm(bucket.unflatten(0, (count, length)))[0][:, -1]
+            for bucket, (length, count) in zip(buckets, order.buckets, strict=True)
+        ]
+    return torch.cat(states).index_select(0, order.bags)
 
 
 class GcnLayer(nn.Module):
@@ -110,15 +110,11 @@ class GcnLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(in_channels), out_channels))
 
     def forward(self, sources: list[Source], block: Block) -> Tensor:
-        messages, own, biases = [], [], []
-        for node_type, (source, bags) in enumerate(zip(sources, block.bags, strict=True)):
-            weight = self.weight[node_type]
-            segments = weight.expand(self.is_source[node_type], -1, -1)
-            messages.append(bag_messages(source, bags, segments, "sum", self.backend))
-            own.append(linear(root_rows(source, bags), weight, None, self.backend))
-            biases.append(self.bias[node_type].expand(len(bags.roots), -1))
-        total = add_into_destinations(messages, block) + concatenate(own)
-        return total / (block.degree + 1)[:, None] + concatenate(biases)
+        weights = [w.expand(n, -1, -1) for w, n in zip(self.weight, self.is_source, strict=True)]
+        messages, roots = aggregate_types(sources, block, weights, "sum", self.backend)
+        total = add_messages(zero_rows(self.bias, block), messages, block, self.backend)
+        total = add_roots(total, roots, self.weight, self.backend)
+        return total / (block.degree + 1)[:, None] + bias_rows(self.bias, block)
 
 
 AGGREGATORS = {"mean": MeanLayer, "max": MaxPoolLayer, "gcn": GcnLayer, "lstm": LstmLayer}

@@ -1,8 +1,9 @@
 """Input encoders: from what the loader fetched for a node type to the first layer's source."""
 
+import torch
 from torch import nn
 
-from heddle.data.batch import OneHot, Reduced, Rows
+from heddle.data.batch import Embedded, OneHot, Reduced, Rows
 from heddle.data.dataset import InputShape
 from heddle.models.embedding import SparseTable
 from heddle.models.messages import Source
@@ -26,13 +27,16 @@ class InputEncoder(nn.Module):
         tables = (self.tokens is not None) + (self.embedding is not None)
         self.out_channels = (shape.dense or 0) + tables * width
 
-    def forward(self, fetched: Reduced | Rows, key: int) -> Source:
+    def forward(self, fetched: Reduced | Embedded | Rows, key: int, device: torch.device) -> Source:
         if isinstance(fetched, Reduced):
             return fetched
+        if isinstance(fetched, Embedded):
+            assert self.embedding is not None
+            return Reduced.of(self.embedding(fetched.lookup, device), fetched.roots)
         parts = [] if fetched.dense is None else [fetched.dense]
         for table, lookup in ((self.tokens, fetched.tokens), (self.embedding, fetched.embedding)):
             if table is not None:
-                parts.append(table(lookup))
+                parts.append(table(lookup, device))
         return dropout(concatenate(parts, dim=1), self.dropout if self.training else 0.0, key)
 
 
@@ -48,5 +52,5 @@ class OneHotEncoder(nn.Module):
         self.messages = SparseTable(*shape, INITIAL_STD)
         self.roots = SparseTable(nodes, width, INITIAL_STD)
 
-    def forward(self, fetched: OneHot, key: int) -> Reduced:
-        return Reduced(self.messages(fetched.bags), self.roots(fetched.roots))
+    def forward(self, fetched: OneHot, key: int, device: torch.device) -> Reduced:
+        return Reduced(self.messages(fetched.bags, device), self.roots(fetched.roots, device))

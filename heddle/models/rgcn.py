@@ -7,9 +7,16 @@ from torch import Tensor, nn
 
 from heddle.data.batch import Reduced
 from heddle.data.sampler import Block
-from heddle.models.messages import Source, TypedLinear, add_into_destinations, bag_messages
+from heddle.models.messages import (
+    Messages,
+    Source,
+    TypedLinear,
+    add_messages,
+    aggregate_types,
+    bias_rows,
+)
 from heddle.models.weights import RelationWeights
-from heddle.ops.segments import concatenate, segment_ids
+from heddle.ops.segments import segment_ids
 
 
 class RGCNLayer(nn.Module):
@@ -37,11 +44,8 @@ class RGCNLayer(nn.Module):
         )
 
     def forward(self, sources: list[Source], block: Block) -> Tensor:
-        messages = [
-            bag_messages(source, bags, self.weights(node_type), self.aggr, self.backend)
-            for node_type, (source, bags) in enumerate(zip(sources, block.bags, strict=True))
-        ]
-        return add_into_destinations(messages, block) + self.root(sources, block)
+        messages, roots = aggregate_types(sources, block, self.weights(), self.aggr, self.backend)
+        return add_messages(self.root.of_roots(roots, block), messages, block, self.backend)
 
 
 class OneHotLayer(nn.Module):
@@ -66,8 +70,7 @@ class OneHotLayer(nn.Module):
         messages = [source.bags for source in sources]
         for node_type, comp in enumerate(self.comp):
             rows = messages[node_type].unflatten(1, (comp.shape[1], -1))
-            ptr = block.bags[node_type].ptr.to(rows.device, non_blocking=True)
-            mix = comp.index_select(0, segment_ids(ptr, len(rows)))
+            mix = comp.index_select(0, segment_ids(block.bags[node_type].ptr, len(rows)))
             messages[node_type] = (mix[:, :, None] * rows).sum(1)
-        roots = [source.roots + bias for source, bias in zip(sources, self.bias, strict=True)]
-        return add_into_destinations(messages, block) + concatenate(roots)
+        out = torch.cat([source.roots for source in sources]) + bias_rows(self.bias, block)
+        return add_messages(out, [Messages(rows, None) for rows in messages], block, "auto")

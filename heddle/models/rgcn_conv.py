@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from heddle.data.sampler import Bags
-from heddle.models.messages import bag_messages, linear
+from heddle.models.messages import aggregate, linear, transformed
 from heddle.models.weights import combine_bases, glorot_
 from heddle.ops import segment_reduce
 from heddle.ops.checks import check_index, require
@@ -92,11 +92,12 @@ class RGCNConv(nn.Module):
 
         keys, order = (edge_type.long() * len(x_dst) + dst).sort(stable=True)
         keys, lengths = keys.unique_consecutive(return_counts=True)
-        ptr = offsets(torch.bincount(keys // len(x_dst), minlength=self.num_relations)).cpu()
-        bags = Bags(src.index_select(0, order), offsets(lengths), ptr, roots=dst[:0])
+        ptr = offsets(torch.bincount(keys // len(x_dst), minlength=self.num_relations))
+        bag_dst = keys % max(1, len(x_dst))
+        index = src.index_select(0, order)
+        bags = Bags(index, offsets(lengths), ptr, ptr.cpu(), bag_dst, roots=dst[:0])
         messages = self._messages(x_src, bags, edge_type.index_select(0, order))
 
-        bag_dst = keys % max(1, len(x_dst))
         dst_ptr = offsets(torch.bincount(bag_dst, minlength=len(x_dst)))
         out = segment_reduce(messages, dst_ptr, bag_dst.argsort(stable=True))
         if self.root is not None and x_dst.is_floating_point():
@@ -109,7 +110,8 @@ class RGCNConv(nn.Module):
         weight = self.weight if self.comp is None else combine_bases(self.comp, self.weight)
         reduce = "sum" if self.aggr == "add" else self.aggr
         if x.is_floating_point():
-            return bag_messages(x, bags, weight, reduce, self.backend)
+            messages, _ = aggregate(x, bags, weight, reduce, self.backend)
+            return transformed(messages, bags, self.backend)
         require(self.num_blocks is None, "block-diagonal weights need floating-point features")
         check_index("x", x, self.in_channels_l)
         rows = edge_type.long() * self.in_channels_l + x.index_select(0, bags.index)

@@ -70,8 +70,8 @@ class RelationWeights(nn.Module):
             else:
                 self.by_type.append(glorot(count, width, out_channels))
 
-    def forward(self, node_type: int) -> Tensor:
-        weight = self.by_type[node_type]
-        if len(self.bases):
-            return combine_bases(weight, self.bases[str(self.in_channels[node_type])])
-        return weight
+    def forward(self) -> list[Tensor]:
+        if not len(self.bases):
+            return list(self.by_type)
+        by_type = zip(self.by_type, self.in_channels, strict=True)
+        return [combine_bases(comp, self.bases[str(width)]) for comp, width in by_type]

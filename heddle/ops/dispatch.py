@@ -1,20 +1,45 @@
 """Which implementation serves a tensor."""
 
-from collections.abc import Callable
+import functools
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
-HALF = (torch.float16, torch.bfloat16)
+from heddle.ops import cpu, reference
+
+log = logging.getLogger(__name__)
+
+GPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def run(kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Call the CPU `kernel`, or `plain` torch code where the first argument is elsewhere."""
-    first = args[0]
-    if not first.is_cpu:
-        return plain(*args)
-    if first.dtype in HALF:  # Numba has no half types, and sums are better kept in float32.
-        wide = [a.float() if isinstance(a, Tensor) and a.dtype in HALF else a for a in args]
-        return kernel(*wide).to(first.dtype)
-    return kernel(*args)
+def kernels_for(tensor: Tensor) -> Any:
+    """A module with the functions of `reference`: Numba's, Triton's, or else those themselves."""
+    if tensor.is_cpu:
+        return cpu
+    return gpu_kernels(tensor.device, tensor.dtype) or reference
+
+
+@functools.cache
+def gpu_kernels(device: torch.device, dtype: torch.dtype) -> Any:
+    """Triton's kernels, if at their first use they compile and agree with the reference."""
+    if device.type != "cuda" or dtype not in GPU_DTYPES:
+        return None
+    return checked_kernels(device, dtype)
+
+
+def checked_kernels(device: torch.device, dtype: torch.dtype) -> Any:
+    try:
+        from heddle.ops import cuda
+        from heddle.ops.cuda.check import compare_with_reference
+
+        compare_with_reference(cuda, device, dtype)
+    except Exception as error:  # Triton may be missing, lack a C compiler, or fail in any way.
+        log.warning(
+            "Warning: the GPU kernels cannot be used for %s on %s, so plain torch operations take "
+            "their place. %s: %s",
+            *(dtype, device, type(error).__name__, error),
+        )
+        return None
+    return cuda

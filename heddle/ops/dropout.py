@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heddle.ops import reference
-from heddle.ops.cpu import dropout as kernels
-from heddle.ops.dispatch import run
+from heddle.ops.dispatch import kernels_for
 
 
 def dropout(inputs: Tensor, p: float, key: int, *, relu: bool = False) -> Tensor:
@@ -20,7 +18,7 @@ def dropout(inputs: Tensor, p: float, key: int, *, relu: bool = False) -> Tensor
 @torch.library.custom_op("heddle::_mask", mutates_args=())
 def _mask(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
     """Dropout, which also zeroes the elements whose `gate` is not positive."""
-    return run(kernels.mask, reference.mask, inputs, gate, p, key)
+    return kernels_for(inputs).mask(inputs, gate, p, key)
 
 
 @_mask.register_fake

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from heddle.ops import nested, reference
 from heddle.ops.checks import check_ptr, require, require_integers, require_like
-from heddle.ops.cpu import matmul as grouped
-from heddle.ops.dispatch import run
+from heddle.ops.dispatch import gpu_kernels, kernels_for
 from heddle.ops.reduce import segment_reduce
 
 BACKENDS = ("auto", "grouped", "nested", "loop")
@@ -21,14 +20,17 @@ def segment_matmul(
 
     Args:
         inputs: `[N, K]`.
-        ptr: `[B + 1]` offsets from 0 to N that never decrease. Best kept on the host.
+        ptr: `[B + 1]` offsets from 0 to N that never decrease, on the host or beside `inputs`.
         other: `[B, K, M]` or `[B, 1, K, M]`.
         bias: `[B, M]`.
         backend: `grouped`, `nested`, `loop`, or `auto` for the choice of `choose_backend`.
 
     Returns:
-        `[N, M]`. The weight gradient of an empty segment is exactly zero.
+        `[N, M]`, in autocast's dtype where that is on. The weight gradient of an empty segment is
+        exactly zero.
     """
+    inputs, other = _autocast(inputs), _autocast(other)
+    bias = None if bias is None else _autocast(bias)
     if other.dim() == 4 and other.shape[1] == 1:
         other = other.squeeze(1)
     require_integers("ptr", ptr)
@@ -44,33 +46,51 @@ def segment_matmul(
     if bias is not None:
         require(bias.shape == (other.shape[0], other.shape[2]), "bias must have the shape [B, M]")
         require_like("bias", bias, inputs)
-    if backend == "auto":
-        backend = choose_backend(inputs.device)
-    require(backend != "grouped" or inputs.is_cpu, "the grouped backend runs on the CPU only")
-    return _product(inputs, (ptr.cpu() if inputs.is_cpu else ptr).long(), other, bias, backend)
+    return _product(inputs, ptr.long(), other, bias, backend)
 
 
-def choose_backend(device: torch.device) -> str:
-    """The rule behind `auto`. docs/performance.md has the measurements that it rests on."""
-    return "grouped" if device.type == "cpu" else "loop"
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    if tensor.is_floating_point() and tensor.dtype != torch.float64 and is_autocast(tensor):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    """`auto` is the grouped kernel wherever there is one. docs/performance.md has the reason."""
+    if backend not in ("auto", "grouped"):
+        return backend
+    if device.type == "cpu" or gpu_kernels(device, dtype):
+        return "grouped"
+    require(backend == "auto", f"there is no working grouped kernel for {dtype} on {device}")
+    return "loop"
+
+
+def _backend(name: str, inputs: Tensor, ptr: Tensor) -> tuple[Any, Tensor]:
+    """The module to call, and `ptr` where that module reads it."""
+    check_ptr(ptr, inputs.shape[0])
+    name = choose_backend(name, inputs.device, inputs.dtype)
+    if name == "grouped":
+        return kernels_for(inputs), ptr.to(inputs.device, non_blocking=ptr.is_cpu)
+    return nested if name == "nested" else reference, ptr.cpu()
 
 
 @torch.library.custom_op("heddle::segment_matmul", mutates_args=())
 def _product(
     inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, backend: str
 ) -> Tensor:
-    check_ptr(ptr, len(inputs))
-    if backend == "grouped":
-        return run(grouped.product, reference.product, inputs, ptr, other, bias)
-    return (nested if backend == "nested" else reference).product(inputs, ptr, other, bias)
+    module, ptr = _backend(backend, inputs, ptr)
+    return module.product(inputs, ptr, other, bias)
 
 
 @torch.library.custom_op("heddle::segment_outer", mutates_args=())
 def _outer(left: Tensor, right: Tensor, ptr: Tensor, backend: str) -> Tensor:
-    check_ptr(ptr, len(left))
-    if backend == "grouped":
-        return run(grouped.outer, reference.outer, left, right, ptr)
-    return (nested if backend == "nested" else reference).outer(left, right, ptr)
+    module, ptr = _backend(backend, left, ptr)
+    return module.outer(left, right, ptr)
 
 
 @_product.register_fake
@@ -96,7 +116,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _product(grad, ptr, other.mT, None, ctx.backend) if needs[0] else None,
         None,
         _outer(inputs, grad, ptr, ctx.backend) if needs[2] else None,
-        segment_reduce(grad, ptr.to(grad.device)) if needs[3] else None,
+        segment_reduce(grad, ptr.to(grad.device, non_blocking=ptr.is_cpu)) if needs[3] else None,
         None,
     )
 

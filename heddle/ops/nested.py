@@ -31,7 +31,6 @@ def _view(buffer: Tensor, starts: Tensor, rows: Tensor, transposed: bool = False
 
 def _filled(ptr: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The numbers, starts and lengths of the segments that have rows."""
-    ptr = ptr.cpu()
     segments = ptr.diff().nonzero().squeeze(1)
     return segments, ptr[segments], ptr.diff()[segments]
 
@@ -48,7 +47,9 @@ def product(inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None) -> 
     else:
         out = inputs.new_zeros(len(inputs), m)
     if bias is not None:
-        out += bias.index_select(0, segment_ids(ptr.to(bias.device), len(inputs)))
+        out += bias.index_select(
+            0, segment_ids(ptr.to(bias.device, non_blocking=True), len(inputs))
+        )
     return out
 
 
@@ -61,4 +62,4 @@ def outer(left: Tensor, right: Tensor, ptr: Tensor) -> Tensor:
     filled = products.values().view(-1, *shape[1:]).detach()
     if len(segments) == shape[0]:
         return filled
-    return left.new_zeros(shape).index_copy_(0, segments.to(left.device), filled)
+    return left.new_zeros(shape).index_copy_(0, segments.to(left.device, non_blocking=True), filled)

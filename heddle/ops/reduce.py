@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heddle.ops import reference
 from heddle.ops.checks import check_index, check_ptr, require, require_integers, require_like
-from heddle.ops.cpu import reduce as kernels
-from heddle.ops.dispatch import run
+from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import segment_ids
 
 
@@ -53,19 +51,19 @@ def _reduce(
 ) -> Tensor:
     check_ptr(ptr, len(index))
     check_index("index", index, len(inputs))
-    return run(kernels.reduce_bags, reference.reduce_bags, inputs, ptr, index, weights, reduce)
+    return kernels_for(inputs).reduce_bags(inputs, ptr, index, weights, reduce)
 
 
 @torch.library.custom_op("heddle::_segment_spread", mutates_args=())
 def _spread(
     grad: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, mean: bool, rows: int
 ) -> Tensor:
-    return run(kernels.spread, reference.spread, grad, ptr, index, weights, mean, rows)
+    return kernels_for(grad).spread(grad, ptr, index, weights, mean, rows)
 
 
 @torch.library.custom_op("heddle::_segment_spread_max", mutates_args=())
 def _spread_max(grad: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, best: Tensor) -> Tensor:
-    return run(kernels.spread_max, reference.spread_max, grad, inputs, ptr, index, best)
+    return kernels_for(grad).spread_max(grad, inputs, ptr, index, best)
 
 
 @_reduce.register_fake

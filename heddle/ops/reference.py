@@ -25,35 +25,47 @@ def outer(left: Tensor, right: Tensor, ptr: Tensor) -> Tensor:
     return out
 
 
+def _wide(tensor: Tensor) -> Tensor:
+    """Sums of half types are kept in float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def reduce_bags(
     inputs: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, reduce: str
 ) -> Tensor:
-    rows = inputs.index_select(0, index)
+    out = inputs.new_empty(len(ptr) - 1, inputs.shape[1])
+    return reduce_into(out, inputs, ptr, index, weights, reduce)
+
+
+def reduce_into(
+    out: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, reduce: str
+) -> Tensor:
+    rows = _wide(inputs.index_select(0, index))
     if weights is not None:
         rows = rows * weights[:, None]
     bags = segment_ids(ptr, len(index))[:, None].expand_as(rows)
-    out = inputs.new_zeros(len(ptr) - 1, inputs.shape[1])
     how = "amax" if reduce == "max" else reduce
-    return out.scatter_reduce_(0, bags, rows, how, include_self=False)
+    return out.copy_(
+        rows.new_zeros(out.shape).scatter_reduce_(0, bags, rows, how, include_self=False)
+    )
 
 
 def spread(
     grad: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, mean: bool, rows: int
 ) -> Tensor:
-    if mean:
-        grad = grad / ptr.diff().clamp(min=1)[:, None]
-    parts = grad.index_select(0, segment_ids(ptr, len(index)))
+    shares = _wide(grad) / ptr.diff().clamp(min=1)[:, None] if mean else _wide(grad)
+    parts = shares.index_select(0, segment_ids(ptr, len(index)))
     if weights is not None:
         parts = parts * weights[:, None]
-    return grad.new_zeros(rows, grad.shape[1]).index_add_(0, index, parts)
+    return parts.new_zeros(rows, grad.shape[1]).index_add_(0, index, parts).to(grad.dtype)
 
 
 def spread_max(grad: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, best: Tensor) -> Tensor:
     bags = segment_ids(ptr, len(index))
-    won = (inputs.index_select(0, index) == best.index_select(0, bags)).to(grad.dtype)
-    ties = best.new_zeros(best.shape).index_add_(0, bags, won).clamp(min=1)
+    won = _wide(inputs.index_select(0, index) == best.index_select(0, bags))
+    ties = won.new_zeros(best.shape).index_add_(0, bags, won).clamp(min=1)
     parts = (grad / ties).index_select(0, bags) * won
-    return inputs.new_zeros(inputs.shape).index_add_(0, index, parts)
+    return parts.new_zeros(inputs.shape).index_add_(0, index, parts).to(grad.dtype)
 
 
 def mask(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
@@ -66,3 +78,25 @@ def mask(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
     if gate is not None:
         dropped |= gate <= 0
     return (inputs * (1 / (1 - p))).masked_fill(dropped, 0).contiguous()
+
+
+def adam_rows(
+    table: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    rows: Tensor,
+    grad: Tensor,
+    *,
+    step_size: float,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+) -> None:
+    """A row may repeat here if its gradient does too: its copies write the same values."""
+    weight = table.index_select(0, rows)
+    grad = grad.add(weight, alpha=weight_decay)
+    first = mean.index_select(0, rows).lerp_(grad, 1 - betas[0])
+    second = square.index_select(0, rows).lerp_(grad * grad, 1 - betas[1])
+    mean.index_copy_(0, rows, first)
+    square.index_copy_(0, rows, second)
+    table.index_copy_(0, rows, weight.addcdiv_(first, second.sqrt() + eps, value=-step_size))

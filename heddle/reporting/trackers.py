@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -112,11 +112,16 @@ class Guarded:
 
 
 class Trackers:
-    def __init__(self, trackers: list[Tracker], progress: ProgressBar) -> None:
-        self.trackers, self.progress = [*trackers, progress], progress
+    """With no arguments it records nothing, as on the ranks after the first."""
+
+    def __init__(
+        self, trackers: Sequence[Tracker] = (), progress: ProgressBar | None = None
+    ) -> None:
+        self.trackers, self.progress = [*trackers, *filter(None, [progress])], progress
 
     def count_step(self) -> None:
-        self.progress.bar.update()
+        if self.progress:
+            self.progress.bar.update()
 
     def log(self, record: Record) -> None:
         for tracker in self.trackers:

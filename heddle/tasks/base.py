@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 import pyarrow as pa
+import torch
 from torch import Tensor, nn
 
 from heddle.data.dataset import SPLITS
@@ -41,6 +43,10 @@ class Head(nn.Module):
 
     in_channels: int
 
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.parameters(), self.buffers())).device
+
     def describe(self) -> dict[str, Any]:
         """The constructor's arguments, as plain JSON values."""
         raise NotImplementedError
@@ -62,7 +68,8 @@ class Task(ABC):
     output = "predictions.parquet"
 
     @abstractmethod
-    def request(self, items: Tensor, step: int) -> Request: ...
+    def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
+        """For one rank's `part` of the step's items. How they are parted must change no loss."""
 
     @abstractmethod
     def evaluate(self, embed: Embed, split: str) -> Metrics: ...

@@ -2,6 +2,7 @@
 
 from heddle.data.dataset import TRAIN, Dataset, NodeTarget
 from heddle.errors import HeddleError
+from heddle.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.edge_values import EdgeValueTask
@@ -10,8 +11,8 @@ from heddle.tasks.node import NodeTask
 from heddle.tasks.unsupervised import UnsupervisedTask
 
 
-def build_task(settings: Settings, dataset: Dataset) -> Task:
-    task = _implied_task(settings, dataset)
+def build_task(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Task:
+    task = _implied_task(settings, dataset, ranks)
     if settings.task.kind not in ("auto", task.name):
         raise HeddleError(
             f"task={settings.task.kind} does not fit the data, which calls for {task.name}. "
@@ -21,7 +22,7 @@ def build_task(settings: Settings, dataset: Dataset) -> Task:
     return task
 
 
-def _implied_task(settings: Settings, dataset: Dataset) -> Task:
+def _implied_task(settings: Settings, dataset: Dataset, ranks: Ranks) -> Task:
     target = dataset.target
     if settings.task.kind == "unsupervised":
         return UnsupervisedTask(dataset, settings)
@@ -37,4 +38,4 @@ def _implied_task(settings: Settings, dataset: Dataset) -> Task:
         return NodeTask(dataset, target, settings)
     if target.labels:
         return EdgeValueTask(dataset, target, target.labels, settings)
-    return LinkTask(dataset, target, settings)
+    return LinkTask(dataset, target, settings, ranks)

@@ -42,7 +42,8 @@ class LinkHead(Head):
         return {key: getattr(self, key) for key in keys} | {"channels": self.in_channels}
 
     def query(self, anchors: Tensor, role: Tensor) -> Tensor:
-        """`[queries, channels]`, for the roles of `ranking.Queries`."""
+        """`[queries, channels]`, for the roles of `ranking.Queries`, on the head's device."""
+        anchors, role = anchors.to(self.device), role.to(self.device)
         if self.decoder == "dot":
             return anchors
         vectors = self._vectors(role)

@@ -37,6 +37,7 @@ class EdgeHead(Head):
         return self.labels.describe() | {"channels": self.in_channels}
 
     def forward(self, src: Tensor, dst: Tensor) -> Tensor:
+        src, dst = src.to(self.device), dst.to(self.device)
         return self.out(self.hidden(torch.cat([src, dst, src * dst], dim=1)).relu())
 
     def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
@@ -61,14 +62,14 @@ class EdgeValueTask(Task):
         self._reverses = reverse_numbers(dataset)
         self._relations = target.edges[1].unique()
 
-    def request(self, items: Tensor, step: int) -> Request:
+    def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         rows = self.rows["train"].index_select(0, items)
-        src, _, dst = self.target.edges.index_select(1, rows)
+        edges, rows = self.target.edges.index_select(1, rows), rows[part]
         time = None if self.target.time is None else just_before(self.target.time[rows]).repeat(2)
         # The relation may be the label, so the pair is left out under all of the table's relations.
-        ends = torch.broadcast_tensors(src, self._relations[:, None], dst)
+        ends = torch.broadcast_tensors(edges[0], self._relations[:, None], edges[2])
         exclude = with_reverses(torch.stack(ends).flatten(1), self._reverses)
-        return Request(torch.cat([src, dst]), (self.labels.values[rows],), time, exclude)
+        return Request(edges[::2, part].flatten(), (self.labels.values[rows],), time, exclude)
 
     @torch.no_grad()
     def _outputs(self, embed: Embed, rows: Tensor) -> Tensor:

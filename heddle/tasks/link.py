@@ -13,6 +13,7 @@ from heddle.data.dataset import SPLITS, TRAIN, UNUSED, Dataset, EdgeTarget
 from heddle.errors import HeddleError
 from heddle.models.messages import linear
 from heddle.ops.keys import stream_key
+from heddle.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks import ranking
 from heddle.tasks.base import ROWS_PER_TABLE, Embed, Metrics, Request, Task, split_names
@@ -51,16 +52,19 @@ class Embedded:
     @torch.no_grad()
     def against(self, queries: Queries, candidates: Tensor) -> Tensor:
         if self._columns is None or self._columns[0] is not candidates:
-            self._columns = candidates, self.rows(candidates).T.contiguous()
+            self._columns = candidates, self.rows(candidates).to(self.head.device).T.contiguous()
         vectors = self.head.query(self.rows(queries.anchor), queries.role)
-        return linear(vectors, self._columns[1], None, "auto")
+        return linear(vectors, self._columns[1], None, "auto").cpu()
 
 
 class LinkTask(Task):
     name = "link_prediction"
     head: LinkHead
 
-    def __init__(self, dataset: Dataset, target: EdgeTarget, settings: Settings) -> None:
+    def __init__(
+        self, dataset: Dataset, target: EdgeTarget, settings: Settings, ranks: Ranks = ALONE
+    ) -> None:
+        self.ranks = ranks
         self.dataset, self.target, self.k = dataset, target, settings.task.k
         self.sampled, self.split_seed = settings.task.eval_negatives, settings.data.split_seed
         train = target.split == TRAIN
@@ -70,18 +74,21 @@ class LinkTask(Task):
         self.seeds_per_step = self.batches.seeds_per_step(settings.sampler.batch_size)
         self.splits = tuple(s for s in SPLITS[2:] if (target.split == SPLITS.index(s)).any())
         self.head = link_head(dataset, settings)
-        ranks, top = ("mrr", "hits@1", "hits@3", "hits@10"), (f"recall@{self.k}", f"ndcg@{self.k}")
+        by_rank, top = (
+            ("mrr", "hits@1", "hits@3", "hits@10"),
+            (f"recall@{self.k}", f"ndcg@{self.k}"),
+        )
         recommends = (
             len(target.relations) == 1 and target.relations[0].src != target.relations[0].dst
         )
-        self.metric_names = (*top, *ranks) if recommends else (*ranks, *top)
+        self.metric_names = (*top, *by_rank) if recommends else (*by_rank, *top)
         against = f"{self.sampled:,} sampled" if self.sampled else "all"
         self.protocol = f"{target.protocol}; filtered ranks against {against} candidates"
         self._reverses = reverse_numbers(dataset)
         self._popular: dict[str, Metrics] = {}
 
-    def request(self, items: Tensor, step: int) -> Request:
-        return self.batches.request(items, step)
+    def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
+        return self.batches.request(items, step, part)
 
     def summary(self) -> list[str]:
         return list(audit(self.dataset, self.target, self.protocol))
@@ -154,13 +161,17 @@ class LinkTask(Task):
         others = Answers(self.target.edges[:, known & (self.target.split != part)], self._reverses)
         filters = [others, Answers(edges, self._reverses)]
         queries = Queries.of(edges)
-        counts = torch.empty(2, 2, len(queries), dtype=torch.int64)
+        counts = torch.zeros(2, 2, len(queries), dtype=torch.int64)
         wanted = self.batches.answer_type[queries.role]
         for node_type in wanted.unique().tolist():
             rows = (wanted == node_type).nonzero().squeeze(1)
-            candidates = self._candidates[node_type]
-            found = ranking.standings(queries[rows], candidates, score, filters, not self.sampled)
-            counts[:, :, rows] = torch.stack([torch.stack([s.above, s.tied]) for s in found])
+            rows, candidates = rows[self.ranks.part(len(rows))], self._candidates[node_type]
+            if len(rows):
+                found = ranking.standings(
+                    queries[rows], candidates, score, filters, not self.sampled
+                )
+                counts[:, :, rows] = torch.stack([torch.stack([s.above, s.tied]) for s in found])
+        self.ranks.sum_(counts)
         forward = torch.arange(edges.shape[1])
         top, anchors = ranking.top_k_values(
             queries[forward], ranking.Standing(*counts[0, :, forward]), self.k
@@ -220,7 +231,7 @@ def pair_scores(
     dataset: Dataset, edges: Tensor, head: LinkHead, embed: Embed, time: Tensor | None = None
 ) -> Iterator[pa.Table]:
     for chunk, src, dst in embedded_pairs(edges, embed, time):
-        scores = (head.query(src, 2 * chunk[1]) * dst).sum(1)
+        scores = (head.query(src, 2 * chunk[1]).cpu() * dst).sum(1)
         yield pa.table(edge_columns(dataset, chunk) | {"score": scores.numpy()})
 
 

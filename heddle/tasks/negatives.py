@@ -42,29 +42,32 @@ class LinkBatches:
         negatives = {"uniform": 2 * edges * self.count, "shared": 2 * self.count, "all": nodes}
         return 2 * edges + negatives.get(self.how, 0)
 
-    def request(self, items: Tensor, step: int) -> Request:
+    def request(self, items: Tensor, step: int, part: slice) -> Request:
+        """Exclusion, the earliest time and the draws are those of all ranks' edges together."""
         edges = self.edges.index_select(1, items)
         queries = Queries.of(edges, both_directions=self.time is None)
-        candidates, not_negative = self._negatives(queries, step)
-        seeds, time = torch.cat([edges[0], edges[2], candidates]), None
+        own = torch.arange(len(queries)).view(-1, len(items))[:, part]
+        candidates, not_negative = self._negatives(queries, own.flatten(), step)
+        seeds, time = torch.cat([edges[0, part], edges[2, part], candidates]), None
         if self.time is not None:
-            own = just_before(self.time.index_select(0, items))
-            time = torch.cat([own, own.min().expand(len(seeds) - len(own))])
-        targets = queries.role.view(-1, len(items)), not_negative
+            moments = just_before(self.time.index_select(0, items))
+            time = torch.cat([moments[part], moments.min().expand(len(seeds) - own.shape[1])])
+        targets = queries.role[own], not_negative
         return Request(seeds, targets, time, with_reverses(edges, self.reverses))
 
-    def _negatives(self, queries: Queries, step: int) -> tuple[Tensor, Tensor]:
+    def _negatives(self, everyones: Queries, own: Tensor, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng(stream_key("negatives", self.seed, step))
-        wanted = self.answer_type[queries.role]
+        all_wanted = self.answer_type[everyones.role]
+        queries, wanted = everyones[own], all_wanted[own]
 
         def draw(types: Tensor) -> Tensor:
             low, high = (self.starts[types + i, None].numpy() for i in (0, 1))
             return torch.from_numpy(random.integers(low, high, (len(types), self.count)))
 
         if self.how == "uniform":
-            drawn = draw(wanted)
+            drawn = draw(all_wanted)[own]
             return drawn.flatten(), (drawn == queries.answer[:, None])[:, None]
-        types = wanted.unique()
+        types = all_wanted.unique()
         if self.how == "shared":
             candidates = draw(types).unique()
         elif self.how == "in_batch":

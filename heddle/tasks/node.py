@@ -32,8 +32,8 @@ class NodeTask(Task):
         self.head = LabelHead(labels.kind, list(labels.classes))
         self.head.fit(labels.values[self.rows["train"]], settings.task.class_weights)
 
-    def request(self, items: Tensor, step: int) -> Request:
-        rows = self.rows["train"].index_select(0, items)
+    def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
+        rows = self.rows["train"].index_select(0, items[part])
         values = self.target.labels.values.index_select(0, rows)
         return Request(rows + self.start, (values,), None if self.time is None else self.time[rows])
 

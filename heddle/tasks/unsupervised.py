@@ -50,8 +50,8 @@ class UnsupervisedTask(Task):
         self.metric_names = (f"probe_{self.measure}",)
         self.baselines: dict[str, Metrics] = {split: {} for split in self.splits}
 
-    def request(self, items: Tensor, step: int) -> Request:
-        return self.batches.request(items, step)
+    def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
+        return self.batches.request(items, step, part)
 
     def summary(self) -> list[str]:
         probe = f"a linear probe on {self.target.node_type} labels" if self.target else "no labels"
@@ -123,7 +123,9 @@ def probe(inputs: Any, labels: Labels, training: np.ndarray) -> np.ndarray:
 def _raw_inputs(features: Features, rows: Tensor) -> Any:
     from scipy import sparse
 
-    parts = [] if features.dense is None else [sparse.csr_array(features.dense[rows].numpy())]
+    parts = (
+        [] if features.dense is None else [sparse.csr_array(features.dense[rows].float().numpy())]
+    )
     if bags := features.tokens:
         arrays = bags.weights.numpy(), bags.tokens.numpy(), bags.ptr.int().numpy()
         parts.append(

@@ -1,6 +1,5 @@
 """What the report says of a trained model, as plain records."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +62,7 @@ def _without(pipeline: Pipeline, relations: list[Relation]) -> Inference:
     """The same model, on the graph without these relations and their reverses."""
     dataset, gone = pipeline.dataset, {*relations, *(r.flipped() for r in relations)}
     graph = dataset.graph.only(torch.tensor([r not in gone for r in dataset.graph.relations]))
-    return Inference(Pipeline.of(pipeline.settings, replace(dataset, graph=graph), pipeline.model))
+    return Inference(pipeline.on_graph(graph))
 
 
 def _bootstrap(full: Outcomes, bare: Outcomes | None, metric: str) -> Record:

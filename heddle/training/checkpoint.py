@@ -1,4 +1,4 @@
-"""The stored model. docs/run-folder.md describes the format.
+"""The stored model. docs/runs.md describes the format.
 
 A checkpoint holds only tensors and one JSON text, so loading it unpickles no object, and nothing
 that it names is imported or called.
@@ -19,6 +19,7 @@ from torch import Tensor
 from heddle.data.dataset import InputShape
 from heddle.data.graph import Relation
 from heddle.data.schema import GraphSchema, TypeSchema
+from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError
 from heddle.files import atomic_write
 from heddle.settings import Settings, from_dict
@@ -97,6 +98,7 @@ def load_checkpoint(path: Path) -> tuple[Description, dict[str, Tensor]]:
 
 def write_tensors(path: Path, contents: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    contents = map_tensors(contents, lambda tensor: tensor.cpu())
     try:
         with atomic_write(path) as scratch, scratch.open("wb") as file:
             torch.save({"format_version": FORMAT_VERSION, **contents}, file)

@@ -1,30 +1,33 @@
 """The run folder."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import yaml
 from filelock import FileLock, Timeout
 
 from heddle.errors import HeddleError
 from heddle.files import atomic_write
+from heddle.launcher import process_name
 from heddle.reporting.trackers import to_json
 from heddle.settings import Settings
 
 BEST = Path("checkpoints", "best.pt")
-LOCK = ".lock"
+LOCK, LAUNCH = ".lock", ".launch"
 
 
 def check_usable(settings: Settings) -> None:
     path = Path(settings.run_dir or "").expanduser()
     if not settings.run_dir or not path.exists():
         return
-    if path.is_dir() and {entry.name for entry in path.iterdir()} <= {LOCK}:
+    if path.is_dir() and all(_is_ours(entry.name) for entry in path.iterdir()):
         return
     if not (path / "config.yaml").is_file():
         raise HeddleError(f"run_dir={path} is in use, and not by a run. Choose a new folder.")
@@ -34,9 +37,22 @@ def check_usable(settings: Settings) -> None:
         )
 
 
+def _is_ours(name: str) -> bool:
+    """What a run that was killed before its first step may have left."""
+    return name in (LOCK, LAUNCH) or name.startswith(".config.yaml.")
+
+
 @contextmanager
-def claim_folder(settings: Settings) -> Iterator[Path]:
-    """The run's folder, locked for as long as the run lives."""
+def claim_folder(settings: Settings, launchers: list[str]) -> Iterator[Settings]:
+    """Lock the run's folder for as long as the run lives. Yields the settings with its `run_dir`.
+
+    `launchers` names the job's `torchrun` processes. Where one of them has started this run before,
+    it continues.
+    """
+    launch = {"launchers": launchers, "rank": process_name(psutil.Process()), "job": repr(settings)}
+    if launchers and (earlier := _earlier_attempt(settings, launch)):
+        settings = replace(settings, run_dir=str(earlier), resume=True)
+    check_usable(settings)
     folder = _create(settings)
     try:
         lock = FileLock(folder / LOCK, blocking=False).acquire()
@@ -44,7 +60,20 @@ def claim_folder(settings: Settings) -> Iterator[Path]:
         raise HeddleError(f"run_dir={folder} belongs to a run that is still going.") from None
     with lock:
         check_usable(settings)
-        yield folder
+        if launchers:
+            (folder / LAUNCH).write_text(json.dumps(launch))
+        yield replace(settings, run_dir=str(folder))
+
+
+def _earlier_attempt(settings: Settings, launch: dict[str, Any]) -> Path | None:
+    named = settings.run_dir and [Path(settings.run_dir).expanduser()]
+    for folder in named or Path("runs").glob("*"):
+        with suppress(OSError, ValueError):
+            found = json.loads((folder / LAUNCH).read_text())
+            restarted = found["rank"] != launch["rank"] and found["job"] == launch["job"]
+            if restarted and set(found["launchers"]) & set(launch["launchers"]):
+                return folder
+    return None
 
 
 def _create(settings: Settings) -> Path:

@@ -1,20 +1,18 @@
 """Inference: one layer at a time, over only the nodes that the targets need."""
 
 import copy
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from heddle.data.batch import Reduced, fetch_inputs
 from heddle.data.dataset import Features
+from heddle.data.mapped import RowWriter
+from heddle.data.placement import HOST
 from heddle.data.sampler import Block
-from heddle.errors import HeddleError
-from heddle.files import cache_root
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
@@ -30,11 +28,16 @@ class Inference:
     That is so for the LSTM aggregator, for the recent and weighted strategies, and for timed nodes,
     which cannot share layers. They keep the training fanouts, with one fixed draw for each node and
     hop, so that a node's result does not depend on which other nodes are asked for.
+
+    It computes in float32, whatever training does. Ranks take turns at its chunks, and all get the
+    whole result.
     """
 
     def __init__(self, pipeline: Pipeline, chunk_edges: int = CHUNK_EDGES) -> None:
-        self.pipeline, self.chunk_edges = pipeline, chunk_edges
-        self.model, self.graph = pipeline.model, pipeline.dataset.graph
+        self.pipeline, self.ranks = pipeline, pipeline.ranks
+        self.model, self.graph = pipeline.model, pipeline.sampler.graph
+        # From disk, a chunk's rows are read before they are reduced.
+        self.chunk_edges = chunk_edges // (4 if pipeline.placement.storage == "disk" else 1)
         uniform = pipeline.sampler.strategy == "uniform"
         takes_all = uniform and self.model.uses_edges and not self.model.sequential
         self.fanouts = [-1 if takes_all else n for n in reversed(pipeline.sampler.fanouts)]
@@ -55,45 +58,75 @@ class Inference:
             self.model.train(was_training)
 
     def _seed_by_seed(self, nodes: Tensor, time: Tensor, depth: int) -> Tensor:
-        pipeline, out = self.pipeline, self._rows(len(nodes))
-        sampler = copy.copy(pipeline.sampler)
+        sampler = copy.copy(self.pipeline.sampler)
         sampler.fanouts = sampler.fanouts[-depth:]
-        size = pipeline.settings.sampler.batch_size
-        for seeds, moments in zip(nodes.split(size), time.split(size), strict=True):
-            out.append(self.model(replace(pipeline, sampler=sampler).batch(seeds, -1, moments)))
-        return out.finish()
+        pipeline = replace(self.pipeline, sampler=sampler)
 
-    def _rows(self, count: int) -> "_Rows":
-        return _Rows(count, int(self.pipeline.settings.trainer.inference_memory_gb * 2**30))
+        def rows(chunk: tuple[Tensor, Tensor]) -> Tensor:
+            return self.model(pipeline.batch(chunk[0], -1, chunk[1]))
+
+        size = pipeline.settings.sampler.batch_size
+        chunks = list(zip(nodes.split(size), time.split(size), strict=True))
+        return self._collect(self.ranks.map(rows, chunks), len(nodes), HOST)
+
+    def _collect(self, parts: Iterable[Tensor], count: int, device: torch.device) -> Tensor:
+        budget = int(self.pipeline.settings.trainer.inference_memory_gb * 2**30)
+        out = RowWriter(count, budget, device)
+        for rows in parts:
+            out.append(rows)
+        return out.finish()
 
     def _layer_by_layer(self, nodes: Tensor, depth: int) -> Tensor:
         targets, rows = deduplicate(nodes.long())
-        needed = [targets]
+        needed = [targets.to(self.graph.device)]
         for layer in range(depth - 1, 0, -1):
             needed.insert(0, self._with_sources(needed[0], layer))
-        out = self._layer(0, needed[0], self.pipeline.dataset.features, None)
+        devices = [*[self.pipeline.placement.features] * (depth - 1), HOST]
+        out = self._layer(0, needed[0], self.pipeline.features, None, devices[0])
         for layer in range(1, depth):
             by_type = self.graph.split_by_type(needed[layer - 1])
             features = [Features(dense=part) for part in out.split([len(ids) for ids in by_type])]
             positions = list(map(_positions, by_type, self.graph.node_counts))
-            out = self._layer(layer, needed[layer], features, positions)
+            out = self._layer(layer, needed[layer], features, positions, devices[layer])
         return out if torch.equal(targets, nodes.long()) else out.index_select(0, rows)
 
-    def _blocks(self, nodes: Tensor, layer: int) -> Iterator[Block]:
-        """Chunks of about `chunk_edges` edges. A hub is a chunk of its own."""
-        fanout, key = self.fanouts[layer], stream_key("inference", layer)
-        cost = self.graph.in_degree(nodes) * (fanout != 0) + ROW_COST
-        sizes = (cost.cumsum(0) // self.chunk_edges).unique_consecutive(return_counts=True)[1]
-        for chunk in nodes.split(sizes.tolist() or [0]):
-            yield self.pipeline.sampler.hop(chunk, fanout, key)
+    def _chunks(self, nodes: Tensor, layer: int) -> tuple[Tensor, ...]:
+        """Of about `chunk_edges` edges, or fewer so that each rank gets one. A hub is never cut."""
+        cost = self.graph.in_degree(nodes) * (self.fanouts[layer] != 0) + ROW_COST
+        size = min(self.chunk_edges, int(cost.sum()) // self.ranks.size + 1)
+        sizes = (cost.cumsum(0) // size).unique_consecutive(return_counts=True)[1]
+        return nodes.split(sizes.tolist() or [0])
+
+    def _block(self, chunk: Tensor, layer: int) -> Block:
+        return self.pipeline.sampler.hop(chunk, self.fanouts[layer], stream_key("inference", layer))
 
     def _with_sources(self, nodes: Tensor, layer: int) -> Tensor:
-        reached = nodes.new_zeros(self.graph.num_nodes, dtype=torch.bool)
-        reached[nodes] = True
-        for block in self._blocks(nodes, layer):
-            for bags, start in zip(block.bags, self.graph.type_starts, strict=False):
-                reached[start:][bags.index] = True
-        return reached.nonzero().squeeze(1)
+        graph = self.graph
+        reached = nodes.new_zeros(graph.num_nodes, dtype=torch.uint8).index_fill_(0, nodes, 1)
+        by_type = reached.split(list(graph.node_counts))
+        if (whole := self._whole_source_types(nodes, layer)) is not None:
+            for number in whole:
+                by_type[number].fill_(1)
+            return reached.nonzero().squeeze(1)
+        for chunk in self._chunks(nodes, layer)[self.ranks.rank :: self.ranks.size]:
+            for own, bags in zip(by_type, self._block(chunk, layer).bags, strict=True):
+                own.index_fill_(0, bags.index.long(), 1)
+        return self.ranks.max_(reached).nonzero().squeeze(1)
+
+    def _whole_source_types(self, nodes: Tensor, layer: int) -> list[int] | None:
+        """Where whole types are asked for and draw on most of their sources, all of those are
+        computed: finding the few that are not needed would cost more."""
+        graph = self.graph
+        counts = dict(zip(graph.node_types, graph.node_counts, strict=True))
+        asked = dict(zip(counts, map(len, graph.split_by_type(nodes)), strict=True))
+        if self.fanouts[layer] >= 0 or any(0 < asked[name] < counts[name] for name in counts):
+            return None
+        edges = dict.fromkeys(counts, 0)
+        for relation, count in zip(graph.relations, graph.edge_counts, strict=True):
+            edges[relation.src] += count * (asked[relation.dst] > 0)
+        if any(0 < edges[name] < 2 * counts[name] and not asked[name] for name in counts):
+            return None
+        return [number for number, name in enumerate(counts) if edges[name]]
 
     def _layer(
         self,
@@ -101,16 +134,19 @@ class Inference:
         nodes: Tensor,
         features: Sequence[Features],
         positions: list[Tensor | None] | None,
+        device: torch.device,
     ) -> Tensor:
         """A hidden layer's output is a table of fixed features to the layer after it."""
-        out = self._rows(len(nodes))
-        for block in self._blocks(nodes, layer):
+
+        def rows(chunk: Tensor) -> Tensor:
+            block, form = self._block(chunk, layer), self.model.batch_format
             if positions:
                 block = _renumbered(block, positions)
-            inputs, block = fetch_inputs(block, features, self.model.batch_format)
+            inputs, block = fetch_inputs(block, features, form, self.pipeline.placement)
             sources = _as_sources(inputs) if layer else self.model.encode(inputs)
-            out.append(self.model.apply_layer(layer, sources, block))
-        return out.finish()
+            return self.model.apply_layer(layer, sources, block)
+
+        return self._collect(self.ranks.map(rows, self._chunks(nodes, layer)), len(nodes), device)
 
 
 def _as_sources(inputs: Sequence[Any]) -> list[Source]:
@@ -136,41 +172,3 @@ def _renumbered(block: Block, positions: list[Tensor | None]) -> Block:
         for bags, row in zip(block.bags, positions, strict=True)
     )
     return replace(block, bags=bags)
-
-
-class _Rows:
-    """A float32 matrix that is filled from the top, in memory or, past `budget` bytes, on disk."""
-
-    def __init__(self, count: int, budget: int) -> None:
-        self.count, self.budget, self.filled = count, budget, 0
-        self.matrix = torch.empty(0)
-        self.file: IO[bytes] | None = None
-
-    def append(self, rows: Tensor) -> None:
-        if not self.filled:
-            self.width = rows.shape[1]
-            if self.count * self.width * 4 > self.budget:
-                # Not the system's temporary folder, which is often held in memory.
-                self.file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
-            else:
-                self.matrix = torch.empty(self.count, self.width)
-        if self.file is None:
-            self.matrix[self.filled : self.filled + len(rows)] = rows
-        else:
-            try:  # An ordinary write: under a memory map, a full disk would kill the process.
-                self.file.write(rows.cpu().float().contiguous().numpy().data)
-                self.file.flush()
-            except OSError as error:
-                raise HeddleError(
-                    f"Inference cannot spill to {cache_root()}: {error}. Free some space, set "
-                    "HEDDLE_CACHE_DIR, or raise trainer.inference_memory_gb."
-                ) from error
-        self.filled += len(rows)
-
-    def finish(self) -> Tensor:
-        if self.file is None:
-            return self.matrix
-        with self.file:
-            return torch.from_numpy(
-                np.memmap(self.file, np.float32, "r+", 0, (self.count, self.width))
-            )

@@ -1,18 +1,16 @@
 """An estimate of a job's memory, made before anything large is allocated."""
 
-import sys
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
 import torch
 from torch import nn
 
 from heddle.data.dataset import Dataset, EdgeTarget
-from heddle.errors import HeddleError
+from heddle.host import size
+from heddle.models.embedding import sparse_tables
 from heddle.settings import Settings
-from heddle.training.optim import dense_parameters, sparse_tables
+from heddle.training.optim import dense_parameters
 
 
 @dataclass(frozen=True)
@@ -29,13 +27,13 @@ class MemoryEstimate:
     def total(self) -> int:
         return self.graph + self.features + self.tables + self.layers + self.batch
 
+    def for_prediction(self) -> "MemoryEstimate":
+        """Without gradients and moments."""
+        return replace(self, tables=self.tables // 3, layers=self.layers // 4)
+
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size(value)}" for name, value in vars(self).items())
         return f"{size(self.total)} ({parts})"
-
-
-def size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
 
 
 def estimate_memory(
@@ -62,6 +60,8 @@ def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -
     scores_links = settings.task.kind == "unsupervised" or (
         isinstance(target, EdgeTarget) and not target.labels
     )
+    if graph.num_nodes == 0:
+        return 0
     some = torch.from_numpy(np.linspace(0, graph.num_nodes - 1, 4096).astype(np.int64))
     degrees = graph.in_degree(some).double()
     runs = (graph.run_ptr[some + 1] - graph.run_ptr[some]).double()
@@ -82,42 +82,11 @@ def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -
     return int(total)
 
 
-def peak_memory() -> int:
-    """The most that this process has held, mapped pages included."""
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
-def memory_limit() -> int:
-    """The machine's memory, or the container's where that is less."""
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            limits.append(int((Path("/sys/fs/cgroup") / name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return min(limits)
-
-
-_ADVICE = {
+ADVICE = {
     "tables": "Lower model.embedding_channels, or in graph.yaml set `embedding: false` or "
     "`embedding: {min_degree: 5}` on the large node types.",
     "layers": "Lower model.hidden_channels, or share weights with model.num_bases.",
     "batch": "Lower sampler.batch_size, sampler.fanouts or "
     "model.hidden_channels; for links, use fewer negatives.",
+    "pinned": "Use devices.features=cpu or disk, which the ranks share.",
 }
-
-
-def refuse_if_too_large(estimate: MemoryEstimate) -> None:
-    """The graph and fixed features are mapped from disk, so they need not fit."""
-    parts = {name: getattr(estimate, name) for name in _ADVICE}
-    if sum(parts.values()) > memory_limit():
-        raise HeddleError(
-            f"This job needs about {estimate}, and the machine has {size(memory_limit())}. "
-            + _ADVICE[max(parts, key=parts.__getitem__)]
-        )

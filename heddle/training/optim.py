@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heddle.models.embedding import SparseTable
-from heddle.ops.cpu.adam import adam_rows
+from heddle.models.embedding import sparse_tables
+from heddle.ops.dispatch import kernels_for
+from heddle.ranks import ALONE, Ranks
 from heddle.settings import TrainerSettings
+from heddle.training.distributed import mean_row_gradients
 
 BETAS, EPS = (0.9, 0.999), 1e-8
-
-
-def sparse_tables(module: nn.Module) -> list[SparseTable]:
-    return [part for part in module.modules() if isinstance(part, SparseTable)]
 
 
 def dense_parameters(module: nn.Module) -> list[nn.Parameter]:
@@ -23,8 +21,8 @@ def dense_parameters(module: nn.Module) -> list[nn.Parameter]:
 
 
 class Optimizer:
-    def __init__(self, module: nn.Module, settings: TrainerSettings) -> None:
-        self.settings, self.steps = settings, 0
+    def __init__(self, module: nn.Module, settings: TrainerSettings, ranks: Ranks = ALONE) -> None:
+        self.settings, self.ranks, self.steps = settings, ranks, 0
         self.dense = torch.optim.Adam(
             dense_parameters(module), settings.lr, BETAS, EPS, settings.weight_decay, fused=True
         )
@@ -37,6 +35,7 @@ class Optimizer:
     def lr(self) -> float:
         return self.dense.param_groups[0]["lr"]
 
+    @torch.no_grad()
     def step(self, scale: float = 1.0) -> None:
         """Apply the gradients, with the learning rates times `scale`, and clear them."""
         self.dense.param_groups[0]["lr"] = self.settings.lr * scale
@@ -44,10 +43,13 @@ class Optimizer:
         self.dense.zero_grad()
         self.steps += 1
         correction = scale * math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
-        for table, (mean, square) in zip(self.tables, self.moments, strict=True):
-            if gradient := table.take_gradient():
+        gradients = mean_row_gradients(self.tables, self.ranks)
+        for table, (mean, square), gradient in zip(
+            self.tables, self.moments, gradients, strict=True
+        ):
+            if gradient:
                 rows, grad = gradient
-                adam_rows(
+                kernels_for(grad).adam_rows(
                     table.weight,
                     mean,
                     square,
@@ -64,4 +66,6 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.dense.load_state_dict(state["dense"])
-        self.moments, self.steps = state["moments"], state["steps"]
+        self.steps = state["steps"]
+        for own, stored in zip(self.moments, state["moments"], strict=True):
+            own.copy_(stored)

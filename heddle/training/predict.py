@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,26 @@ from heddle.data.load import open_reader
 from heddle.data.readers.base import Reader
 from heddle.errors import HeddleError
 from heddle.reporting.export import write_tables
-from heddle.settings import DataSettings, PredictSettings
+from heddle.settings import DataSettings, DeviceSettings, PredictSettings
 from heddle.training.checkpoint import load_checkpoint
 from heddle.training.folder import BEST
 from heddle.training.scorer import Scorer
 
 
 class Run:
-    """A trained run. `graph` is one from `heddle.load_graph`; by default, the one trained on."""
+    """A trained run. `graph` is one from `heddle.load_graph`; by default, the one trained on.
 
-    def __init__(self, run_dir: str | os.PathLike[str], graph: Reader | None = None) -> None:
+    `devices` has the keys `graph`, `features` and `compute`, as `predict.py` takes them.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        graph: Reader | None = None,
+        *,
+        devices: Mapping[str, str] | None = None,
+    ) -> None:
+        self._devices = DeviceSettings(**devices or {})
         self.run_dir, self._graph = Path(run_dir).expanduser(), graph
         if not (self.run_dir / BEST).is_file():
             raise HeddleError(f"run_dir={run_dir}: there is no {BEST} in it. Name a trained run.")
@@ -55,7 +65,7 @@ class Run:
     def _open(self, graph: Reader | None, drop: Sequence[str], path: str | None = None) -> Scorer:
         description, weights = load_checkpoint(self.run_dir / BEST)
         reader = graph or self._graph or open_reader(_data_at(description.settings.data, path))
-        return Scorer(description, weights, reader, list(drop))
+        return Scorer(description, weights, reader, list(drop), self._devices)
 
 
 def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
@@ -70,7 +80,7 @@ def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
 
 def run_prediction(settings: PredictSettings) -> Path:
     """Write what the settings ask for, and return the file."""
-    run = Run(str(settings.run_dir))
+    run = Run(str(settings.run_dir), devices=vars(settings.devices))
     scorer = run._open(None, settings.data.drop_relations, settings.data.path)
     if settings.embeddings:
         tables = scorer.embeddings(settings.embeddings)

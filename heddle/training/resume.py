@@ -16,7 +16,10 @@ import pyarrow as pa
 import torch
 import xxhash
 
+from heddle.data.mapped import backing_of, row_blocks
+from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError, Stopped
+from heddle.files import file_digest
 from heddle.settings import Settings, from_dict, walk
 from heddle.training.checkpoint import read_tensors, write_tensors
 from heddle.training.trainer import Progress, Trainer
@@ -32,7 +35,10 @@ _FREE = (
 
 
 class Resumer:
-    """Keeps `last.pt`, and the one before it in case that is found damaged."""
+    """Keeps `last.pt`, and the one before it in case that is found damaged.
+
+    Every rank calls its methods, and the first alone touches the files.
+    """
 
     def __init__(self, trainer: Trainer, folder: Path) -> None:
         self.trainer, self.metrics = trainer, folder / "metrics.jsonl"
@@ -42,13 +48,20 @@ class Resumer:
             part: _digest(getattr(dataset, part))
             for part in ("graph", "ids", "features", "times", "target")
         }
-        self.saved_at, self.signal = time.monotonic(), 0
+        self.ranks, self.saved_at, self.signal = trainer.ranks, time.monotonic(), 0
+        if any(theirs != self.data for theirs in self.ranks.gather(self.data)):
+            raise HeddleError("The ranks have read different data. Give every host the same files.")
 
     def save(self) -> None:
+        self.ranks.lead(self._write)
+        self.saved_at = time.monotonic()
+
+    def _write(self) -> None:
         trainer, (last, previous) = self.trainer, self.paths
         meta = {
             "settings": asdict(trainer.pipeline.settings),
             "data": self.data,
+            "ranks": self.ranks.size,
             "progress": asdict(trainer.progress),
             "metrics_bytes": self.metrics.stat().st_size,
         }
@@ -59,10 +72,20 @@ class Resumer:
         if last.exists():
             last.replace(previous)
         write_tensors(last, {"meta": json.dumps(meta), **state})
-        self.saved_at = time.monotonic()
 
     def restore(self) -> None:
         """Take up the newest sound state. With none, the run starts afresh."""
+        trainer, optimizer = self.trainer, self.trainer.optimizer
+        state = self.ranks.lead(self._read)
+        if not self.ranks.leads:
+            trainer.progress, optimizer.steps, dense = state
+            optimizer.dense.load_state_dict(dense)
+        self.ranks.copy_lead_([*trainer.module.state_dict().values(), *optimizer.moments])
+
+    def _read(self) -> tuple[Progress, int, dict[str, Any]]:
+        """Returns the small parts of the state, for the other ranks."""
+        for scratch in self.paths[0].parent.glob(".*.tmp"):  # Left by a kill during a write.
+            scratch.unlink()
         stored, length = self._newest(), 0
         if stored:
             meta = json.loads(stored["meta"])
@@ -74,6 +97,9 @@ class Resumer:
         if self.metrics.exists() and self.metrics.stat().st_size > length:
             with self.metrics.open("r+") as file:  # The later steps are about to be taken again.
                 file.truncate(length)
+        optimizer = self.trainer.optimizer
+        dense = map_tensors(optimizer.dense.state_dict(), lambda tensor: tensor.cpu())
+        return self.trainer.progress, optimizer.steps, dense
 
     def _newest(self) -> dict[str, Any] | None:
         failures = []
@@ -99,6 +125,8 @@ class Resumer:
             for key, get in getters.items()
             if str(get(before)) != str(get(now))
         ]
+        if (ranks := meta.get("ranks", 1)) != self.ranks.size:
+            changed.append(f"the number of ranks was {ranks} and is now {self.ranks.size}")
         changed = changed or [
             f"the data differs in its {part}"
             for part in self.data
@@ -114,18 +142,23 @@ class Resumer:
         settings, step = self.trainer.settings, self.trainer.progress.step
         by_steps = settings.checkpoint_steps and step % settings.checkpoint_steps == 0
         overdue = time.monotonic() - self.saved_at > 60 * settings.checkpoint_minutes
-        if by_steps or overdue or self.signal:
+        # Clocks and signals differ between ranks, so all act on what any has seen.
+        overdue, number = self.ranks.max_(torch.tensor([int(overdue), self.signal])).tolist()
+        if by_steps or overdue or number:
             self.trainer.require_finite_weights()
             self.save()
-        if self.signal:
+        if number:
             raise Stopped(
                 f"Stopped at step {step}. Add resume=true run_dir={self.metrics.parent} to go on.",
-                self.signal,
+                number,
             )
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """The first SIGINT or SIGTERM waits for the step to end. A second acts as usual."""
+        """SIGINT and SIGTERM wait for the step to end. A second SIGINT acts as usual.
+
+        A second SIGTERM does not: a scheduler sends one, and `torchrun` passes on its own.
+        """
         main = threading.current_thread() is threading.main_thread()
         usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if main}
 
@@ -135,7 +168,7 @@ class Resumer:
 
         def note(number: int, _: Any) -> None:
             self.signal = number
-            restore_handlers()
+            signal.signal(signal.SIGINT, usual[signal.SIGINT] or signal.SIG_DFL)
 
         for number in usual:
             signal.signal(number, note)
@@ -147,7 +180,12 @@ class Resumer:
 
 def _digest(value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return xxhash.xxh3_64_hexdigest(value.contiguous().numpy().ravel().view("u1").data)
+        array, digest = value.numpy(), xxhash.xxh3_64()
+        if (backing := backing_of(array)) and isinstance(backing.file.name, str):
+            return file_digest(Path(backing.file.name))
+        for block in row_blocks(array):
+            digest.update(block.ravel().view("u1").data)
+        return digest.hexdigest()
     if isinstance(value, pa.Array):
         parts: Any = [
             len(value),

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from heddle.data.assemble import find_relations
+from heddle.data.assemble import find_relations, with_feature_dtype
 from heddle.data.dataset import UNUSED, Dataset, RawGraph
 from heddle.data.graph import Relation
 from heddle.data.pairs import read_pairs
@@ -18,6 +18,8 @@ from heddle.data.schema import align
 from heddle.data.tables.values import codes
 from heddle.errors import HeddleError, suggest
 from heddle.models.build import ModelShape, build_model
+from heddle.ranks import ALONE
+from heddle.settings import DeviceSettings
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.edge_values import EdgeHead, pair_values
 from heddle.tasks.edges import type_range
@@ -26,7 +28,9 @@ from heddle.tasks.link import pair_scores, top_targets
 from heddle.tasks.node import node_embeddings, node_predictions
 from heddle.tasks.ranking import Queries
 from heddle.training.checkpoint import Description
+from heddle.training.devices import choose_matmul, choose_placement
 from heddle.training.inference import Inference
+from heddle.training.memory import estimate_memory
 from heddle.training.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -39,8 +43,14 @@ class Scorer:
     """All of the graph's edges carry messages here, those that training held out too."""
 
     def __init__(
-        self, description: Description, weights: dict[str, Tensor], reader: Reader, drop: list[str]
+        self,
+        description: Description,
+        weights: dict[str, Tensor],
+        reader: Reader,
+        drop: list[str],
+        devices: DeviceSettings,
     ) -> None:
+        self.devices = devices
         self.description, self.weights, self.drop = description, weights, drop
         self.kind = description.task.partition("_")[0]
         self.head: Any = _HEADS[self.kind](**description.head)
@@ -48,19 +58,25 @@ class Scorer:
 
     def _load(self, raw: RawGraph) -> tuple[Dataset, Inference]:
         settings, schema = self.description.settings, self.description.schema
-        dataset = align(raw, schema, self.drop)
+        dataset = with_feature_dtype(align(raw, schema, self.drop), settings.data.feature_dtype)
         for note in dataset.notes:
             log.warning("Note: %s", note)
         inputs = tuple(schema.types[name].inputs for name in dataset.graph.node_types)
         shape = ModelShape(inputs, dataset.graph.relation_counts, self.head.in_channels)
         with torch.device("meta"):
-            model = build_model(settings.model, shape)
+            outline = build_model(settings.model, shape)
+        estimate = estimate_memory(settings, dataset, outline, settings.sampler.batch_size)
+        placement = choose_placement(self.devices, estimate.for_prediction(), "fp32", ALONE)
+        backend = choose_matmul("auto", placement, "fp32")
+        with torch.device("meta"):
+            model = build_model(settings.model, shape, backend)
         try:
             module = nn.ModuleDict({"model": model, "head": self.head})
             module.load_state_dict(self.weights, assign=True)
         except RuntimeError as error:
             raise HeddleError(f"The checkpoint's weights do not fit its model: {error}") from error
-        return dataset, Inference(Pipeline.of(settings, dataset, model))
+        self.head.to(placement.compute)
+        return dataset, Inference(Pipeline.of(settings, dataset, model, placement))
 
     def embeddings(self, node_type: str) -> Iterator[pa.Table]:
         types = self.description.schema.types

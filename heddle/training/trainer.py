@@ -7,16 +7,20 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Batch
 from heddle.data.loader import Loader
+from heddle.data.transfer import send
 from heddle.errors import HeddleError, suggest
+from heddle.host import peak_memory
+from heddle.ranks import Ranks
 from heddle.reporting.trackers import Trackers
 from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
+from heddle.training.distributed import with_mean_gradients
 from heddle.training.inference import Inference
-from heddle.training.memory import peak_memory
-from heddle.training.optim import Optimizer
+from heddle.training.optim import Optimizer, dense_parameters
 from heddle.training.pipeline import Pipeline
 
 _PARTS = ("sampling", "feature_loading", "compute", "validation")
@@ -26,7 +30,8 @@ _PARTS = ("sampling", "feature_loading", "compute", "validation")
 class Step:
     batch: Batch
     targets: tuple[Tensor, ...]
-    items: int
+    items: int  # Of all ranks together.
+    counts: bool  # False on a rank that has no items, and runs one only to keep in step.
     seconds: dict[str, float]  # Spent on preparing it.
 
 
@@ -43,23 +48,29 @@ class Progress:
 
 class Trainer:
     def __init__(self, pipeline: Pipeline, task: Task) -> None:
-        self.pipeline, self.task = pipeline, task
-        settings = pipeline.settings
+        self.pipeline, self.task, self.ranks = pipeline, task, pipeline.ranks
+        settings, placement = pipeline.settings, pipeline.placement
         self.settings = settings.trainer
         self.metric = self.settings.metric or task.metric_names[0]
         if self.metric not in task.metric_names:
             hint = suggest(self.metric, task.metric_names)
             raise HeddleError(f"trainer.metric={self.metric}: this task has no such metric. {hint}")
         self.validates = self.settings.evaluate and "valid" in task.splits
-        self.module = nn.ModuleDict({"model": pipeline.model, "head": task.head})
-        self.optimizer = Optimizer(self.module, self.settings)
+        self.module = nn.ModuleDict(
+            {"model": pipeline.model, "head": task.head.to(placement.compute)}
+        )
+        self.optimizer = Optimizer(self.module, self.settings, self.ranks)
+        self.ranks.copy_lead_([table.weight for table in self.optimizer.tables])
+        self._loss = with_mean_gradients(self._forward, dense_parameters(self.module), self.ranks)
+        prefetch = settings.sampler.prefetch
         self.loader = Loader(
             task.num_items,
-            settings.sampler.batch_size,
+            settings.sampler.batch_size * self.ranks.size,
             self._prepare,
             seed=settings.seed,
-            prefetch=settings.sampler.prefetch,
+            prefetch=(2 if placement.gpu else 0) if prefetch is None else prefetch,
             window=task.shuffle_window,
+            gpu=placement.gpu,
         )
         steps = self.settings.epochs * self.loader.steps_per_epoch
         self.total_steps = min(steps, self.settings.max_steps or steps)
@@ -67,17 +78,27 @@ class Trainer:
 
     def _prepare(self, items: Tensor, step: int) -> Step:
         started = time.perf_counter()
-        request = self.task.request(items, step)
+        part = self.ranks.part(len(items))
+        counts = part.start < part.stop
+        request = self.task.request(items, step, part if counts else slice(0, 1))
         sample = self.pipeline.sampler.sample(request.seeds, step, request.time, request.exclude)
         sampled = time.perf_counter()
         batch = self.pipeline.fetch(sample, step)
+        targets = tuple(send(t, self.pipeline.placement.compute) for t in request.targets)
         seconds = {"sampling": sampled - started, "feature_loading": time.perf_counter() - sampled}
-        return Step(batch, request.targets, len(items), seconds)
+        return Step(batch, targets, len(items), counts, seconds)
+
+    def _forward(self, step: Step) -> Tensor:
+        device, low = self.pipeline.placement.compute, self.settings.precision == "bf16"
+        with torch.autocast(device.type, torch.bfloat16, enabled=low):
+            outputs = self.pipeline.model(step.batch)
+        loss = self.task.head.loss(outputs.float() if low else outputs, *step.targets)
+        return loss if step.counts else loss * 0
 
     def train_step(self, step: Step) -> Tensor:
-        """Forward, backward and update. Returns the summed loss, which stays on its device."""
-        loss = self.task.head.loss(self.pipeline.model(step.batch), *step.targets)
-        (loss / step.items).backward()
+        """Forward, backward and update. Returns this rank's summed loss, still on its device."""
+        loss = self._loss(step)
+        (loss / (step.items / self.ranks.size)).backward()
         left = 1 - self.progress.step / self.total_steps
         self.optimizer.step(left if self.settings.lr_decay else 1.0)
         return loss.detach()
@@ -100,7 +121,9 @@ class Trainer:
                 position = {"step": progress.step, "epoch": progress.step / per_epoch}
                 if last or progress.step % per_epoch == 0 or interval.steps == settings.log_every:
                     tracker.log(
-                        position | {"train/lr": self.optimizer.lr} | interval.record(progress)
+                        position
+                        | {"train/lr": self.optimizer.lr}
+                        | interval.record(progress, self.ranks)
                     )
                     if self.validates and (last or position["epoch"] % settings.eval_every == 0):
                         tracker.log(position | self._validate(save_best))
@@ -122,6 +145,7 @@ class Trainer:
         progress, started = self.progress, time.perf_counter()
         self.require_finite_weights()
         metrics = self.task.evaluate(Inference(self.pipeline), "valid")
+        metrics = self.ranks.gather(metrics)[0]  # So that no rounding makes ranks decide apart.
         progress.seconds["validation"] += time.perf_counter() - started
         value, sign = metrics[self.metric], -1 if self.metric in LOWER_IS_BETTER else 1
         if math.isnan(value):
@@ -159,8 +183,10 @@ class _Interval:
         self.items += step.items
         self.edges += step.batch.sample.num_edges
 
-    def record(self, progress: Progress) -> Metrics:
-        loss = float(self.loss) / self.items
+    def record(self, progress: Progress, ranks: Ranks) -> Metrics:
+        sums = torch.tensor([float(self.loss), self.edges], dtype=torch.float64)
+        total, edges = ranks.sum_(sums).tolist()
+        loss = total / self.items
         if not math.isfinite(loss):
             raise HeddleError(
                 f"The loss is {loss} by step {progress.step}. Try a lower trainer.lr."
@@ -175,5 +201,5 @@ class _Interval:
             "memory/peak_gb": peak_memory() / 1e9,
             "train/loss": loss,
             "speed/seeds_per_second": self.items / seconds,
-            "speed/edges_per_second": self.edges / seconds,
+            "speed/edges_per_second": edges / seconds,
         }

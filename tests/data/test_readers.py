@@ -3,7 +3,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
@@ -186,7 +185,7 @@ def test_a_full_disk_gets_a_message_and_leaves_no_entry(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(np, "save", fail)
+    monkeypatch.setattr(store, "save_npy", fail)
     with pytest.raises(HeddleError, match=r"No space left.*data\.cache_dir"):
         store.cached(tmp_path, "key", random_dataset)
     assert not [path for path in tmp_path.iterdir() if path.is_dir()]

@@ -12,6 +12,7 @@ from heddle.data.graph import Edges, Relation, build_graph
 from heddle.data.loader import Loader
 from heddle.data.sampler import NeighborSampler
 from heddle.errors import HeddleError
+from heddle.ops import sampling
 from tests.graphs import sampled_edges
 from tests.helpers import tensors_in, threads
 
@@ -150,3 +151,26 @@ def test_a_window_keeps_a_batch_together_and_loses_no_item():
     assert sorted(torch.cat(batches).tolist()) == list(range(103))
     starts = [int(batch.min()) // 10 for batch in batches]
     assert starts == [int(batch.max()) // 10 for batch in batches] and starts != sorted(starts)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("scope", ["total", "relation"])
+@pytest.mark.parametrize("seed", range(12))
+def test_the_kernels_draw_what_the_code_for_any_device_draws(strategy, scope, seed):
+    """With tied times, repeated edges, isolated nodes, and more edges to a node than the bitmap of
+    a draw holds."""
+    nodes, size = [(8, 60), (50, 30), (2, 9000), (30, 900)][seed % 4]
+    graph = random_graph(seed, seed % 3 > 0 or strategy == "recent", nodes, size)
+    if graph.time is not None and seed % 2:
+        graph.time[graph.edge_list()[1] == 1] = -torch.inf  # A relation without times.
+    seeds, fanouts = torch.randint(2 * nodes, (7,)), [[3, 1], [0, 2], [25, -1], [6, 70]][seed // 3]
+    times = torch.randint(-1, 10, (7,)).double() if seed % 5 else None
+    exclude = graph.edge_list()[:, ::5][:, :30] if seed != 6 else None
+    if exclude is not None:
+        exclude[1, ::4] = 3  # Mostly edges that the graph lacks.
+    options = {"by_relation": seed % 2 == 0, "oldest_first": seed % 4 == 1, "seed": seed}
+    sampler = NeighborSampler(graph, fanouts, scope=scope, strategy=strategy, **options)
+    fast = sampler.sample(seeds, 3, times, exclude)
+    sampler._code = sampling
+    plain = sampler.sample(seeds, 3, times, exclude)
+    torch.testing.assert_close(list(tensors_in(plain)), list(tensors_in(fast)), rtol=0, atol=0)

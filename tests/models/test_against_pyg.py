@@ -108,7 +108,7 @@ def test_the_rgcn_layer():
     layer, out, x, edge_index, edge_type = one_layer("abc")
     conv = pyg.RGCNConv(5, 4, 3)
     root = {"root": layer.root.weight[0], "bias": layer.root.bias[0]}
-    conv.load_state_dict({"weight": layer.weights(0), **root})
+    conv.load_state_dict({"weight": layer.weights()[0], **root})
     assert_close(out, conv(x, edge_index, edge_type))
 
 
@@ -120,7 +120,7 @@ def test_the_graphsage_layers(aggr):
         state = {"lin_l.weight": layer.weight[0].T, "lin_l.bias": layer.bias[0]}
     else:
         conv = pyg.SAGEConv(5, 4, aggr)
-        state = {"lin_l.weight": layer.weights(0)[0].T, "lin_l.bias": layer.root.bias[0]}
+        state = {"lin_l.weight": layer.weights()[0][0].T, "lin_l.bias": layer.root.bias[0]}
         state["lin_r.weight"] = layer.root.weight[0].T
     if aggr == "lstm":
         state |= layer.lstm[0].state_dict(prefix="aggr_module.lstm.")

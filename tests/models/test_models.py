@@ -10,10 +10,10 @@ from heddle.data.assemble import assemble
 from heddle.data.batch import Lookup
 from heddle.data.dataset import TokenBags
 from heddle.errors import HeddleError
-from heddle.models.embedding import SparseTable
+from heddle.models.embedding import SparseTable, sparse_tables
 from heddle.settings import TrainerSettings
 from heddle.training.inference import Inference
-from heddle.training.optim import Optimizer, sparse_tables
+from heddle.training.optim import Optimizer
 from tests.graphs import pipeline_of, random_dataset, random_raw
 from tests.helpers import assert_close
 from tests.models.oracle import full_graph

@@ -220,12 +220,6 @@ def test_a_used_folder_and_a_diverging_loss_are_refused(run, tmp_path):
         train(run.run_dir.parent, tmp_path, {"lr": 1e30})
 
 
-def test_several_ranks_are_refused(run, tmp_path, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(HeddleError, match="without torchrun"):
-        train(run.run_dir.parent, tmp_path)
-
-
 def test_foreign_and_damaged_checkpoints_are_refused(run, tmp_path):
     good, path = run.run_dir / "checkpoints" / "best.pt", tmp_path / "best.pt"
     stored = torch.load(good, weights_only=True)

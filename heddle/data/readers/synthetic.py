@@ -9,6 +9,7 @@ import torch
 
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
+from heddle.data.mapped import RowWriter
 from heddle.data.readers.base import ReadOptions
 from heddle.data.splits import random_split
 from heddle.errors import HeddleError, suggest
@@ -40,7 +41,7 @@ def _mag(featureless: tuple[str, ...] = ()) -> _Shape:
     )
 
 
-def _kg(relations: int = 128) -> _Shape:
+def _kg(relations: int = 128, hub: bool = False) -> _Shape:
     """A knowledge graph whose relation sizes follow Zipf's law."""
     shares = np.cumsum(1 / np.arange(1, relations + 1))
     sizes = np.diff(np.round(5_000_000 * shares / shares[-1]), prepend=0)
@@ -48,6 +49,8 @@ def _kg(relations: int = 128) -> _Shape:
         Relation("entity", f"r{number:04}", "entity"): (int(size), 2.0, 3.0)
         for number, size in enumerate(sizes)
     }
+    if hub:  # So steep an exponent sends every edge to the first node.
+        edges[Relation("entity", "to_hub", "entity")] = 1_000_000, 1.0, 1e9
     return _Shape({"entity": 500_000}, edges, 16)
 
 
@@ -55,6 +58,8 @@ SHAPES = {
     "mag": _mag(),
     "mag_embed": _mag(("author", "institution", "field_of_study")),
     "kg": _kg(),
+    "kg_2000": _kg(2000),
+    "kg_hub": _kg(hub=True),
 }
 
 
@@ -90,9 +95,15 @@ class SyntheticReader:
         nodes = {
             name: RawNodes(count, embedding_min_degree=0)
             if name in shape.featureless
-            else RawNodes(
-                count, dense=torch.from_numpy(random.standard_normal((count, WIDTH), np.float32))
-            )
+            else RawNodes(count, dense=_noise(random, count))
             for name, count in counts.items()
         }
         return RawGraph(nodes, edges, target)
+
+
+def _noise(random: np.random.Generator, count: int) -> torch.Tensor:
+    writer = RowWriter(count)
+    for start in range(0, count, 65_536):
+        shape = min(65_536, count - start), WIDTH
+        writer.append(torch.from_numpy(random.standard_normal(shape, np.float32)))
+    return writer.finish()

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import torch
 
 from heddle.data.dataset import TokenBags
+from heddle.data.mapped import join_columns
 from heddle.data.tables import values
 from heddle.data.tables.dates import dates
 from heddle.data.tables.numbers import numbers
@@ -63,12 +64,8 @@ def encode(columns: list[Column], count: int) -> tuple[torch.Tensor | None, Toke
         if not column.spec.file and _is_empty(column):
             column.note(len(column.table), "cells, all that it has, are empty")
     blocks = [part for part in encoded if isinstance(part, np.ndarray) and part.shape[1]]
-    dense = None
-    if len(blocks) == 1 and len(blocks[0]) == count:
-        dense = torch.from_numpy(np.require(blocks[0], np.float32, ["C", "W"]))
-    elif blocks:
-        dense = torch.zeros(count, sum(block.shape[1] for block in blocks))
-        np.concatenate(blocks, axis=1, out=dense.numpy()[: len(blocks[0])], casting="unsafe")
+    dtype = np.float16 if all(block.dtype == np.float16 for block in blocks) else np.float32
+    dense = join_columns(blocks, count, dtype) if blocks else None
     bags = [part for part in encoded if isinstance(part, _Tokens)]
     return dense, _merge(bags, count) if bags else None
 
@@ -135,7 +132,7 @@ def _vector(column: Column) -> np.ndarray:
     cells, missing = vectors(column.table, column.spec, column.state.get("width"))
     column.state["width"] = cells.shape[1]
     marker = _marker(column, missing)
-    return np.hstack([cells, marker]) if marker.size else cells
+    return join_columns([cells, marker], len(cells)).numpy() if marker.size else cells
 
 
 def _vocabulary(

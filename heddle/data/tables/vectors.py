@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heddle.data.mapped import first_not_finite, join_columns, map_npy, take_rows
 from heddle.data.tables import values
 from heddle.data.tables.numbers import is_number
 from heddle.data.tables.spec import FeatureSpec
@@ -14,7 +15,7 @@ from heddle.errors import HeddleError
 
 
 def vectors(table: Table, spec: FeatureSpec, width: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """float32 `[rows, width]`, and which rows are missing. Those are zero."""
+    """`[rows, width]` in float32 or a file's float16, and which rows are missing, and so zero."""
     if spec.file is None:
         matrix, missing = _from_column(table, spec.column, width)
     else:
@@ -23,10 +24,9 @@ def vectors(table: Table, spec: FeatureSpec, width: int | None) -> tuple[np.ndar
         raise table.column_error(
             spec.column, f"the vectors have {matrix.shape[1]} values, but the model takes {width}."
         )
-    finite = np.isfinite(matrix).all(axis=1)
-    if not finite.all():
+    if (row := first_not_finite(matrix)) is not None:
         raise table.error(
-            int(finite.argmin()),
+            row,
             spec.column,
             f"the vector{f' in {spec.file}' if spec.file else ''} holds a value that is not a "
             "finite 32-bit number. Replace that value.",
@@ -60,7 +60,7 @@ def _from_column(table: Table, column: str, width: int | None) -> tuple[np.ndarr
 
 def _from_file(table: Table, path: Path) -> np.ndarray:
     try:
-        matrix = np.load(path, mmap_mode="c", allow_pickle=False)
+        matrix = map_npy(path)
     except (OSError, ValueError, EOFError) as error:
         raise HeddleError(f"{path} cannot be read as a .npy file of numbers: {error}") from error
     if not isinstance(matrix, np.ndarray) or matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
@@ -70,7 +70,6 @@ def _from_file(table: Table, path: Path) -> np.ndarray:
             f"{path} has {len(matrix):,} rows, but {table.source.file} has "
             f"{len(table.row_numbers):,}. It needs one for each row, in the same order."
         )
-    if table.positions is not None:
-        matrix = matrix[table.positions]
-    with np.errstate(over="ignore"):
-        return matrix.astype(np.float32, copy=False)
+    dtype = np.float16 if matrix.dtype == np.float16 else np.float32
+    matrix = join_columns([matrix], len(matrix), dtype).numpy()
+    return matrix if table.positions is None else take_rows(matrix, table.positions)

@@ -1,1 +1,17 @@
-"""Numba kernels. They trust their arguments: the callers in `heddle.ops` check them first."""
+"""Numba kernels. The names here are those of `heddle.ops.reference`."""
+
+from heddle.ops.cpu.adam import adam_rows
+from heddle.ops.cpu.dropout import mask
+from heddle.ops.cpu.matmul import outer, product
+from heddle.ops.cpu.reduce import reduce_bags, reduce_into, spread, spread_max
+
+__all__ = [
+    "adam_rows",
+    "mask",
+    "outer",
+    "product",
+    "reduce_bags",
+    "reduce_into",
+    "spread",
+    "spread_max",
+]

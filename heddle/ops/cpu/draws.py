@@ -4,20 +4,15 @@ The graph is the CSC of `heddle.data.graph`: a node owns runs, and a run holds t
 of one relation. A node's draw depends only on the key and the node.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numba import prange
 
-from heddle.ops.cpu.primitives import mix, prefetch, share, share_segments
+from heddle.ops.cpu.primitives import lowest_bit, mix, prefetch, share, share_segments
 from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.sampling_types import Csc
 
-
-class Csc(NamedTuple):
-    run_ptr: np.ndarray  # int64 [nodes + 1], each node's runs
-    run_relation: np.ndarray  # int32 [runs]
-    edge_ptr: np.ndarray  # int64 [runs + 1], each run's edges
-    source: np.ndarray  # int32 or int64 [edges], global ids
+# Up to this many positions, a draw marks its picks in 64 words of 64 bits.
+BITMAP_SIZE = 64 * 64
 
 
 @helper
@@ -34,27 +29,55 @@ def choose(
     count: int,
     scratch: np.ndarray,
     out: np.ndarray,
-    at: int,
 ) -> None:
-    """Write a uniform subset of `count` of the `total` positions from `first`, ascending."""
-    start, stop = np.uint64(at), np.uint64(at + count)
+    """Write a uniform subset of `count` of the `total` positions from `first`, ascending.
+
+    Floyd's algorithm: pick `i` is uniform up to `total - count + i`, or that bound if it is taken.
+    `scratch` holds 64 zeros, which are zeros again afterwards, and then room for `count` numbers.
+    """
     if count == total:
         for i in range(count):
-            out[at + i] = first + i
+            out[i] = first + i
         return
-    # Floyd's algorithm, then a sort by rank. The inner loops vectorise and never branch.
     for i in range(count):
-        out[at + i] = int(uniform(key, i) * (total - count + i + 1))
+        out[i] = int(uniform(key, i) * (total - count + i + 1))
+    if total <= BITMAP_SIZE:
+        _settle_in_bitmap(first, total, count, scratch, out)
+    else:
+        _settle_by_rank(first, total, count, scratch[64:], out)
+
+
+@helper
+def _settle_in_bitmap(
+    first: int, total: int, count: int, words: np.ndarray, out: np.ndarray
+) -> None:
+    used = 0  # A bit for each word that has a pick.
     for i in range(count):
-        pick, seen = out[at + i], 0
-        for j in range(start, np.uint64(at + i)):
-            seen += scratch[j] == pick
-        scratch[at + i] = total - count + i if seen else pick
+        pick = out[i]
+        pick = total - count + i if words[np.uint64(pick >> 6)] >> (pick & 63) & 1 else pick
+        words[np.uint64(pick >> 6)] |= 1 << (pick & 63)
+        used |= 1 << (pick >> 6)
     for i in range(count):
-        pick, rank = scratch[at + i], 0
-        for j in range(start, stop):
-            rank += scratch[j] < pick
-        out[at + rank] = first + pick
+        at = lowest_bit(used)
+        word = words[np.uint64(at)]
+        out[i] = first + 64 * at + lowest_bit(word)
+        words[np.uint64(at)] = word = word & (word - 1)
+        used ^= np.int64(word == 0) << at
+
+
+@helper
+def _settle_by_rank(first: int, total: int, count: int, picks: np.ndarray, out: np.ndarray) -> None:
+    # The inner loops vectorise and never branch.
+    for i in range(count):
+        pick, seen = out[i], 0
+        for j in range(i):
+            seen += picks[j] == pick
+        picks[i] = total - count + i if seen else pick
+    for i in range(count):
+        pick, rank = picks[i], 0
+        for j in range(count):
+            rank += picks[j] < pick
+        out[np.uint64(rank)] = first + pick
 
 
 @helper
@@ -107,7 +130,7 @@ def _draw_nodes(
             start = csc.edge_ptr[run]
             total = csc.edge_ptr[run + stride] - start
             stream = mix(mix(key, nodes[i]), np.int64(csc.run_relation[run]))
-            choose(stream, start, total, min(fanout, total), scratch, picked, at)
+            choose(stream, start, total, min(fanout, total), scratch, picked[at:])
             at += min(fanout, total)
 
 
@@ -125,4 +148,4 @@ def draw(
 ) -> None:
     for task in prange(tasks):
         span = share_segments(ptr, task, tasks)
-        _draw_nodes(csc, nodes, fanout, each, key, ptr, picked, scratch, span)
+        _draw_nodes(csc, nodes, fanout, each, key, ptr, picked, scratch[task], span)

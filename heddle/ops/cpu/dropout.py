@@ -5,7 +5,7 @@ from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import share
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, task_count
+from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
 
 
 @helper
@@ -30,6 +30,7 @@ def _mask(x: np.ndarray, gate: np.ndarray, p: float, key: int, out: np.ndarray, 
         _mask_range(x, gate, p, key, out, share(len(x), task, tasks))
 
 
+@in_float32
 def mask(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
     out = inputs.new_empty(inputs.shape)
     flat_gate = as_array(inputs.new_empty(0) if gate is None else gate).ravel()

@@ -10,38 +10,47 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from heddle.ops.cpu.primitives import share
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, task_count
+from heddle.ops.cpu.primitives import count_below, prefetch_row, share
+from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
 from heddle.ops.cpu.tile import TILE_ROWS, multiply_tile, tile_columns
+from heddle.ops.cpu.vectors import scale_row
 
 # Rows taken at a time, so that they stay in cache while the column tiles pass over them.
 ROW_BLOCK = 16 * TILE_ROWS
 
 
 @helper
-def _multiply(a: Any, b: Any, c: Any, size: tuple[int, int, int], add: bool) -> None:
-    """`multiply_tile` for any size."""
+def _multiply(a: Any, b: Any, c: Any, size: tuple[int, int, int], add: bool, ahead: int) -> None:
+    """`multiply_tile` for any size. `ahead` is where the next call's `a` lies, from this one's."""
     rows, columns, depth = size
     width = tile_columns(c[0])
     for column in range(0, columns, width):
         for row in range(0, rows, TILE_ROWS):
-            multiply_tile(
-                (a[0], a[1] + row * a[2], a[2], a[3]),
-                (b[0], b[1] + column, b[2], b[3]),
-                (c[0], c[1] + row * c[2] + column, c[2], c[3]),
-                (min(TILE_ROWS, rows - row), min(width, columns - column), depth),
-                add,
-            )
+            tile = min(TILE_ROWS, rows - row), min(width, columns - column), depth
+            multiply_tile(a, b, c, (row, column, ahead + row * depth), tile, add)
 
 
 @helper
 def _matrix(array: np.ndarray, offset: int, row_stride: int, column_stride: int) -> Any:
-    return array, np.int64(offset), np.int64(row_stride), np.int64(column_stride)
+    return array, np.int64(offset), np.int64(row_stride), np.int64(column_stride), None, np.int64(0)
+
+
+@helper
+def _block(x: np.ndarray, rows: np.ndarray, first: int, count: int, packed: np.ndarray) -> Any:
+    """The matrix `x[first:]`, or if there are `rows`, `count` of `x[rows[first:]]` in `packed`."""
+    if len(rows) == 0:
+        return _matrix(x, first * x.shape[1], x.shape[1], 1)
+    for i in range(count):
+        prefetch_row(x, rows[min(first + i + 16, len(rows) - 1)])
+        scale_row(packed, i, x, rows[first + i], 1, False)
+    return _matrix(packed, 0, x.shape[1], 1)
 
 
 @helper
 def _product_rows(
     x: np.ndarray,
+    rows: np.ndarray,
+    packed: np.ndarray,
     ptr: np.ndarray,
     weights: np.ndarray,
     scratch: np.ndarray,
@@ -51,30 +60,32 @@ def _product_rows(
     tasks: int,
 ) -> None:
     k, m = x.shape[1], out.shape[1]
-    first, last = share(len(x), task, tasks)
+    first, last = share(len(out), task, tasks)
     for segment in range(len(ptr) - 1):
         start, stop = max(ptr[segment], first), min(ptr[segment + 1], last)
         if start >= stop:
             continue
         weight = _matrix(weights, segment * k * m, m, 1)
         if len(scratch):  # The weights are stored transposed.
-            for i in range(k):
-                for j in range(m):
+            for j in range(m):
+                for i in range(k):
                     scratch[task, i, j] = weights[segment, j, i]
             weight = _matrix(scratch, task * k * m, m, 1)
         for row in range(start, stop, ROW_BLOCK):
-            rows = min(ROW_BLOCK, stop - row)
+            count = min(ROW_BLOCK, stop - row)
             if len(bias):
-                for i in range(row, row + rows):
+                for i in range(row, row + count):
                     for j in range(m):
                         out[i, j] = bias[segment, j]
-            left, result = _matrix(x, row * k, k, 1), _matrix(out, row * m, m, 1)
-            _multiply(left, weight, result, (rows, m, k), len(bias) > 0)
+            left, result = _block(x, rows, row, count, packed[task]), _matrix(out, row * m, m, 1)
+            _multiply(left, weight, result, (count, m, k), len(bias) > 0, count * k)
 
 
 @Kernel
 def _product(
     x: np.ndarray,
+    rows: np.ndarray,
+    packed: np.ndarray,
     ptr: np.ndarray,
     weights: np.ndarray,
     scratch: np.ndarray,
@@ -83,12 +94,69 @@ def _product(
     tasks: int,
 ) -> None:
     for task in prange(tasks):
-        _product_rows(x, ptr, weights, scratch, bias, out, np.int64(task), tasks)
+        _product_rows(x, rows, packed, ptr, weights, scratch, bias, out, np.int64(task), tasks)
+
+
+@helper
+def _row_reached_by(count: int, ptr: np.ndarray, rows: np.ndarray, limit: int) -> int:
+    """The first row of the output such that `count` of `rows` lie below it."""
+    if count == 0 or count == len(rows):
+        return limit if count else 0
+    low, high = 0, limit
+    while low < high:
+        middle, below = (low + high) // 2, 0
+        for segment in range(len(ptr) - 1):
+            below += count_below(rows, middle, ptr[segment], ptr[segment + 1], False) - ptr[segment]
+        low, high = (middle + 1, high) if below < count else (low, middle)
+    return low
+
+
+@helper
+def _add_rows(
+    x: np.ndarray,
+    ptr: np.ndarray,
+    weights: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
+    span: tuple[int, int],
+) -> None:
+    # A task owns a range of the output, which is one stretch of each segment.
+    k, m = x.shape[1], out.shape[1]
+    first = _row_reached_by(span[0], ptr, rows, len(out))
+    last = _row_reached_by(span[1], ptr, rows, len(out))
+    for segment in range(len(ptr) - 1):
+        start = count_below(rows, first, ptr[segment], ptr[segment + 1], False)
+        stop = count_below(rows, last, start, ptr[segment + 1], False)
+        weight = _matrix(weights, segment * k * m, m, 1)
+        for row in range(start, stop, ROW_BLOCK):
+            count = min(ROW_BLOCK, stop - row)
+            left, result = _matrix(x, row * k, k, 1), (out, np.int64(0), m, np.int64(1), rows, row)
+            _multiply(left, weight, result, (count, m, k), True, count * k)
+
+
+@Kernel
+def _add_product(
+    x: np.ndarray,
+    ptr: np.ndarray,
+    weights: np.ndarray,
+    rows: np.ndarray,
+    out: np.ndarray,
+    tasks: int,
+) -> None:
+    for task in prange(tasks):
+        _add_rows(x, ptr, weights, rows, out, share(len(x), task, tasks))
 
 
 @helper
 def _outer_tiles(
-    x: np.ndarray, y: np.ndarray, ptr: np.ndarray, out: np.ndarray, task: int, tasks: int
+    x: np.ndarray,
+    y: np.ndarray,
+    rows: np.ndarray,
+    packed: np.ndarray,
+    ptr: np.ndarray,
+    out: np.ndarray,
+    task: int,
+    tasks: int,
 ) -> None:
     # The unit of work is one tile row of one segment's result, and costs the segment's length
     # plus a constant. So one long segment is shared among the tasks too.
@@ -105,38 +173,66 @@ def _outer_tiles(
         result = _matrix(out, (segment * k + top) * m, m, 1)
         # An empty segment makes one pass of depth zero, which writes its zeros.
         for row in range(start, max(stop, start + 1), ROW_BLOCK):
-            size = (bottom - top, m, min(ROW_BLOCK, stop - row))
-            left, right = _matrix(x, row * k + top, 1, k), _matrix(y, row * m, m, 1)
-            _multiply(left, right, result, size, row > start)
+            count = min(ROW_BLOCK, stop - row)
+            left, right = _matrix(x, row * k + top, 1, k), _block(y, rows, row, count, packed[task])
+            _multiply(left, right, result, (bottom - top, m, count), row > start, count * k)
 
 
 @Kernel
-def _outer(x: np.ndarray, y: np.ndarray, ptr: np.ndarray, out: np.ndarray, tasks: int) -> None:
+def _outer(
+    x: np.ndarray,
+    y: np.ndarray,
+    rows: np.ndarray,
+    packed: np.ndarray,
+    ptr: np.ndarray,
+    out: np.ndarray,
+    tasks: int,
+) -> None:
     for task in prange(tasks):
-        _outer_tiles(x, y, ptr, out, np.int64(task), tasks)
+        _outer_tiles(x, y, rows, packed, ptr, out, np.int64(task), tasks)
 
 
-def product(inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None) -> Tensor:
-    """`inputs[segment] @ other[b] + bias[b]` for each segment."""
+def _gathering(x: np.ndarray, rows: Tensor | None, tasks: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `rows` and `packed` of `_block`. torch aligns its memory to cache lines."""
+    shape = tasks, 0 if rows is None else ROW_BLOCK, x.shape[1]
+    packed = torch.from_numpy(x).new_empty(shape).numpy()
+    return np.empty(0, np.int32) if rows is None else as_array(rows), packed
+
+
+@in_float32
+def product(
+    inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, rows: Tensor | None = None
+) -> Tensor:
+    """`inputs[segment] @ other[b] + bias[b]` for each segment, of `inputs[rows]` if given."""
     _, k, m = other.shape
-    out = inputs.new_empty(len(inputs), m)
-    tasks = task_count(len(inputs) * (k + m))
+    out = inputs.new_empty((inputs if rows is None else rows).shape[0], m)
+    tasks = task_count(out.shape[0] * (k + m))
     transposed = not other.is_contiguous() and other.mT.is_contiguous()
+    x = as_array(inputs)
     _product(
-        as_array(inputs),
+        x,
+        *_gathering(x, rows, tasks),
         as_array(ptr),
         as_array(other.mT if transposed else other),
-        inputs.new_empty(tasks if transposed else 0, k, m).numpy(),
-        as_array(inputs.new_empty(0, m) if bias is None else bias),
+        np.empty((tasks if transposed else 0, k, m), x.dtype),
+        np.empty((0, m), x.dtype) if bias is None else as_array(bias),
         out.numpy(),
         tasks,
     )
     return out
 
 
-def outer(left: Tensor, right: Tensor, ptr: Tensor) -> Tensor:
-    """`left[segment].T @ right[segment]` for each segment."""
-    out = torch.empty(len(ptr) - 1, left.shape[1], right.shape[1], dtype=left.dtype)
-    tasks = task_count(left.numel() + right.numel() + out.numel())
-    _outer(as_array(left), as_array(right), as_array(ptr), out.numpy(), tasks)
+def add_product(out: Tensor, rows: Tensor, inputs: Tensor, ptr: Tensor, other: Tensor) -> None:
+    """`out[rows] += product(...)`, where `rows` ascend within each segment."""
+    tasks = task_count(inputs.shape[0] * sum(other.shape[1:]))
+    _add_product(*map(as_array, (inputs, ptr, other, rows, out)), tasks)
+
+
+@in_float32
+def outer(left: Tensor, right: Tensor, ptr: Tensor, rows: Tensor | None = None) -> Tensor:
+    """`left[segment].T @ right[segment]` for each segment, of `right[rows]` if given."""
+    out = torch.empty(ptr.shape[0] - 1, left.shape[1], right.shape[1], dtype=left.dtype)
+    tasks = task_count(left.shape[0] * sum(out.shape[1:]) + out.numel())
+    y = as_array(right)
+    _outer(as_array(left), y, *_gathering(y, rows, tasks), as_array(ptr), out.numpy(), tasks)
     return out

@@ -11,28 +11,68 @@ from numba.extending import intrinsic
 from heddle.ops.cpu.runtime import helper
 
 
+def emit_prefetch(builder: Any, address: Any, level: int = 1) -> None:
+    """Ask for a line to be read into this level of the data cache. Any address is harmless."""
+    i32, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [pointer, i32, i32, i32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, pointer), i32(0), i32(4 - level), i32(1)])
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Ask for the cache line of a flat element offset. An offset out of range is harmless."""
+    """Ask for the cache line of a flat element offset."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        i32, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
         data = context.make_array(array)(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), pointer)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, i32, i32, i32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, i32(0), i32(3), i32(1)])  # Read, keep, data cache.
+        emit_prefetch(builder, builder.gep(data, [args[1]]))
         return context.get_dummy_value()
 
     return types.void(array, types.int64), generate
 
 
+@intrinsic
+def prefetch_row(_: Any, matrix: Any, row: Any) -> Any:
+    """Ask for up to eight lines of a row. The hardware follows a longer row by itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, i64 = context.make_array(matrix)(context, builder, args[0]), ir.IntType(64)
+        width = builder.extract_value(array.shape, 1)
+        start, line = (
+            builder.gep(array.data, [builder.mul(args[1], width)]),
+            512 // matrix.dtype.bitwidth,
+        )
+        for column in range(0, 8 * line, 2 * line):
+            with builder.if_then(builder.icmp_signed("<", i64(column), width)):
+                for offset in (column, column + line):
+                    emit_prefetch(builder, builder.gep(start, [i64(offset)]))
+        # A row that starts within a line ends in one more.
+        end = builder.select(builder.icmp_signed("<", width, i64(8 * line)), width, i64(8 * line))
+        emit_prefetch(builder, builder.gep(start, [builder.sub(end, i64(1))]))
+        return context.get_dummy_value()
+
+    return types.void(matrix, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), generate
+
+
 @helper
-def prefetch_row(matrix: np.ndarray, row: int) -> None:
-    """Ask for the start of a row. The hardware follows a longer row by itself."""
-    width = matrix.shape[1]
-    for column in range(0, min(width, 128), 16):
-        prefetch(matrix, row * width + column)
+def count_below(values: np.ndarray, limit: float, low: int, high: int, inclusive: bool) -> int:
+    """The first position in [low, high) whose value passes `limit`. The values ascend."""
+    while low < high:
+        middle = (low + high) >> 1
+        value = values[np.uint64(middle)]
+        below = (value < limit) | (inclusive & (value == limit))
+        low, high = (middle + 1 if below else low), (high if below else middle)
+    return low
 
 
 @helper

@@ -10,10 +10,11 @@ from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import prefetch_row, share, share_segments
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, task_count
+from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
+from heddle.ops.cpu.vectors import scale_row, widen
 
 # How many entries ahead a row is asked for.
-AHEAD = 12
+AHEAD = 16
 
 
 @helper
@@ -35,14 +36,8 @@ def _sum_bags(
                 out[bag, column] = 0
         for entry in range(start, stop):
             prefetch_row(x, index[min(entry + AHEAD, len(index) - 1)])
-            row = index[entry]
             weight = scale * weights[entry] if len(weights) else scale
-            if entry == start:
-                for column in range(width):
-                    out[bag, column] = weight * x[row, column]
-            else:
-                for column in range(width):
-                    out[bag, column] += weight * x[row, column]
+            scale_row(out, bag, x, index[entry], weight, entry > start)
 
 
 @Kernel
@@ -84,13 +79,8 @@ def _spread_rows(
             if not first <= row < last:
                 continue
             weight = scale * weights[entry] if len(weights) else scale
-            if written[row]:
-                for column in range(width):
-                    out[row, column] += weight * grad[bag, column]
-            else:
-                written[row] = True
-                for column in range(width):
-                    out[row, column] = weight * grad[bag, column]
+            scale_row(out, row, grad, bag, weight, written[row])
+            written[row] = True
     for row in range(first, last):
         if not written[row]:
             for column in range(width):
@@ -124,7 +114,7 @@ def _max_bags(
             prefetch_row(x, index[min(entry + AHEAD, len(index) - 1)])
             row = index[entry]
             for column in range(width):
-                value, best = x[row, column], out[bag, column]
+                value, best = widen(x[row, column]), out[bag, column]
                 out[bag, column] = value if (value > best) | (value != value) else best
 
 
@@ -197,19 +187,29 @@ def _weights(weights: Tensor | None, like: Tensor) -> np.ndarray:
     return as_array(like.new_empty(0) if weights is None else weights)
 
 
+@in_float32
 def reduce_bags(
     inputs: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, reduce: str
 ) -> Tensor:
-    out = inputs.new_empty(len(ptr) - 1, inputs.shape[1])
-    tasks = task_count(len(index) * inputs.shape[1])
-    bags = as_array(inputs), as_array(ptr), _entries(index, len(inputs))
+    out = inputs.new_empty(ptr.shape[0] - 1, inputs.shape[1])
+    return reduce_into(out, inputs, ptr, index, weights, reduce)
+
+
+def reduce_into(
+    out: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, reduce: str
+) -> Tensor:
+    """Finite float16 `inputs` are read as they are, into a float32 `out`."""
+    x = as_array(inputs)
+    tasks = task_count(index.shape[0] * x.shape[1])
+    bags = x.view(np.uint16) if x.itemsize == 2 else x, as_array(ptr), _entries(index, len(x))
     if reduce == "max":
         _max(*bags, out.numpy(), tasks)
     else:
-        _sum(*bags, _weights(weights, inputs), reduce == "mean", out.numpy(), tasks)
+        _sum(*bags, _weights(weights, out), reduce == "mean", out.numpy(), tasks)
     return out
 
 
+@in_float32
 def spread(
     grad: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, mean: bool, rows: int
 ) -> Tensor:
@@ -228,6 +228,7 @@ def spread(
     return out
 
 
+@in_float32
 def spread_max(grad: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, best: Tensor) -> Tensor:
     """The input gradient of a maximum, shared evenly among the entries that reach it."""
     out = inputs.new_zeros(inputs.shape)

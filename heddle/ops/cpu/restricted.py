@@ -4,54 +4,28 @@ A row may use a *window* of each of its node's runs: the edges up to the row's t
 excluded ones. Draws are edge positions, written in ascending order.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numba import prange
 
-from heddle.ops.cpu.draws import Csc, choose, uniform
-from heddle.ops.cpu.primitives import mix, share, share_segments
+from heddle.ops.cpu.draws import choose, prefetch_runs, uniform
+from heddle.ops.cpu.primitives import count_below, mix, share, share_segments
 from heddle.ops.cpu.runtime import Kernel, helper
-
-STRATEGIES = ("uniform", "recent", "weighted")
-UNIFORM, RECENT, WEIGHTED = range(3)
-
-
-class Rules(NamedTuple):
-    """An array that does not apply is empty."""
-
-    strategy: int
-    edge_time: np.ndarray  # float64 [edges], ascending within each run
-    row_time: np.ndarray  # float64 [frontier], the latest time that each row may see
-    excluded: np.ndarray  # int64, ascending edge positions
-    weight_sums: np.ndarray  # float64 [edges + 1], prefix sums of the weights
-
-
-@helper
-def _count_below(values: np.ndarray, limit: float, low: int, high: int, inclusive: bool) -> int:
-    """The first position in [low, high) whose value passes `limit`."""
-    while low < high:
-        middle = (low + high) // 2
-        if values[middle] < limit or (inclusive and values[middle] == limit):
-            low = middle + 1
-        else:
-            high = middle
-    return low
+from heddle.ops.sampling_types import RECENT, UNIFORM, WEIGHTED, Csc, Rules
 
 
 @helper
 def _window(csc: Csc, rules: Rules, run: int, row: int) -> tuple[int, int]:
     start, stop = csc.edge_ptr[run], csc.edge_ptr[run + 1]
     if len(rules.row_time):
-        stop = _count_below(rules.edge_time, rules.row_time[row], start, stop, True)
+        stop = count_below(rules.edge_time, rules.row_time[row], start, stop, True)
     return start, stop
 
 
 @helper
 def _excluded_span(rules: Rules, start: int, stop: int, low: int, high: int) -> tuple[int, int]:
     """The part of `excluded[low:high]` that lies in [start, stop)."""
-    low = _count_below(rules.excluded, start, low, high, False)
-    return low, _count_below(rules.excluded, stop, low, high, False)
+    low = count_below(rules.excluded, start, low, high, False)
+    return low, count_below(rules.excluded, stop, low, high, False)
 
 
 @helper
@@ -89,6 +63,7 @@ def _count_rows(
     span: tuple[int, int],
 ) -> None:
     for row in range(span[0], span[1]):
+        prefetch_runs(csc, nodes, row)
         first, last, stride, gaps = _node_runs(csc, rules, nodes[row], each)
         degree[row] = 0
         for run in range(first, last, stride):
@@ -121,6 +96,15 @@ def _to_positions(
 ) -> None:
     """Turn ascending numbers among the allowed edges, from `run` on, into edge positions."""
     at, passed = span[0], 0
+    if len(rules.row_time) == 0:  # The runs are whole, so they form one stretch.
+        start = csc.edge_ptr[run]
+        gap = low = count_below(rules.excluded, start, gaps[0], gaps[1], False)
+        for at in range(span[0], span[1]):
+            position = start + picked[at] + gap - low
+            while gap < gaps[1] and rules.excluded[gap] <= position:
+                gap, position = gap + 1, position + 1
+            picked[at] = position
+        return
     while at < span[1]:
         start, stop = _window(csc, rules, run, row)
         low, high = _excluded_span(rules, start, stop, gaps[0], gaps[1])
@@ -170,7 +154,7 @@ def _draw_by_weight(
         for run in range(runs[0], runs[1]):
             start, stop = _window(csc, rules, run, row)
             if 0 <= left < sums[stop] - sums[start]:
-                edge = _count_below(sums, sums[start] + left, start + 1, stop, True) - 1
+                edge = count_below(sums, sums[start] + left, start + 1, stop, True) - 1
                 if _is_free(rules, edge, gaps, picked, (span[0], at)):
                     picked[at] = edge
                     at += 1
@@ -242,6 +226,7 @@ def _draw_rows(
     rows: tuple[int, int],
 ) -> None:
     for row in range(rows[0], rows[1]):
+        prefetch_runs(csc, nodes, row)
         first, last, stride, gaps = _node_runs(csc, rules, nodes[row], each)
         at = ptr[row]
         for run in range(first, last, stride):
@@ -256,7 +241,7 @@ def _draw_rows(
                 and rules.edge_time[csc.edge_ptr[run + 1] - 1] == -np.inf
             )
             if rules.strategy == UNIFORM or untimed or end - at in (0, total):
-                choose(stream, np.int64(0), total, end - at, scratch, picked, at)
+                choose(stream, np.int64(0), total, end - at, scratch, picked[at:])
                 _to_positions(csc, rules, run, row, gaps, picked, (at, end))
             else:
                 drawn = at
@@ -286,24 +271,34 @@ def draw(
 ) -> None:
     for task in prange(tasks):
         rows = share_segments(ptr, task, tasks)
-        _draw_rows(csc, rules, nodes, fanout, each, key, ptr, picked, scratch, scores, rows)
+        _draw_rows(csc, rules, nodes, fanout, each, key, ptr, picked, scratch[task], scores, rows)
 
 
 @Kernel
 def locate(csc: Csc, edges: np.ndarray, sorted_runs: bool) -> np.ndarray:
-    """The positions of all copies of (source, relation, destination) `edges`, a column each."""
-    found = []
-    for i in range(edges.shape[1]):
-        source, relation, node = edges[0, i], edges[1, i], edges[2, i]
-        last = csc.run_ptr[node + 1]
-        run = _count_below(csc.run_relation, relation, csc.run_ptr[node], last, False)
-        if run == last or csc.run_relation[run] != relation:
+    """The positions of all copies of (source, relation, destination) `edges`, a column each.
+
+    The columns ascend by destination, relation and source.
+    """
+    found, sources, last = [], edges[0], 0
+    while last < edges.shape[1]:
+        first, relation, node = last, edges[1, last], edges[2, last]
+        while last < edges.shape[1] and edges[1, last] == relation and edges[2, last] == node:
+            last += 1
+        end = csc.run_ptr[node + 1]
+        run = count_below(csc.run_relation, relation, csc.run_ptr[node], end, False)
+        if run == end or csc.run_relation[run] != relation:
             continue
         start, stop = csc.edge_ptr[run], csc.edge_ptr[run + 1]
         if sorted_runs:
-            start = _count_below(csc.source, source, start, stop, False)
-            stop = _count_below(csc.source, source, start, stop, True)
-        for edge in range(start, stop):
-            if csc.source[edge] == source:
-                found.append(edge)
+            for source in sources[first:last]:
+                edge = count_below(csc.source, source, start, stop, False)
+                while edge < stop and csc.source[edge] == source:
+                    found.append(edge)
+                    edge += 1
+        else:  # A run in order of time is read once, however many of the edges it holds.
+            for edge in range(start, stop):
+                at = count_below(sources, csc.source[edge], first, last, False)
+                if at < last and sources[at] == csc.source[edge]:
+                    found.append(edge)
     return np.array(found, np.int64)

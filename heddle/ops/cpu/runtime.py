@@ -48,13 +48,28 @@ def task_count(work: int) -> int:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A C-contiguous NumPy view or copy, so that each kernel has one signature per dtype."""
-    return tensor.detach().contiguous().numpy()
+    return (tensor.detach() if tensor.requires_grad else tensor).contiguous().numpy()
+
+
+def in_float32(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Numba has no half types, and sums are better kept in float32."""
+    half = torch.float16, torch.bfloat16
+
+    @functools.wraps(function)
+    def widened(*args: Any) -> torch.Tensor:
+        if args[0].dtype not in half:
+            return function(*args)
+        wide = [a.float() if getattr(a, "dtype", None) in half else a for a in args]
+        return function(*wide).to(args[0].dtype)
+
+    return widened
 
 
 class _State:
     """What is shared by all kernels of a process."""
 
     lock = threading.RLock()
+    per_thread = threading.local()
     layer: str | None = None
     forked = False
     announced = False
@@ -129,8 +144,10 @@ class Kernel:
         compiled = self._compiled.get(parallel) or self._prepare(parallel)
         if not parallel:
             return compiled(*args)
-        # The count holds per thread, so it is set at each launch.
-        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        if getattr(_State.per_thread, "count", None) != threads:  # The count holds per thread.
+            numba.set_num_threads(threads)
+            _State.per_thread.count = threads
         # The workqueue layer aborts the process when two threads are in kernels at once.
         with _State.lock if _State.layer == "workqueue" else nullcontext():
             return compiled(*args)

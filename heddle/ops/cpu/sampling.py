@@ -3,35 +3,28 @@
 The bags of a segment come out in frontier order, so the thread count changes nothing.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 from numba import prange
+from torch import Tensor
 
 from heddle.ops.cpu import draws, restricted
-from heddle.ops.cpu.draws import Csc, prefetch_runs
+from heddle.ops.cpu.draws import prefetch_runs
 from heddle.ops.cpu.primitives import prefetch, share_segments
-from heddle.ops.cpu.runtime import Kernel, helper, task_count
-
-
-class SampledBags(NamedTuple):
-    source: np.ndarray  # [edges], global ids
-    bag_ptr: np.ndarray  # int64 [bags + 1], each bag's sources
-    segment_ptr: np.ndarray  # int64 [segments + 1], each segment's bags
-    dst_bags: np.ndarray  # int32 [bags], bag numbers in frontier order
-    dst_ptr: np.ndarray  # int64 [frontier + 1], each frontier node's part of `dst_bags`
-    degree: np.ndarray  # int64 [frontier], edges drawn
+from heddle.ops.cpu.runtime import Kernel, as_array, helper, task_count
+from heddle.ops.sampling_types import Csc, Rules, SampledBags
 
 
 @helper
 def _run_of(edge_ptr: np.ndarray, edge: int, low: int, high: int) -> int:
     """The run in [low, high) that holds an edge."""
-    while high - low > 1:
-        middle = (low + high) // 2
-        if edge_ptr[middle] <= edge:
-            low = middle
-        else:
-            high = middle
+    size = high - low
+    while size > 1:
+        half = size >> 1
+        low += half * (edge_ptr[np.uint64(low + half)] <= edge)
+        size -= half
     return low
 
 
@@ -97,6 +90,7 @@ def _place_nodes(
             segment = segments[entry]
             if segment != previous:
                 out.bag_ptr[cursors[segment, 0]] = cursors[segment, 1]
+                out.bag_dst[cursors[segment, 0]] = i
                 out.dst_bags[slot] = cursors[segment, 0]
                 cursors[segment, 0] += 1
                 previous, slot = segment, slot + 1
@@ -125,48 +119,59 @@ def offsets(counts: np.ndarray) -> np.ndarray:
     return ptr
 
 
+def _arrays(record: Any) -> Any:
+    return type(record)(*(v.numpy() if isinstance(v, Tensor) else v for v in record))
+
+
+def locate(csc: Csc, edges: Tensor, sorted_runs: bool) -> Tensor:
+    """The positions of all copies of `[3, edges]`, in any order and with repeats."""
+    ordered = np.ascontiguousarray(edges.numpy()[:, np.lexsort(edges.numpy())])
+    return torch.from_numpy(restricted.locate(_arrays(csc), ordered, sorted_runs))
+
+
 def draw_edges(
-    csc: Csc, nodes: np.ndarray, fanout: int, each: bool, key: int, rules: restricted.Rules | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Up to `fanout` in-edges (-1: all) for each of `nodes`, or for `each` of its relations.
+    csc: Csc, nodes: Tensor, fanout: int, each: bool, key: int, rules: Rules | None
+) -> tuple[Tensor, Tensor]:
+    """Up to `fanout` in-edges for each of `nodes`, or for `each` of its relations.
 
     Returns each node's `ptr`, and the edges' positions, ascending for each node.
     """
-    if fanout < 0 or fanout > len(csc.source):
-        fanout = len(csc.source)
-    tasks = task_count(len(nodes) * 64)
+    ids, tasks = as_array(nodes), task_count(nodes.shape[0] * 64)
     kernels, graph = (draws, [csc]) if rules is None else (restricted, [csc, rules])
-    degree = np.empty(len(nodes), np.int64)
-    kernels.count(*graph, nodes, fanout, each, degree, tasks)
+    shared = *map(_arrays, graph), ids, fanout, each
+    degree = np.empty(len(ids), np.int64)
+    kernels.count(*shared, degree, tasks)
     ptr = offsets(degree)
     picked = np.empty(ptr[-1], np.int64)
-    scratch = [np.empty_like(picked), *([np.empty(ptr[-1])] if rules else [])]
-    kernels.draw(*graph, nodes, fanout, each, np.uint64(key), ptr, picked, *scratch, tasks)
-    return ptr, picked
+    room = 0 if fanout >= csc.source.shape[0] else degree.max(initial=0)
+    # Spare numbers keep the tasks off each other's cache lines.
+    scratch = [np.zeros((tasks, 64 + room + 32), np.int64), *([np.empty(ptr[-1])] if rules else [])]
+    kernels.draw(*shared, np.uint64(key), ptr, picked, *scratch, tasks)
+    return torch.from_numpy(ptr), torch.from_numpy(picked)
 
 
 def group_into_bags(
     csc: Csc,
-    nodes: np.ndarray,
-    ptr: np.ndarray,
-    picked: np.ndarray,
-    segment_of: np.ndarray,
+    nodes: Tensor,
+    drawn: tuple[Tensor, Tensor],
+    segment_of: Tensor,
     num_segments: int,
-    edge_time: np.ndarray | None = None,
+    edge_time: Tensor | None,
 ) -> SampledBags:
     """A node's edges of one segment form a bag, which `edge_time` puts in order, oldest first.
 
     `segment_of` maps each relation to its segment, and never decreases.
     """
+    csc, (ids, ptr, picked) = _arrays(csc), map(as_array, (nodes, *drawn))
     tasks = task_count(len(picked) * 4)
-    segments, node_bags = np.empty(len(picked), np.int32), np.empty(len(nodes), np.int64)
+    segments, node_bags = np.empty(len(picked), np.int32), np.empty(len(ids), np.int64)
     # Bags and edges by task and segment. Spare segments keep tasks off each other's cache lines.
     totals = np.zeros((tasks, num_segments + 8, 2), np.int64)
-    _group(csc, nodes, segment_of, ptr, picked, segments, node_bags, totals)
+    _group(csc, ids, segment_of.numpy(), ptr, picked, segments, node_bags, totals)
     degree = np.diff(ptr)
     if edge_time is not None:
-        rows = np.repeat(np.arange(len(nodes)), degree)
-        picked = picked[np.lexsort((edge_time[picked], segments, rows))]
+        rows = np.repeat(np.arange(len(ids)), degree)
+        picked = picked[np.lexsort((edge_time.numpy()[picked], segments, rows))]
 
     by_segment = totals.transpose(1, 0, 2).reshape(-1, 2)
     starts = (by_segment.cumsum(0) - by_segment).reshape(-1, tasks, 2)
@@ -174,6 +179,7 @@ def group_into_bags(
     out = SampledBags(
         source=np.empty(ptr[-1], csc.source.dtype),
         bag_ptr=np.empty(dst_ptr[-1] + 1, np.int64),
+        bag_dst=np.empty(dst_ptr[-1], np.int32),
         segment_ptr=starts[: num_segments + 1, 0, 0].copy(),
         dst_bags=np.empty(dst_ptr[-1], np.int32),
         dst_ptr=dst_ptr,
@@ -181,4 +187,4 @@ def group_into_bags(
     )
     out.bag_ptr[-1] = ptr[-1]
     _place(csc.source, ptr, picked, segments, starts.transpose(1, 0, 2).copy(), out)
-    return out
+    return SampledBags(*map(torch.from_numpy, out))

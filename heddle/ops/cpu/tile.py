@@ -4,28 +4,18 @@ A tile of `TILE_ROWS` rows and a few vectors of columns stays in registers for t
 dimension. LLVM lowers the vectors to whatever the CPU has, so nothing here needs AVX.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from heddle.ops.cpu.primitives import emit_prefetch
+from heddle.ops.cpu.vectors import Vectors, geometry
+
 TILE_ROWS = 6
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
-
-
-def _geometry(context: Any, dtype: Any) -> tuple[int, int]:
-    """Lanes per vector and vectors per tile row: 24 of 32 registers, or 12 of 16."""
-    triple, _, features = context.codegen().magic_tuple()
-    features = features.split(",")
-    if "+avx512f" in features:
-        bits, vectors = 512, 4
-    elif "+avx" in features:
-        bits, vectors = 256, 2
-    else:
-        bits, vectors = 128, 4 if triple.startswith(("aarch64", "arm64")) else 2
-    return bits // dtype.bitwidth, vectors
+_I64 = ir.IntType(64)
 
 
 @intrinsic
@@ -33,80 +23,54 @@ def tile_columns(_: Any, array: Any) -> Any:
     """The width of a whole tile for this array's dtype."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, vectors = _geometry(context, array.dtype)
+        lanes, vectors = geometry(context, array.dtype)
         return _I64(lanes * vectors)
 
     return types.int64(array), generate
 
 
-class _Vectors:
-    """Emits operations on vectors of one type."""
+class _Matrix(NamedTuple):
+    """LLVM values. Row `i` of the matrix is row `first + i` of the memory, or `rows[first + i]`."""
 
-    def __init__(self, builder: Any, scalar: Any, bits: int, lanes: int) -> None:
-        self.builder, self.lanes, self.align = builder, lanes, bits // 8
-        self.type = ir.VectorType(scalar, lanes)
-        self.zero = ir.Constant(self.type, None)
-        self.suffix = f"v{lanes}f{bits}"
+    start: Any
+    row_stride: Any
+    column_stride: Any
+    rows: Any
+    first: Any
 
-    def splat(self, value: Any) -> Any:
-        empty = ir.Constant(ir.VectorType(value.type, self.lanes), ir.Undefined)
-        first = self.builder.insert_element(empty, value, _I32(0))
-        lane_zero = ir.Constant(ir.VectorType(_I32, self.lanes), None)
-        return self.builder.shuffle_vector(first, empty, lane_zero)
-
-    def first_lanes(self, count: Any) -> Any:
-        lanes = ir.Constant(ir.VectorType(_I32, self.lanes), list(range(self.lanes)))
-        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _I32)))
-
-    def load(self, row: Any, vector: int, mask: Any) -> Any:
-        at = self._address(row, vector)
-        if mask is None:
-            return self.builder.load(at, align=self.align)
-        name = f"llvm.masked.load.{self.suffix}.p0"
-        return self._call(name, self.type, at, _I32(self.align), mask, self.zero)
-
-    def store(self, value: Any, row: Any, vector: int, mask: Any) -> None:
-        at = self._address(row, vector)
-        if mask is None:
-            self.builder.store(value, at, align=self.align)
-        else:
-            name = f"llvm.masked.store.{self.suffix}.p0"
-            self._call(name, ir.VoidType(), value, at, _I32(self.align), mask)
-
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self._call(f"llvm.fmuladd.{self.suffix}", self.type, a, b, c)
-
-    def _address(self, row: Any, vector: int) -> Any:
-        at = self.builder.gep(row, [_I64(vector * self.lanes)])
-        return self.builder.bitcast(at, self.type.as_pointer())
-
-    def _call(self, name: str, result: Any, *args: Any) -> Any:
-        kind = ir.FunctionType(result, [arg.type for arg in args])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, args)
+    def row(self, builder: Any, number: Any) -> Any:
+        number = builder.add(self.first, number)
+        if self.rows is not None:
+            number = builder.sext(builder.load(builder.gep(self.rows, [number])), _I64)
+        return builder.gep(self.start, [builder.mul(number, self.row_stride)])
 
 
 def _emit_tile(
-    ops: _Vectors, masks: list[Any], a: Any, b: Any, c: Any, size: Any, add: Any
+    ops: Vectors, masks: list[Any], matrices: list[_Matrix], place: Any, size: Any, add: Any
 ) -> None:
-    """One tile with `len(masks)` vectors a row. A matrix is (start, row stride, column stride)."""
-    builder = ops.builder
-    rows, _, depth = size
+    """One tile with `len(masks)` vectors a row."""
+    builder, (a, b, c) = ops.builder, matrices
+    (top, column, ahead), (rows, _, depth) = place, size
     # Rows past the end repeat the last one, which saves a variant for each remainder.
     last = builder.sub(rows, _I64(1))
     row_numbers = [
-        builder.select(builder.icmp_signed("<", _I64(r), rows), _I64(r), last)
+        builder.add(top, builder.select(builder.icmp_signed("<", _I64(r), rows), _I64(r), last))
         for r in range(TILE_ROWS)
     ]
-    a_rows = [builder.gep(a[0], [builder.mul(r, a[1])]) for r in row_numbers]
-    c_rows = [builder.gep(c[0], [builder.mul(r, c[1])]) for r in row_numbers]
+    a_first = a.row(builder, _I64(0))
+    a_rows = [a.row(builder, r) for r in row_numbers]
+    c_rows = [builder.gep(c.row(builder, r), [column]) for r in row_numbers]
     cells = [(r, v) for r in range(TILE_ROWS) for v in range(len(masks))]
     sums = {cell: cgutils.alloca_once_value(builder, ops.zero) for cell in cells}
+    for r, v in cells:
+        emit_prefetch(builder, builder.gep(c_rows[r], [_I64(v * ops.lanes)]))
 
     with cgutils.for_range(builder, depth) as loop:
-        b_row = builder.gep(b[0], [builder.mul(loop.index, b[1])])
+        coming = builder.add(ahead, builder.mul(loop.index, _I64(TILE_ROWS)))
+        emit_prefetch(builder, builder.gep(a_first, [coming]), level=2)
+        b_row = builder.gep(b.row(builder, loop.index), [column])
         right = [ops.load(b_row, v, mask) for v, mask in enumerate(masks)]
-        along = builder.mul(loop.index, a[2])
+        along = builder.mul(loop.index, a.column_stride)
         for r in range(TILE_ROWS):
             left = ops.splat(builder.load(builder.gep(a_rows[r], [along])))
             for v, vector in enumerate(right):
@@ -120,28 +84,40 @@ def _emit_tile(
 
 
 @intrinsic
-def multiply_tile(_: Any, a: Any, b: Any, c: Any, size: Any, add: Any) -> Any:
+def multiply_tile(_: Any, a: Any, b: Any, c: Any, place: Any, size: Any, add: Any) -> Any:
     """`c = a @ b`, or `c += a @ b` if `add`, for one tile of `size` (rows, columns, depth).
 
-    A matrix is a tuple (array, offset, row stride, column stride), counted in elements. The
-    column strides of `b` and `c` must be 1.
+    A matrix is a tuple (array, offset, row stride, column stride, rows, first), counted in
+    elements; `_Matrix` explains the last two. The column strides of `b` and `c` must be 1.
+
+    `place` is the tile's first row and column, and an offset from `a` at which to prefetch as many
+    elements as the tile reads of `a`, so that memory works while the registers do.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def matrix(kind: Any, value: Any) -> tuple[Any, ...]:
-            array, offset, *strides = cgutils.unpack_tuple(builder, value)
-            data = context.make_array(kind[0])(context, builder, array).data
-            return builder.gep(data, [offset]), *strides
+        def data(kind: Any, array: Any) -> Any:
+            return (
+                None
+                if kind is types.none
+                else context.make_array(kind)(context, builder, array).data
+            )
+
+        def matrix(kind: Any, value: Any) -> _Matrix:
+            array, offset, row_stride, column_stride, rows, first = cgutils.unpack_tuple(
+                builder, value
+            )
+            start = builder.gep(data(kind[0], array), [offset])
+            return _Matrix(start, row_stride, column_stride, data(kind[4], rows), first)
 
         dtype = a[0].dtype
-        lanes, vectors = _geometry(context, dtype)
-        ops = _Vectors(builder, context.get_value_type(dtype), dtype.bitwidth, lanes)
+        lanes, vectors = geometry(context, dtype)
+        ops = Vectors(builder, context.get_value_type(dtype), dtype.bitwidth, lanes)
         matrices = [matrix(kind, value) for kind, value in zip((a, b, c), args, strict=False)]
-        shape = cgutils.unpack_tuple(builder, args[3])
+        where, shape = (cgutils.unpack_tuple(builder, value) for value in args[3:5])
         columns = shape[1]
 
         def emit(masks: list[Any]) -> None:
-            _emit_tile(ops, masks, matrices[0], matrices[1], matrices[2], shape, args[4])
+            _emit_tile(ops, masks, matrices, where, shape, args[5])
 
         with builder.if_else(builder.icmp_signed("==", columns, _I64(lanes * vectors))) as branches:
             with branches[0]:
@@ -154,4 +130,4 @@ def multiply_tile(_: Any, a: Any, b: Any, c: Any, size: Any, add: Any) -> Any:
                         emit([None] * count + [ops.first_lanes(rest)])
         return context.get_dummy_value()
 
-    return types.void(a, b, c, size, types.boolean), generate
+    return types.void(a, b, c, place, size, types.boolean), generate

@@ -1,0 +1,3 @@
+graph: cuda
+features: cuda
+compute: cuda

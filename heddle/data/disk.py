@@ -1,0 +1,46 @@
+"""`devices.features=disk`: a table whose rows are read from its file as batches need them."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heddle.data.mapped import RowWriter, backing_of, row_blocks
+from heddle.errors import HeddleError
+from heddle.ops.cpu.read import read_rows
+
+# Reads in flight. A solid-state disk needs many, and the threads mostly wait.
+READERS = 16
+ROWS_PER_READER = 512
+
+
+class DiskTable:
+    """Unlike a map, it keeps no page in the process, and its waits for the disk overlap."""
+
+    def __init__(self, table: Tensor) -> None:
+        if backing_of(table.numpy()) is None:
+            writer = RowWriter(len(table), budget=0)
+            for block in row_blocks(table.numpy()):
+                writer.append(torch.from_numpy(block))
+            table = writer.finish()
+        # The file stays open for as long as its table lives.
+        self.table, self.backing = table, backing_of(table.numpy())
+        if self.backing and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.backing.file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+    def read(self, rows: Tensor) -> Tensor:
+        """`table[rows]`, for rows that are best in ascending order."""
+        out = self.table.new_empty(len(rows), self.table.shape[1])
+        if self.backing is None or not len(rows):  # A table without a file is empty.
+            return out
+        place = self.backing.file.fileno(), self.backing.offset
+        count = min(READERS, len(rows) // ROWS_PER_READER + 1)
+        parts = (np.array_split(a, count) for a in (rows.long().numpy(), out.numpy().view("u1")))
+        with ThreadPoolExecutor(count, thread_name_prefix="heddle-disk") as pool:
+            if not all(pool.map(lambda *part: read_rows(*place, *part), *parts)):
+                raise HeddleError(
+                    f"The features in {self.backing.file.name} can no longer be read."
+                )
+        return out

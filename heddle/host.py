@@ -1,0 +1,46 @@
+"""The memory that this process has and may have."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.0f} MB"
+
+
+def peak_memory() -> int:
+    """The most that this process has held, mapped pages included."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def memory_limit() -> int:
+    """The least of the machine's memory, the container's or job's, and `ulimit -d`."""
+    limits = [psutil.virtual_memory().total]
+    if sys.platform == "linux":
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_DATA)[0])
+        with suppress(OSError):
+            groups = Path("/proc/self/cgroup").read_text()
+            limits += _cgroup_limits(Path("/sys/fs/cgroup"), groups)
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_limits(root: Path, groups: str) -> Iterator[int]:
+    """Those of the process's own group and of all above it, in either version of cgroups."""
+    for line in groups.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            own = Path(path.lstrip("/"))
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # No such file, or a limit of "max".
+                    yield int((root / controllers / group / name).read_text())

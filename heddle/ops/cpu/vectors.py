@@ -1,0 +1,128 @@
+"""Explicit vectors for the kernels. LLVM lowers them to whatever the CPU has."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def geometry(context: Any, dtype: Any) -> tuple[int, int]:
+    """Lanes per vector and vectors per tile row: 24 of 32 registers, or 12 of 16."""
+    triple, _, features = context.codegen().magic_tuple()
+    features = features.split(",")
+    if "+avx512f" in features:
+        bits, vectors = 512, 4
+    elif "+avx" in features:
+        bits, vectors = 256, 2
+    else:
+        bits, vectors = 128, 4 if triple.startswith(("aarch64", "arm64")) else 2
+    return bits // dtype.bitwidth, vectors
+
+
+class Vectors:
+    """Emits operations on vectors of one type."""
+
+    def __init__(self, builder: Any, scalar: Any, bits: int, lanes: int) -> None:
+        self.builder, self.lanes, self.align = builder, lanes, bits // 8
+        self.type = ir.VectorType(scalar, lanes)
+        self.zero = ir.Constant(self.type, None)
+        self.suffix = f"v{lanes}{'i' if isinstance(scalar, ir.IntType) else 'f'}{bits}"
+
+    def splat(self, value: Any) -> Any:
+        empty = ir.Constant(ir.VectorType(value.type, self.lanes), ir.Undefined)
+        first = self.builder.insert_element(empty, value, _I32(0))
+        lane_zero = ir.Constant(ir.VectorType(_I32, self.lanes), None)
+        return self.builder.shuffle_vector(first, empty, lane_zero)
+
+    def first_lanes(self, count: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(_I32, self.lanes), list(range(self.lanes)))
+        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, _I32)))
+
+    def load(self, row: Any, vector: int, mask: Any) -> Any:
+        at = self._address(row, vector)
+        if mask is None:
+            return self.builder.load(at, align=self.align)
+        name = f"llvm.masked.load.{self.suffix}.p0"
+        return self._call(name, self.type, at, _I32(self.align), mask, self.zero)
+
+    def store(self, value: Any, row: Any, vector: int, mask: Any) -> None:
+        at = self._address(row, vector)
+        if mask is None:
+            self.builder.store(value, at, align=self.align)
+        else:
+            name = f"llvm.masked.store.{self.suffix}.p0"
+            self._call(name, ir.VoidType(), value, at, _I32(self.align), mask)
+
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
+        return self._call(f"llvm.fmuladd.{self.suffix}", self.type, a, b, c)
+
+    def _address(self, row: Any, vector: int) -> Any:
+        at = self.builder.gep(row, [_I64(vector * self.lanes)])
+        return self.builder.bitcast(at, self.type.as_pointer())
+
+    def _call(self, name: str, result: Any, *args: Any) -> Any:
+        kind = ir.FunctionType(result, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, args)
+
+
+def _emit_widen(builder: Any, bits: Any) -> Any:
+    """Finite float16 bits as float32, by shifts, since not every CPU converts: the bits move into
+    place, and the product corrects the exponent's bias."""
+    lanes = getattr(bits.type, "count", None)
+    whole, real = (ir.VectorType(t, lanes) if lanes else t for t in (_I32, ir.FloatType()))
+    moved = builder.shl(builder.sext(bits, whole), ir.Constant(whole, 13))
+    moved = builder.and_(moved, ir.Constant(whole, 0x8FFFFFFF - 2**32))
+    return builder.fmul(builder.bitcast(moved, real), ir.Constant(real, 2.0**112))
+
+
+@intrinsic
+def widen(_: Any, value: Any) -> Any:
+    """A float as it is, and a uint16 as the float16 whose bits it holds."""
+    if value != types.uint16:
+        return value(value), lambda context, builder, signature, args: args[0]
+    return types.float32(value), lambda context, builder, _, args: _emit_widen(builder, args[0])
+
+
+@intrinsic
+def scale_row(_: Any, out: Any, to: Any, x: Any, row: Any, weight: Any, add: Any) -> Any:
+    """`out[to] = weight * widen(x[row])`, or `+=` if `add`, for C-contiguous matrices.
+
+    The compiler's own loop spends longer on checks for overlap than on so short a row.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, _ = geometry(context, out.dtype)
+        wide, stored = (
+            Vectors(builder, context.get_value_type(a.dtype), a.dtype.bitwidth, lanes)
+            for a in (out, x)
+        )
+        arrays = [context.make_array(a)(context, builder, args[i]) for a, i in ((out, 0), (x, 2))]
+        width = builder.extract_value(arrays[1].shape, 1)
+        rows = [
+            builder.gep(a.data, [builder.mul(i, width)])
+            for a, i in zip(arrays, args[1::2], strict=False)
+        ]
+        factor, whole = wide.splat(args[4]), builder.and_(width, _I64(-lanes))
+
+        def emit(column: Any, mask: Any, adds: bool) -> None:
+            target, source = (builder.gep(start, [column]) for start in rows)
+            value = stored.load(source, 0, mask)
+            value = _emit_widen(builder, value) if x.dtype == types.uint16 else value
+            before = wide.load(target, 0, mask) if adds else wide.zero
+            wide.store(wide.multiply_add(factor, value, before), target, 0, mask)
+
+        with builder.if_else(args[5]) as branches:
+            for branch, adds in zip(branches, (True, False), strict=True):
+                with branch:
+                    with cgutils.for_range_slice(builder, _I64(0), whole, _I64(lanes)) as (at, _):
+                        emit(at, None, adds)
+                    with builder.if_then(builder.icmp_signed("<", whole, width)):
+                        emit(whole, wide.first_lanes(builder.sub(width, whole)), adds)
+        return context.get_dummy_value()
+
+    return types.void(out, types.int64, x, types.int64, out.dtype, types.boolean), generate

@@ -1,0 +1,21 @@
+"""Triton kernels. The names here are those of `heddle.ops.reference`.
+
+They address with 64 bits and read nothing back. Offsets and indices on a device are not checked,
+so the kernels clamp or mask them, and stay inside their buffers whatever those hold.
+"""
+
+from heddle.ops.cuda.dropout import mask
+from heddle.ops.cuda.matmul import outer, product
+from heddle.ops.cuda.reduce import reduce_bags, reduce_into, spread
+from heddle.ops.reference import adam_rows, spread_max
+
+__all__ = [
+    "adam_rows",
+    "mask",
+    "outer",
+    "product",
+    "reduce_bags",
+    "reduce_into",
+    "spread",
+    "spread_max",
+]

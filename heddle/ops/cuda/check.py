@@ -1,0 +1,44 @@
+"""The check that a GPU's kernels pass before they are first used."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heddle.ops import reference
+from heddle.ops.segments import offsets
+
+
+def _calls(dtype: torch.dtype) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Awkward widths, empty segments, and one segment long enough to be summed in parts.
+
+    The values are small whole numbers, which TF32 holds exactly.
+    """
+    generator = torch.Generator().manual_seed(0)  # The user's random state stays as it is.
+
+    def values(*shape: int) -> Tensor:
+        return torch.randint(-3, 4, shape, generator=generator).to(dtype)
+
+    ptr = offsets(torch.tensor([0, 5, 600, 0, 70, 0]))
+    x, y, weights = values(675, 70), values(675, 67), values(6, 70, 67)
+    index = torch.randint(40, (675,), generator=generator, dtype=torch.int32)
+    yield "product", (x, ptr, weights, values(6, 67))
+    yield "product", (y, ptr, weights.mT, None)
+    yield "outer", (x, y, ptr)
+    for reduce in ("sum", "mean", "max"):
+        yield "reduce_bags", (x[:40], ptr, index, None, reduce)
+    yield "spread", (x[:6], ptr, index, values(675), True, 41)
+    yield "mask", (x[:40], x[40:80], 0.3, 0x7A3F_9C21_E5B8_4D17)
+
+
+def compare_with_reference(kernels: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises where a kernel on `device` differs from the reference on the host."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.device("cpu"):
+        for name, args in _calls(dtype):
+            there = [a.to(device) if isinstance(a, Tensor) else a for a in args]
+            wide = [a.double() if getattr(a, "dtype", None) == dtype else a for a in args]
+            found, expected = getattr(kernels, name)(*there).cpu(), getattr(reference, name)(*wide)
+            error = float((found - expected).abs().max() / expected.abs().max())
+            if not error <= max(1e-5, 2 * torch.finfo(dtype).eps):
+                raise ArithmeticError(f"`{name}` is off by {error:.2g} of its largest value")

@@ -1,0 +1,210 @@
+"""Neighbour sampling in plain torch, for a graph on any device.
+
+It draws the very edges that the kernels in `cpu/` draw, and is their reference; those describe the
+arguments. It reads sizes back from the device, and never an id.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heddle.ops.sampling_types import RECENT, UNIFORM, WEIGHTED, Csc, Rules, SampledBags
+from heddle.ops.segments import offsets, ranges, segment_ids, select_segments
+
+
+def _mix(key: Tensor | int, counter: Tensor) -> Tensor:
+    """SplitMix64 on int64, whose products wrap as those of uint64 do."""
+
+    def folded(z: Tensor, bits: int) -> Tensor:
+        return z ^ ((z >> bits) & ((1 << (64 - bits)) - 1))
+
+    z = (counter.long() + 1) * (0x9E3779B97F4A7C15 - 2**64) + key
+    z = folded(z, 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    return folded(folded(z, 27) * (0x94D049BB133111EB - 2**64), 31)
+
+
+def _uniform(key: Tensor, counter: Tensor) -> Tensor:
+    return ((_mix(key, counter) >> 11) & (2**53 - 1)).double() * 2.0**-53
+
+
+def _bisect(values: Tensor, limit: Tensor, low: Tensor, high: Tensor, inclusive: bool) -> Tensor:
+    """For each range [low, high), the first position whose value passes its `limit`."""
+    for _ in range(int((high - low).max()).bit_length() if low.numel() else 0):
+        middle = (low + high) // 2
+        value = values[middle.clamp(max=len(values) - 1)]
+        below = (value <= limit if inclusive else value < limit) & (low < high)
+        low, high = torch.where(below, middle + 1, low), torch.where(below, high, middle)
+        high = high.maximum(low)
+    return low
+
+
+def locate(csc: Csc, edges: Tensor, sorted_runs: bool) -> Tensor:
+    source, relation, node = edges
+    first, last = csc.run_ptr[node], csc.run_ptr[node + 1]
+    runs = [_bisect(csc.run_relation, relation, first, last, side) for side in (False, True)]
+    start, stop = (csc.edge_ptr[run] for run in runs)
+    if sorted_runs:
+        start, stop = (_bisect(csc.source, source, start, stop, side) for side in (False, True))
+        return ranges(start, stop - start)[0]
+    found, nodes = start < stop, len(csc.run_ptr)
+    wanted, distinct = (runs[0] * nodes + source)[found], runs[0][found].unique()
+    positions, ptr = select_segments(csc.edge_ptr, distinct)
+    keys = distinct[segment_ids(ptr, len(positions))] * nodes + csc.source[positions]
+    return positions[torch.isin(keys, wanted)]
+
+
+@dataclass(frozen=True)
+class _Pools:
+    """The edges to draw from. A pool is the windows that share one fanout, and a window is the part
+    of a run that its row may see."""
+
+    start: Tensor  # [windows]
+    stop: Tensor
+    before: Tensor  # [windows + 1], how many allowed edges the earlier windows hold
+    ptr: Tensor  # [pools + 1], each pool's windows
+    stream: Tensor  # [pools], the random key
+    count: Tensor  # [pools], how many edges to draw
+    total: Tensor  # [pools], of how many
+
+
+def draw_edges(
+    csc: Csc, nodes: Tensor, fanout: int, each: bool, key: int, rules: Rules | None
+) -> tuple[Tensor, Tensor]:
+    none = nodes.new_empty(0)
+    rules = rules or Rules(UNIFORM, none, none, none, none)
+    runs, row_ptr = select_segments(csc.run_ptr, nodes)
+    if len(runs) == 0:
+        return row_ptr, none
+    row = segment_ids(row_ptr, len(runs))
+    start, stop = csc.edge_ptr[runs], csc.edge_ptr[runs + 1]
+    if len(rules.row_time):
+        stop = _bisect(rules.edge_time, rules.row_time[row], start, stop, True)
+    before = offsets(_allowed_below(rules, stop) - _allowed_below(rules, start))
+    ptr = torch.arange(len(runs) + 1, device=runs.device) if each else row_ptr.unique_consecutive()
+    leader, total = ptr[:-1], before[ptr].diff()
+    stream = _mix(_mix(key, nodes[row[leader]]), csc.run_relation[runs[leader]])
+    pools = _Pools(start, stop, before, ptr, stream, total.clamp(max=fanout), total)
+
+    slots = offsets(pools.count)
+    picked = _draw_uniformly(pools, slots, rules, fanout)
+    special = (pools.count > 0) & (pools.count < total) & (rules.strategy != UNIFORM)
+    if rules.strategy == RECENT:  # A relation without times has no latest edges.
+        latest = rules.edge_time[csc.edge_ptr[runs[leader] + 1] - 1]
+        special &= (ptr.diff() > 1) | (latest > -torch.inf)
+    if rules.strategy != UNIFORM and len(chosen := special.nonzero().squeeze(1)):
+        drawn = nodes.new_full((len(chosen), fanout), -1)
+        if rules.strategy == WEIGHTED:
+            _draw_by_weight(pools, chosen, rules, drawn)
+        _take_best(pools, chosen, rules, drawn)
+        picked[slots[chosen, None] + torch.arange(fanout, device=runs.device)] = drawn.sort().values
+    return slots[torch.searchsorted(ptr, row_ptr)], picked
+
+
+def _allowed_below(rules: Rules, positions: Tensor) -> Tensor:
+    return positions - torch.searchsorted(rules.excluded, positions)
+
+
+def _draw_uniformly(pools: _Pools, slots: Tensor, rules: Rules, fanout: int) -> Tensor:
+    numbers, _ = ranges(pools.before[pools.ptr[:-1]], pools.count)
+    partial = (pools.count < pools.total).nonzero().squeeze(1)
+    if len(partial) and fanout:  # Floyd's algorithm, for all pools at once.
+        steps = torch.arange(fanout, device=slots.device)
+        bounds = pools.total[partial, None] - fanout + steps
+        picks = (_uniform(pools.stream[partial, None], steps) * (bounds + 1)).long()
+        for i in range(1, fanout):
+            taken = (picks[:, :i] == picks[:, i, None]).any(1)
+            picks[:, i] = torch.where(taken, bounds[:, i], picks[:, i])
+        numbers[slots[partial, None] + steps] += picks.sort().values - steps
+    window = torch.searchsorted(pools.before, numbers, right=True) - 1
+    rank = _allowed_below(rules, pools.start)[window] + numbers - pools.before[window]
+    gaps = rules.excluded - torch.arange(len(rules.excluded), device=slots.device)
+    return rank + torch.searchsorted(gaps, rank, right=True)
+
+
+def _is_excluded(rules: Rules, edges: Tensor) -> Tensor:
+    return _allowed_below(rules, edges + 1) == _allowed_below(rules, edges)
+
+
+def _draw_by_weight(pools: _Pools, chosen: Tensor, rules: Rules, drawn: Tensor) -> None:
+    """Fill `drawn` from the left with the distinct edges of a bounded number of tries."""
+    sums, first, last = rules.weight_sums, pools.ptr[chosen, None], pools.ptr[chosen + 1, None]
+    weights, fanout = sums[pools.stop] - sums[pools.start], drawn.shape[1]
+    # One window at a time, so that the sums round as they do in the kernel.
+    windows = [(first + i).minimum(last - 1) for i in range(int((last - first).max()))]
+    parts = [weights[window] * (first + i < last) for i, window in enumerate(windows)]
+    left = _uniform(pools.stream[chosen, None], torch.arange(4 * fanout, device=drawn.device))
+    left = left * sum(parts)
+    hit, within = torch.full_like(left, -1, dtype=torch.int64), left
+    for window, part in zip(windows, parts, strict=True):
+        here = (hit < 0) & (left >= 0) & (left < part)
+        hit, within, left = hit.where(~here, window), within.where(~here, left), left - part
+    start, stop = pools.start[hit], pools.stop[hit]
+    tries = _bisect(sums, sums[start] + within, start + 1, stop, True) - 1
+
+    ordered, order = tries.masked_fill((hit < 0) | _is_excluded(rules, tries), -1).sort(stable=True)
+    new = ordered.diff(prepend=torch.full_like(first, -1)) > 0
+    new = torch.zeros_like(new).scatter_(1, order, new)
+    slot = new.cumsum(1) - 1
+    pool, attempt = (new & (slot < fanout)).nonzero().unbind(1)
+    drawn[pool, slot[pool, attempt]] = tries[pool, attempt]
+
+
+def _take_best(pools: _Pools, chosen: Tensor, rules: Rules, drawn: Tensor) -> None:
+    """Fill the rest of `drawn` with the latest edges, or the winners of a race by weight."""
+    short, fanout = (drawn[:, -1] < 0).nonzero().squeeze(1), drawn.shape[1]
+    windows, window_ptr = select_segments(pools.ptr, chosen[short])
+    stop = pools.stop[windows]
+    lengths = stop - pools.start[windows]
+    if rules.strategy == RECENT:
+        lengths = lengths.minimum(fanout + lengths - pools.before.diff()[windows])
+    backwards, ptr = ranges(1 - stop, lengths)
+    edges, owner = -backwards, short[segment_ids(ptr[window_ptr], len(backwards))]
+    free = ~_is_excluded(rules, edges)
+    if rules.strategy == RECENT:
+        scores = rules.edge_time[edges]
+    else:
+        size = len(rules.weight_sums)
+        taken = (short[:, None] * size + drawn[short]).flatten()
+        free &= ~torch.isin(owner * size + edges, taken)
+        weight = (rules.weight_sums[edges + 1] - rules.weight_sums[edges]).clamp(min=1e-300)
+        race = _mix(pools.stream[chosen], torch.full_like(chosen, -1))
+        scores = torch.log1p(-_uniform(race[owner], edges)) / weight
+    edges, owner, scores = edges[free], owner[free], scores[free]
+    order = scores.argsort(descending=True, stable=True)
+    owner, by_owner = owner[order].sort(stable=True)
+    place = torch.arange(len(owner), device=owner.device) - torch.searchsorted(owner, owner)
+    slot = place + (drawn >= 0).sum(1)[owner]
+    fits = slot < fanout
+    drawn[owner[fits], slot[fits]] = edges[order[by_owner]][fits]
+
+
+def group_into_bags(
+    csc: Csc,
+    nodes: Tensor,
+    drawn: tuple[Tensor, Tensor],
+    segment_of: Tensor,
+    num_segments: int,
+    edge_time: Tensor | None,
+) -> SampledBags:
+    (ptr, picked), rows = drawn, max(1, len(nodes))
+    runs = torch.searchsorted(csc.edge_ptr, picked, right=True) - 1
+    keys = segment_of[csc.run_relation[runs]] * rows + segment_ids(ptr, len(picked))
+    if edge_time is not None:
+        order = edge_time[picked].argsort(stable=True)
+        keys, picked = keys[order], picked[order]
+    keys, order = keys.sort(stable=True)
+    keys, lengths = keys.unique_consecutive(return_counts=True)
+    bag_dst = keys % rows
+    by_dst, dst_bags = bag_dst.sort(stable=True)
+    return SampledBags(
+        source=csc.source[picked[order]],
+        bag_ptr=offsets(lengths),
+        bag_dst=bag_dst.int(),
+        segment_ptr=torch.searchsorted(
+            keys, torch.arange(num_segments + 1, device=ptr.device) * rows
+        ),
+        dst_bags=dst_bags.int(),
+        dst_ptr=torch.searchsorted(by_dst, torch.arange(len(nodes) + 1, device=ptr.device)),
+        degree=ptr.diff(),
+    )

@@ -1,0 +1,109 @@
+"""Joining the process group, and keeping the replicas of a model equal."""
+
+import atexit
+import time
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from heddle.errors import HeddleError
+from heddle.launcher import variable, world_size
+from heddle.models.embedding import SparseTable, sum_row_gradients
+from heddle.ranks import ALONE, Ranks
+
+# Long enough for another host to build its cache, or for the first rank to write a large table.
+# A rank that dies is noticed at once, by its closed connections.
+TIMEOUT = timedelta(hours=1)
+
+
+def join_ranks() -> Ranks:
+    """The ranks that `torchrun` started. The group lasts as long as the process."""
+    if world_size() == 1:
+        return ALONE
+    local_rank = variable("LOCAL_RANK", 0)
+    if not distributed.is_initialized():
+        with_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+        store, rank, size = next(distributed.rendezvous("env://", timeout=TIMEOUT))
+        store = distributed.PrefixStore(_agree_on_attempt(store, rank, size), store)
+        backend = "cpu:gloo,cuda:nccl" if with_gpus else "gloo"
+        distributed.init_process_group(
+            backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store
+        )
+        atexit.register(_leave)
+    rank, size = distributed.get_rank(), distributed.get_world_size()
+    return Ranks(rank, size, local_rank, variable("LOCAL_WORLD_SIZE", 1))
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
+    """A fresh name for this attempt's keys.
+
+    torchrun's store outlives a restart, so it still holds the addresses of the dead ranks, and its
+    hosts need not agree on the number of restarts. So each rank asks under a name of its own.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"heddle/asks/{rank}", own)
+        attempt = store.get(f"heddle/answer/{own}").decode()
+        store.add(f"heddle/joined/{attempt}", 1)
+        return attempt
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    while store.add(f"heddle/joined/{own}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise HeddleError(f"Not all of the {size} ranks joined within {TIMEOUT}.")
+        for other in range(1, size):
+            store.set(f"heddle/answer/{store.get(f'heddle/asks/{other}').decode()}", own)
+        time.sleep(0.02)
+    return own
+
+
+class _DenseOnly(nn.Module):
+    """Shows DDP the dense parameters of a computation, and hides its sparse tables."""
+
+    def __init__(self, function: Callable[..., Tensor], parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.function, self.dense = function, nn.ParameterList(parameters)
+
+    def forward(self, *args: Any) -> Tensor:
+        return self.function(*args)
+
+
+def with_mean_gradients(
+    loss: Callable[..., Tensor], parameters: list[nn.Parameter], ranks: Ranks
+) -> Callable[..., Tensor]:
+    """`loss`, whose backward pass averages the gradients of `parameters` over the ranks."""
+    if ranks.size == 1:
+        return loss
+    # A rank's batch may lack a node type or a relation.
+    return nn.parallel.DistributedDataParallel(
+        _DenseOnly(loss, parameters), find_unused_parameters=True
+    )
+
+
+def mean_row_gradients(
+    tables: list[SparseTable], ranks: Ranks
+) -> list[tuple[Tensor, Tensor] | None]:
+    """Each table's gradient, averaged over the ranks. Only the rows in use are exchanged."""
+    own = [table.take_gradient() for table in tables]
+    if ranks.size == 1 or not tables:
+        return own
+    counts = torch.zeros(len(tables), ranks.size, dtype=torch.int64)
+    counts[:, ranks.rank] = torch.tensor([len(found[0]) if found else 0 for found in own])
+    merged: list[tuple[Tensor, Tensor] | None] = []
+    for table, found, sizes in zip(tables, own, ranks.sum_(counts).tolist(), strict=True):
+        if not any(sizes):
+            merged.append(None)
+            continue
+        none = table.weight.detach()[:0]
+        rows, grad = found or (none.new_empty(0), none)
+        parts = (ranks.gather_rows(part, sizes) for part in (rows.long(), grad / ranks.size))
+        merged.append(sum_row_gradients(list(zip(*parts, strict=True))))
+    return merged

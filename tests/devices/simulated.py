@@ -1,0 +1,192 @@
+"""A second device that holds real values, for machines without a GPU.
+
+Like a GPU, it refuses operations that mix it with the host. It also refuses a tensor that another
+stream may still be writing or has been allowed to reuse, and it logs each copy and each read-back.
+It is torch's Python PrivateUse1 backend, which must be set up before the first backward pass.
+"""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.utils import backend_registration
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Event:
+    kind: str  # up or down for a copy, and read where the host waits for a value or a size
+    values: torch.Tensor | None = None
+    overlaps: bool = False  # From pinned memory, without blocking.
+    side_stream: bool = False
+
+
+events: list[Event] = []
+_thread = threading.local()
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.clock, self.has_waited_for = 0, {}
+
+    def record_event(self):
+        return self, self.clock
+
+    def wait_event(self, event):
+        self.has_waited_for[event[0]] = event[1]
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+
+DEFAULT_STREAM = Stream()
+
+
+class Module(backend_registration._DummyBackendModule):
+    """What `torch.cuda` is to a GPU."""
+
+    Stream = Stream
+
+    def current_stream(self, device=None):
+        return getattr(_thread, "stream", DEFAULT_STREAM)
+
+    @contextmanager
+    def stream(self, stream):
+        before, _thread.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            _thread.stream = before
+
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16]
+
+
+module = Module()
+backend_registration._setup_privateuseone_for_python_backend("sim", module)
+DEVICE = torch.device("sim", 0)
+
+
+class SimTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device=DEVICE
+        )
+        tensor.held, memory, stream = held, held.untyped_storage(), module.current_stream()
+        if not hasattr(memory, "made"):
+            stream.clock += 1
+            memory.made, memory.users = stream.record_event(), {stream}
+        return tensor
+
+    def __repr__(self):
+        return f"SimTensor({self.held})"
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def record_stream(self, stream):
+        self.held.untyped_storage().users.add(stream)
+
+    def usable(self):
+        memory, stream = self.held.untyped_storage(), module.current_stream()
+        maker, clock = memory.made
+        if maker is not stream:
+            assert stream.has_waited_for.get(maker, -1) >= clock, "used before it is ready"
+            assert maker is DEFAULT_STREAM or stream in memory.users, "its memory may be reused"
+        return self.held
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.namespace == "heddle":  # Our operators run their own code for other devices.
+            return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+        if op is aten.copy_.default:
+            return _copy(args[1], args[0], *args[2:], **kwargs)
+        leaves_device = kwargs.get("device", DEVICE).type == "cpu"
+        if op is aten._to_copy.default and leaves_device:
+            _log("down", args[0].held)
+        _refuse_mixing(op, args, kwargs)
+        if _waits_for_the_device(op, args, kwargs):
+            _log("read")
+        plain, options = tree_map_only(SimTensor, SimTensor.usable, (args, kwargs))
+        out = op(*plain, **options | ({"device": "cpu"} if "device" in options else {}))
+        if leaves_device or out is None:
+            return out
+        return return_and_correct_aliasing(op, args, kwargs, tree_map_only(torch.Tensor, cls, out))
+
+
+def _log(kind, values=None, overlaps=False):
+    if values is None or values.numel():
+        side = module.current_stream() is not DEFAULT_STREAM
+        events.append(Event(kind, None if values is None else values.clone(), overlaps, side))
+
+
+def _refuse_mixing(op, args, kwargs):
+    for value in tree_leaves((args, kwargs)):
+        if isinstance(value, torch.Tensor) and not isinstance(value, SimTensor) and value.dim():
+            raise RuntimeError(f"{op} got tensors on both {DEVICE} and the host")
+
+
+def _waits_for_the_device(op, args, kwargs):
+    if op.overloadpacket in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if op.overloadpacket is aten.repeat_interleave:
+        return kwargs.get("output_size") is None
+    return bool({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags))
+
+
+def _copy(source, target, non_blocking=False):
+    up, down = not isinstance(source, SimTensor), not isinstance(target, SimTensor)
+    values = source if up else source.usable()
+    if up or down:
+        pinned = hasattr(values.untyped_storage(), "pinned")
+        _log("up" if up else "down", values, non_blocking and pinned)
+    (target if down else target.usable()).copy_(values)
+    return target
+
+
+def _create(op, *args, **kwargs):
+    return SimTensor(op(*args, **kwargs | {"device": "cpu"}))
+
+
+def _lstm_cell(inputs, hidden, cell, *biases):
+    """torch gives an accelerator a fused cell, which the host lacks."""
+    i, f, g, o = (inputs + hidden + sum(biases)).chunk(4, dim=1)
+    cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cell.tanh(), cell, cell.detach()
+
+
+_library = torch.library.Library("aten", "IMPL", "PrivateUse1")
+_library.impl("_copy_from", _copy)
+_library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+for _op in (
+    *(aten.empty.memory_format, aten.empty_strided.default),
+    *(aten.arange.default, aten.arange.start, aten.arange.start_step),
+):
+    _library.impl(_op, partial(_create, _op))
+
+
+def attach(monkeypatch, free=10**12):
+    """Make this the GPU that Heddle finds, with stand-ins for pinning."""
+    from heddle.training import devices
+
+    def pinned(tensor):
+        if not hasattr(tensor.untyped_storage(), "pinned"):
+            tensor = tensor.clone()
+            tensor.untyped_storage().pinned = True
+        return tensor
+
+    def empty(*args, pin_memory=False, real=torch.empty, **kwargs):
+        return pinned(real(*args, **kwargs)) if pin_memory else real(*args, **kwargs)
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pinned)
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr(devices, "find_gpu", lambda ranks: devices.Gpu(DEVICE, free, True))
+    events.clear()

@@ -1,0 +1,47 @@
+"""bfloat16 autocast stays close to float32."""
+
+import pytest
+import torch
+
+import heddle
+from heddle.models import RGCNConv
+from tests.jobs import JOBS, trainer_for, weights_after
+from tests.shop import write_shop
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def distance(actual, expected):
+    return float((actual.detach().float() - expected.detach()).norm() / expected.detach().norm())
+
+
+@pytest.mark.parametrize("backend", ["auto", "nested", "loop"])
+@pytest.mark.parametrize("options", [{}, {"num_bases": 2}, {"num_blocks": 2}])
+def test_the_layer_forward_and_backward(backend, options):
+    conv = RGCNConv(32, 16, 4, **options, backend=backend).to(DEVICE)
+    x = torch.randn(200, 32, device=DEVICE, requires_grad=True)
+    edges = torch.randint(200, (2, 700), device=DEVICE), torch.randint(4, (700,), device=DEVICE)
+    grad, results = torch.randn(200, 16, device=DEVICE), []
+    for low in (True, False):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=low):
+            out = conv(x, *edges)
+        results.append([out, *torch.autograd.grad(out, [x, *conv.parameters()], grad)])
+    distances = list(map(distance, *results))
+    assert max(distances) < 0.02 and distances[0] > 1e-4
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_step_of_every_task_and_model(job):
+    def update(precision):
+        trainer = trainer_for(job, trainer={"precision": precision}, devices={"compute": DEVICE})
+        before = torch.cat([w.flatten() for w in weights_after(trainer, 0).values()])
+        return torch.cat([w.flatten() for w in weights_after(trainer, 1).values()]) - before
+
+    assert 0 < distance(update("bf16"), update("fp32")) < 0.15
+
+
+def test_a_run_learns(tmp_path):
+    settings = {"tracking": "none", "report.enabled": False, "sampler.batch_size": 64}
+    trainer = {"epochs": 4, "precision": "bf16"}
+    run = heddle.train(write_shop(tmp_path), run_dir=tmp_path / "run", trainer=trainer, **settings)
+    assert run.summary["test"]["accuracy"] > 0.9

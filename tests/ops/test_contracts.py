@@ -1,0 +1,126 @@
+"""The operators under torch's own machinery, in half precision, and at 64-bit sizes."""
+
+import pytest
+import torch
+
+from heddle.ops import cpu, deduplicate, padded_indices, reference, segment_matmul, segment_reduce
+from heddle.ops.add_products import add_products
+from heddle.ops.dropout import dropout
+from heddle.ops.segments import offsets
+from tests.helpers import assert_close, assert_same_with_gradients, threads
+from tests.ops.test_matmul import oracle
+
+OPS = torch.ops.heddle
+PTR, INDEX = torch.tensor([0, 4, 4, 9]), torch.tensor([3, 1, 1, 8, 0, 2, 5, 5, 7])
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+@pytest.mark.parametrize("backend", ["auto", "grouped", "nested", "loop"])
+def test_opcheck_of_segment_matmul(backend):
+    arguments = leaf(9, 5), PTR, leaf(3, 5, 2), leaf(3, 2), backend
+    assert set(torch.library.opcheck(OPS.segment_matmul, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("segment_outer", lambda: (torch.randn(9, 5), torch.randn(9, 2), PTR, "auto")),
+        ("segment_reduce", lambda: (leaf(9, 5), PTR, INDEX, leaf(9), "mean")),
+        ("segment_reduce", lambda: (leaf(9, 5), PTR, INDEX.int(), None, "max")),
+        ("_segment_spread", lambda: (torch.randn(3, 5), PTR, INDEX, None, True, 9)),
+        ("_mask", lambda: (leaf(9, 5), torch.randn(9, 5), 0.5, 7)),
+        ("deduplicate", lambda: (INDEX,)),
+        ("padded_indices", lambda: (PTR,)),
+    ],
+)
+def test_opcheck_of_the_others(name, arguments):
+    assert set(torch.library.opcheck(getattr(OPS, name), arguments()).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_operators_compile_as_one_graph(dynamic):
+    def layer(x, weight, bias, ptr, index):
+        rows = dropout(segment_matmul(x, ptr, weight, bias), 0.25, 7, relu=True)
+        distinct = deduplicate(index)
+        out = segment_reduce(rows, ptr, distinct.inverse, reduce="mean")
+        return (
+            out + segment_reduce(rows, ptr, reduce="max"),
+            distinct.unique_nids,
+            padded_indices(ptr),
+        )
+
+    leaves, results = (leaf(9, 5), leaf(3, 5, 2), leaf(3, 2)), []
+    for function in (
+        layer,
+        torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager"),
+    ):
+        outputs = function(*leaves, PTR, INDEX)
+        results.append([*outputs, *torch.autograd.grad(outputs[0].square().sum(), leaves)])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_fused_product_and_sum_matches_the_two_apart(seed):
+    torch.manual_seed(seed)
+    count, k, m = 400, *torch.randint(1, 90, (2,)).tolist()
+    lengths = (torch.rand(5) ** 2 * count).long() * (torch.rand(5) < 0.8) * (seed > 0)
+    rows = torch.cat([torch.randperm(count)[:n].sort().values for n in lengths]).int()
+    ptr, args = (
+        offsets(lengths),
+        [torch.randn(count, m), torch.randn(len(rows), k), torch.randn(5, k, m)],
+    )
+
+    def fused(out, x, weight):
+        return add_products(out.clone(), rows, x, ptr, weight)
+
+    assert_same_with_gradients(
+        fused, lambda out, x, w: out.index_add(0, rows, oracle(x, ptr, w)), args
+    )
+    with threads(1):
+        alone = fused(*args)
+    with threads(5):
+        assert torch.equal(fused(*args), alone)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize("width", [1, 37])
+def test_every_finite_float16_is_read_exactly(reduce, width):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+    table = values[values.isfinite()][:, None].repeat(1, width)
+    ptr = torch.arange(len(table) + 1)
+    out = cpu.reduce_into(torch.empty(table.shape), table, ptr, ptr[:-1], None, reduce)
+    assert torch.equal(out, table.float())
+
+
+def test_sparse_adam_matches_its_reference():
+    state, rows, grad = torch.rand(3, 20, 37), torch.tensor([1, 4, 19]), torch.randn(3, 37)
+    options = {"step_size": 0.1, "betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0.2}
+    ours, plain = state.clone(), state.double()
+    cpu.adam_rows(*ours, rows, grad, **options)
+    reference.adam_rows(*plain, rows, grad.double(), **options)
+    assert_close(ours, plain)
+
+
+def test_rows_times_width_above_two_to_the_31(tmp_path):
+    """On a sparse file, of which only the last rows ever take memory."""
+    count, width = 2**24 + 3, 128
+    with (tmp_path / "table").open("wb") as file:
+        file.truncate(4 * count * width)
+    table = torch.from_file(str(tmp_path / "table"), shared=True, size=count * width).view(
+        count, width
+    )
+    rows, ptr = torch.tensor([count - 2, count - 1], dtype=torch.int32), torch.tensor([0, 2])
+    x, weight = torch.randn(2, 5), torch.randn(1, 5, width)
+    cpu.matmul.add_product(table, rows, x, ptr, weight)
+    assert_close(table[-2:], x @ weight[0])
+    for reduce, plain in (("sum", torch.sum), ("max", torch.amax)):
+        assert_close(segment_reduce(table, ptr, rows, reduce=reduce)[0], plain(table[-2:], 0))
+    assert_close(cpu.outer(x, table, ptr, rows)[0], x.T @ table[-2:])
+    assert_close(cpu.product(table, ptr, weight.mT, None, rows), table[-2:] @ weight[0].T)
+    options = {"step_size": 0.1, "betas": (0.9, 0.99), "eps": 1.0, "weight_decay": 0.0}
+    table[-2:] = 1
+    cpu.adam_rows(table, table, table, rows.long(), torch.ones(2, width), **options)
+    assert_close(table[-2:], torch.full((2, width), 0.95))
