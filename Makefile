@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
 
-.PHONY: install train test lint wheel-check bench
+.PHONY: install train test lint wheel-check bench bench-scale
 
 install: $(VENV)/.installed
 
@@ -22,6 +22,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	shellcheck .ci/run scripts/*.sh scripts/*.sbatch
 
 wheel-check: install
 	scripts/check_install.sh $(BIN)/python
@@ -29,3 +30,6 @@ wheel-check: install
 bench: install
 	$(BIN)/python scripts/benchmarks/operators.py
 	$(BIN)/python scripts/benchmarks/steps.py $(ARGS)
+
+bench-scale: install
+	$(BIN)/python scripts/benchmarks/scale.py $(ARGS)

@@ -1,57 +1,95 @@
-"""Time `segment_matmul`'s backends, forward and backward, beside one dense `mm`.
+"""Time the operators beside what they replace. docs/performance.md has the results.
 
 python scripts/benchmarks/operators.py
 """
 
-import statistics
-import timeit
+import sys
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import torch
+from peers import SIDES, machine, run_side, table
+from torch import Tensor
+from torch.nn import functional
 
 from heddle.cli import tune_process
-from heddle.ops import segment_matmul
+from heddle.ops import deduplicate, padded_indices, segment_reduce
 from heddle.ops.segments import offsets
 
-BACKENDS = ("grouped", "nested", "loop")
-# Segments, mean rows, K and M.
-SHAPES = [
-    (4, 10_000, 128, 64),
-    (64, 100, 128, 64),
-    (512, 16, 128, 64),
-    (1024, 100, 128, 64),
-    (4, 2000, 512, 512),
-]
+sys.path.insert(0, str(SIDES))
+from matmul_side import milliseconds
 
 
-def milliseconds(product: Callable[..., torch.Tensor], *arguments: torch.Tensor) -> float:
-    grad = torch.randn_like(product(*arguments))
-    wanted = [argument for argument in arguments if argument.requires_grad]
-    times = timeit.repeat(
-        lambda: torch.autograd.grad(product(*arguments), wanted, grad), number=1, repeat=12
+def products() -> str:
+    ours = run_side("heddle", "matmul_side.py", "heddle")["shapes"]
+    theirs = run_side("pyg", "matmul_side.py", "pyg", tuned=True)["shapes"]
+    rows = [
+        [shape, *(f"{t:.2f}" for t in (ours[shape] | theirs[shape]).values())] for shape in ours
+    ]
+    return table("segments x mean rows|" + "|".join([*next(iter(ours.values())), "pyg-lib"]), rows)
+
+
+def row(name: str, ours: Callable[[], Tensor], **others: Callable[[], Tensor]) -> list[str]:
+    for other in others.values():
+        torch.testing.assert_close(other(), ours(), check_dtype=False, atol=1e-4, rtol=1e-4)
+    times = milliseconds({"Heddle": ours} | others)
+    own = f"{times.pop('Heddle'):.3f}"
+    return [name, own, "; ".join(f"{k.replace('_', ' ')} {ms:.3f}" for k, ms in times.items())]
+
+
+def deduplication(count: int, nodes: int) -> list[str]:
+    ids = (nodes * torch.rand(count) ** 2).long()
+
+    def dense_table() -> Tensor:
+        seen = torch.zeros(nodes, dtype=torch.bool).index_fill_(0, ids, True).nonzero().squeeze(1)
+        local = torch.full((nodes,), -1).index_copy_(0, seen, torch.arange(len(seen)))
+        return local.index_select(0, ids)
+
+    return row(
+        f"`deduplicate`, {count:,} ids of {nodes:,}",
+        lambda: deduplicate(ids).inverse,
+        dense_table=dense_table,
+        torch_unique=lambda: ids.unique(return_inverse=True)[1],
     )
-    return 1000 * statistics.median(times[3:])
+
+
+def padding(bags: int) -> list[str]:
+    lengths = torch.randint(1, 21, (bags,))
+    ptr = offsets(lengths)
+
+    def flipped() -> Tensor:
+        parts = [part.flip(0) for part in torch.arange(int(ptr[-1])).split(lengths.tolist())]
+        return torch.nested.nested_tensor(parts).to_padded_tensor(-1).flip(1)
+
+    name = f"`padded_indices`, {bags:,} bags"
+    return row(name, lambda: padded_indices(ptr), flips_and_a_nested_tensor=flipped)
+
+
+def reduction(rows: int, bags: int, width: int, backward: bool) -> list[str]:
+    x = torch.randn(rows, width, requires_grad=backward)
+    ptr, grad = offsets(torch.randint(1, 10, (bags,))), torch.randn(bags, width)
+    index = torch.randint(rows, (int(ptr[-1]),))
+
+    def result(out: Tensor) -> Any:
+        return torch.autograd.grad(out, x, grad)[0] if backward else out
+
+    return row(
+        f"`segment_reduce`, {bags:,} bags from {rows:,} x {width}{', with gradient' * backward}",
+        lambda: result(segment_reduce(x, ptr, index, reduce="mean")),
+        embedding_bag=lambda: result(functional.embedding_bag(index, x, ptr[:-1], mode="mean")),
+    )
 
 
 def main() -> None:
     tune_process()
     torch.manual_seed(0)
-    print(f"| segments x mean rows | K -> M | {' | '.join(BACKENDS)} | one dense `mm` |")
-    print("|---" * 6 + "|")
-    for segments, rows, k, m in SHAPES:
-        for skewed in (False, True):
-            shares = 1 / torch.arange(1, segments + 1) if skewed else torch.ones(segments)
-            ptr = offsets((shares / shares.mean() * rows).round().long())
-            inputs = torch.randn(int(ptr[-1]), k, requires_grad=True)
-            other = torch.randn(segments, k, m, requires_grad=True)
-            times = [
-                milliseconds(partial(segment_matmul, backend=b), inputs, ptr, other)
-                for b in BACKENDS
-            ]
-            times.append(milliseconds(torch.mm, inputs, other[0].detach().requires_grad_()))
-            shape = f"{segments:,} x {rows:,}{', skewed' * skewed} | {k} -> {m}"
-            print(f"| {shape} | {' | '.join(f'{time:.1f}' for time in times)} |")
+    print(f"{machine()}. Median ms.\n\n{products()}")
+    rows = [
+        deduplication(*size) for size in ((600, 100_000), (25_000, 1_940_000), (400_000, 1_940_000))
+    ]
+    rows += [padding(1000), padding(50_000)]
+    rows += [reduction(1_000_000, 80_000, 128, False), reduction(25_000, 5000, 64, True)]
+    print(table("operator|Heddle|others", rows))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,12 @@ class Module(backend_registration._DummyBackendModule):
         finally:
             _thread.stream = before
 
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        torch.set_rng_state(state)
+
     def get_amp_supported_dtype(self):
         return [torch.bfloat16]
 
@@ -163,14 +169,14 @@ def _lstm_cell(inputs, hidden, cell, *biases):
     return o.sigmoid() * cell.tanh(), cell, cell.detach()
 
 
-_library = torch.library.Library("aten", "IMPL", "PrivateUse1")
-_library.impl("_copy_from", _copy)
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_copy_from", _copy, "PrivateUse1")
 _library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
 for _op in (
     *(aten.empty.memory_format, aten.empty_strided.default),
     *(aten.arange.default, aten.arange.start, aten.arange.start_step),
 ):
-    _library.impl(_op, partial(_create, _op))
+    _library.impl(_op, partial(_create, _op), "PrivateUse1")
 
 
 def attach(monkeypatch, free=10**12):

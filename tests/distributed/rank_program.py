@@ -29,7 +29,7 @@ def every_job(folder):
 
 
 def counted(folder):
-    """Train as usual, and note the steps taken and the nodes whose last layer this rank computes."""
+    """Train as usual, and note the steps taken and the nodes that this rank infers."""
     steps, nodes, take_step, block = [], [], Trainer.train_step, Inference._block
     Trainer.train_step = lambda self, step: steps.append(step.items) or take_step(self, step)
     Inference._block = lambda self, chunk, layer: nodes.append(chunk) or block(self, chunk, layer)

@@ -1,12 +1,12 @@
 """What each library's side of the comparison shares. It imports only NumPy and torch.
 
-A side is run as `python SIDE.py FOLDER MODEL MODE`, and prints one line of JSON. FOLDER holds the
-graph as plain arrays. Mode `check` gives the largest error against Heddle's output with Heddle's
-weights and every neighbour; `step` and `sample` give timings.
+A side is run as `python SIDE.py FOLDER MODEL MODE [OPTION]`, and prints one line of JSON. FOLDER
+holds the graph as plain arrays. The modes `step`, `sample` and `infer` give timings. Mode `check`
+gives the largest error against Heddle's output, with Heddle's weights and every neighbour.
 """
 
 import json
-import resource
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
-BATCH_SIZE, FANOUTS, HIDDEN, DROPOUT, LR = 1024, [25, 20], 64, 0.5, 0.01
-WARM_UP, STEPS = 5, 20
+BATCH_SIZE, FANOUTS, HIDDEN, DROPOUT, LR, NEGATIVES = 1024, [25, 20], 64, 0.5, 0.01, 256
+# A slow side stops after this long, if it has taken the fewest steps.
+MOST_STEPS, FEWEST_STEPS, SECONDS = 40, 5, 6
 
 
 class Job:
@@ -33,21 +34,29 @@ class Job:
         """`[relations, in, out]`, the root weight `[in, out]` and the bias."""
         return [self.array(f"{self.model}.{layer}.{name}") for name in ("weight", "root", "bias")]
 
-    def report_error(self, out: torch.Tensor) -> None:
+    def error(self, out: torch.Tensor) -> float:
         expected = self.array(f"{self.model}.expected")
-        report(error=float((out - expected).abs().max() / expected.abs().max()))
+        return float((out.detach() - expected).abs().max() / expected.abs().max())
 
 
-def time_steps(step: Callable[[], int], steps: int = STEPS, warm_up: int = WARM_UP) -> None:
+def time_steps(
+    step: Callable[[], int], warm_up: int = 3, fewest: int = FEWEST_STEPS
+) -> dict[str, float]:
     """`step` does one step and returns how many edges it sampled."""
-    times, edges = [], []
-    for _ in range(warm_up + steps):
+    times: list[float] = []
+    edges = [step() for _ in range(warm_up)]
+    while len(times) < fewest or (len(times) < MOST_STEPS and sum(times) < 1000 * SECONDS):
         started = time.perf_counter()
         edges.append(step())
         times.append(1000 * (time.perf_counter() - started))
-    low, median, high = np.quantile(times[warm_up:], [0.25, 0.5, 0.75])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    report(ms=median, low=low, high=high, edges=float(np.mean(edges)), peak_gb=peak / 1e9)
+    low, median, high = np.quantile(times, [0.25, 0.5, 0.75])
+    result: dict[str, Any] = {"ms": median, "mean": np.mean(times), "low": low, "high": high}
+    return result | {"edges": np.mean(edges), "peak_gb": peak_memory() / 1e9}
+
+
+def peak_memory() -> int:
+    """Resident, with mapped pages. Unlike `getrusage`, it leaves out the parent process."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def report(**values: Any) -> None:

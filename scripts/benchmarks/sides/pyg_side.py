@@ -1,47 +1,37 @@
-"""PyG with pyg-lib: one homogeneous `NeighborLoader`, and layers trimmed to the rows needed."""
+"""PyG: pyg-lib's sampler on one homogeneous CSC, and layers trimmed to the rows needed."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import peer
+import pyg_lib
 import torch
 import torch_geometric
-from common import BATCH_SIZE, DROPOUT, FANOUTS, HIDDEN, LR, Job, time_steps
+from common import DROPOUT, FANOUTS, Job, report
+from torch import Tensor
 from torch.nn import functional
-from torch_geometric.data import Data
-from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import RGCNConv, SAGEConv
 
 # With pyg-lib's segment_matmul, RGCNConv takes one mean over all relations: another function.
 torch_geometric.backend.use_segment_matmul = False
+VERSIONS = {"version": f"PyG {torch_geometric.__version__}, pyg-lib {pyg_lib.__version__}"}
 
 
-class Model(torch.nn.Module):
+class Model(peer.Model):
     def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.relational = job.model == "rgcn"
-        self.x, self.first = job.array("x"), job.meta["first_with_features"]
-        width, relations = self.x.shape[1], job.meta["relations"]
-        self.embedding = torch.nn.Embedding(self.first, width, sparse=True) if self.first else None
+        super().__init__(job)
         self.convs: Any = torch.nn.ModuleList(
-            RGCNConv(k, m, relations) if self.relational else SAGEConv(k, m)
-            for k, m in ((width, HIDDEN), (HIDDEN, job.meta["classes"]))
+            RGCNConv(k, m, self.relations) if self.relational else SAGEConv(k, m)
+            for k, m in self.widths
         )
 
-    def inputs(self, ids: torch.Tensor) -> torch.Tensor:
-        if self.embedding is None:
-            return self.x.index_select(0, ids)
-        learned = (ids < self.first).nonzero().squeeze(1)
-        x = self.x.index_select(0, (ids - self.first).clamp(min=0))
-        return x.index_copy_(0, learned, self.embedding(ids[learned]))
-
-    def forward(self, batch: Any) -> torch.Tensor:
-        nodes, edges = (
-            list(accumulate(n)) for n in (batch.num_sampled_nodes, batch.num_sampled_edges)
-        )
-        x = self.inputs(batch.n_id)
+    def forward(self, batch: Any) -> Tensor:
+        ids, edge_index, edge_type, nodes, edges = batch
+        x = self.inputs(ids)
         for hop, conv in zip((1, 0), self.convs, strict=True):
-            types = [batch.edge_type[: edges[hop]]] if self.relational else []
-            x = conv((x, x[: nodes[hop]]), batch.edge_index[:, : edges[hop]], *types)
+            types = [edge_type[: edges[hop]]] if self.relational else []
+            x = conv((x, x[: nodes[hop]]), edge_index[:, : edges[hop]], *types)
             x = functional.dropout(x.relu(), DROPOUT, self.training) if hop else x
         return x
 
@@ -51,48 +41,52 @@ class Model(torch.nn.Module):
             sage = {"lin_l.weight": weight[0].T, "lin_l.bias": bias, "lin_r.weight": root.T}
             rgcn = {"weight": weight, "root": root, "bias": bias}
             conv.load_state_dict(rgcn if self.relational else sage)
-        if self.embedding is not None:
-            self.embedding.load_state_dict({"weight": job.array(f"{job.model}.embedding")})
+
+
+class Sampler:
+    """What `NeighborLoader` calls, without its copies of the graph."""
+
+    def __init__(self, job: Job, fanouts: list[int]) -> None:
+        self.csc, self.fanouts = (job.array("ptr").int(), job.array("source")), fanouts
+        self.relation = job.array("relation") if job.model == "rgcn" else None
+
+    def __call__(self, seeds: peer.Seeds) -> tuple[Any, int]:
+        src, dst, ids, edge_ids, nodes, edges = pyg_lib.sampler.neighbor_sample(
+            *self.csc, seeds.nodes.int(), self.fanouts, csc=True
+        )
+        edge_index, edges = torch.stack([src, dst]).long(), list(accumulate(edges))
+        if seeds.exclude is not None:
+            kept = ~torch.isin(edge_ids, seeds.exclude)
+            edge_index, edge_ids = edge_index[:, kept], edge_ids[kept]
+            edges = [int(kept[:count].sum()) for count in edges]
+        types = None if self.relation is None else self.relation.index_select(0, edge_ids)
+        return (ids.long(), edge_index, types, list(accumulate(nodes)), edges), len(edge_ids)
+
+
+def inference(job: Job, model: Model) -> Any:
+    """The product that PyG's layers use on a sparse adjacency matrix."""
+    means: list[Any] = []
+    counts = torch.tensor(job.meta["type_starts"]).diff().tolist()
+    for src, dst, ptr, source in peer.edges_by_relation(job):
+        shape = counts[dst], counts[src]
+        matrix = torch.sparse_csr_tensor(ptr, source, torch.ones(len(source)), shape)
+        means.append(partial(torch_geometric.utils.spmm, matrix, reduce="mean"))
+    return partial(peer.full_graph, job, model, means)
 
 
 def main() -> None:
     job = Job()
-    data = Data(edge_index=job.array("edge_index").long(), num_nodes=job.meta["nodes"])
-    if job.model == "rgcn":
-        data.edge_type = job.array("edge_type")
-    seeds, labels, model = job.array("seeds"), job.array("labels"), Model(job)
+    model = Model(job)
     if job.mode == "check":
         model.load(job)
-        batch = next(
-            iter(NeighborLoader(data, [-1, -1], seeds, batch_size=len(seeds), is_sorted=True))
-        )
-        job.report_error(model.eval()(batch).detach())
-        return
-    workers = int(job.options[0])
-    loader = NeighborLoader(
-        data,
-        FANOUTS,
-        seeds,
-        batch_size=BATCH_SIZE,
-        shuffle=True,
-        is_sorted=True,
-        num_workers=workers,
-    )
-    batches = iter(loader)
-    optimizers: list[Any] = [torch.optim.Adam(model.convs.parameters(), LR, fused=True)]
-    if model.embedding is not None:
-        optimizers.append(torch.optim.SparseAdam(model.embedding.parameters(), LR))
-
-    def step() -> int:
-        batch = next(batches)
-        if job.mode == "step":
-            functional.cross_entropy(model(batch), labels[batch.input_id]).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        return batch.num_edges
-
-    time_steps(step)
+        nodes = torch.arange(*job.meta["type_starts"][-2:])
+        batch, _ = Sampler(job, [-1, -1])(peer.Seeds(nodes, nodes, nodes, None))
+        outputs = [model.eval()(batch), *([inference(job, model)()] if model.relational else [])]
+        report(error=max(map(job.error, outputs)))
+    elif job.mode == "infer":
+        peer.time_inference(job, inference(job, model), **VERSIONS)
+    else:
+        peer.time_training(job, model, Sampler(job, FANOUTS), **VERSIONS)
 
 
 main()

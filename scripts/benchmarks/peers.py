@@ -1,0 +1,71 @@
+"""Installing the peers, each in an environment of its own, and running a side in one."""
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+from heddle.files import cache_root
+from heddle.ops.cpu.runtime import core_budget
+
+SIDES = Path(__file__).parent / "sides"
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+# pyg-lib is not on PyPI. DGL's last release there needs an old torch.
+CONDA = {"pyg": ["pyg-lib", "pytorch=*=cpu*"], "dgl": []}
+PIP = {
+    "pyg": "torch-geometric==2.8.1",
+    "dgl": "torch==2.2.1 numpy<2 dgl==2.1.0 torchdata==0.7.1 pandas pydantic pyyaml setuptools",
+}
+
+
+def python_of(library: str) -> str:
+    if library not in PIP:
+        return sys.executable
+    folder = cache_root() / "peers" / library
+    python = str(folder / "bin" / "python")
+    if not (folder / "ready").exists():
+        if not shutil.which("micromamba"):
+            sys.exit("The peers are installed with micromamba, which is not on the PATH.")
+        create = ["micromamba", "create", "-qy", "-p", str(folder), "-c", "conda-forge"]
+        subprocess.run([*create, "python=3.11", "pip", *CONDA[library]], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *PIP[library].split()], check=True)
+        (folder / "ready").touch()
+    return python
+
+
+def run_side(library: str, script: str, *arguments: Any, tuned: bool = False) -> Any:
+    """The JSON that the script prints last. `tuned` gives a peer Heddle's allocator settings."""
+    command = [python_of(library), str(SIDES / script), *map(str, arguments)]
+    env = os.environ | {"DGLBACKEND": "pytorch"} | (KEEP_FREED_MEMORY if tuned else {})
+    job = subprocess.run(command, env=env, capture_output=True, text=True)
+    if job.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{job.stderr}")
+    return json.loads(job.stdout.splitlines()[-1]) if job.stdout else None
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{core_budget()} cores of {names[0] if names else platform.machine()} "
+        f"({torch.backends.cpu.get_cpu_capability()}); "
+        f"Heddle on torch {torch.__version__} and Numba {numba.__version__}"
+    )
+
+
+def table(header: str, rows: list[list[Any]]) -> str:
+    """Markdown. The header's cells are parted by bars."""
+    cells = [header.split("|"), *rows]
+    lines = [f"| {' | '.join(map(str, row))} |" for row in cells]
+    return "\n".join([lines[0], "|---" * len(cells[0]) + "|", *lines[1:]]) + "\n"
+
+
+def spread(result: dict[str, float]) -> str:
+    return f"{result['ms']:,.0f} ({result['low']:,.0f}-{result['high']:,.0f})"

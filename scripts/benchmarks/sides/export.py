@@ -1,0 +1,92 @@
+"""Write a synthetic graph as plain arrays for the peers, with weights and outputs to check by.
+
+python export.py FOLDER NAME TASK SCALE
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from heddle_side import trainer_for
+from torch import Tensor
+
+from heddle.data.dataset import TRAIN, EdgeTarget
+from heddle.tasks.edges import reverse_numbers, with_reverses
+from heddle.training.inference import Inference
+from heddle.training.trainer import Trainer
+
+LINK_ITEMS = 100_000  # More than the timed steps take.
+
+
+def items(trainer: Trainer) -> Tensor:
+    """Rows of nodes and classes, or of sources, relations, destinations and both edge ids."""
+    dataset = trainer.pipeline.dataset
+    if not isinstance(dataset.target, EdgeTarget):
+        request = trainer.task.request(torch.arange(trainer.task.num_items), 0)
+        return torch.stack([request.seeds, *request.targets])
+    edges, graph = dataset.target.edges[:, dataset.target.split == TRAIN], dataset.graph
+    edges = edges[:, torch.randperm(edges.shape[1])[:LINK_ITEMS]]
+
+    def keys(of: Tensor) -> Tensor:  # They ascend along the CSC.
+        return (of[2] * len(graph.relations) + of[1]) * graph.num_nodes + of[0]
+
+    both = keys(with_reverses(edges, reverse_numbers(dataset)))
+    return torch.cat([edges, torch.searchsorted(keys(graph.edge_list()), both).view(2, -1)])
+
+
+@torch.no_grad()
+def reference(trainer: Trainer, kind: str, with_outputs: bool) -> dict[str, Tensor]:
+    """The peers share among node types the weights that Heddle keeps for each: tie them here."""
+    model: Any = trainer.pipeline.model
+    arrays = {}
+    for number, layer in enumerate(model.layers):
+        layer.root.bias[:] = torch.randn(layer.root.bias.shape[1])
+        for tied in [layer.root.weight] + [layer.weights.by_type] * (kind == "graphsage"):
+            for weight in tied:
+                weight.copy_(tied[0])
+        arrays[f"{kind}.{number}.weight"] = torch.cat(list(layer.weights.by_type))
+        arrays[f"{kind}.{number}.root"] = layer.root.weight[0]
+        arrays[f"{kind}.{number}.bias"] = layer.root.bias[0]
+    if not with_outputs:
+        return arrays
+    if tables := [e.embedding.weight.normal_() for e in model.encoders if e.embedding]:
+        arrays[f"{kind}.embedding"] = torch.cat(tables)
+    nodes = torch.arange(*trainer.pipeline.dataset.graph.type_starts[-2:])
+    return arrays | {f"{kind}.expected": Inference(trainer.pipeline)(nodes)}
+
+
+def main() -> None:
+    folder, name, task, scale = Path(sys.argv[1]), sys.argv[2], sys.argv[3], float(sys.argv[4])
+    meta: dict[str, Any] = {"name": name, "task": task, "scale": scale}
+    trainer = trainer_for(folder, meta, "rgcn")
+    dataset = trainer.pipeline.dataset
+    graph = dataset.graph
+    arrays = {
+        "ptr": graph.edge_ptr[graph.run_ptr],
+        "source": graph.source,
+        "relation": graph.run_relation.byte().repeat_interleave(graph.edge_ptr.diff()),
+        "x": torch.cat([f.dense for f in dataset.features if isinstance(f.dense, Tensor)]),
+        "items": items(trainer),
+    }
+    arrays |= reference(trainer, "rgcn", scale < 1)
+    if scale < 1:
+        arrays |= reference(trainer_for(folder, meta, "graphsage"), "graphsage", True)
+    for key, array in arrays.items():
+        np.save(folder / f"{key}.npy", array.detach().numpy())
+    meta |= {
+        "nodes": graph.num_nodes,
+        "edges": len(graph.source),
+        "relations": len(graph.relations),
+        "outputs": trainer.task.head.in_channels,
+        "links": isinstance(dataset.target, EdgeTarget),
+        "type_starts": graph.type_starts,
+        "ends": [[graph.node_types.index(end) for end in (r.src, r.dst)] for r in graph.relations],
+        "first_with_features": graph.num_nodes - len(arrays["x"]),  # The others sort first.
+    }
+    (folder / "meta.json").write_text(json.dumps(meta))
+
+
+main()
