@@ -15,6 +15,7 @@ from heddle.data.dataset import Dataset, NodeTarget
 from heddle.data.load import load_dataset, open_reader
 from heddle.data.readers.base import Reader
 from heddle.data.schema import GraphSchema
+from heddle.errors import HeddleError
 from heddle.launcher import launcher, process_name, world_size
 from heddle.models.build import ModelShape, build_model, with_model_inputs
 from heddle.overrides import as_command
@@ -31,7 +32,7 @@ from heddle.training.checkpoint import Description, load_checkpoint, save_checkp
 from heddle.training.devices import choose_matmul, choose_placement
 from heddle.training.distributed import join_ranks
 from heddle.training.inference import Inference
-from heddle.training.memory import estimate_memory
+from heddle.training.memory import ADVICE, estimate_memory
 from heddle.training.pipeline import Pipeline
 from heddle.training.resume import Resumer
 from heddle.training.summary import describe_graph
@@ -42,6 +43,15 @@ log = logging.getLogger(__name__)
 
 def run_training(settings: Settings, reader: Reader | None = None) -> dict[str, Any]:
     """Returns the summary. `reader` stands in for the data that the settings name."""
+    try:
+        return _start(settings, reader)
+    except torch.OutOfMemoryError as error:
+        raise HeddleError(
+            f"The GPU ran out of memory. Try devices=host_features. {ADVICE['batch']}"
+        ) from error
+
+
+def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:
     started, parent = time.perf_counter(), launcher()
     if world_size() == 1 and not parent:
         run_folder.check_usable(settings)

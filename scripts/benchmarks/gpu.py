@@ -4,6 +4,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -57,19 +58,17 @@ def grouped_mm(inputs: Tensor, ptr: Tensor, other: Tensor) -> Tensor:
 
 
 def products() -> str:
-    rows = []
-    for dtype in (torch.float32, torch.bfloat16):
-        for segments, length in SHAPES:
-            for skewed in (False, True):
-                inputs, ptr, other = case(segments, length, skewed, device=DEVICE, dtype=dtype)
-                ways: list[Any] = [
-                    (partial(segment_matmul, backend="grouped"), ptr.to(DEVICE)),
-                    (partial(segment_matmul, backend="nested"), ptr),
-                    (partial(segment_matmul, backend="loop"), ptr),
-                    (grouped_mm, ptr.to(DEVICE)),
-                ]
-                times = [timed(partial(with_gradients, f, inputs, at, other)) for f, at in ways]
-                rows.append([f"{segments} x {length}{', skewed' * skewed}", dtype, *times])
+    rows, last = [], []
+    for dtype, shape, skewed in product((torch.float32, torch.bfloat16), SHAPES, (False, True)):
+        inputs, ptr, other = case(*shape, skewed, device=DEVICE, dtype=dtype)
+        rows.append([f"{shape[0]} x {shape[1]}{', skewed' * skewed}", dtype])
+        for backend, at in (("grouped", ptr.to(DEVICE)), ("nested", ptr), ("loop", ptr)):
+            way = partial(segment_matmul, backend=backend)
+            rows[-1].append(timed(partial(with_gradients, way, inputs, at, other)))
+        last.append(partial(with_gradients, grouped_mm, inputs, ptr.to(DEVICE), other))
+    # It may refuse a segment's length by an assertion on the device, after which nothing runs.
+    for row, make in zip(rows, last, strict=True):
+        row.append(timed(make))
     return table("forward and backward, ms|dtype|grouped|nested|loop|grouped_mm", rows)
 
 
@@ -140,6 +139,6 @@ def steps(folder: Path, scale: float) -> str:
 
 
 if __name__ == "__main__":
-    print(products(), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        print(steps(Path(scratch), float(sys.argv[1]) if sys.argv[1:] else 1.0))
+        print(steps(Path(scratch), float(sys.argv[1]) if sys.argv[1:] else 1.0), flush=True)
+    print(products())
