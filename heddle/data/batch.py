@@ -133,7 +133,8 @@ def _fetch(bags: Bags, features: Features, form: BatchFormat, on: Placement) -> 
         ptr, ids = (send(part, dense.device) for part in bags.with_roots())
         reduced = _read_bags(features, ptr, ids, form.reduce, on.compute)
         return Reduced.of(reduced, bags.roots.shape[0]), _without_sources(bags)
-    if form.reduce in ("sum", "mean") and rows is not None and dense is features.tokens is None:
+    only_embedded = dense is None and features.tokens is None
+    if form.reduce in ("sum", "mean") and rows is not None and only_embedded:
         ptr, ids = (send(part, rows.device) for part in bags.with_roots())
         lookup = _lookup(rows.index_select(0, ids), ptr, _shares(ptr, len(ids), form))
         return Embedded(lookup, len(bags.roots)), _without_sources(bags)

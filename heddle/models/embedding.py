@@ -1,5 +1,7 @@
 """Learned tables whose gradients and updates touch only the rows that a step used."""
 
+import ctypes
+import mmap
 from typing import Any
 
 import torch
@@ -11,12 +13,22 @@ from heddle.ops import deduplicate
 from heddle.ops.dispatch import kernels_for
 
 
+def with_huge_pages(table: Tensor) -> Tensor:
+    """Ask Linux for them, before `table` is first written. Under small pages, each scattered row of
+    a large table costs a walk of the page tables."""
+    if table.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and table.nbytes > 1 << 22:
+        skipped = -table.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(table.data_ptr() + skipped), ctypes.c_size_t(table.nbytes - skipped)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
+    return table
+
+
 class SparseTable(nn.Module):
     """A table whose gradient comes from `take_gradient`, and never appears in `weight.grad`."""
 
     def __init__(self, rows: int, width: int, std: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width).normal_(std=std))
+        self.weight = nn.Parameter(with_huge_pages(torch.empty(rows, width)).normal_(std=std))
         self._gradients: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, lookup: Lookup, device: torch.device | None = None) -> Tensor:

@@ -46,7 +46,6 @@ def check_ptr(ptr: Tensor, total: int | None) -> None:
 
 def check_index(name: str, index: Tensor, size: int) -> None:
     if index.is_cpu and index.numel():
-        values = index.numpy()
-        for extreme in (values.min(), values.max()):
+        for extreme in map(int, index.aminmax()):
             if not 0 <= extreme < size:
                 raise IndexError(f"{name} holds {extreme}, outside the range [0, {size})")

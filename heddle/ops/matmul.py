@@ -29,8 +29,9 @@ def segment_matmul(
         `[N, M]`, in autocast's dtype where that is on. The weight gradient of an empty segment is
         exactly zero.
     """
-    inputs, other = _autocast(inputs), _autocast(other)
-    bias = None if bias is None else _autocast(bias)
+    if is_autocast(inputs):
+        inputs, other = _autocast(inputs), _autocast(other)
+        bias = None if bias is None else _autocast(bias)
     if other.dim() == 4 and other.shape[1] == 1:
         other = other.squeeze(1)
     require_integers("ptr", ptr)
@@ -50,9 +51,8 @@ def segment_matmul(
 
 
 def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    if tensor.is_floating_point() and tensor.dtype != torch.float64 and is_autocast(tensor):
-        return tensor.to(torch.get_autocast_dtype(kind))
+    if tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor
 
 
@@ -72,7 +72,6 @@ def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> st
 
 def _backend(name: str, inputs: Tensor, ptr: Tensor) -> tuple[Any, Tensor]:
     """The module to call, and `ptr` where that module reads it."""
-    check_ptr(ptr, inputs.shape[0])
     name = choose_backend(name, inputs.device, inputs.dtype)
     if name == "grouped":
         return kernels_for(inputs), ptr.to(inputs.device, non_blocking=ptr.is_cpu)
@@ -83,14 +82,21 @@ def _backend(name: str, inputs: Tensor, ptr: Tensor) -> tuple[Any, Tensor]:
 def _product(
     inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, backend: str
 ) -> Tensor:
+    check_ptr(ptr, inputs.shape[0])
     module, ptr = _backend(backend, inputs, ptr)
     return module.product(inputs, ptr, other, bias)
 
 
-@torch.library.custom_op("heddle::segment_outer", mutates_args=())
-def _outer(left: Tensor, right: Tensor, ptr: Tensor, backend: str) -> Tensor:
-    module, ptr = _backend(backend, left, ptr)
-    return module.outer(left, right, ptr)
+@torch.library.custom_op("heddle::_segment_matmul_backward", mutates_args=())
+def _gradients(
+    grad: Tensor, inputs: Tensor, ptr: Tensor, other: Tensor, backend: str, wanted: list[bool]
+) -> tuple[Tensor, Tensor]:
+    """Of `inputs` and `other`, each empty unless wanted. One operator costs half of two."""
+    module, ptr = _backend(backend, grad, ptr)
+    return (
+        module.product(grad, ptr, other.mT, None) if wanted[0] else grad.new_empty(0),
+        module.outer(inputs, grad, ptr) if wanted[1] else grad.new_empty(0),
+    )
 
 
 @_product.register_fake
@@ -98,9 +104,13 @@ def _(inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, backend: 
     return inputs.new_empty(inputs.shape[0], other.shape[2])
 
 
-@_outer.register_fake
-def _(left: Tensor, right: Tensor, ptr: Tensor, backend: str) -> Tensor:
-    return left.new_empty(ptr.shape[0] - 1, left.shape[1], right.shape[1])
+@_gradients.register_fake
+def _(
+    grad: Tensor, inputs: Tensor, ptr: Tensor, other: Tensor, backend: str, wanted: list[bool]
+) -> tuple[Tensor, ...]:
+    return tuple(
+        t.new_empty(t.shape if on else 0) for t, on in zip((inputs, other), wanted, strict=True)
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -112,10 +122,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     inputs, ptr, other = ctx.saved_tensors
     needs = ctx.needs_input_grad
     grad = grad.contiguous()
+    of_inputs, of_other = _gradients(grad, inputs, ptr, other, ctx.backend, [needs[0], needs[2]])
     return (
-        _product(grad, ptr, other.mT, None, ctx.backend) if needs[0] else None,
+        of_inputs if needs[0] else None,
         None,
-        _outer(inputs, grad, ptr, ctx.backend) if needs[2] else None,
+        of_other if needs[2] else None,
         segment_reduce(grad, ptr.to(grad.device, non_blocking=ptr.is_cpu)) if needs[3] else None,
         None,
     )

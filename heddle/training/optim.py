@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heddle.models.embedding import sparse_tables
+from heddle.models.embedding import sparse_tables, with_huge_pages
 from heddle.ops.dispatch import kernels_for
 from heddle.ranks import ALONE, Ranks
 from heddle.settings import TrainerSettings
@@ -28,7 +28,8 @@ class Optimizer:
         )
         self.tables = sparse_tables(module)
         self.moments: list[Tensor] = [
-            table.weight.new_zeros(2, *table.weight.shape) for table in self.tables
+            with_huge_pages(table.weight.new_empty(2, *table.weight.shape)).zero_()
+            for table in self.tables
         ]
 
     @property

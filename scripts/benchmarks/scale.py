@@ -7,10 +7,12 @@ It needs about 20 GB of memory and 30 GB of disk.
 
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +37,12 @@ def step_time(root: Path, name: str, scale: float) -> Any:
 
 
 def steps(root: Path) -> str:
+    """The two graphs take turns three times, and the median run of each counts."""
     rows = []
     for name, pair in PAIRS.items():
         step_time(root, *pair[0])  # This builds the graph, which disturbs the steps after it.
-        hard, plain = (step_time(root, *graph) for graph in pair)
+        turns = [[step_time(root, *graph) for graph in pair] for _ in range(3)]
+        hard, plain = (sorted(runs, key=lambda r: r["ms"])[1] for runs in zip(*turns, strict=True))
         edges = f"{hard['edges'] / plain['edges']:.2f}"
         rows.append([name, spread(hard), spread(plain), f"{hard['ms'] / plain['ms']:.2f}", edges])
     return table("R-GCN step|ms|on the plain graph|ratio|ratio of sampled edges", rows)
@@ -70,23 +74,26 @@ def disk(root: Path) -> str:
 
 
 def start(root: Path) -> str:
-    """A whole command of one step on the cached MAG graph, beside one that only imports torch."""
+    """From starting a command on the cached MAG graph to the line that logs its first step."""
 
-    def seconds(call: Any) -> str:
-        times = []
-        for _ in range(4):
-            started = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - started)
-        return f"{sorted(times[1:])[1]:.1f}"
+    def first_step(*overrides: str) -> float:
+        folder = train(root, "trainer.max_steps=1", "trainer.evaluate=false", *overrides)
+        return (folder / "metrics.jsonl").stat().st_mtime
 
-    one_step = "trainer.max_steps=1", "trainer.evaluate=false"
-    times = [
-        seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True)),
-        seconds(lambda: train(root, *one_step, "tracking=none")),
-        seconds(lambda: train(root, *one_step, "tracking.mode=offline")),
-    ]
-    return table("`import torch`, s|a run of one step, s|with wandb offline, s", [times])
+    def torch_imported() -> float:
+        return float(
+            subprocess.check_output(
+                [sys.executable, "-c", "import torch, time; print(time.time())"]
+            )
+        )
+
+    def seconds(moment: Callable[..., float], *overrides: str) -> str:
+        times = [-time.time() + moment(*overrides) for _ in range(4)]
+        return f"{statistics.median(times[1:]):.1f}"
+
+    times = [seconds(torch_imported)]
+    times += [seconds(first_step, key) for key in ("tracking=none", "tracking.mode=offline")]
+    return table("`import torch`, s|first step, s|with wandb offline, s", [times])
 
 
 def main() -> None:

@@ -27,7 +27,17 @@ def test_opcheck_of_segment_matmul(backend):
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("segment_outer", lambda: (torch.randn(9, 5), torch.randn(9, 2), PTR, "auto")),
+        (
+            "_segment_matmul_backward",
+            lambda: (
+                torch.randn(9, 2),
+                torch.randn(9, 5),
+                PTR,
+                torch.randn(3, 5, 2),
+                "auto",
+                [False, True],
+            ),
+        ),
         ("segment_reduce", lambda: (leaf(9, 5), PTR, INDEX, leaf(9), "mean")),
         ("segment_reduce", lambda: (leaf(9, 5), PTR, INDEX.int(), None, "max")),
         ("_segment_spread", lambda: (torch.randn(3, 5), PTR, INDEX, None, True, 9)),

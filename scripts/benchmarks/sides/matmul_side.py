@@ -1,5 +1,6 @@
 """Time the product and both gradients on each shape: `python matmul_side.py heddle|pyg`."""
 
+import random
 import statistics
 import sys
 import time
@@ -48,11 +49,11 @@ def case(segments: int, rows: int, skewed: bool, **like: Any) -> tuple[Tensor, T
 
 
 def milliseconds(calls: dict[str, Callable[[], Any]], seconds: float = 2) -> dict[str, float]:
-    """Medians. The calls take turns, so that a noisy moment hits them all."""
+    """Medians. The calls take turns in random order, so that a noisy moment hits them all."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     rounds, deadline = 0, time.perf_counter() + seconds
-    while rounds < 3 or (rounds < 200 and time.perf_counter() < deadline):
-        for name, call in calls.items():
+    while rounds < 7 or (rounds < 200 and time.perf_counter() < deadline):
+        for name, call in random.sample(list(calls.items()), len(calls)):
             call()  # It warms the caches and the allocator for the timed call.
             started = time.perf_counter()
             call()
