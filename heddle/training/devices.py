@@ -1,5 +1,6 @@
 """From the `devices` settings and a memory estimate to a placement, or a refusal."""
 
+import gc
 import logging
 import os
 from typing import NamedTuple
@@ -39,7 +40,7 @@ def find_gpu(ranks: Ranks) -> Gpu | None:
     if ranks.size > 1:
         torch.cuda.set_device(ranks.local_rank)
     device = torch.device("cuda", torch.cuda.current_device())
-    # What torch has cached from an earlier run in this process is free too.
+    gc.collect()  # What an earlier run in this process has left in torch's cache is free too.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return Gpu(device, torch.cuda.mem_get_info(device)[0] + cached, torch.cuda.is_bf16_supported())
 

@@ -38,6 +38,11 @@ def join_ranks() -> Ranks:
     return Ranks(rank, size, local_rank, variable("LOCAL_WORLD_SIZE", 1))
 
 
+def abandon_ranks() -> None:
+    """After an error, exit without closing the group: NCCL could wait for ranks that wait for us."""
+    atexit.unregister(_leave)
+
+
 def _leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()

@@ -15,7 +15,7 @@ from heddle.data.dataset import Dataset, NodeTarget
 from heddle.data.load import load_dataset, open_reader
 from heddle.data.readers.base import Reader
 from heddle.data.schema import GraphSchema
-from heddle.errors import HeddleError
+from heddle.errors import HeddleError, Stopped
 from heddle.launcher import launcher, process_name, world_size
 from heddle.models.build import ModelShape, build_model, with_model_inputs
 from heddle.overrides import as_command
@@ -30,7 +30,7 @@ from heddle.training import folder as run_folder
 from heddle.training.analysis import analyse
 from heddle.training.checkpoint import Description, load_checkpoint, save_checkpoint
 from heddle.training.devices import choose_matmul, choose_placement
-from heddle.training.distributed import join_ranks
+from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.inference import Inference
 from heddle.training.memory import ADVICE, estimate_memory
 from heddle.training.pipeline import Pipeline
@@ -45,10 +45,13 @@ def run_training(settings: Settings, reader: Reader | None = None) -> dict[str, 
     """Returns the summary. `reader` stands in for the data that the settings name."""
     try:
         return _start(settings, reader)
-    except torch.OutOfMemoryError as error:
-        raise HeddleError(
-            f"The GPU ran out of memory. Try devices=host_features. {ADVICE['batch']}"
-        ) from error
+    except BaseException as error:
+        if not isinstance(error, Stopped):  # The ranks agree on that one.
+            abandon_ranks()
+        if isinstance(error, torch.OutOfMemoryError):
+            advice = f"Try devices=host_features. {ADVICE['batch']}"
+            raise HeddleError(f"The GPU ran out of memory. {advice}") from error
+        raise
 
 
 def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:

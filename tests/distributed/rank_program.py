@@ -47,6 +47,8 @@ def disturbed(folder):
         loss = take_step(trainer, step)
         if (os.environ["RANK"], trainer.progress.step) == (rank, int(at)) and not done.exists():
             done.touch()
+            if kind == "full":
+                raise torch.OutOfMemoryError
             if kind == "nan":
                 return loss * torch.nan
             os.kill(os.getpid(), signal.Signals[kind])

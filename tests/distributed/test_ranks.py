@@ -185,7 +185,10 @@ def test_a_signal_to_one_rank_stops_both_and_the_run_resumes(job, tmp_path):
     assert_same_run(whole, tmp_path / "run")
 
 
-@pytest.mark.parametrize(("kind", "message"), [("SIGKILL", "SIGKILL"), ("nan", "The loss is nan")])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("SIGKILL", "SIGKILL"), ("full", "ran out of memory"), ("nan", "The loss is nan")],
+)
 def test_a_dead_or_diverged_rank_ends_the_job_and_keeps_the_checkpoint(
     job, tmp_path, kind, message
 ):

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -29,6 +30,16 @@ def test_kernels_compile_once_outside_the_package_and_survive_a_damaged_cache(tm
     assert compiles() == 1
 
 
+def test_processes_that_start_together_compile_once(tmp_path):
+    def run(_):
+        return python("-c", REDUCE + "print(total())", HEDDLE_CACHE_DIR=tmp_path)
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(run, range(2)))
+    assert [result.stdout for result in results] == ["128000\n"] * 2
+    assert sum(result.stderr.count("Compiling CPU kernels") for result in results) == 1
+
+
 def test_two_threads_under_the_workqueue_layer():
     script = """
 from concurrent.futures import ThreadPoolExecutor
@@ -55,10 +66,11 @@ os.wait()
     assert python("-c", REDUCE + script).stdout == "1\n128000\n"
 
 
-def test_the_grouped_kernel_on_a_cpu_without_avx():
-    test = f"{ROOT}/tests/ops/test_matmul.py::test_matches_oracle"
-    result = python("-m", "pytest", "-q", test, "-k", "dtype0-grouped", NUMBA_CPU_NAME="generic")
-    assert "15 passed" in result.stdout, result.stdout
+def test_the_vector_kernels_on_a_cpu_without_avx():
+    files = (ROOT / "tests" / "ops" / name for name in ("test_matmul.py", "test_contracts.py"))
+    chosen = "(matches_oracle and dtype0-grouped) or fused_product or finite_float16"
+    result = python("-m", "pytest", "-q", *files, "-k", chosen, NUMBA_CPU_NAME="generic")
+    assert "27 passed" in result.stdout, result.stdout
 
 
 def test_an_unusable_cache_folder_falls_back_to_a_stable_one(tmp_path, monkeypatch):

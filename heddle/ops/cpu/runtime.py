@@ -16,6 +16,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from filelock import FileLock
 from numba.core import event
 
 from heddle.files import cache_root
@@ -159,12 +160,24 @@ class Kernel:
             # Numba reads the folder when decorating; other libraries' kernels keep theirs.
             theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._cache(parallel))
             try:
-                self._compiled[parallel] = numba.njit(
+                compiled = numba.njit(
                     self._function, parallel=parallel, nogil=True, cache=True, error_model="numpy"
                 )
             finally:
                 numba.config.CACHE_DIR = theirs
-            return self._compiled[parallel]
+            compiled.compile = _one_process_at_a_time(compiled.compile)
+            self._compiled[parallel] = compiled
+            return compiled
+
+
+def _one_process_at_a_time(compile_signature: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Ranks start together. One then compiles for all, and Numba's index sees a single writer."""
+
+    def locked(signature: Any) -> Any:
+        with FileLock(_folder() / "lock"):
+            return compile_signature(signature)
+
+    return locked
 
 
 def helper(function: Callable[..., Any]) -> Any:
