@@ -1,7 +1,7 @@
 """The cache of built data sets: a folder of memory-mapped arrays for each key.
 
 An entry is written under another name with ordinary writes, renamed into place, and never changed.
-It is checked against its digests (see `file_digest`) when opened, because kernels trust what it holds.
+It is checked against its digests each time it is opened, because kernels trust what it holds.
 """
 
 import dataclasses

@@ -39,7 +39,7 @@ def join_ranks() -> Ranks:
 
 
 def abandon_ranks() -> None:
-    """After an error, exit without closing the group: NCCL could wait for ranks that wait for us."""
+    """After an error, exit with the group open: NCCL could wait for ranks that wait for us."""
     atexit.unregister(_leave)
 
 

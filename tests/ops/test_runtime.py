@@ -1,4 +1,5 @@
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -71,6 +72,30 @@ def test_the_vector_kernels_on_a_cpu_without_avx():
     chosen = "(matches_oracle and dtype0-grouped) or fused_product or finite_float16"
     result = python("-m", "pytest", "-q", *files, "-k", chosen, NUMBA_CPU_NAME="generic")
     assert "27 passed" in result.stdout, result.stdout
+
+
+def test_the_vector_kernels_compile_for_arm():
+    """Their LLVM code, as it is for a CPU without AVX, goes through LLVM's AArch64 back end."""
+    script = """
+import re, numba, numpy as np
+from llvmlite import binding
+from heddle.ops.cpu import matmul, reduce
+
+@numba.njit
+def both(x, half, ptr, rows, weights):
+    matmul._add_rows(x, ptr, weights, rows, x, (0, 0))
+    reduce._sum_bags(half, ptr, rows, x[0], True, x, (0, 0))
+
+x = np.zeros((1, 1), np.float32)
+both(x, x.astype(np.uint16), np.zeros(1, np.int64), np.zeros(0, np.int32), x[None])
+code = re.sub("^target .*", "", both.inspect_llvm(both.signatures[0]), flags=re.MULTILINE)
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+arm = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+print(arm.emit_assembly(binding.parse_assembly(code)))
+"""
+    result = python("-c", script, NUMBA_CPU_NAME="generic")
+    assert re.search(r"fmla\s+v\d+\.4s", result.stdout) and "prfm" in result.stdout, result.stderr
 
 
 def test_an_unusable_cache_folder_falls_back_to_a_stable_one(tmp_path, monkeypatch):
