@@ -81,7 +81,7 @@ import re, numba, numpy as np
 from llvmlite import binding
 from heddle.ops.cpu import matmul, reduce
 
-@numba.njit
+@numba.njit(_nrt=False)
 def both(x, half, ptr, rows, weights):
     matmul._add_rows(x, ptr, weights, rows, x, (0, 0))
     reduce._sum_bags(half, ptr, rows, x[0], True, x, (0, 0))
