@@ -7,6 +7,7 @@ gives the largest error against Heddle's output, with Heddle's weights and every
 
 import json
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -49,9 +50,9 @@ def time_steps(
         started = time.perf_counter()
         edges.append(step())
         times.append(1000 * (time.perf_counter() - started))
-    low, median, high = np.quantile(times, [0.25, 0.5, 0.75])
-    result: dict[str, Any] = {"ms": median, "mean": np.mean(times), "low": low, "high": high}
-    return result | {"edges": np.mean(edges), "peak_gb": peak_memory() / 1e9}
+    low, median, high = map(float, np.quantile(times, [0.25, 0.5, 0.75]))
+    result = {"ms": median, "mean": statistics.fmean(times), "low": low, "high": high}
+    return result | {"edges": statistics.fmean(edges), "peak_gb": peak_memory() / 1e9}
 
 
 def peak_memory() -> int:
