@@ -82,15 +82,17 @@ class _DenseOnly(nn.Module):
 
 
 def with_mean_gradients(
-    loss: Callable[..., Tensor], parameters: list[nn.Parameter], ranks: Ranks
+    loss: Callable[..., Tensor], parameters: list[nn.Parameter], ranks: Ranks, may_skip: bool
 ) -> Callable[..., Tensor]:
-    """`loss`, whose backward pass averages the gradients of `parameters` over the ranks."""
+    """`loss`, whose backward pass averages the gradients of `parameters` over the ranks.
+
+    `may_skip` says that a step may leave a parameter out, which DDP must then look for. The layers
+    give zeros for a relation or type that a batch lacks; only an LSTM without bags never runs.
+    """
     if ranks.size == 1:
         return loss
-    # A rank's batch may lack a node type or a relation.
-    return nn.parallel.DistributedDataParallel(
-        _DenseOnly(loss, parameters), find_unused_parameters=True
-    )
+    module = _DenseOnly(loss, parameters)
+    return nn.parallel.DistributedDataParallel(module, find_unused_parameters=may_skip)
 
 
 def mean_row_gradients(

@@ -61,7 +61,9 @@ class Trainer:
         )
         self.optimizer = Optimizer(self.module, self.settings, self.ranks)
         self.ranks.copy_lead_([table.weight for table in self.optimizer.tables])
-        self._loss = with_mean_gradients(self._forward, dense_parameters(self.module), self.ranks)
+        self._loss = with_mean_gradients(
+            self._forward, dense_parameters(self.module), self.ranks, pipeline.model.sequential
+        )
         prefetch = settings.sampler.prefetch
         self.loader = Loader(
             task.num_items,

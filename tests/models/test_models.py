@@ -13,7 +13,7 @@ from heddle.errors import HeddleError
 from heddle.models.embedding import SparseTable, sparse_tables
 from heddle.settings import TrainerSettings
 from heddle.training.inference import Inference
-from heddle.training.optim import Optimizer
+from heddle.training.optim import Optimizer, dense_parameters
 from tests.graphs import pipeline_of, random_dataset, random_raw
 from tests.helpers import assert_close
 from tests.models.oracle import full_graph
@@ -67,12 +67,16 @@ def test_outputs_and_gradients_match_the_oracle(name, seed, backend):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("seeds", [[13], [15], [13, 13]])
-def test_a_batch_without_edges_gives_one_finite_row_for_each_seed(name, seeds):
-    pipeline = pipeline_of(random_dataset(), fanouts=2, **MODELS[name])
+@pytest.mark.parametrize("backend", ["grouped", "loop"])
+def test_a_batch_without_edges_gives_one_finite_row_for_each_seed(name, seeds, backend):
+    pipeline = pipeline_of(random_dataset(), backend, fanouts=2, **MODELS[name])
     out = pipeline.model(pipeline.batch(torch.tensor(seeds), 0))
     out.sum().backward()
     assert out.shape == (len(seeds), 4) and out.isfinite().all()
     assert all(grad.isfinite().all() for grad in gradients(pipeline.model))
+    # DDP counts on this.
+    skips = any(p.grad is None for p in dense_parameters(pipeline.model))
+    assert skips == pipeline.model.sequential
 
 
 @pytest.mark.parametrize("name", MODELS)
