@@ -1,7 +1,6 @@
 """The Triton kernels against the oracles: on a GPU if there is one, and else in the interpreter."""
 
 import logging
-import os
 
 import pytest
 import torch
@@ -14,8 +13,6 @@ from tests.ops.test_matmul import oracle as matmul_oracle
 from tests.ops.test_reduce import oracle as reduce_oracle
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-if DEVICE.type == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
 cuda = pytest.importorskip("heddle.ops.cuda", exc_type=ModuleNotFoundError)
 each_dtype = pytest.mark.parametrize("dtype", dispatch.GPU_DTYPES, ids=str)
 
