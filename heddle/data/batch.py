@@ -154,11 +154,10 @@ def _read_bags(
     """Fixed features, reduced straight into the buffer that goes to `device`."""
     table = features.dense
     assert table is not None
-    if features.disk:
-        rows, ids = deduplicate(ids)
-        table = features.disk.read(rows)
     out = staging((ptr.shape[0] - 1, table.shape[1]), table, device)
-    if out.numel():
+    if features.disk and out.numel():
+        features.disk.reduce_into(out, ptr, ids, reduce)
+    elif out.numel():
         kernels_for(table).reduce_into(out, table, ptr, ids, None, reduce)
     return send(out, device)
 

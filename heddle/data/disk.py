@@ -9,11 +9,13 @@ from torch import Tensor
 
 from heddle.data.mapped import RowWriter, backing_of, row_blocks
 from heddle.errors import HeddleError
+from heddle.ops import cpu, deduplicate
 from heddle.ops.cpu.read import read_rows
 
 # Reads in flight. A solid-state disk needs many, and the threads mostly wait.
 READERS = 16
 ROWS_PER_READER = 512
+MOST_BYTES = 1 << 27  # Of rows in memory at once, even for a hub.
 
 
 class DiskTable:
@@ -29,6 +31,29 @@ class DiskTable:
         self.table, self.backing = table, backing_of(table.numpy())
         if self.backing and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.backing.file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+    def reduce_into(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
+        """As the kernel of this name, in pieces that may cut a bag."""
+        size = max(1, MOST_BYTES // max(1, self.table[:1].nbytes))
+        if len(ids) <= size:
+            self._reduce(out, ptr, ids, reduce)
+            return
+        out.zero_()
+        how, merge = ("max", torch.maximum) if reduce == "max" else ("sum", torch.add)
+        for start in range(0, len(ids), size):
+            piece = ids[start : start + size]
+            first = int(torch.searchsorted(ptr, start, right=True)) - 1
+            last = int(torch.searchsorted(ptr, start + len(piece)))
+            so_far, own = out[first].clone(), (ptr[first : last + 1] - start).clamp(0, len(piece))
+            self._reduce(out[first:last], own, piece, how)
+            if ptr[first] < start:
+                out[first] = merge(out[first], so_far)
+        if reduce == "mean":
+            out /= ptr.diff().clamp(min=1)[:, None]
+
+    def _reduce(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
+        rows, index = deduplicate(ids)
+        cpu.reduce_into(out, self.read(rows), ptr, index, None, reduce)
 
     def read(self, rows: Tensor) -> Tensor:
         """`table[rows]`, for rows that are best in ascending order."""

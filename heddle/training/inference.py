@@ -36,8 +36,7 @@ class Inference:
     def __init__(self, pipeline: Pipeline, chunk_edges: int = CHUNK_EDGES) -> None:
         self.pipeline, self.ranks = pipeline, pipeline.ranks
         self.model, self.graph = pipeline.model, pipeline.sampler.graph
-        # From disk, a chunk's rows are read before they are reduced.
-        self.chunk_edges = chunk_edges // (4 if pipeline.placement.storage == "disk" else 1)
+        self.chunk_edges = chunk_edges
         uniform = pipeline.sampler.strategy == "uniform"
         takes_all = uniform and self.model.uses_edges and not self.model.sequential
         self.fanouts = [-1 if takes_all else n for n in reversed(pipeline.sampler.fanouts)]

@@ -16,6 +16,7 @@ from heddle.data import mapped
 from heddle.data.disk import DiskTable
 from heddle.data.load import load_dataset
 from heddle.errors import HeddleError
+from heddle.ops import reference
 from heddle.settings import DataSettings
 from tests.helpers import python
 from tests.shop import SPEC, shop_frames, write_shop
@@ -84,6 +85,23 @@ def test_float16_storage_on_disk_is_float32_on_the_rounded_values(tmp_path):
 def test_rows_from_disk(rows):
     table = torch.randn(3000, 5)
     assert torch.equal(DiskTable(table).read(torch.tensor(rows).int()), table[rows])
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+@pytest.mark.parametrize("rows_at_once", [1, 4, 7])
+def test_a_hub_is_read_from_disk_in_pieces(reduce, rows_at_once, monkeypatch):
+    table, ptr = torch.randn(50, 3) - 2, torch.tensor([0, 0, 4, 4, 4, 29, 30, 33, 33])
+    ids, out, sizes, read = (
+        torch.randint(50, (33,)),
+        torch.full((8, 3), torch.nan),
+        [],
+        DiskTable.read,
+    )
+    monkeypatch.setattr("heddle.data.disk.MOST_BYTES", 12 * rows_at_once)
+    monkeypatch.setattr(DiskTable, "read", lambda *args: sizes.append(len(args[1])) or read(*args))
+    DiskTable(table).reduce_into(out, ptr, ids, reduce)
+    torch.testing.assert_close(out, reference.reduce_bags(table, ptr, ids, None, reduce))
+    assert max(sizes) <= rows_at_once
 
 
 def test_a_file_cut_short_under_a_run_is_an_error(tmp_path):
