@@ -106,8 +106,10 @@ def test_dropout_has_the_masks_of_the_cpu(key):
 
 
 @pytest.mark.parametrize("ptr", [[-9, 4, 900], [7, 2, 1], [10**12, -(10**12), 5]])
-def test_bad_offsets_and_indices_reach_nothing_outside_the_buffers(ptr):
+def test_bad_offsets_and_indices_reach_nothing_outside_the_buffers(ptr, monkeypatch):
     """The rows lie between NaN, which a read outside them would bring into the result."""
+    # Bad offsets may leave part of an output unwritten, so it must not start with old NaN.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     padded = torch.full((30, 4), torch.nan, device=DEVICE)
     x, ptr = padded[10:20].fill_(1), torch.tensor(ptr, device=DEVICE)
     index = torch.tensor([0, -1, 10, 9, 2**31 - 1, -(2**31)], device=DEVICE)
