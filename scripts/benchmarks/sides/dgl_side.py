@@ -6,13 +6,13 @@ from typing import Any
 import dgl
 import peer
 import torch
-from common import DROPOUT, FANOUTS, Job, report
+from common import DROPOUT, Job
 from dgl import graphbolt
 from dgl.nn import RelGraphConv, SAGEConv
 from torch import Tensor
 from torch.nn import functional
 
-VERSIONS = {"version": f"DGL {dgl.__version__}"}
+VERSION = f"DGL {dgl.__version__}"
 
 
 class Model(peer.Model):
@@ -43,7 +43,6 @@ class Sampler:
     def __init__(self, job: Job, fanouts: list[int]) -> None:
         ptr, source = job.array("ptr").int(), job.array("source")
         self.fanouts, self.bolt = fanouts, job.options == ["graphbolt"]
-        self.relations = job.meta["relations"]
         relational = job.model == "rgcn" and job.mode != "sample"
         self.relation = job.array("relation") if relational else None
         if self.bolt:
@@ -91,29 +90,10 @@ class Sampler:
         return ordered, types.long(), (1 / sizes)[bag, None]
 
 
-def inference(job: Job, model: Model) -> Any:
+def mean_over(ptr: Tensor, source: Tensor, sources: int, destinations: int) -> Any:
     """The product that `HeteroGraphConv` runs for each relation."""
-    means: list[Any] = []
-    counts = torch.tensor(job.meta["type_starts"]).diff().tolist()
-    for src, dst, ptr, source in peer.edges_by_relation(job):
-        block = dgl.create_block(("csc", (ptr, source, ptr[:0])), counts[src], counts[dst])
-        means.append(partial(dgl.ops.copy_u_mean, block))
-    return partial(peer.full_graph, job, model, means)
+    block = dgl.create_block(("csc", (ptr, source, ptr[:0])), sources, destinations)
+    return partial(dgl.ops.copy_u_mean, block)
 
 
-def main() -> None:
-    job = Job()
-    model = Model(job)
-    if job.mode == "check":
-        model.load(job)
-        nodes = torch.arange(*job.meta["type_starts"][-2:])
-        batch, _ = Sampler(job, [-1, -1])(peer.Seeds(nodes, nodes, nodes, None))
-        outputs = [model.eval()(batch), *([inference(job, model)()] if model.relational else [])]
-        report(error=max(map(job.error, outputs)))
-    elif job.mode == "infer":
-        peer.time_inference(job, inference(job, model), **VERSIONS)
-    else:
-        peer.time_training(job, model, Sampler(job, FANOUTS), **VERSIONS)
-
-
-main()
+peer.run(Model, Sampler, mean_over, VERSION)

@@ -1,12 +1,16 @@
 """What is the same for every peer: inputs, batches of seeds, the loss and the timed loop."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from common import BATCH_SIZE, HIDDEN, LR, MOST_STEPS, NEGATIVES, Job, report, time_steps
+from common import BATCH_SIZE, FANOUTS, HIDDEN, LR, MOST_STEPS, NEGATIVES, Job, report, time_steps
 from torch import Tensor, nn
 from torch.nn import functional
+
+# From a relation's CSC and its numbers of sources and destinations, to its mean over neighbours.
+MeanOver = Callable[[Tensor, Tensor, int, int], Callable[[Tensor], Tensor]]
 
 
 class Seeds(NamedTuple):
@@ -58,7 +62,7 @@ def seed_batches(job: Job) -> Iterator[Seeds]:
         yield Seeds(nodes, positions, targets, torch.cat(rest[1:]) if rest else None)
 
 
-def time_training(job: Job, model: Model, sample: Callable[[Seeds], Any], **versions: str) -> None:
+def time_training(job: Job, model: Model, sample: Callable[[Seeds], Any], version: str) -> None:
     """With the better of no worker and one. `sample` returns a batch and its number of edges."""
     dense = [p for name, p in model.named_parameters() if not name.startswith("embedding")]
     fused = torch.__version__ >= "2.4"
@@ -91,16 +95,16 @@ def time_training(job: Job, model: Model, sample: Callable[[Seeds], Any], **vers
     # Sampling alone in a worker would time a queue. Where the worker is the slower party, single
     # steps wait unevenly, so the choice is by the mean.
     best = min([alone, timed(1)], key=lambda r: r["mean"]) if job.mode == "step" else alone
-    report(**best | {"peak_gb": alone["peak_gb"]}, **versions)
+    report(**best | {"peak_gb": alone["peak_gb"]}, version=version)
 
 
-def time_inference(job: Job, infer: Callable[[], Tensor], **versions: str) -> None:
+def time_inference(job: Job, infer: Callable[[], Tensor], version: str) -> None:
     def step() -> int:
         infer()
         return job.meta["edges"]
 
     with torch.no_grad():
-        report(**time_steps(step, warm_up=1, fewest=2), **versions)
+        report(**time_steps(step, warm_up=1, fewest=2), version=version)
 
 
 def edges_by_relation(job: Job) -> Iterator[tuple[int, int, Tensor, Tensor]]:
@@ -129,3 +133,30 @@ def full_graph(job: Job, model: Model, means: list[Callable[[Tensor], Tensor]]) 
                 out[dst].addmm_(mean(rows[src]), own)
         rows = [part if layer else part.relu_() for part in out.values()]
     return rows[-1]
+
+
+def inference(job: Job, model: Model, mean_over: MeanOver) -> Callable[[], Tensor]:
+    counts = torch.tensor(job.meta["type_starts"]).diff().tolist()
+    means = [
+        mean_over(ptr, source, counts[src], counts[dst])
+        for src, dst, ptr, source in edges_by_relation(job)
+    ]
+    return partial(full_graph, job, model, means)
+
+
+def run(model_type: Any, sampler_type: Any, mean_over: MeanOver, version: str) -> None:
+    """Do the job that the command line names, with one peer's parts."""
+    job = Job()
+    model = model_type(job)
+    if job.mode == "check":
+        model.load(job)
+        nodes = torch.arange(*job.meta["type_starts"][-2:])
+        batch, _ = sampler_type(job, [-1, -1])(Seeds(nodes, nodes, nodes, None))
+        outputs = [model.eval()(batch)]
+        if model.relational:
+            outputs.append(inference(job, model, mean_over)())
+        report(error=max(map(job.error, outputs)))
+    elif job.mode == "infer":
+        time_inference(job, inference(job, model, mean_over), version)
+    else:
+        time_training(job, model, sampler_type(job, FANOUTS), version)

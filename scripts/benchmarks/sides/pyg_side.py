@@ -8,14 +8,14 @@ import peer
 import pyg_lib
 import torch
 import torch_geometric
-from common import DROPOUT, FANOUTS, Job, report
+from common import DROPOUT, Job
 from torch import Tensor
 from torch.nn import functional
 from torch_geometric.nn import RGCNConv, SAGEConv
 
 # With pyg-lib's segment_matmul, RGCNConv takes one mean over all relations: another function.
 torch_geometric.backend.use_segment_matmul = False
-VERSIONS = {"version": f"PyG {torch_geometric.__version__}, pyg-lib {pyg_lib.__version__}"}
+VERSION = f"PyG {torch_geometric.__version__}, pyg-lib {pyg_lib.__version__}"
 
 
 class Model(peer.Model):
@@ -63,30 +63,10 @@ class Sampler:
         return (ids.long(), edge_index, types, list(accumulate(nodes)), edges), len(edge_ids)
 
 
-def inference(job: Job, model: Model) -> Any:
+def mean_over(ptr: Tensor, source: Tensor, sources: int, destinations: int) -> Any:
     """The product that PyG's layers use on a sparse adjacency matrix."""
-    means: list[Any] = []
-    counts = torch.tensor(job.meta["type_starts"]).diff().tolist()
-    for src, dst, ptr, source in peer.edges_by_relation(job):
-        shape = counts[dst], counts[src]
-        matrix = torch.sparse_csr_tensor(ptr, source, torch.ones(len(source)), shape)
-        means.append(partial(torch_geometric.utils.spmm, matrix, reduce="mean"))
-    return partial(peer.full_graph, job, model, means)
+    matrix = torch.sparse_csr_tensor(ptr, source, torch.ones(len(source)), (destinations, sources))
+    return partial(torch_geometric.utils.spmm, matrix, reduce="mean")
 
 
-def main() -> None:
-    job = Job()
-    model = Model(job)
-    if job.mode == "check":
-        model.load(job)
-        nodes = torch.arange(*job.meta["type_starts"][-2:])
-        batch, _ = Sampler(job, [-1, -1])(peer.Seeds(nodes, nodes, nodes, None))
-        outputs = [model.eval()(batch), *([inference(job, model)()] if model.relational else [])]
-        report(error=max(map(job.error, outputs)))
-    elif job.mode == "infer":
-        peer.time_inference(job, inference(job, model), **VERSIONS)
-    else:
-        peer.time_training(job, model, Sampler(job, FANOUTS), **VERSIONS)
-
-
-main()
+peer.run(Model, Sampler, mean_over, VERSION)
