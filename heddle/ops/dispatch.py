@@ -1,4 +1,4 @@
-"""Which implementation serves a tensor."""
+"""Which implementation serves a tensor. The CPU's kernels trust their arguments."""
 
 import functools
 import logging

@@ -35,7 +35,6 @@ def _bisect(values: Tensor, limit: Tensor, low: Tensor, high: Tensor, inclusive:
         value = values[middle.clamp(max=len(values) - 1)]
         below = (value <= limit if inclusive else value < limit) & (low < high)
         low, high = torch.where(below, middle + 1, low), torch.where(below, high, middle)
-        high = high.maximum(low)
     return low
 
 
@@ -88,16 +87,18 @@ def draw_edges(
 
     slots = offsets(pools.count)
     picked = _draw_uniformly(pools, slots, rules, fanout)
-    special = (pools.count > 0) & (pools.count < total) & (rules.strategy != UNIFORM)
-    if rules.strategy == RECENT:  # A relation without times has no latest edges.
-        latest = rules.edge_time[csc.edge_ptr[runs[leader] + 1] - 1]
-        special &= (ptr.diff() > 1) | (latest > -torch.inf)
-    if rules.strategy != UNIFORM and len(chosen := special.nonzero().squeeze(1)):
-        drawn = nodes.new_full((len(chosen), fanout), -1)
-        if rules.strategy == WEIGHTED:
-            _draw_by_weight(pools, chosen, rules, drawn)
-        _take_best(pools, chosen, rules, drawn)
-        picked[slots[chosen, None] + torch.arange(fanout, device=runs.device)] = drawn.sort().values
+    if rules.strategy != UNIFORM:
+        special = (pools.count > 0) & (pools.count < total)
+        if rules.strategy == RECENT:  # A relation without times has no latest edges.
+            latest = rules.edge_time[csc.edge_ptr[runs[leader] + 1] - 1]
+            special &= (ptr.diff() > 1) | (latest > -torch.inf)
+        if len(chosen := special.nonzero().squeeze(1)):
+            drawn = nodes.new_full((len(chosen), fanout), -1)
+            if rules.strategy == WEIGHTED:
+                _draw_by_weight(pools, chosen, rules, drawn)
+            _take_best(pools, chosen, rules, drawn)
+            places = slots[chosen, None] + torch.arange(fanout, device=runs.device)
+            picked[places] = drawn.sort().values
     return slots[torch.searchsorted(ptr, row_ptr)], picked
 
 

@@ -96,8 +96,7 @@ class LabelHead(Head):
             self.threshold.fill_(best)
 
     def metrics(self, outputs: Tensor, values: Tensor) -> Metrics:
-        device = self.offset.device
-        loss = float(self.loss(outputs.to(device), values.to(device))) / len(values)
+        loss = float(self.loss(outputs.to(self.device), values.to(self.device))) / len(values)
         return self.score_metrics(self.scores(outputs).numpy(), values.numpy()) | {"loss": loss}
 
     def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
