@@ -15,9 +15,11 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from heddle.data.readers.registry import DataSettings
 from heddle.errors import HeddleError, suggest
+from heddle.options import walk
 from heddle.overrides import quoted
-from heddle.settings import DataSettings, PredictSettings, Settings, walk
+from heddle.settings import PredictSettings, Settings
 
 # A wheel carries a copy of conf/ inside the package.
 _PACKAGE = Path(__file__).resolve().parent

@@ -6,7 +6,8 @@ import shlex
 from operator import attrgetter
 from typing import Any
 
-from heddle.settings import Settings, walk
+from heddle.options import walk
+from heddle.settings import Settings
 
 
 def quoted(text: str) -> str:

@@ -4,56 +4,12 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
-from heddle.errors import HeddleError, suggest
-
-
-def setting(
-    default: Any,
-    about: str,
-    *,
-    choices: Sequence[str] | None = None,
-    least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-) -> Any:
-    rules = {"about": about, "choices": choices, "least": least, "above": above, "below": below}
-    if isinstance(default, list | dict):
-        return field(default_factory=lambda: deepcopy(default), metadata=rules)
-    return field(default=default, metadata=rules)
-
-
-class Group:
-    """Checks each value against the rules of its `setting`, and then calls `check`."""
-
-    prefix: ClassVar[str] = ""
-
-    def __post_init__(self) -> None:
-        for entry in fields(self):  # type: ignore[arg-type]
-            value, rules = getattr(self, entry.name), entry.metadata
-            if value is None or not rules:
-                continue
-            if rules["choices"] and value not in rules["choices"]:
-                raise self.error(entry.name, f"not allowed. {suggest(value, rules['choices'])}")
-            if isinstance(value, float) and not math.isfinite(value):
-                raise self.error(entry.name, "must be a finite number.")
-            if rules["least"] is not None and value < rules["least"]:
-                raise self.error(entry.name, f"must be at least {rules['least']}.")
-            if rules["above"] is not None and value <= rules["above"]:
-                raise self.error(entry.name, f"must be above {rules['above']}.")
-            if rules["below"] is not None and value >= rules["below"]:
-                raise self.error(entry.name, f"must be below {rules['below']}.")
-        self.check()
-
-    def check(self) -> None:
-        """Refuse combinations that cannot work."""
-
-    def error(self, key: str, message: str) -> HeddleError:
-        return HeddleError(f"{self.prefix}{key}={getattr(self, key)}: {message}")
+from heddle.data.readers.registry import DataSettings
+from heddle.errors import HeddleError
+from heddle.options import Group, setting
 
 
 @dataclass
@@ -103,71 +59,6 @@ class ModelSettings(Group):
             raise self.error("num_blocks", f"must divide the hidden width, {self.hidden_channels}.")
         if self.input == "one_hot" and (self.aggr == "max" or self.input_dropout):
             raise self.error("input", "this takes neither aggr=max nor input_dropout.")
-
-
-@dataclass
-class LabelFiles(Group):
-    prefix: ClassVar[str] = "data.labels."
-    train: str | None = setting(None, "RDF: the table of training labels, beside the graph.")
-    valid: str | None = setting(None, "RDF: the table of validation labels.")
-    test: str | None = setting(None, "RDF: the table of test labels.")
-    id: str | None = setting(None, "RDF: the column of IRIs.")
-    column: str | None = setting(None, "RDF: the column of labels.")
-
-    def check(self) -> None:
-        if self.train or self.valid or self.test:
-            for key in ("train", "id", "column"):
-                if getattr(self, key) is None:
-                    raise self.error(key, "label files need this key.")
-
-
-@dataclass
-class DataSettings(Group):
-    prefix: ClassVar[str] = "data."
-    kind: str = setting(
-        "wordnet",
-        "Set by `data=`.",
-        choices=("wordnet", "tables", "triples", "rdf", "pyg", "synthetic", "memory"),
-    )
-    path: str | None = setting(
-        None, "The graph.yaml, the folder of triples, the RDF file or folder, or PyG's root."
-    )
-    name: str | None = setting(
-        None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, kg or a variant."
-    )
-    cache_dir: str | None = setting(None, "Where built graphs are kept; null for the user's cache.")
-    split_seed: int = setting(0, "Seeds random splits, apart from `seed`.", least=0)
-    drop_relations: list[str] = setting([], "Relations to leave out, with their reverses.")
-    symmetric: list[str] = setting([], "Relations that are their own reverse.")
-    feature_dtype: str = setting(
-        "auto",
-        "How fixed features are stored; auto is float32, or a .npy file's float16.",
-        choices=("auto", "float16"),
-    )
-    labels: LabelFiles = field(default_factory=LabelFiles)
-    target: str | None = setting(None, "PyG: the node type to predict, if several have `y`.")
-    normalize: bool = setting(False, "PyG: scale each row of `x` to sum to 1.")
-    options: dict[str, Any] = setting({}, "PyG: more arguments, as `+data.options.split=full`.")
-    scale: float = setting(1.0, "Synthetic: multiplies the node and edge counts.", above=0)
-
-    def check(self) -> None:
-        users = {
-            "path": ("tables", "triples", "rdf", "pyg"),
-            "name": ("pyg", "synthetic"),
-            "labels": ("rdf",),
-            "target": ("pyg",),
-            "normalize": ("pyg",),
-            "options": ("pyg",),
-            "scale": ("synthetic",),
-        }
-        unset = {"labels": LabelFiles(), "normalize": False, "options": {}, "scale": 1.0}
-        for key, kinds in users.items():
-            if self.kind not in kinds and getattr(self, key) != unset.get(key):
-                wanted = " or ".join(f"data={kind}" for kind in kinds)
-                raise self.error(key, f"data={self.kind} does not use this. Add {wanted}.")
-        needed = "name" if self.kind in users["name"] else "path"
-        if self.kind in users[needed] and not getattr(self, needed):
-            raise HeddleError(f"data={self.kind} needs data.{needed}=...")
 
 
 @dataclass
@@ -394,24 +285,3 @@ class PredictSettings(Group):
             raise self.error("embeddings", "this goes without top_k, relation and pairs.")
         if self.output and not self.output.lower().endswith((".parquet", ".csv")):
             raise self.error("output", "must end in .parquet or .csv.")
-
-
-def walk(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key of a settings class, with its dataclass field."""
-    for entry in fields(schema):
-        if is_dataclass(entry.type):
-            yield from walk(entry.type, f"{prefix}{entry.name}.")
-        else:
-            yield prefix + entry.name, entry
-
-
-def from_dict(schema: Any, values: dict[str, Any]) -> Any:
-    """Settings from `dataclasses.asdict`. Keys that were added since keep their defaults."""
-    given = {
-        entry.name: from_dict(entry.type, values[entry.name])
-        if is_dataclass(entry.type)
-        else values[entry.name]
-        for entry in fields(schema)
-        if entry.name in values
-    }
-    return schema(**given)

@@ -7,7 +7,8 @@ from heddle.data.assemble import assemble
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.models.build import ModelShape, build_model, with_model_inputs
-from heddle.settings import Settings, from_dict
+from heddle.options import from_dict
+from heddle.settings import Settings
 from heddle.training.pipeline import Pipeline
 
 COUNTS = {"user": 9, "item": 14, "tag": 5, "shop": 3}

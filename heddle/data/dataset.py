@@ -26,6 +26,14 @@ class TokenBags:
 
 
 @dataclass(frozen=True)
+class Columns:
+    """Named columns in their own units, with NaN for an empty cell."""
+
+    names: tuple[str, ...]
+    values: Tensor  # [rows, names]
+
+
+@dataclass(frozen=True)
 class Features:
     """The inputs of one node type. The parts that exist are laid side by side."""
 
@@ -69,9 +77,19 @@ class Labels:
 
 @dataclass(frozen=True)
 class NodeTarget:
+    """Labelled rows as a reader gives them: one for each node of the type, or a table of their own.
+
+    A row at time t sees everything up to and including t. Its label is about (t, t + horizon].
+    """
+
     node_type: str
     labels: Labels
-    split: Tensor  # int8 [nodes of the type]
+    split: Tensor  # int8 [rows]
+    nodes: Tensor | None = None  # int64 [rows], ids within the type, for a table of their own
+    time: Tensor | None = None  # float64 [rows], for a table of their own that has times
+    horizon: float | None = None
+    protocol: str = ""  # How the rows were split, in a phrase.
+    split_at_random: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +108,9 @@ class EdgeChoice:
     rule: SplitRule = SplitRule()
     labels: Labels | None = None  # Only the kind and classes: the values are with the edges.
     columns: tuple[str | None, ...] = (None,) * 4  # The user's src, dst, relation and time columns.
+    horizon: float | None = None  # For a link forecast, whose `rule` has both dates.
+    every: float | None = None  # The step between a link forecast's training times.
+    repeats: bool = False  # Whether a link forecast counts links that exist already.
 
 
 @dataclass(frozen=True)
@@ -117,6 +138,22 @@ class RawNodes:
     embedding_min_degree: int | None = None
     degrees: bool = False  # Whether the degrees are features too.
     time: Tensor | None = None  # float64 [count], from when each node exists
+    facts: Columns | None = None  # float32 [count], what history sums of this node's columns
+    dates: Columns | None = None  # float64 [count], on the graph's clock
+
+
+@dataclass(frozen=True)
+class RawEdgeTable:
+    """The features of an edge table, with a row for each value of `Edges.row`."""
+
+    relations: tuple[Relation, ...]
+    count: int
+    dense: Tensor | None = None
+    tokens: TokenBags | None = None
+    facts: Columns | None = None  # As those of `RawNodes`.
+    dates: Columns | None = None
+    # Where the table's own edges have labels: its features, without the label's column.
+    own: Features | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +168,10 @@ class RawGraph:
     mirrored: frozenset[Relation] = frozenset()
     encoders: dict[str, Any] = field(default_factory=dict)  # Fitted state, as plain JSON values.
     notes: tuple[str, ...] = ()  # What was inferred, merged or dropped on the way in.
+    warnings: tuple[str, ...] = ()  # What may make a result wrong. The report repeats these.
+    edge_tables: dict[str, RawEdgeTable] = field(default_factory=dict)
+    # All else that was fitted or inferred while reading, as plain JSON values.
+    readings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Edges:
     weight: np.ndarray | None = None  # float64, above zero
     split: np.ndarray | None = None  # int8, where the data gives the edges' split
     label: np.ndarray | None = None  # As in `Labels.values`.
+    row: np.ndarray | None = None  # Each edge's row in its `RawEdgeTable`.
 
     def __len__(self) -> int:
         return len(self.src)

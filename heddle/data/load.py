@@ -9,43 +9,14 @@ import pyarrow as pa
 from heddle.data import store
 from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
-from heddle.data.readers.base import Reader, ReadOptions
-from heddle.data.readers.pyg import PygReader, load_pyg_dataset
-from heddle.data.readers.rdf import RdfReader
-from heddle.data.readers.synthetic import SyntheticReader
-from heddle.data.readers.tables import TablesReader
-from heddle.data.readers.triples import TriplesReader
-from heddle.data.tables.parse import load_spec
+from heddle.data.readers.base import Reader, ReaderSettings, ReadOptions
 from heddle.errors import HeddleError
 from heddle.files import cache_root
-from heddle.settings import DataSettings
 
 log = logging.getLogger(__name__)
 
-WORDNET = Path(__file__).parents[1] / "datasets" / "wordnet" / "graph.yaml"
 
-
-def open_reader(settings: DataSettings) -> Reader:
-    path = Path(settings.path or "").expanduser()
-    match settings.kind:
-        case "wordnet":
-            return TablesReader(load_spec(WORDNET))
-        case "tables":
-            return TablesReader(load_spec(path))
-        case "triples":
-            return TriplesReader(path)
-        case "rdf":
-            return RdfReader(path, settings.labels, settings.drop_relations)
-        case "synthetic":
-            return SyntheticReader(str(settings.name), settings.scale)
-        case "pyg":
-            root = path if settings.path else None
-            data = load_pyg_dataset(str(settings.name), root, settings.options)
-            return PygReader(data, settings.target, settings.normalize)
-    raise HeddleError("This run's graph came from memory. Give the graph, or data.path, again.")
-
-
-def load_dataset(reader: Reader, settings: DataSettings, task: str = "auto") -> Dataset:
+def load_dataset(reader: Reader, settings: ReaderSettings, task: str = "auto") -> Dataset:
     """The data set to train on. One that comes from files is built once and cached."""
     options = ReadOptions(settings.split_seed, task)
     relations = settings.drop_relations, settings.symmetric

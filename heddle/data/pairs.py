@@ -13,8 +13,8 @@ from heddle.data.dataset import RawGraph
 from heddle.data.graph import Graph, Relation
 from heddle.data.tables import values
 from heddle.data.tables.clock import Clock
+from heddle.data.tables.origin import Source, fold
 from heddle.data.tables.sources import read_table
-from heddle.data.tables.spec import Source, fold
 from heddle.data.tables.table import Table, find_columns
 from heddle.errors import suggest
 

@@ -22,7 +22,8 @@ from heddle.data.schema import GraphSchema, TypeSchema
 from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError
 from heddle.files import atomic_write
-from heddle.settings import Settings, from_dict
+from heddle.options import from_dict
+from heddle.settings import Settings
 
 FORMAT_VERSION = 1
 

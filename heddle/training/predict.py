@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from heddle.data.load import open_reader
 from heddle.data.readers.base import Reader
+from heddle.data.readers.registry import DataSettings, open_reader
 from heddle.errors import HeddleError
 from heddle.reporting.export import write_tables
-from heddle.settings import DataSettings, DeviceSettings, PredictSettings
+from heddle.settings import DeviceSettings, PredictSettings
 from heddle.training.checkpoint import load_checkpoint
 from heddle.training.folder import BEST
 from heddle.training.scorer import Scorer
@@ -74,7 +74,7 @@ def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
         return trained
     is_spec = path.lower().endswith((".yaml", ".yml")) or Path(path, "graph.yaml").is_file()
     if is_spec or not trained.path:
-        return DataSettings("tables", path)
+        return DataSettings(kind="tables", path=path)
     return replace(trained, path=path)
 
 

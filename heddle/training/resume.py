@@ -20,7 +20,8 @@ from heddle.data.mapped import backing_of, row_blocks
 from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError, Stopped
 from heddle.files import file_digest
-from heddle.settings import Settings, from_dict, walk
+from heddle.options import from_dict, walk
+from heddle.settings import Settings
 from heddle.training.checkpoint import read_tensors, write_tensors
 from heddle.training.trainer import Progress, Trainer
 

@@ -12,8 +12,9 @@ import pyarrow as pa
 import torch
 
 from heddle.data.dataset import Dataset, NodeTarget
-from heddle.data.load import load_dataset, open_reader
+from heddle.data.load import load_dataset
 from heddle.data.readers.base import Reader
+from heddle.data.readers.registry import open_reader
 from heddle.data.schema import GraphSchema
 from heddle.errors import HeddleError, Stopped
 from heddle.launcher import launcher, process_name, world_size

@@ -54,7 +54,9 @@ class Scorer:
         self.description, self.weights, self.drop = description, weights, drop
         self.kind = description.task.partition("_")[0]
         self.head: Any = _HEADS[self.kind](**description.head)
-        self.raw = reader.read(ReadOptions(0, description.task, description.schema.encoders))
+        self.raw = reader.read(
+            ReadOptions(0, description.task, description.schema.encoders, {}, False)
+        )
 
     def _load(self, raw: RawGraph) -> tuple[Dataset, Inference]:
         settings, schema = self.description.settings, self.description.schema

@@ -40,11 +40,14 @@ def write_graph(folder: Path, edges: int) -> None:
 
 def import_graph(folder: str) -> None:
     from heddle.cli import tune_process
-    from heddle.data.load import load_dataset, open_reader
-    from heddle.settings import DataSettings
+    from heddle.data.load import load_dataset
+    from heddle.data.readers.registry import DataSettings, open_reader
 
     tune_process()
-    settings, started = DataSettings("tables", folder, cache_dir=folder), time.perf_counter()
+    settings, started = (
+        DataSettings(kind="tables", path=folder, cache_dir=folder),
+        time.perf_counter(),
+    )
     graph = load_dataset(open_reader(settings), settings).graph
     seconds = time.perf_counter() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -15,9 +15,9 @@ from heddle import files, host
 from heddle.data import mapped
 from heddle.data.disk import DiskTable
 from heddle.data.load import load_dataset
+from heddle.data.readers.registry import DataSettings
 from heddle.errors import HeddleError
 from heddle.ops import reference
-from heddle.settings import DataSettings
 from tests.helpers import python
 from tests.shop import SPEC, shop_frames, write_shop
 

@@ -10,14 +10,16 @@ from torch_geometric.data import Data, HeteroData
 from heddle.config import compose
 from heddle.data import store
 from heddle.data.assemble import assemble
-from heddle.data.load import WORDNET, load_dataset, open_reader
+from heddle.data.load import load_dataset
 from heddle.data.readers.base import ReadOptions
 from heddle.data.readers.pyg import PygReader
+from heddle.data.readers.rdf import LabelFiles
+from heddle.data.readers.registry import DataSettings, open_reader
 from heddle.data.readers.synthetic import SHAPES, SyntheticReader
+from heddle.data.readers.tables import WORDNET
 from heddle.data.readers.triples import TriplesReader
 from heddle.errors import HeddleError
 from heddle.models.build import ModelShape, build_model
-from heddle.settings import DataSettings, LabelFiles
 from tests.graphs import random_dataset
 from tests.helpers import tensors_in
 from tests.shop import write_shop

@@ -12,8 +12,8 @@ from pyarrow import parquet
 from heddle.data.tables import values
 from heddle.data.tables.dates import dates
 from heddle.data.tables.numbers import numbers
+from heddle.data.tables.origin import Source
 from heddle.data.tables.sources import read_table
-from heddle.data.tables.spec import Source
 from heddle.errors import HeddleError
 
 CLEAN = 'id,full_name,price\n007,"Café, €",1.5\nNA,Zoë,1200.25\n'

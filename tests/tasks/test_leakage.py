@@ -13,9 +13,9 @@ from torch_geometric.datasets import KarateClub
 import heddle
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
 from heddle.data.load import load_dataset
+from heddle.data.readers.registry import DataSettings
 from heddle.data.readers.triples import TriplesReader
 from heddle.errors import HeddleError
-from heddle.settings import DataSettings
 from heddle.tasks.build import build_task
 from heddle.training.run import build_trainer
 from tests.graphs import sampled_edges, settings_of

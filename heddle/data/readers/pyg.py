@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,29 @@ from torch import Tensor
 
 from heddle.data.dataset import SPLITS, Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
-from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.base import NameSettings, PathSettings, Reader, ReadOptions
 from heddle.data.splits import random_split, strata_of
 from heddle.data.tables.edges import group_by
 from heddle.errors import HeddleError, suggest
 from heddle.files import cache_root
+from heddle.options import setting
 
 _FAMILIES = dict.fromkeys(("Cora", "CiteSeer", "PubMed"), "Planetoid")
 
 
-class PygReader:
+@dataclass
+class PygSettings(NameSettings, PathSettings):
+    target: str | None = setting(None, "PyG: the node type to predict, if several have `y`.")
+    normalize: bool = setting(False, "PyG: scale each row of `x` to sum to 1.")
+    options: dict[str, Any] = setting({}, "PyG: more arguments, as `+data.options.split=full`.")
+
+    def open(self) -> Reader:
+        root = self.location if self.path else None
+        data = load_pyg_dataset(str(self.name), root, self.options)
+        return PygReader(data, self.target, self.normalize)
+
+
+class PygReader(Reader):
     """Reads `x`, `y`, the masks, `edge_index` and `edge_type`. A node's id is its position."""
 
     def __init__(self, data: Any, target: str | None = None, normalize: bool = False) -> None:
@@ -40,7 +54,7 @@ class PygReader:
         edges: dict[Relation, Edges] = {}
         for triple in data.edge_types if hetero else [("node", "to", "node")]:
             edges |= _relations(Relation(*triple), data[triple] if hetero else data, nodes)
-        target = None if options.encoders is not None else self._target(stores, nodes, options)
+        target = self._target(stores, nodes, options) if options.with_labels else None
         mirrors = _mirrors(edges)
         if options.task not in ("link_prediction", "unsupervised"):
             return RawGraph(nodes, edges, target, mirrored=frozenset(mirrors))

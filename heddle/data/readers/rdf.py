@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,20 +13,45 @@ import torch
 
 from heddle.data.dataset import SPLITS, Labels, NodeTarget, RawGraph
 from heddle.data.graph import Edges, Relation
-from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.base import PathSettings, Reader, ReadOptions
 from heddle.data.readers.triples import NODE_TYPE, triples_graph
 from heddle.data.tables import values
 from heddle.data.tables.encoding import detect_encoding, text_blocks
-from heddle.data.tables.sources import find_files, read_table
-from heddle.data.tables.spec import Source
+from heddle.data.tables.file_source import find_files
+from heddle.data.tables.origin import Source
+from heddle.data.tables.sources import read_table
 from heddle.data.tables.table import as_mask
 from heddle.errors import HeddleError
-from heddle.settings import LabelFiles
+from heddle.options import Group, setting
 
 _SUFFIXES = (".nt", ".ttl", ".nt.gz", ".ttl.gz")
 
 
-class RdfReader:
+@dataclass
+class LabelFiles(Group):
+    prefix: ClassVar[str] = "data.labels."
+    train: str | None = setting(None, "RDF: the table of training labels, beside the graph.")
+    valid: str | None = setting(None, "RDF: the table of validation labels.")
+    test: str | None = setting(None, "RDF: the table of test labels.")
+    id: str | None = setting(None, "RDF: the column of IRIs.")
+    column: str | None = setting(None, "RDF: the column of labels.")
+
+    def check(self) -> None:
+        if self.train or self.valid or self.test:
+            for key in ("train", "id", "column"):
+                if getattr(self, key) is None:
+                    raise self.error(key, "label files need this key.")
+
+
+@dataclass
+class RdfSettings(PathSettings):
+    labels: LabelFiles = field(default_factory=LabelFiles)
+
+    def open(self) -> Reader:
+        return RdfReader(self.location, self.labels, self.drop_relations)
+
+
+class RdfReader(Reader):
     """`path` is an N-Triples or Turtle file, or a folder of them. Label files lie beside them."""
 
     def __init__(self, path: Path, labels: LabelFiles, dropped: list[str]) -> None:
@@ -49,7 +75,7 @@ class RdfReader:
             raise HeddleError(f"{self.files[0]} holds no triples.")
         entities, edges = triples_graph([pa.array(column, values.TEXT) for column in columns])
         target = None
-        if self.sources and options.encoders is None:
+        if self.sources and options.with_labels:
             target = self._target(entities.ids, notes)
             self._refuse_labels_in_graph(target, entities.ids, edges)
         return RawGraph({NODE_TYPE: entities}, edges, target, notes=tuple(notes))

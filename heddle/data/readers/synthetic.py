@@ -10,9 +10,10 @@ import torch
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.data.mapped import RowWriter
-from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.base import NameSettings, Reader, ReadOptions
 from heddle.data.splits import random_split
 from heddle.errors import HeddleError, suggest
+from heddle.options import setting
 
 WIDTH = 128
 
@@ -63,7 +64,15 @@ SHAPES = {
 }
 
 
-class SyntheticReader:
+@dataclass
+class SyntheticSettings(NameSettings):
+    scale: float = setting(1.0, "Synthetic: multiplies the node and edge counts.", above=0)
+
+    def open(self) -> Reader:
+        return SyntheticReader(str(self.name), self.scale)
+
+
+class SyntheticReader(Reader):
     """`scale` multiplies the node and edge counts alike, so mean degrees stay as they are."""
 
     def __init__(self, name: str, scale: float = 1.0) -> None:

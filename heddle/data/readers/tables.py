@@ -1,7 +1,7 @@
 """The reader for tables that a `graph.yaml` describes."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +11,43 @@ import torch
 
 from heddle.data.dataset import TRAIN, EdgeChoice, Labels, NodeTarget, RawGraph, RawNodes, SplitRule
 from heddle.data.graph import Edges, Relation
-from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.base import PathSettings, Reader, ReaderSettings, ReadOptions
 from heddle.data.splits import require_all_splits, time_split
 from heddle.data.tables import features, labels, values
 from heddle.data.tables.clock import Clock
 from heddle.data.tables.edges import Pairs, by_relation, pair_up, read_end, read_weights
+from heddle.data.tables.file_source import find_files
 from heddle.data.tables.nodes import NodeTable, join_ids, read_node_ids
-from heddle.data.tables.sources import find_files, read_table
+from heddle.data.tables.origin import Source, fold, same_table
+from heddle.data.tables.parse import load_spec
+from heddle.data.tables.sources import read_table
 from heddle.data.tables.spec import (
     EdgeSpec,
     FeatureSpec,
     GraphSpec,
     LabelSpec,
     PredictSpec,
-    Source,
     SplitSpec,
-    fold,
-    same_table,
 )
 from heddle.data.tables.table import Table
 from heddle.errors import HeddleError
 
+WORDNET = Path(__file__).parents[2] / "datasets" / "wordnet" / "graph.yaml"
 
-class TablesReader:
+
+@dataclass
+class TablesSettings(PathSettings):
+    def open(self) -> Reader:
+        return TablesReader(load_spec(self.location))
+
+
+@dataclass
+class WordnetSettings(ReaderSettings):
+    def open(self) -> Reader:
+        return TablesReader(load_spec(WORDNET))
+
+
+class TablesReader(Reader):
     def __init__(self, spec: GraphSpec) -> None:
         self.spec = spec
 
@@ -56,7 +70,7 @@ class _Import:
 
     def __init__(self, spec: GraphSpec, options: ReadOptions) -> None:
         self.spec, self.options = spec, options
-        self.predict = spec.predict if options.encoders is None else None
+        self.predict = spec.predict if options.with_labels else None
         self.notes: list[str] = []
         self.clock = Clock()
         self.tables = {

@@ -1,6 +1,7 @@
 """The reader for a knowledge graph: a folder of train, valid and test files of triples."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ import pyarrow.compute as pc
 
 from heddle.data.dataset import SPLITS, EdgeChoice, RawGraph, RawNodes, SplitRule
 from heddle.data.graph import Edges, Relation
-from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.base import PathSettings, Reader, ReadOptions
 from heddle.data.tables import values
 from heddle.data.tables.edges import group_by
 from heddle.data.tables.nodes import join_ids
+from heddle.data.tables.origin import Source
 from heddle.data.tables.sources import read_table
-from heddle.data.tables.spec import Source
 from heddle.data.tables.table import as_mask
 from heddle.errors import HeddleError
 
@@ -42,7 +43,13 @@ def triples_graph(
     return RawNodes(len(ids), ids, embedding_min_degree=0), by_relation
 
 
-class TriplesReader:
+@dataclass
+class TriplesSettings(PathSettings):
+    def open(self) -> Reader:
+        return TriplesReader(self.location)
+
+
+class TriplesReader(Reader):
     """Each row is a head, a relation and a tail. With only a train file, the split is random."""
 
     def __init__(self, folder: Path) -> None:

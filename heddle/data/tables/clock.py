@@ -1,6 +1,7 @@
 """Time columns, all on one scale: seconds since 1970, or plain numbers such as steps."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,13 +9,16 @@ import pyarrow as pa
 from heddle.data.tables import values
 from heddle.data.tables.dates import calendar_numbers, dates
 from heddle.data.tables.numbers import is_number
+from heddle.data.tables.origin import Source
 from heddle.data.tables.sources import read_table
-from heddle.data.tables.spec import Source
 from heddle.data.tables.table import Table
 
 
 class Clock:
-    def __init__(self) -> None:
+    """`state` holds what has been settled of the scale, as JSON values, and is kept up to date."""
+
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        self.state = {} if state is None else state
         self._examples: dict[bool, str] = {}  # A column of dates, and one of small numbers.
 
     def read(self, table: Table, column: str) -> np.ndarray:

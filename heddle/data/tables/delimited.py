@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from heddle.data.tables.dialect import Dialect, detect_dialect
 from heddle.data.tables.encoding import detect_encoding, text_blocks
-from heddle.data.tables.spec import Source
+from heddle.data.tables.origin import Source
 from heddle.data.tables.table import Part, as_mask, check_cell_sizes, find_columns
 from heddle.errors import HeddleError
 

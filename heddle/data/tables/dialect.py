@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from heddle.data.tables.spec import Source, fold
+from heddle.data.tables.origin import Source, fold
 from heddle.errors import HeddleError
 
 DELIMITERS = "\t,;| "

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from heddle.data.tables.delimited import MAX_ROW_BYTES
 from heddle.data.tables.encoding import detect_encoding, text_blocks
 from heddle.data.tables.engine import select
-from heddle.data.tables.spec import Source, fold
+from heddle.data.tables.origin import Source, fold
 from heddle.data.tables.table import Part, as_mask, check_cell_sizes, find_columns
 from heddle.errors import HeddleError
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from heddle.data.tables.origin import Source
 from heddle.data.tables.parse_predict import parse_predict
 from heddle.data.tables.section import Section
 from heddle.data.tables.spec import (
@@ -16,7 +17,6 @@ from heddle.data.tables.spec import (
     FeatureSpec,
     GraphSpec,
     NodeSpec,
-    Source,
 )
 from heddle.data.tables.yaml_file import load_yaml
 from heddle.errors import HeddleError

@@ -1,5 +1,6 @@
 """The `predict` entry of a spec, and the ways in which a spec could give its answer away."""
 
+from heddle.data.tables.origin import Source, fold, same_table
 from heddle.data.tables.section import Section
 from heddle.data.tables.spec import (
     LABEL_TYPES,
@@ -7,10 +8,7 @@ from heddle.data.tables.spec import (
     LabelSpec,
     NodeSpec,
     PredictSpec,
-    Source,
     SplitSpec,
-    fold,
-    same_table,
 )
 from heddle.errors import suggest
 

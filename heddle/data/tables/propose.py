@@ -8,9 +8,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from heddle.data.tables.origin import Source
 from heddle.data.tables.profile import Profile
 from heddle.data.tables.sources import read_table
-from heddle.data.tables.spec import Source
 from heddle.errors import HeddleError
 
 log = logging.getLogger(__name__)

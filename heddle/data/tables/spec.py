@@ -1,29 +1,12 @@
 """What a `graph.yaml` says. docs/graph-yaml.md is its reference."""
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
+from heddle.data.tables.origin import Source
 
 FEATURE_TYPES = ("numeric", "category", "date", "text", "tags", "vector")
 LABEL_TYPES = ("category", "tags", "numeric")
-
-
-@dataclass(frozen=True)
-class Source:
-    """One table: a file, a glob, or a frame in memory. None leaves a choice to detection."""
-
-    folder: Path
-    file: str
-    header: bool | None = None
-    delimiter: str | None = None
-    encoding: str | None = None
-    quoted: bool = True
-    decimal: str | None = None
-    date_order: str | None = None
-    date_format: str | None = None
-    frame: pa.Table | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -109,14 +92,3 @@ class GraphSpec:
     def sources(self) -> list[Source]:
         entries: list[NodeSpec | EdgeSpec] = [*self.nodes.values(), *self.edges.values()]
         return list(dict.fromkeys(entry.source for entry in entries if entry.source))
-
-
-def same_table(a: Source, b: Source) -> bool:
-    if a.frame is not None or b.frame is not None:
-        return a.frame is not None and b.frame is not None and a.frame.equals(b.frame)
-    return os.path.normpath(a.folder / a.file) == os.path.normpath(b.folder / b.file)
-
-
-def fold(name: str) -> str:
-    """A column name without what people vary: letter case, and spaces for underscores."""
-    return "_".join(name.replace("_", " ").casefold().split())

@@ -1,13 +1,14 @@
 """A table in memory that knows which file and row each of its rows came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.data.tables.spec import Source, fold
+from heddle.data.tables.origin import Source, fold
 from heddle.errors import HeddleError, suggest
 
 MAX_CELL_BYTES = 1 << 20
@@ -33,6 +34,8 @@ class Table:
     row_numbers: np.ndarray  # By position.
     decimal_comma_likely: bool
     positions: np.ndarray | None = None  # Each row's position, where rows were left out.
+    # By column: what was inferred of its spelling, as JSON values. What is here is never inferred.
+    readings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.columns.num_rows

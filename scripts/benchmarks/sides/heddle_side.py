@@ -10,7 +10,8 @@ from floor import work
 
 from heddle.cli import tune_process
 from heddle.config import compose
-from heddle.data.load import load_dataset, open_reader
+from heddle.data.load import load_dataset
+from heddle.data.readers.registry import open_reader
 from heddle.training.inference import Inference
 from heddle.training.run import build_trainer
 from heddle.training.trainer import Trainer
