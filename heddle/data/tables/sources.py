@@ -1,16 +1,18 @@
 """From the origins of tables to tables in memory, whatever holds them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from heddle.data.tables.file_source import FileSource
 from heddle.data.tables.origin import Source
 from heddle.data.tables.table import Part, Table
-from heddle.data.tables.values import plain_text
+from heddle.data.tables.values import Cells, is_text, plain_text, tidy
 from heddle.errors import HeddleError
 
 
@@ -51,12 +53,38 @@ def read_table(source: Source, wanted: Sequence[str] | None, notes: list[str]) -
     sizes = np.array([0, *(len(part.row_numbers) for part in parts[:-1])])
     return Table(
         source,
-        _concatenate([part.columns for part in parts]),
+        _concatenate([_without(source.missing, part.columns) for part in parts]),
         tuple(part.name for part in parts),
         sizes.cumsum(),
         np.concatenate([part.row_numbers for part in parts]),
         any(part.decimal_comma_likely for part in parts),
     )
+
+
+def _without(missing: Sequence[str], columns: pa.Table) -> pa.Table:
+    """Null in place of each cell that is spelt as one of `missing`."""
+    for at, cells in enumerate(columns.columns if missing else ()):
+        if (found := _is_spelt(cells, missing)) is not None:
+            columns = columns.set_column(
+                at, columns.column_names[at], pc.if_else(found, None, cells)
+            )
+    return columns
+
+
+def _is_spelt(cells: Cells, spellings: Sequence[str]) -> Cells | None:
+    """Text matches whatever the spaces around it. Stored numbers and dates match by value."""
+    marks = tidy(pa.array(spellings)).drop_null()
+    if is_text(cells.type):
+        return pc.is_in(tidy(cells), marks.cast(cells.type))
+    if pa.types.is_nested(cells.type) or pa.types.is_boolean(cells.type):
+        return None
+    # A timestamp with a zone is spelt as in UTC.
+    kind = pa.timestamp(cells.type.unit) if pa.types.is_timestamp(cells.type) else cells.type
+    typed = []
+    for mark in marks:
+        with suppress(pa.ArrowException):  # No value of this type is spelt so.
+            typed.append(pa.array([mark]).cast(kind).cast(cells.type))
+    return pc.is_in(cells, pa.concat_arrays(typed)) if typed else None
 
 
 def _concatenate(tables: list[pa.Table]) -> pa.Table:
