@@ -1,113 +1,187 @@
 """Cells as points in time: seconds since 1970. A time without a zone is taken as UTC."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heddle.data.tables import time_units
 from heddle.data.tables.engine import select
-from heddle.data.tables.numbers import blank_invalid
+from heddle.data.tables.numbers import blank_invalid, is_number
 from heddle.data.tables.table import Table, as_mask
 from heddle.data.tables.values import codes, floats, shown, text, without_missing_marks
 
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _ZONED = (" %H:%M:%S %z", " %H:%M:%S%z", " %H:%M%z")
 _NAMED = ("%d %b %y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%b %Y", "%B %Y")
-_DAY = 86_400
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_MONTH = r"^(\d{4}[-/. ]\d\d?|\pL+[-/. ]\d{4})$"
+
+
+@dataclass(frozen=True)
+class DateCells:
+    """A column's cells, with NaN where a cell is not of that kind."""
+
+    written: np.ndarray  # The seconds of cells that spell out a date.
+    numbers: np.ndarray  # Bare numbers, which need a unit.
+    filled: np.ndarray  # bool
+    months: bool = False  # Whether all written dates are months without a day.
 
 
 def dates(table: Table, column: str, invalid_is_missing: bool = False) -> tuple[np.ndarray, int]:
     """float64 seconds with NaN for a missing date, and how many invalid cells became missing."""
-    cells = table.columns[column]
+    trained = "unit" in table.reading(column)
+    cells = date_cells(table, column)
+    declared = _declared_unit(table, column, cells.numbers)
+    values, unit = on_calendar(table, column, cells, declared)
+    invalid = cells.filled & ~np.isfinite(values)
+    # A placeholder in one newer row should not stop the predictions for all the others.
+    excused = invalid & np.isin(cells.numbers, time_units.PLACEHOLDERS if trained else ())
+    problem, key = misfit(table, column, cells, invalid & ~excused, unit)
+    fix = f"{key} A feature also takes `{{type: date, invalid: missing}}`."
+    values, count = blank_invalid(
+        table, column, values, invalid & ~excused, None if invalid_is_missing else (problem, fix)
+    )
+    return values, count + int(excused.sum())
+
+
+def _declared_unit(table: Table, column: str, numbers: np.ndarray) -> str | None:
+    """`time_unit` covers a whole file, but not a feature that plainly has another unit."""
+    unit = table.reading(column).get("time_unit")
+    if unit in (None, "steps"):
+        return None
+    own = table.reading(column).get("unit") or time_units.infer_unit(numbers)
+    fits = np.abs(time_units.seconds(numbers, unit)) >= time_units.DAY
+    return unit if own is None or 2 * fits.sum() >= np.isfinite(numbers).sum() else None
+
+
+def on_calendar(
+    table: Table, column: str, cells: DateCells, declared: str | None
+) -> tuple[np.ndarray, str | None]:
+    """Each cell's seconds, with NaN where it is no date, and the unit of the bare numbers."""
+    reading, numbers = table.reading(column), cells.numbers
+    trained = "unit" in reading
+    unit = reading.setdefault("unit", None)
+    if not np.isfinite(numbers).any():
+        return cells.written, None
+    if not (declared or unit):
+        unit = (time_units.unit_by_extremes if table.legacy else time_units.infer_unit)(numbers)
+        if unit is None and (trained or np.isfinite(cells.written).any()):
+            return cells.written, None
+        if unit is None:  # Either counts, which keep their order as seconds, or miswritten dates.
+            unit = "yyyymmdd" if time_units.unit_by_extremes(numbers) == "yyyymmdd" else "unix_s"
+        reading.update(
+            unit=unit, strict=not (table.legacy or time_units.reaches_1970(numbers, unit))
+        )
+    unit = reading["unit"] = declared or unit
+    values = time_units.seconds(numbers, unit)
+    if not declared and reading.get("strict"):
+        values[time_units.strays(numbers, unit)] = np.nan
+    return np.where(np.isnan(numbers), cells.written, values), unit
+
+
+def misfit(
+    table: Table, column: str, cells: DateCells, invalid: np.ndarray, unit: str | None
+) -> tuple[str, str]:
+    """What is wrong with the first invalid cell, and the key that could settle it."""
+    if invalid.any() and np.isfinite(cells.numbers[invalid.argmax()]):
+        problem = f"is not a date in the column's unit, {unit}" if unit else "is not a date"
+        return problem, "say what the numbers count with `time_unit` beside `file`."
+    order = table.reading(column).get("date_order")
+    return (
+        f"is not a date in the column's order, {order}" if order else "is not a date",
+        'give the spelling beside `file`, such as `date_format: "%d.%m.%Y"`.',
+    )
+
+
+def date_cells(table: Table, column: str) -> DateCells:
+    cells, nothing = table.columns[column], np.full(len(table), np.nan)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         micros = cells.cast(pa.timestamp("us", getattr(cells.type, "tz", None)), safe=False)
-        return floats(micros.cast(pa.int64())) / 1e6, 0
+        return DateCells(floats(micros.cast(pa.int64())) / 1e6, nothing, as_mask(cells.is_valid()))
+    if not table.reading(column).get("date_format"):
+        with suppress(pa.ArrowInvalid):
+            cells = cells if is_number(cells.type) else text(table, column)
+            floats(cells[:100])  # Arrow is slow to give up on a long column.
+            numbers = floats(cells)
+            return DateCells(
+                nothing, np.where(np.isinf(numbers), np.nan, numbers), ~np.isnan(numbers)
+            )
     cells = without_missing_marks(text(table, column))
     spellings = pc.unique(cells).drop_null()
     position = codes(cells, spellings)
-    values = np.append(_parse(table, column, spellings, position), np.nan)[position]
-    invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
-    problem = "is not a date"
-    fix = (
-        'give the spelling beside `file`, such as `date_format: "%d.%m.%Y"`. '
-        "A feature also takes `{type: date, invalid: missing}`."
-    )
-    return blank_invalid(
-        table, column, values, invalid, None if invalid_is_missing else (problem, fix)
-    )
+    numbers = floats(pc.if_else(pc.match_substring_regex(spellings, _NUMBER), spellings, None))
+    written = _written(table, column, spellings, np.isnan(numbers), position)
+    numbers[np.isfinite(written) | np.isinf(numbers)] = np.nan
+    dated = np.isfinite(written)
+    months = pc.all(pc.match_substring_regex(spellings.filter(dated), _MONTH)).as_py()
+    written, numbers = (np.append(part, np.nan)[position] for part in (written, numbers))
+    return DateCells(written, numbers, position >= 0, bool(months))
 
 
-def _parse(table: Table, column: str, spellings: pa.Array, position: np.ndarray) -> np.ndarray:
+def _written(
+    table: Table, column: str, spellings: pa.Array, is_text: np.ndarray, position: np.ndarray
+) -> np.ndarray:
     import duckdb
 
-    if table.source.date_format:
+    reading, values = table.reading(column), np.full(len(spellings), np.nan)
+    if pattern := reading.get("date_format"):
         try:
-            values = _by_formats(spellings, [table.source.date_format])
+            values = _by_formats(spellings, [pattern])
         except duckdb.Error as error:
             raise table.column_error(column, f"`date_format` is not valid: {error}") from error
-        return np.where(np.isnan(values), unambiguous_dates(spellings), values)
-    values = unambiguous_dates(spellings)
-    rest = np.flatnonzero(np.isnan(values))
-    if len(rest) == 0:
+    if len(rest := np.flatnonzero(np.isnan(values) & is_text)):
+        iso = r"CASE WHEN regexp_matches(cell, '^\d{4}[-/]') THEN try_cast(cell AS TIMESTAMPTZ) END"
+        values[rest] = floats(select(f"epoch({iso})", spellings.take(rest))[0])
+    if len(rest := np.flatnonzero(np.isnan(values) & is_text)) == 0:
         return values
     loose = _loosened(spellings.take(rest))
-    day_first, month_first = (
-        _by_formats(loose, _with_clocks([f"{order} %y", f"{order} %Y"]))
-        for order in ("%d %m", "%m %d")
-    )
-    order = table.source.date_order
-    if order is None:
-        fits = np.isfinite(day_first).sum() - np.isfinite(month_first).sum()
-        differs = np.isfinite(day_first) & np.isfinite(month_first) & (day_first != month_first)
-        if fits == 0 and differs.any():
-            spelling = rest[differs.argmax()]
+    values[rest] = _unambiguous(loose)
+    left = np.isnan(values[rest])
+    if left.any() and not pattern:
+        rest = rest[left]
+        values[rest], unsure = _by_order(reading, loose.filter(left))
+        if unsure.any():
+            row = int(np.isin(position, rest[unsure]).argmax())
             raise table.error(
-                int((position == spelling).argmax()),
+                row,
                 column,
-                f"in {shown(spellings[spelling])} either the day or the month could come first. "
-                "Set `date_order: day_first` or `date_order: month_first` beside `file`.",
+                f"in {shown(spellings[position[row]])} either the day or the month could come "
+                "first. Set `date_order: day_first` or `date_order: month_first` beside `file`.",
             )
-        order = "day_first" if fits >= 0 else "month_first"
-    values[rest] = day_first if order == "day_first" else month_first
     return values
 
 
-def unambiguous_dates(spellings: pa.Array) -> np.ndarray:
-    """ISO dates, dates with the month's name, and numbers; NaN for anything else."""
-    parsed = select(
-        r"CASE WHEN regexp_matches(cell, '^\d{4}[-/]') "
-        r"THEN epoch(try_cast(cell AS TIMESTAMPTZ)) END, "
-        r"CASE WHEN regexp_matches(cell, '^-?\d+(\.\d*)?$') THEN cell::DOUBLE END",
-        spellings,
-    )
-    values, plain = floats(parsed[0]), floats(parsed[1])
-    values = np.where(np.isnan(plain), values, calendar_numbers(plain))
-    rest = np.flatnonzero(np.isnan(values) & np.isnan(plain))
-    if len(rest):
-        loose = _loosened(spellings.take(rest))
-        year_first = pc.match_substring_regex(loose, r"^\d{4} ")
-        values[rest] = np.where(
-            as_mask(year_first),
-            _by_formats(loose, [*_with_clocks(["%Y %m %d", "%Y %b %d"]), "%Y %m"]),
-            _by_formats(loose, _with_clocks(list(_NAMED))),
-        )
+def _unambiguous(loose: pa.Array) -> np.ndarray:
+    """Dates that start with the year, or name their month."""
+    values = np.full(len(loose), np.nan)
+    for mark, formats in (
+        (r"^\d{4} ", [*_with_clocks(["%Y %m %d", "%Y %b %d"]), "%Y %m"]),
+        (r"^(\d\d?\s+)?\pL", _with_clocks(list(_NAMED))),
+    ):
+        if (which := as_mask(pc.match_substring_regex(loose, mark))).any():
+            values[which] = _by_formats(loose.filter(which), formats)
     return values
 
 
-def calendar_numbers(values: np.ndarray) -> np.ndarray:
-    """By the column's range: years, spreadsheet days, YYYYMMDD, or Unix time in s, ms, µs or ns."""
-    present = values[np.isfinite(values)]
-    if len(present) == 0:
-        return values
-    low, high = present.min(), present.max()
-    if low >= 1000 and high < 3000:
-        values = values * 10_000 + 101
-    elif low >= 3000 and high < 100_000:
-        return (values - 25_569) * _DAY
-    elif low < 10_000_101 or high > 29_991_231:
-        unit = next((u for u in (1, 1e3, 1e6) if np.abs(present).max() / u < 1e11), 1e9)
-        return values / unit
-    digits = pa.array(values, from_pandas=True).cast(pa.int64(), safe=False).cast(pa.string())
-    return _by_formats(digits, ["%Y%m%d"])
+def _by_order(reading: dict[str, Any], loose: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Dates such as 25/03/2024, and those of them whose order of day and month is unknown."""
+
+    def parsed(order: str) -> np.ndarray:
+        start = "%d %m" if order == "day_first" else "%m %d"
+        return _by_formats(loose, _with_clocks([f"{start} %y", f"{start} %Y"]))
+
+    if "date_order" in reading:
+        return parsed(reading["date_order"]), np.zeros(len(loose), bool)
+    day_first, month_first = parsed("day_first"), parsed("month_first")
+    lead = np.isfinite(day_first).sum() - np.isfinite(month_first).sum()
+    if lead:
+        reading["date_order"] = "day_first" if lead > 0 else "month_first"
+    unsure = (np.abs(day_first - month_first) > 0) & (lead == 0)
+    return day_first if lead >= 0 else month_first, unsure
 
 
 def _loosened(spellings: pa.Array) -> pa.Array:

@@ -12,6 +12,7 @@ from heddle.data.tables.origin import Source, fold
 from heddle.errors import HeddleError, suggest
 
 MAX_CELL_BYTES = 1 << 20
+_SPELLING_KEYS = ("decimal", "date_order", "date_format", "time_unit")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Table:
     positions: np.ndarray | None = None  # Each row's position, where rows were left out.
     # By column: what was inferred of its spelling, as JSON values. What is here is never inferred.
     readings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Read cells as the runs of checkpoint format 1 did, which stored no readings.
+    legacy: bool = False
 
     def __len__(self) -> int:
         return self.columns.num_rows
@@ -43,6 +46,13 @@ class Table:
     def take(self, rows: np.ndarray) -> "Table":
         positions = rows if self.positions is None else self.positions[rows]
         return replace(self, columns=self.columns.take(rows), positions=positions)
+
+    def reading(self, column: str) -> dict[str, Any]:
+        """The column's entry of `readings`. What the source declares replaces what was there."""
+        reading = self.readings.setdefault(column, {})
+        declared = {key: getattr(self.source, key) for key in _SPELLING_KEYS}
+        reading.update({key: value for key, value in declared.items() if value})
+        return reading
 
     def place(self, row: int) -> str:
         position = row if self.positions is None else self.positions[row]
