@@ -25,9 +25,8 @@ from heddle.data.tables.spec import (
     EdgeSpec,
     FeatureSpec,
     GraphSpec,
-    LabelSpec,
     PredictSpec,
-    SplitSpec,
+    TimeSplit,
 )
 from heddle.data.tables.table import Table
 from heddle.errors import HeddleError
@@ -59,7 +58,7 @@ class TablesReader(Reader):
         for path in vectors:
             if not path.is_file():
                 raise HeddleError(f"{self.spec.origin}: there is no vector file {path}.")
-        return [self.spec, groups], [*(path for group in groups for path in group), *vectors]
+        return [repr(self.spec), groups], [*(path for group in groups for path in group), *vectors]
 
     def read(self, options: ReadOptions) -> RawGraph:
         return _Import(self.spec, options).run()
@@ -95,7 +94,7 @@ class _Import:
             if self.predict and name in self.predict.edges:
                 chosen = (*(target.relations if isinstance(target, EdgeChoice) else ()), *relations)
                 columns = edge.src.columns[0], edge.dst.columns[0], edge.relation, edge.time
-                target = EdgeChoice(chosen, self._rule(self.predict.split), found, columns)
+                target = EdgeChoice(chosen, self._rule(self.predict, edge.source), found, columns)
             if edges.keys() & relations.keys():
                 raise HeddleError(f"{self.spec.origin}: edges.{name} repeats a relation's name.")
             edges |= relations
@@ -118,12 +117,16 @@ class _Import:
                 wanted[node.source] += [node.id, *(f.column for f in node.features if not f.file)]
                 wanted[node.source] += filter(None, [node.time])
                 if self.predict and self.predict.node == name:
-                    wanted[node.source] += self.predict.columns
+                    wanted[node.source] += filter(
+                        None, [self.predict.column, self.predict.split_column(node.source)]
+                    )
         for name, edge in self.spec.edges.items():
             columns = *edge.src.columns, *edge.dst.columns, edge.relation, edge.time, edge.weight
             wanted[edge.source] += filter(None, columns)
             if self.predict and name in self.predict.edges:
-                wanted[edge.source] += self.predict.columns
+                wanted[edge.source] += filter(
+                    None, [self.predict.column, self.predict.split_column(edge.source)]
+                )
         return wanted
 
     def _edge_table(self, edge: EdgeSpec) -> Table:
@@ -183,22 +186,24 @@ class _Import:
             by_row["weight"] = read_weights(table, edge.weight)
         if self.predict and name in self.predict.edges:
             usable = np.ones(len(table), bool)
-            if self.predict.label and self.options.task != "link_prediction":
-                found, usable = self._labels(table, self.predict.label)
+            if self.predict.column and self.options.task != "link_prediction":
+                found, usable = self._labels(table, self.predict)
                 by_row["label"] = found.values.numpy()
             by_row["split"] = usable * np.int8(TRAIN)  # Until a rule splits the usable rows.
-            if column := self.predict.split.column:
+            if column := self.predict.split_column(table.source):
                 by_row["split"] = labels.split_by_column(table, column, usable, self.notes)
         return by_row, found
 
-    def _labels(self, table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
+    def _labels(self, table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
         return labels.read_labels(table, spec, self.options.implied_label_type, self.notes)
 
-    def _rule(self, split: SplitSpec) -> SplitRule:
+    def _rule(self, predict: PredictSpec, source: Source) -> SplitRule:
+        if not isinstance(split := predict.split, TimeSplit):
+            return SplitRule("given" if predict.split_column(source) else split or "auto")
         valid, test = (
             self.clock.moment(text) if text else None for text in (split.valid, split.test)
         )
-        return SplitRule(split.by, split.per_source, valid, test)
+        return SplitRule(split.by, bool(split.per), valid, test)
 
     def _node_times(self, name: str, count: int) -> torch.Tensor | None:
         """A node that only edges name has always existed."""
@@ -208,20 +213,20 @@ class _Import:
         return torch.from_numpy(np.pad(time, (0, count - len(time)), constant_values=-np.inf))
 
     def _target(self, predict: PredictSpec, node_type: str, count: int) -> NodeTarget:
-        assert predict.label is not None
+        assert predict.column is not None
         table, time = self.node_tables[node_type].table, self.spec.nodes[node_type].time
-        found, labelled = self._labels(table, predict.label)
-        if predict.split.column:
-            split = labels.split_by_column(table, predict.split.column, labelled, self.notes)
-        elif time and predict.split.by == "time":
+        found, labelled = self._labels(table, predict)
+        if column := predict.split_column(table.source):
+            split = labels.split_by_column(table, column, labelled, self.notes)
+        elif time and isinstance(predict.split, TimeSplit):
             split = np.zeros(len(table), np.int8)
             split[labelled] = time_split(
-                self.clock.read(table, time)[labelled], self._rule(predict.split)
+                self.clock.read(table, time)[labelled], self._rule(predict, table.source)
             )
             require_all_splits(split, f"{node_type} nodes by time")
         else:
             seed = self.options.split_seed
-            split = labels.split_at_random(table, predict.label.column, found, labelled, seed)
+            split = labels.split_at_random(table, predict.column, found, labelled, seed)
             if time:
                 self.notes.append(
                     "A random split trains on later labels than it tests on. "
@@ -250,7 +255,9 @@ class _Import:
                 for spec, state in zip(specs, encoders[name], strict=True)
             ]
             dense, tokens = features.encode(columns, len(ids))
-        return RawNodes(len(ids), ids, dense, tokens, node.embedding_min_degree, node.degrees)
+        return RawNodes(
+            len(ids), ids, dense, tokens, node.embedding_min_degree(False), node.degrees
+        )
 
     def _encoders(self, name: str) -> tuple[list[FeatureSpec], list[dict[str, Any]]]:
         """A type's features with their states: new ones, or a trained model's, found by name."""

@@ -115,13 +115,13 @@ def _scaled(column: Column, cells: np.ndarray) -> np.ndarray:
 
 
 def _numeric(column: Column) -> np.ndarray:
-    cells, invalid = numbers(column.table, column.spec.column, column.spec.invalid_is_missing)
+    cells, invalid = numbers(column.table, column.spec.column, column.spec.invalid == "missing")
     column.note(invalid, "cells are not finite numbers, and count as missing")
     return np.hstack([_scaled(column, cells), _marker(column, np.isnan(cells))])
 
 
 def _date(column: Column) -> np.ndarray:
-    cells, invalid = dates(column.table, column.spec.column, column.spec.invalid_is_missing)
+    cells, invalid = dates(column.table, column.spec.column, column.spec.invalid == "missing")
     column.note(invalid, "cells are not dates, and count as missing")
     phases = 2 * np.pi * (cells[:, None] % _PERIODS) / _PERIODS
     cycles = np.nan_to_num(np.hstack([np.sin(phases), np.cos(phases)]))
@@ -129,7 +129,9 @@ def _date(column: Column) -> np.ndarray:
 
 
 def _vector(column: Column) -> np.ndarray:
-    cells, missing = vectors(column.table, column.spec, column.state.get("width"))
+    cells, missing = vectors(
+        column.table, column.spec.column, column.spec.file, column.state.get("width")
+    )
     column.state["width"] = cells.shape[1]
     marker = _marker(column, missing)
     return join_columns([cells, marker], len(cells)).numpy() if marker.size else cells

@@ -9,21 +9,17 @@ from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels
 from heddle.data.splits import random_split, strata_of
 from heddle.data.tables import values
 from heddle.data.tables.numbers import numbers, parse_numbers
-from heddle.data.tables.spec import LabelSpec
+from heddle.data.tables.spec import PredictSpec
 from heddle.data.tables.table import Table, as_mask
+from heddle.data.tables.table_spec import SPLIT_NAMES
 from heddle.errors import suggest
 
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("valid", "val", "validation", "dev"), VALID),
-    **dict.fromkeys(("test", "testing"), TEST),
-}
 _POSITIVE_NAMES = ("1", "1.0", "true", "t", "yes", "y", "positive")
 MAX_CLASSES = 100_000
 
 
 def read_labels(
-    table: Table, spec: LabelSpec, implied: str | None, notes: list[str]
+    table: Table, spec: PredictSpec, implied: str | None, notes: list[str]
 ) -> tuple[Labels, np.ndarray]:
     """The labels, and which rows have one. `implied` is the type that the chosen task asks for."""
     kind = spec.type or _infer_type(table, spec, implied)
@@ -46,7 +42,7 @@ def read_labels(
     return labels, labelled
 
 
-def _infer_type(table: Table, spec: LabelSpec, implied: str | None) -> str:
+def _infer_type(table: Table, spec: PredictSpec, implied: str | None) -> str:
     if spec.separator or values.is_list(table.columns[spec.column].type):
         return "tags"
     if implied == "numeric":
@@ -83,7 +79,7 @@ def _class_names(table: Table, column: str, cells: values.Cells) -> list[str]:
     return names
 
 
-def _classes(table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
+def _classes(table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
     cells = values.text(table, spec.column)
     names = _class_names(table, spec.column, cells)
     if len(names) == 1:
@@ -98,7 +94,7 @@ def _classes(table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
     return Labels(kind, tuple(names), torch.from_numpy(classes.clip(min=0))), classes >= 0
 
 
-def _positive(table: Table, spec: LabelSpec, names: list[str], cells: values.Cells) -> str:
+def _positive(table: Table, spec: PredictSpec, names: list[str], cells: values.Cells) -> str:
     if spec.positive in names:
         return str(spec.positive)
     wanted = _POSITIVE_NAMES if spec.positive is None else (spec.positive.lower(),)
@@ -112,7 +108,7 @@ def _positive(table: Table, spec: LabelSpec, names: list[str], cells: values.Cel
     return min(names, key=lambda name: pc.sum(pc.equal(cells, name)).as_py())
 
 
-def _multilabel(table: Table, spec: LabelSpec) -> tuple[Labels, np.ndarray]:
+def _multilabel(table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
     rows, items = values.lists(table, spec.column, spec.separator)
     names = _class_names(table, spec.column, items)
     matrix = np.zeros((len(table), len(names)), bool)
@@ -127,7 +123,7 @@ def split_by_column(table: Table, column: str, usable: np.ndarray, notes: list[s
     """Each row's split. Rows with an empty cell, and rows that are not `usable`, stay unused."""
     cells = values.text(table, column)
     position = values.codes(
-        pc.utf8_lower(values.plain_forms(cells)), pa.array(list(_SPLIT_NAMES), values.TEXT)
+        pc.utf8_lower(values.plain_forms(cells)), pa.array(list(SPLIT_NAMES), values.TEXT)
     )
     unknown = as_mask(cells.is_valid()) & (position < 0)
     if unknown.any():
@@ -137,7 +133,7 @@ def split_by_column(table: Table, column: str, usable: np.ndarray, notes: list[s
             column,
             f"{values.shown(cells[row])} is not a split. Use train, valid, test or an empty cell.",
         )
-    named = np.array([*_SPLIT_NAMES.values(), UNUSED], np.int8)[position]
+    named = np.array([*SPLIT_NAMES.values(), UNUSED], np.int8)[position]
     split = np.where(usable, named, UNUSED).astype(np.int8)
     for part in (TRAIN, VALID, TEST):
         if (split == part).any():

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from heddle.data.tables import values
 from heddle.data.tables.dates import dates
 from heddle.data.tables.numbers import numbers
-from heddle.data.tables.spec import FeatureSpec
 from heddle.data.tables.table import Table
 from heddle.data.tables.vectors import vectors
 from heddle.errors import HeddleError
@@ -101,7 +100,7 @@ class Profile:
         cells = values.text(sample, self.name)
         if values.holds_json_arrays(cells):
             try:
-                vectors(sample, FeatureSpec(self.name, "vector"), None)
+                vectors(sample, self.name)
             except HeddleError:
                 return Guess("tags")
             return Guess("vector")

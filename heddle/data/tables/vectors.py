@@ -9,26 +9,27 @@ import pyarrow.compute as pc
 from heddle.data.mapped import first_not_finite, join_columns, map_npy, take_rows
 from heddle.data.tables import values
 from heddle.data.tables.numbers import is_number
-from heddle.data.tables.spec import FeatureSpec
 from heddle.data.tables.table import Table
 from heddle.errors import HeddleError
 
 
-def vectors(table: Table, spec: FeatureSpec, width: int | None) -> tuple[np.ndarray, np.ndarray]:
+def vectors(
+    table: Table, column: str, file: Path | None = None, width: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """`[rows, width]` in float32 or a file's float16, and which rows are missing, and so zero."""
-    if spec.file is None:
-        matrix, missing = _from_column(table, spec.column, width)
+    if file is None:
+        matrix, missing = _from_column(table, column, width)
     else:
-        matrix, missing = _from_file(table, spec.file), np.zeros(len(table), bool)
+        matrix, missing = _from_file(table, file), np.zeros(len(table), bool)
     if width is not None and matrix.shape[1] != width:
         raise table.column_error(
-            spec.column, f"the vectors have {matrix.shape[1]} values, but the model takes {width}."
+            column, f"the vectors have {matrix.shape[1]} values, but the model takes {width}."
         )
     if (row := first_not_finite(matrix)) is not None:
         raise table.error(
             row,
-            spec.column,
-            f"the vector{f' in {spec.file}' if spec.file else ''} holds a value that is not a "
+            column,
+            f"the vector{f' in {file}' if file else ''} holds a value that is not a "
             "finite 32-bit number. Replace that value.",
         )
     return matrix, missing
