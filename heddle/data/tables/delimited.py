@@ -25,7 +25,7 @@ _END = "heddle:end-of-file"
 def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
     encoding = source.encoding or detect_encoding(path)
     blocks = text_blocks(path, encoding)
-    head = next(blocks)
+    head = next(blocks, "")
     dialect = detect_dialect(str(path), head, source, wanted)
     if wanted is None:
         wanted = [name.strip() for name in dialect.names if name.strip()]

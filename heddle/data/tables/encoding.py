@@ -1,73 +1,69 @@
-"""Opening text files as people save them: gzipped or not, in any of the usual encodings."""
+"""From a file, gzipped or not, to its text."""
 
 import codecs
 import gzip
-import re
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
 
 from heddle.errors import HeddleError
+from heddle.host import memory_limit, size
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_NOT_TEXT = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
-_UTF8_LETTER = re.compile("[^\x00-\x7f\udc80-\udcff]")
+BLOCK_BYTES = 1 << 20
+MAX_LINE_BYTES = 256 << 20  # In any text. It stops an endless row before a parser sees it.
 
 
-def open_bytes(path: Path) -> BinaryIO:
-    with path.open("rb") as file:
-        gzipped = file.read(2) == b"\x1f\x8b"
-    return cast(BinaryIO, gzip.open(path) if gzipped else path.open("rb"))
+def read_text(path: Path, encoding: str | None = None, limit: int | None = None) -> str:
+    """The whole text, which may take up to `limit` bytes once it is unpacked."""
+    return "".join(text_blocks(path, encoding or detect_encoding(path, limit), limit))
 
 
-def byte_blocks(path: Path) -> Iterator[bytes]:
+def byte_blocks(path: Path, limit: int | None = None) -> Iterator[bytes]:
     try:
-        with open_bytes(path) as file:
-            while block := file.read(1 << 20):
+        with path.open("rb") as file:
+            gzipped = file.peek(2).startswith(b"\x1f\x8b")
+            stream = gzip.GzipFile(fileobj=file) if gzipped else file
+            memory, line = memory_limit() if gzipped else None, 0
+            while block := stream.read(BLOCK_BYTES):
+                line = 0 if b"\n" in block or b"\r" in block else line + len(block)
+                if line > MAX_LINE_BYTES:
+                    raise HeddleError(
+                        f"{path} has a line of more than 256 MiB, and a table's row has a limit of "
+                        "8 MiB. Check that this is the right file."
+                    )
+                if limit and stream.tell() > limit:
+                    raise HeddleError(f"{path} is larger than the limit of {limit / 2**20:g} MiB.")
+                if memory and stream.tell() > memory:
+                    raise HeddleError(
+                        f"{path} unpacks to more than the {size(memory)} of memory that there is. "
+                        "Save only the columns and rows that you need, or use more memory."
+                    )
                 yield block
     except (OSError, EOFError, zlib.error) as error:
         raise HeddleError(f"{path} cannot be read: {error}") from error
 
 
-def detect_encoding(path: Path) -> str:
-    """By its byte-order mark; else UTF-16 if zero bytes alternate; else UTF-8 or Windows-1252."""
-    head = next(byte_blocks(path), b"")
-    if head[:4] in _NOT_TEXT:
-        raise HeddleError(f"{path} is {_NOT_TEXT[head[:4]]}. Save it as CSV or Parquet.")
-    for mark, name in _BOMS:
-        if head.startswith(mark):
-            return name
-    if head[:400].count(0) * 4 > len(head[:400]):
-        return "utf-16-be" if head[:400:2].count(0) > head[1:400:2].count(0) else "utf-16-le"
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    valid = invalid = False
-    for block in byte_blocks(path):
-        if not block.isascii():
-            text = decoder.decode(block)
-            valid = valid or bool(_UTF8_LETTER.search(text))
-            invalid = invalid or bool(re.search("[\udc80-\udcff]", text))
-    # A file with both is damaged UTF-8. Reading it as such names the line.
-    return "cp1252" if (invalid or decoder.getstate()[0]) and not valid else "utf-8"
+def detect_encoding(path: Path, limit: int | None = None) -> str:
+    """A form of Unicode, or Windows-1252 where no byte beyond ASCII is valid UTF-8.
+
+    Statistical detectors expect prose, and misread short tables. A file that mixes valid and
+    invalid UTF-8 is damaged, and reading it as UTF-8 names the line.
+    """
+    if (encoding := json.detect_encoding(next(byte_blocks(path), b""))) != "utf-8":
+        return encoding
+    texts = codecs.iterdecode(byte_blocks(path, limit), encoding, "surrogateescape")
+    invalid = {text.encode(errors="ignore").isascii() for text in texts if not text.isascii()}
+    return "cp1252" if invalid == {True} else encoding
 
 
-def text_blocks(path: Path, encoding: str) -> Iterator[str]:
+def text_blocks(path: Path, encoding: str, limit: int | None = None) -> Iterator[str]:
     """The file's text in pieces, without a byte-order mark."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line, first = 1, True
+    line = 1
     try:
-        for block in byte_blocks(path):
-            text = decoder.decode(block)
+        for text in codecs.iterdecode(byte_blocks(path, limit), encoding):
+            yield text.lstrip("\ufeff") if line == 1 else text
             line += text.count("\n")
-            yield text.lstrip("\ufeff") if first else text
-            first = False
-        yield decoder.decode(b"", final=True)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].count(b"\n")

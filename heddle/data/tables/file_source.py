@@ -61,6 +61,8 @@ def _read_file(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq") or next(byte_blocks(path), b"")[:5] == b"PAR1\x15":
         return _read_parquet(path, wanted)
+    if next(byte_blocks(path), b"").startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise HeddleError(f"{path} is a zip or Excel file. Save it as CSV or Parquet.")
     if suffix in (".jsonl", ".ndjson", ".json"):
         return read_jsonl(path, source, wanted)
     return read_delimited(path, source, wanted)
