@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
 from heddle.data.tables.delimited import read_delimited
 from heddle.data.tables.encoding import byte_blocks
+from heddle.data.tables.frames import read_parquet, typed_part
 from heddle.data.tables.jsonl import read_jsonl
 from heddle.data.tables.origin import Source
-from heddle.data.tables.table import Part, check_cell_sizes, find_columns
-from heddle.data.tables.values import is_text
+from heddle.data.tables.table import Part
 from heddle.errors import HeddleError, suggest
 
 
@@ -60,39 +57,9 @@ class FileSource:
 def _read_file(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".parquet", ".pq") or next(byte_blocks(path), b"")[:5] == b"PAR1\x15":
-        return _read_parquet(path, wanted)
+        return read_parquet(path, wanted)
     if next(byte_blocks(path), b"").startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise HeddleError(f"{path} is a zip or Excel file. Save it as CSV or Parquet.")
     if suffix in (".jsonl", ".ndjson", ".json"):
         return read_jsonl(path, source, wanted)
     return read_delimited(path, source, wanted)
-
-
-def _read_parquet(path: Path, wanted: Sequence[str] | None) -> Part:
-    from pyarrow import parquet
-
-    gzipped = path.suffix.lower() == ".gz"
-    try:
-        with parquet.ParquetFile(
-            pa.BufferReader(b"".join(byte_blocks(path))) if gzipped else path
-        ) as file:
-            names = file.schema_arrow.names
-            needed = {names[i] for i in find_columns(str(path), names, wanted or names)}
-            return typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
-    except (pa.ArrowException, OSError) as error:
-        raise HeddleError(f"{path} cannot be read as Parquet: {error}") from error
-
-
-def typed_part(name: str, frame: pa.Table, wanted: Sequence[str] | None) -> Part:
-    wanted = wanted or frame.column_names
-    numbers = np.arange(1, frame.num_rows + 1)
-    columns = {}
-    for column, at in zip(wanted, find_columns(name, frame.column_names, wanted), strict=True):
-        cells = frame[at]
-        if pa.types.is_dictionary(cells.type):
-            cells = cells.cast(cells.type.value_type)
-        if is_text(cells.type):
-            cells = cells.cast(pa.large_string())
-            check_cell_sizes(name, column, cells, numbers)
-        columns[column] = cells
-    return Part(name, pa.table(columns), numbers)

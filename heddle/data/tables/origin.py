@@ -3,8 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import pyarrow as pa
+from typing import Any
 
 TIME_UNITS = (
     "steps", "years", "yyyymm", "yyyymmdd", "yyyymmddhhmmss", "spreadsheet_days",
@@ -26,7 +25,7 @@ class Source:
     decimal: str | None = None
     date_order: str | None = None
     date_format: str | None = None
-    frame: pa.Table | None = field(default=None, compare=False)
+    frame: Any = field(default=None, compare=False)  # Of pandas, Polars or Arrow.
     parts: tuple[tuple[str, str], ...] = ()  # Several files as one table, each with a split or "".
     comment: str | None = None  # Lines that start with this are skipped.
     short_rows: str = "error"  # Or `pad`, which takes missing last cells as empty.
@@ -40,8 +39,16 @@ class Source:
 
 def same_table(a: Source, b: Source) -> bool:
     if a.frame is not None or b.frame is not None:
-        return a.frame is not None and b.frame is not None and a.frame.equals(b.frame)
-    return os.path.normpath(a.folder / a.file) == os.path.normpath(b.folder / b.file)
+        comparable = type(a.frame) is type(b.frame) and hasattr(a.frame, "equals")
+        return a.frame is b.frame or (comparable and a.frame.equals(b.frame))
+    # Only a workbook with one filled sheet is read without naming it.
+    return _place(a) == _place(b) and (a.sheet == b.sheet or None in (a.sheet, b.sheet))
+
+
+def _place(source: Source) -> tuple[Any, ...]:
+    files = [file for file, _ in source.parts] or [source.file]
+    paths = [os.path.normpath(source.folder / file) for file in files]
+    return paths, source.database, source.table, source.query
 
 
 def fold(name: str) -> str:
