@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from heddle.data.tables.databases.source import DatabaseSource, read_together
 from heddle.data.tables.file_source import FileSource
 from heddle.data.tables.origin import Source
 from heddle.data.tables.table import Part, Table
@@ -25,7 +26,7 @@ class TableSource(Protocol):
 
 
 def open_source(source: Source) -> TableSource:
-    return FileSource(source)
+    return DatabaseSource(source) if source.database else FileSource(source)
 
 
 def fingerprint(sources: Sequence[Source]) -> tuple[Any, list[Path]] | None:
@@ -40,14 +41,22 @@ def fingerprint(sources: Sequence[Source]) -> tuple[Any, list[Path]] | None:
 def read_tables(
     wanted: Mapping[Source, Sequence[str] | None], notes: list[str]
 ) -> dict[Source, Table]:
-    """The wanted columns of each table."""
-    return {source: read_table(source, columns, notes) for source, columns in wanted.items()}
+    """The wanted columns of each table. The tables of one database come from one snapshot."""
+    wanted = {source: names and list(dict.fromkeys(names)) for source, names in wanted.items()}
+    stored = read_together({source: names for source, names in wanted.items() if source.database})
+    tables = {}
+    for source, names in wanted.items():
+        parts = [stored.pop(source)] if source.database else open_source(source).read(names)
+        tables[source] = _join_parts(source, parts, notes)
+    return tables
 
 
 def read_table(source: Source, wanted: Sequence[str] | None, notes: list[str]) -> Table:
     """The wanted columns, or all of them. What was skipped or assumed is added to `notes`."""
-    wanted = wanted and list(dict.fromkeys(wanted))
-    parts = open_source(source).read(wanted)
+    return read_tables({source: wanted}, notes)[source]
+
+
+def _join_parts(source: Source, parts: list[Part], notes: list[str]) -> Table:
     notes.extend(note for part in parts for note in part.notes)
     notes.extend(f"{part.name} has no rows." for part in parts if not len(part.row_numbers))
     sizes = np.array([0, *(len(part.row_numbers) for part in parts[:-1])])
