@@ -50,7 +50,7 @@ class _Column:
         if self.unit:
             return f"dates as {self.unit}"
         spelling = self.reading.get("date_format") or self.reading.get("date_order")
-        return ("months" if self.period else "dates") + (f" ({spelling})" if spelling else "")
+        return f"{self.period or 'date'}s" + (f" ({spelling})" if spelling else "")
 
 
 class Clock:
@@ -80,7 +80,8 @@ class Clock:
         if found is None:
             return time
         for other in self._columns:
-            if (conflict := _conflict(other, found)) and not table.legacy:
+            conflict = _conflict(other, found, self._trained)
+            if conflict and not table.legacy:
                 raise table.column_error(column, conflict)
             if (doubt := conflict or _doubt(other, found)) and doubt not in self.warnings:
                 self.warnings.append(doubt)
@@ -93,7 +94,7 @@ class Clock:
         """What the time columns of this name, or else all of them, agree on."""
         kin = [column for column in self._columns if fold(column.name) == fold(name)]
         readings = [column.reading for column in kin or self._columns]
-        return {
+        return {"unit": None} | {
             key: value
             for reading in readings
             for key, value in reading.items()
@@ -161,7 +162,8 @@ class Clock:
 
 
 def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
-    reading, cells = table.reading(column), date_cells(table, column)
+    reading = table.reading(column)
+    cells = date_cells(table, column, table.legacy or "time_unit" in reading)
     if len(table) == 0:
         return cells.written, None
     if declared := reading.get("time_unit"):
@@ -175,7 +177,7 @@ def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
     if (invalid := ~np.isfinite(time)).any():
         raise _no_time(table, column, cells, invalid, unit)
     looks_like = _looks_like(time) if reading["steps"] else None
-    period = _PERIODS.get(unit or "") or ("month" if cells.months else None)
+    period = _PERIODS.get(unit or "") or cells.period
     median = float(np.median(time))
     return time, _Column(column, table.source.file, dict(reading), unit, looks_like, period, median)
 
@@ -213,7 +215,7 @@ def _no_time(
     )
 
 
-def _conflict(a: _Column, b: _Column) -> str | None:
+def _conflict(a: _Column, b: _Column, trained: bool) -> str | None:
     """Why the two columns cannot be put in one order, if they cannot."""
     both = f"{a} holds {a.holds}, but {b} holds {b.holds}"
     if _scales_differ(a, b):
@@ -221,7 +223,7 @@ def _conflict(a: _Column, b: _Column) -> str | None:
             f"{both}, so they cannot be put in one order. Give all times in one form, or say what "
             f"the numbers count with `time_unit` beside each `file`: {', '.join(TIME_UNITS)}."
         )
-    if (coarse := _coarser(a, b)) and not coarse.declared:
+    if (coarse := _coarser(a, b)) and not (coarse.declared or trained):
         return (
             f"{both}, so their order within a {coarse.period} is unknown. Give {coarse} finer "
             f"times, or set `time_unit: {coarse.unit or 'yyyymm'}` beside its `file` to take each "

@@ -1,5 +1,6 @@
 """Cells as points in time: seconds since 1970. A time without a zone is taken as UTC."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from heddle.data.tables import time_units
 from heddle.data.tables.engine import select
-from heddle.data.tables.numbers import blank_invalid, is_number
+from heddle.data.tables.numbers import blank_invalid, is_number, plain_floats
 from heddle.data.tables.table import Table, as_mask
 from heddle.data.tables.values import codes, floats, shown, text, without_missing_marks
 
@@ -28,7 +29,7 @@ class DateCells:
     written: np.ndarray  # The seconds of cells that spell out a date.
     numbers: np.ndarray  # Bare numbers, which need a unit.
     filled: np.ndarray  # bool
-    months: bool = False  # Whether all written dates are months without a day.
+    period: str | None = None  # `month` or `year`, where no written date names a day.
 
 
 def dates(table: Table, column: str, invalid_is_missing: bool = False) -> tuple[np.ndarray, int]:
@@ -97,16 +98,17 @@ def misfit(
     )
 
 
-def date_cells(table: Table, column: str) -> DateCells:
+def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCells:
+    """With `numbers_first`, `date_format` does not apply to a column of bare numbers."""
     cells, nothing = table.columns[column], np.full(len(table), np.nan)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         micros = cells.cast(pa.timestamp("us", getattr(cells.type, "tz", None)), safe=False)
         return DateCells(floats(micros.cast(pa.int64())) / 1e6, nothing, as_mask(cells.is_valid()))
-    if not table.reading(column).get("date_format"):
+    pattern = table.reading(column).get("date_format")
+    if numbers_first or not pattern:
         with suppress(pa.ArrowInvalid):
             cells = cells if is_number(cells.type) else text(table, column)
-            floats(cells[:100])  # Arrow is slow to give up on a long column.
-            numbers = floats(cells)
+            numbers = plain_floats(cells)
             return DateCells(
                 nothing, np.where(np.isinf(numbers), np.nan, numbers), ~np.isnan(numbers)
             )
@@ -117,9 +119,15 @@ def date_cells(table: Table, column: str) -> DateCells:
     written = _written(table, column, spellings, np.isnan(numbers), position)
     numbers[np.isfinite(written) | np.isinf(numbers)] = np.nan
     dated = np.isfinite(written)
-    months = pc.all(pc.match_substring_regex(spellings.filter(dated), _MONTH)).as_py()
+    period = _period(spellings.filter(dated), pattern) if dated.any() else None
     written, numbers = (np.append(part, np.nan)[position] for part in (written, numbers))
-    return DateCells(written, numbers, position >= 0, bool(months))
+    return DateCells(written, numbers, position >= 0, period)
+
+
+def _period(spellings: pa.Array, pattern: str | None) -> str | None:
+    if pattern and not re.search("%-?[djcxUVW]", pattern):
+        return "month" if re.search("%-?[mbB]", pattern) else "year"
+    return "month" if pc.all(pc.match_substring_regex(spellings, _MONTH)).as_py() else None
 
 
 def _written(

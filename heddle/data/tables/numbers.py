@@ -1,11 +1,13 @@
 """Cells as numbers, in the spellings that spreadsheets give them."""
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.data.tables.table import Table, as_mask
-from heddle.data.tables.values import Cells, floats, shown, text, without_missing_marks
+from heddle.data.tables.values import Cells, codes, floats, shown, text, without_missing_marks
 
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _GROUP_SPACE = r"(\d)[ \x{a0}\x{202f}\x{2009}'\x{2019}](\d{3})"
@@ -26,7 +28,10 @@ def numbers(table: Table, column: str, invalid_is_missing: bool = False) -> tupl
         cells = without_missing_marks(text(table, column))
         values = parse_numbers(table, column, cells)
         invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
-    refusal = "is not a finite number", "for a feature set `{type: numeric, invalid: missing}`."
+    problem = "is not a finite number"
+    if point := table.reading(column).get("decimal"):
+        problem += f" with '{point}' as its decimal mark"
+    refusal = problem, "for a feature set `{type: numeric, invalid: missing}`."
     return blank_invalid(table, column, values, invalid, None if invalid_is_missing else refusal)
 
 
@@ -55,16 +60,33 @@ def is_number(kind: pa.DataType) -> bool:
 
 def parse_numbers(table: Table, column: str, cells: Cells) -> np.ndarray:
     """Text as float64, with NaN for what is no number."""
-    if table.source.decimal != "," and not table.decimal_comma_likely:
-        try:
-            return floats(cells)
-        except pa.ArrowInvalid:
-            pass
+    reading = table.reading(column)
+    point = reading.get("decimal")
+    if point == "." or not (point or table.decimal_comma_likely):
+        with suppress(pa.ArrowInvalid):
+            values = plain_floats(cells)
+            if not point and pc.any(pc.match_substring(cells, ".")).as_py():
+                reading["decimal"] = "."
+            return values
+    spellings = pc.unique(cells).drop_null()
+    position = codes(cells, spellings)
+    return np.append(_formatted(table, column, spellings, position), np.nan)[position]
+
+
+def plain_floats(cells: Cells) -> np.ndarray:
+    """Raises `ArrowInvalid` unless every cell is a number as programs write it."""
+    floats(cells[:100])  # Arrow is slow to give up on a long column.
+    return floats(cells)
+
+
+def _formatted(table: Table, column: str, cells: Cells, position: np.ndarray) -> np.ndarray:
     percent = as_mask(pc.ends_with(cells, "%"))
     bare = _undecorated(cells)
     with_point = as_mask(pc.match_substring_regex(bare, _spelling(".", ",")))
     with_comma = as_mask(pc.match_substring_regex(bare, _spelling(",", ".")))
-    point = table.source.decimal or _decimal_mark(table, column, bare, with_point, with_comma)
+    point = table.reading(column).get("decimal") or _decimal_mark(
+        table, column, bare, position, with_point, with_comma
+    )
     bare = pc.if_else(with_point if point == "." else with_comma, bare, None)
     bare = pc.replace_substring(bare, "," if point == "." else ".", "")
     values = floats(pc.replace_substring(bare, ",", "."))
@@ -89,20 +111,30 @@ def _undecorated(cells: Cells) -> Cells:
 
 
 def _decimal_mark(
-    table: Table, column: str, cells: Cells, with_point: np.ndarray, with_comma: np.ndarray
+    table: Table,
+    column: str,
+    cells: Cells,
+    position: np.ndarray,
+    with_point: np.ndarray,
+    with_comma: np.ndarray,
 ) -> str:
     """The mark that the column's own cells prove. 1,234 alone proves neither."""
-    only_point, only_comma = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
-    if only_point or only_comma:
-        return "." if only_point >= only_comma else ","
+    rows = np.bincount(position[position >= 0], minlength=len(cells))
+    only_point, only_comma = (
+        rows[with_point & ~with_comma].sum(),
+        rows[with_comma & ~with_point].sum(),
+    )
     marks = "[.,]" if table.decimal_comma_likely else ","
     unsure = with_point & as_mask(pc.match_substring_regex(cells, marks))
-    if unsure.any():
-        row = int(unsure.argmax())
+    if unsure.any() and not (only_point or only_comma):
+        row = int(np.isin(position, np.flatnonzero(unsure)).argmax())
         raise table.error(
             row,
             column,
-            f"in {shown(cells[row])} the mark could separate decimals or thousands. "
+            f"in {shown(cells[position[row]])} the mark could separate decimals or thousands. "
             'Say which mark is decimal with `decimal: "."` or `decimal: ","` beside `file`.',
         )
-    return "."
+    point = "." if only_point >= only_comma else ","
+    if only_comma or as_mask(pc.match_substring_regex(cells, "[.,]"))[with_point].any():
+        table.reading(column)["decimal"] = point
+    return point

@@ -1,5 +1,6 @@
 """Cells as text, ids and lists."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +14,8 @@ TEXT = pa.large_string()
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
 # What stands for a missing number or date. As an id or a category, each is itself.
 MISSING = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "\u2013", "\u2014", "?")
+# A whole number as pandas writes it in a column that has gaps. Longer ones may have been rounded.
+_FLOAT_ID = r"^-?(0|[1-9]\d{0,14})\.0$"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -75,7 +78,56 @@ def without_missing_marks(cells: Cells) -> Cells:
 
 
 def ids(table: Table, column: str) -> Cells:
-    """Text, refused where it can no longer be the id that the user meant."""
+    """Text, with `17850.0` as `17850`. Refused where it can no longer be the id that was meant."""
+    return _as_ids(table, column, _id_text(table, column))
+
+
+def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
+    """Make all (table, column, separator) that hold one node type's ids read `1.0` alike.
+
+    Alone, a column that happens to hold only the versions 1.0 and 2.0 would read them as 1 and 2.
+    """
+    readings = [table.reading(column) for table, column, _ in columns]
+    stored = [reading["keeps_point"] for reading in readings if "keeps_point" in reading]
+    cells = (
+        _split(table, column, separator)[1]
+        if separator or is_list(table.columns[column].type)
+        else text(table, column)
+        for table, column, separator in columns
+    )
+    keeps = any(stored or map(_point_matters, cells))
+    for reading in readings:
+        reading["keeps_point"] = keeps
+
+
+def _as_ids(table: Table, column: str, cells: Cells) -> Cells:
+    if table.legacy:
+        return cells
+    reading = table.reading(column)
+    if "keeps_point" not in reading:
+        reading["keeps_point"] = _point_matters(cells)
+    if reading["keeps_point"] or not pc.any(pc.ends_with(cells, ".0")).as_py():
+        return cells
+    return pc.if_else(pc.match_substring_regex(cells, _FLOAT_ID), _less_point(cells), cells)
+
+
+def _point_matters(cells: Cells) -> bool:
+    """Whether the ids are like versions, such as 1.0 and 1.1, or hold both 1 and 1.0."""
+    dotted = cells.filter(pc.match_substring(cells, "."))
+    if len(dotted) == 0:
+        return False
+    dotted = pc.unique(dotted)
+    whole_numbers = pc.match_substring_regex(dotted, _FLOAT_ID)
+    versions = pc.and_not(pc.match_substring_regex(dotted, r"^-?\d+\.\d"), whole_numbers)
+    twins = pc.is_in(cells, _less_point(dotted.filter(whole_numbers)))
+    return pc.any(versions).as_py() or pc.any(twins).as_py()
+
+
+def _less_point(cells: Cells) -> Cells:
+    return pc.utf8_slice_codeunits(cells, 0, -2)
+
+
+def _id_text(table: Table, column: str) -> Cells:
     cells = table.columns[column]
     if pa.types.is_floating(cells.type):
         exact_below = 2.0 ** (53 if cells.type == pa.float64() else 24)
@@ -100,7 +152,15 @@ def ids(table: Table, column: str) -> Cells:
 
 
 def lists(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
-    """The row and text of each item, from a list column, JSON arrays or separated text."""
+    """The row and text of each item, from a list column, JSON arrays or separated text.
+
+    Items are read as ids are, so `7.0` is `7`.
+    """
+    rows, items = _split(table, column, separator)
+    return rows, _as_ids(table, column, items)
+
+
+def _split(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
     cells = table.columns[column]
     if not is_list(cells.type):
         cells = text(table, column)
