@@ -1,0 +1,152 @@
+"""What release 0.1.0 stored and offered still works. make.py made the fixtures with its code."""
+
+import gzip
+import importlib
+import json
+import logging
+import pkgutil
+import shutil
+import sys
+import tomllib
+from functools import reduce
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+import heddle
+from tests.helpers import ROOT
+from tests.released import cases
+
+HERE = Path(__file__).parent
+TABLES = HERE / "tables"
+INTERFACE = yaml.safe_load((HERE / "interface.yaml").read_text())
+
+
+def expected(name):
+    return json.loads(gzip.decompress((HERE / "expected" / f"{name}.json.gz").read_bytes()))
+
+
+def assert_holds(actual, released, where=""):
+    """Equal within rounding. A mapping may have gained keys since."""
+    if isinstance(released, dict):
+        assert released.keys() <= actual.keys(), where
+        for key in released:
+            assert_holds(actual[key], released[key], f"{where}/{key}")
+    elif isinstance(released, list):
+        assert len(actual) == len(released), where
+        for row, pair in enumerate(zip(actual, released, strict=True)):
+            assert_holds(*pair, f"{where}/{row}")
+    elif isinstance(released, float):
+        assert actual == pytest.approx(released, rel=2e-4, abs=2e-4, nan_ok=True), where
+    else:
+        assert actual == released, where
+
+
+@pytest.fixture
+def stored(name, tmp_path):
+    shutil.unpack_archive(HERE / "runs" / f"{name}.zip", tmp_path / name)
+    return tmp_path / name
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a command in this process, and returns what it printed."""
+    scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+    log = logging.getLogger("heddle")
+    for attribute, value in {"handlers": [], "propagate": True, "level": log.level}.items():
+        monkeypatch.setattr(log, attribute, value)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # These two keep a command from tuning the process.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "8")
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        try:
+            pkgutil.resolve_name(scripts[name])()
+        except SystemExit as end:
+            assert not end.code, capsys.readouterr().err
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "triples"])
+def test_a_released_run_predicts_the_same(name, stored):
+    run = heddle.Run(stored, heddle.load_graph(TABLES / f"{name}.yaml"))
+    assert_holds(cases.answers(run, name, TABLES), expected(name)["stored"])
+
+
+@pytest.mark.parametrize("name", ["triples", "node_regression_timed", "link_prediction"])
+def test_the_command_predicts_the_same(name, stored, command):
+    data = TABLES / (name if name == "triples" else f"{name}.yaml")
+    for question, keys in cases.questions(name, TABLES).items():
+        output = stored / f"{question}.parquet"
+        keys = keys | {"run_dir": stored, "data.path": data, "output": output}
+        command("heddle-predict", *(f"{key}={value}" for key, value in keys.items()))
+        assert_holds(cases.columns(pq.read_table(output)), expected(name)["stored"][question])
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_a_released_run_resumes_to_the_same_result(name, stored):
+    run = cases.train(name, TABLES, stored, resume=True, **cases.LONGER)
+    assert_holds(cases.outcome(run, name, TABLES), expected(name)["resumed"])
+
+
+@pytest.mark.parametrize("name", ["link_prediction_timed"])
+def test_a_released_run_resumes_twice(name, stored):
+    """The checkpoints that today's code writes for an old run keep that run's split and draws."""
+    cases.train(name, TABLES, stored, resume=True, **{"trainer.epochs": 3})
+    run = cases.train(name, TABLES, stored, resume=True, **cases.LONGER)
+    assert_holds(cases.outcome(run, name, TABLES), expected(name)["resumed"])
+
+
+@pytest.mark.parametrize("name", ["node_regression_timed"])
+def test_a_released_run_is_compared(name, stored, command):
+    summary = heddle.Run(stored).summary
+    assert f"{summary['test'][summary['metric']]:.4f}" in command("heddle-compare", stored)
+
+
+@pytest.mark.parametrize("name", INTERFACE["commands"])
+def test_a_released_command_starts(command, name):
+    assert name in command(name, "--help")
+
+
+def settings_printed(command, name, keys, *arguments):
+    printed = yaml.safe_load(command(name, *arguments, "--cfg", "job"))
+    return {key: reduce(dict.__getitem__, key.split("."), printed) for key in keys}
+
+
+@pytest.mark.parametrize("name", ["train", "predict"])
+def test_released_keys_keep_their_defaults_and_can_be_set(command, name):
+    defaults = INTERFACE[name]
+    assert settings_printed(command, f"heddle-{name}", defaults) == defaults
+    spelt = [f"{key}={json.dumps(value)}" for key, value in defaults.items()]
+    assert settings_printed(command, f"heddle-{name}", defaults, *spelt) == defaults
+
+
+@pytest.mark.parametrize("option", INTERFACE["options"])
+def test_a_released_option_sets_what_it_did(command, option):
+    settings = INTERFACE["train"] | INTERFACE["options"][option]
+    assert settings_printed(command, "heddle-train", settings, option) == settings
+
+
+@pytest.mark.parametrize("module", INTERFACE["names"])
+def test_released_names_are_exported(module):
+    exported = importlib.import_module(module)
+    for name in INTERFACE["names"][module]:
+        assert name in exported.__all__ and callable(getattr(exported, name))
+
+
+@pytest.mark.parametrize("function", INTERFACE["parameters"])
+def test_released_calls_still_bind(function):
+    released, now = (
+        INTERFACE["parameters"][function],
+        cases.parameters(pkgutil.resolve_name(function)),
+    )
+    positional = [parameter for parameter in released if parameter[1].startswith("POSITIONAL")]
+    assert now[: len(positional)] == positional
+    assert all(parameter in now for parameter in released)
+    added = [parameter for parameter in now if parameter not in released]
+    assert all(default or kind.startswith("VAR_") for _, kind, default in added)
