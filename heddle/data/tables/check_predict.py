@@ -70,7 +70,7 @@ def _check_edges(spec: GraphSpec, predict: PredictSpec) -> None:
                 raise second_copy(name, other)
         if predict.column:
             _refuse_label_as_input(spec, predict.column, edge.source, f"edges.{name}")
-        if predict.horizon and not _is_timed(spec, edge):
+        if predict.horizon and not spec.is_timed(name):
             raise SpecError("predict.horizon", f"a link forecast needs edges.{name}.time.")
     by_dates = isinstance(predict.split, TimeSplit) and not predict.split.per
     if predict.horizon and predict.split and not by_dates:
@@ -103,13 +103,9 @@ def _check_forecast(spec: GraphSpec, of: str, node_type: str) -> None:
     if of not in touching:
         problem = f"'{of}' is not a table of edges that touch a {node_type}."
         raise SpecError("predict.forecast.of", f"{problem} {suggest(of, touching)}")
-    if not _is_timed(spec, spec.edges[of]):
+    if not spec.is_timed(of):
         problem = f"a forecast needs a `time` on edges.{of}, or on the nodes at its other end."
         raise SpecError("predict.forecast.of", problem)
-
-
-def _is_timed(spec: GraphSpec, edge: EdgeSpec) -> bool:
-    return bool(edge.time or spec.nodes[edge.src.type].time or spec.nodes[edge.dst.type].time)
 
 
 def copies_of(spec: GraphSpec, name: str) -> Iterator[str]:

@@ -10,8 +10,11 @@ from heddle.data.tables import values
 from heddle.data.tables.numbers import numbers
 from heddle.data.tables.spec import EdgeSpec, EndSpec
 from heddle.data.tables.table import Table, as_mask
+from heddle.host import memory_limit
 
 MAX_RELATIONS = 100_000
+MAX_COMBINATIONS = 200_000_000  # Edges of a table whose rows list several ids at both ends.
+_BYTES_PER_EDGE = 64
 
 
 @dataclass(frozen=True)
@@ -47,67 +50,70 @@ def _read_column(
 
 
 @dataclass(frozen=True)
-class Pairs:
+class EdgeRows:
     """A table's edges, each with the row that it came from."""
 
     rows: np.ndarray
     src: np.ndarray
     dst: np.ndarray
 
-    def take(self, which: np.ndarray) -> "Pairs":
-        return Pairs(self.rows[which], self.src[which], self.dst[which])
+    def take(self, which: np.ndarray) -> "EdgeRows":
+        return EdgeRows(self.rows[which], self.src[which], self.dst[which])
 
 
 def pair_up(
-    name: str,
-    spec: EdgeSpec,
-    table: Table,
-    ends: list[tuple[End, np.ndarray]],
-    notes: list[str],
-) -> Pairs:
+    name: str, table: Table, ends: list[tuple[End, np.ndarray]], notes: list[str]
+) -> EdgeRows:
     """Every source of a row with every destination of it. `ends` carry their ids' positions."""
-    for end, nodes in ends:
-        if spec.dangling == "error" and (nodes < 0).any():
-            _refuse_dangling(name, table, end, nodes < 0)
     (src_end, src), (dst_end, dst) = ends
     all_rows = np.arange(len(table), dtype=np.int32)
     if src_end.rows is None and dst_end.rows is None:
-        pairs = Pairs(all_rows, src, dst)
-    else:
-        src_rows, dst_rows = (all_rows if end.rows is None else end.rows for end, _ in ends)
-        counts = np.bincount(dst_rows, minlength=len(table))
-        repeats = counts[src_rows]
-        shift = (counts.cumsum() - counts)[src_rows] - (repeats.cumsum() - repeats)
-        partners = np.repeat(shift, repeats) + np.arange(repeats.sum())
-        pairs = Pairs(np.repeat(src_rows, repeats), np.repeat(src, repeats), dst[partners])
-        if empty := len(table) - np.count_nonzero(np.bincount(pairs.rows)):
-            notes.append(f"edges.{name}: {empty:,} rows have an empty end, so they are no edge.")
-    known = (pairs.src >= 0) & (pairs.dst >= 0)
-    if not known.all():
-        notes.append(f"edges.{name}: dropped {(~known).sum():,} edges that name an unknown id.")
-        pairs = pairs.take(known)
-    return pairs
+        return EdgeRows(all_rows, src, dst)
+    src_rows, dst_rows = (all_rows if end.rows is None else end.rows for end, _ in ends)
+    counts = np.bincount(dst_rows, minlength=len(table))
+    by_row = counts * np.bincount(src_rows, minlength=len(table))
+    limit = min(MAX_COMBINATIONS, memory_limit() // _BYTES_PER_EDGE)
+    if (total := by_row.sum()) > max(limit, len(src) + len(dst)):
+        raise table.error(
+            int(by_row.argmax()),
+            dst_end.spec.columns[0],
+            f"each id at one end is joined to each at the other, which makes {by_row.max():,} "
+            f"edges of this row and {total:,} of edges.{name}, more than the limit of {limit:,}. "
+            "Make the rows nodes, and join each list to them in a table of edges of its own.",
+        )
+    if empty := np.count_nonzero(by_row == 0):
+        notes.append(f"edges.{name}: {empty:,} rows have an empty end, so they are no edge.")
+    repeats = counts[src_rows]
+    shift = (counts.cumsum() - counts)[src_rows] - (repeats.cumsum() - repeats)
+    partners = np.repeat(shift, repeats) + np.arange(total)
+    return EdgeRows(np.repeat(src_rows, repeats), np.repeat(src, repeats), dst[partners])
 
 
-def _refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) -> None:
+def refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) -> None:
+    if not dangling.any():
+        return
     at = int(dangling.argmax())
+    cell, fix = values.shown(end.ids[at]), "Add it there, or set"
+    if end.ids[at].as_py().lower() in values.MISSING:
+        fix = f"If it stands for an empty cell, set `missing: [{cell}]`. Else add it there, or set"
     raise table.error(
         at if end.rows is None else int(end.rows[at]),
         end.spec.columns[0 if end.columns is None else end.columns[at]],
-        f"the {end.spec.type} id {values.shown(end.ids[at])} is not in the file of "
-        f"nodes.{end.spec.type} ({dangling.sum():,} such ids). Add it there, or set "
-        f"`dangling: drop` or `dangling: add` under edges.{name}.",
+        f"the {end.spec.type} id {cell} is not in the file of nodes.{end.spec.type} "
+        f"({dangling.sum():,} such ids). {fix} `dangling: drop` or `dangling: add` under "
+        f"edges.{name}.",
     )
 
 
 def by_relation(
-    name: str, spec: EdgeSpec, table: Table, pairs: Pairs, by_row: dict[str, np.ndarray]
+    name: str, spec: EdgeSpec, table: Table, found: EdgeRows, by_row: dict[str, np.ndarray]
 ) -> dict[Relation, Edges]:
     """One relation, or with a `relation` column one for each value, named `table:value`.
 
     `by_row` holds the other fields of `Edges`, with a value for each row of the table.
     """
-    edges = Edges(pairs.src, pairs.dst, **{key: cells[pairs.rows] for key, cells in by_row.items()})
+    by_edge = {key: cells[found.rows] for key, cells in by_row.items()}
+    edges = Edges(found.src, found.dst, row=found.rows, **by_edge)
     if spec.relation is None:
         return {Relation(spec.src.type, name, spec.dst.type): edges}
     cells = values.text(table, spec.relation)
@@ -116,9 +122,9 @@ def by_relation(
         raise table.column_error(
             spec.relation, f"{len(names):,} relations are more than the limit of {MAX_RELATIONS:,}."
         )
-    relations = values.codes(cells, names)[pairs.rows]
+    relations = values.codes(cells, names)[found.rows]
     if (relations < 0).any():
-        row = int(pairs.rows[relations.argmin()])
+        row = int(found.rows[relations.argmin()])
         raise table.error(row, spec.relation, "this edge has no relation. Give it one.")
     return {
         Relation(spec.src.type, f"{name}:{value}", spec.dst.type): edges.take(which)
@@ -130,7 +136,13 @@ def read_weights(table: Table, column: str) -> np.ndarray:
     weights, _ = numbers(table, column)
     if not (weights > 0).all():
         row = int((weights > 0).argmin())
-        raise table.error(row, column, "an edge's weight must be a number above zero.")
+        raise table.error(
+            row,
+            column,
+            f"an edge's weight must be a number above zero ({(~(weights > 0)).sum():,} such rows). "
+            f"Leave those rows out with `where: {{{column}: {{above: 0}}}}`, or keep them by "
+            "naming the column under `features` and not as `weight`.",
+        )
     return weights
 
 

@@ -6,6 +6,7 @@ with a stored state gives a later graph the same inputs.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,19 @@ class Column:
     state: dict[str, Any]
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def name(self) -> str:
+        """As it was spelt in training."""
+        return self.state["column"]
+
+    @cached_property
+    def amounts(self) -> np.ndarray:
+        """The numbers or dates of a column of that type, with NaN for an empty cell."""
+        read, what = (dates, "dates") if self.spec.type == "date" else (numbers, "finite numbers")
+        cells, invalid = read(self.table, self.spec.column, self.spec.invalid == "missing")
+        self.note(invalid, f"cells are not {what}, and count as missing")
+        return cells
+
     def fitted(self, key: str, fit: Callable[[], Any]) -> Any:
         if key not in self.state:
             self.state[key] = fit()
@@ -58,7 +72,7 @@ class _Tokens:
 
 
 def encode(columns: list[Column], count: int) -> tuple[torch.Tensor | None, TokenBags | None]:
-    """The dense inputs and token bags of `count` nodes, of which the table holds the first."""
+    """The dense inputs and token bags of `count` rows, of which the table holds the first."""
     encoded = [_ENCODERS[column.spec.type](column) for column in columns]
     for column in columns:
         if not column.spec.file and _is_empty(column):
@@ -115,14 +129,12 @@ def _scaled(column: Column, cells: np.ndarray) -> np.ndarray:
 
 
 def _numeric(column: Column) -> np.ndarray:
-    cells, invalid = numbers(column.table, column.spec.column, column.spec.invalid == "missing")
-    column.note(invalid, "cells are not finite numbers, and count as missing")
+    cells = column.amounts
     return np.hstack([_scaled(column, cells), _marker(column, np.isnan(cells))])
 
 
 def _date(column: Column) -> np.ndarray:
-    cells, invalid = dates(column.table, column.spec.column, column.spec.invalid == "missing")
-    column.note(invalid, "cells are not dates, and count as missing")
+    cells = column.amounts
     phases = 2 * np.pi * (cells[:, None] % _PERIODS) / _PERIODS
     cycles = np.nan_to_num(np.hstack([np.sin(phases), np.cos(phases)]))
     return np.hstack([_scaled(column, cells), cycles, _marker(column, np.isnan(cells))])
@@ -137,6 +149,14 @@ def _vector(column: Column) -> np.ndarray:
     return join_columns([cells, marker], len(cells)).numpy() if marker.size else cells
 
 
+def commonest(items: values.Cells, limit: int, min_count: int = 1) -> list[str]:
+    """Equally common items come in the order of their names, so the rows' order does not matter."""
+    counted = pa.Table.from_struct_array(pc.value_counts(items.drop_null()))
+    common = counted.filter(pc.greater_equal(counted["counts"], min_count))
+    ranked = common.sort_by([("counts", "descending"), ("values", "ascending")])
+    return ranked["values"][:limit].to_pylist()
+
+
 def _vocabulary(
     column: Column, rows: np.ndarray, items: values.Cells, min_count: int
 ) -> np.ndarray:
@@ -144,10 +164,7 @@ def _vocabulary(
     items = values.plain_forms(items)
 
     def fit() -> list[str]:
-        counted = pa.Table.from_struct_array(pc.value_counts(items.filter(column.fit_rows[rows])))
-        common = counted.filter(pc.greater_equal(counted["counts"], min_count))
-        ranked = common.sort_by([("counts", "descending"), ("values", "ascending")])
-        return sorted(ranked["values"][:MAX_VOCABULARY].to_pylist())
+        return sorted(commonest(items.filter(column.fit_rows[rows]), MAX_VOCABULARY, min_count))
 
     return values.codes(items, pa.array(column.fitted("vocabulary", fit), values.TEXT))
 

@@ -6,48 +6,61 @@ import pyarrow.compute as pc
 import torch
 
 from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels
-from heddle.data.splits import random_split, strata_of
 from heddle.data.tables import values
+from heddle.data.tables.doubts import doubtful_classes
+from heddle.data.tables.entries import Entries
 from heddle.data.tables.numbers import numbers, parse_numbers
+from heddle.data.tables.origin import fold
 from heddle.data.tables.spec import PredictSpec
 from heddle.data.tables.table import Table, as_mask
 from heddle.data.tables.table_spec import SPLIT_NAMES
 from heddle.errors import suggest
+from heddle.host import memory_limit
 
 _POSITIVE_NAMES = ("1", "1.0", "true", "t", "yes", "y", "positive")
 MAX_CLASSES = 100_000
+_MATRIX_COPIES = 3  # Of a matrix of tags, while its rows are split.
 
 
-def read_labels(
-    table: Table, spec: PredictSpec, implied: str | None, notes: list[str]
-) -> tuple[Labels, np.ndarray]:
-    """The labels, and which rows have one. `implied` is the type that the chosen task asks for."""
-    kind = spec.type or _infer_type(table, spec, implied)
+def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
+    """The labels, and which rows have one. A trained model's type and classes are kept."""
+    assert spec.column is not None
+    column, stored = spec.column, entries.readings.get("label", {})
+    if fold(stored.get("column", "")) != fold(column):
+        stored = {}
+    implied = entries.options.implied_label_type
+    kind = stored.get("type") or spec.type or _infer_type(table, column, spec, implied)
+    known = stored.get("classes", [])
     if kind == "numeric":
-        cells, _ = numbers(table, spec.column)
+        cells, _ = numbers(table, column)
         labelled = np.isfinite(cells)
         labels = Labels("regression", (), torch.from_numpy(np.nan_to_num(cells)))
     elif kind == "tags":
-        labels, labelled = _multilabel(table, spec)
+        labels, labelled = _multilabel(table, column, spec.separator, known)
     else:
-        labels, labelled = _classes(table, spec)
+        labels, labelled = _classes(table, column, spec.positive, known)
     if not labelled.any():
-        raise table.column_error(spec.column, "no row has a label.")
+        raise table.column_error(column, "no row has a label.")
     if spec.positive is not None and labels.kind != "binary":
-        raise table.column_error(spec.column, "`positive` goes with a label of two classes.")
+        raise table.column_error(column, "`positive` goes with a label of two classes.")
+    entries.warnings += doubtful_classes(table, column, labels.classes)
+    if stored:
+        return labels, labelled
+    entries.readings["label"] = {"column": column, "type": kind, "classes": list(labels.classes)}
+    notes = entries.notes
     if spec.type is None:
-        notes.append(f"The label '{spec.column}' is taken as {kind}; predict.type changes that.")
+        notes.append(f"The label '{column}' is taken as {kind}; predict.type changes that.")
     if labels.kind == "binary" and spec.positive is None:
         notes.append(f"The positive class is '{labels.classes[1]}'; predict.positive changes that.")
     return labels, labelled
 
 
-def _infer_type(table: Table, spec: PredictSpec, implied: str | None) -> str:
-    if spec.separator or values.is_list(table.columns[spec.column].type):
+def _infer_type(table: Table, column: str, spec: PredictSpec, implied: str | None) -> str:
+    if spec.separator or values.is_list(table.columns[column].type):
         return "tags"
     if implied == "numeric":
         return implied
-    cells = values.text(table, spec.column)
+    cells = values.text(table, column)
     if values.holds_json_arrays(cells):
         return "tags"
     if pc.any(pc.match_substring(cells, "|")).as_py():
@@ -56,7 +69,7 @@ def _infer_type(table: Table, spec: PredictSpec, implied: str | None) -> str:
         return "category"
     else:
         cells = values.without_missing_marks(cells)
-        parsed = parse_numbers(table, spec.column, cells)[as_mask(cells.is_valid())]
+        parsed = parse_numbers(table, column, cells)[as_mask(cells.is_valid())]
         seen = np.unique(parsed[np.isfinite(parsed)])
         if np.isnan(parsed).mean() > 0.5 if len(parsed) else True:
             return "category"
@@ -66,12 +79,13 @@ def _infer_type(table: Table, spec: PredictSpec, implied: str | None) -> str:
             return "category"
         doubt = "whole numbers could be classes or amounts"
     raise table.column_error(
-        spec.column, f"{doubt}. Say which with `type: category`, `tags` or `numeric` under predict."
+        column, f"{doubt}. Say which with `type: category`, `tags` or `numeric` under predict."
     )
 
 
-def _class_names(table: Table, column: str, cells: values.Cells) -> list[str]:
-    names = values.distinct(cells).to_pylist()
+def _class_names(table: Table, column: str, cells: values.Cells, known: list[str]) -> list[str]:
+    """A trained model's classes keep their numbers, and new ones come after them."""
+    names = list(dict.fromkeys(known + values.distinct(cells).to_pylist()))
     if len(names) > MAX_CLASSES:
         raise table.column_error(
             column, f"{len(names):,} classes are more than the limit of {MAX_CLASSES:,}."
@@ -79,43 +93,60 @@ def _class_names(table: Table, column: str, cells: values.Cells) -> list[str]:
     return names
 
 
-def _classes(table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
-    cells = values.text(table, spec.column)
-    names = _class_names(table, spec.column, cells)
+def _classes(
+    table: Table, column: str, positive: str | None, known: list[str]
+) -> tuple[Labels, np.ndarray]:
+    cells = values.text(table, column)
+    names = _class_names(table, column, cells, known)
     if len(names) == 1:
         raise table.column_error(
-            spec.column, f"every label is '{names[0]}'. An empty cell is unlabelled, not negative."
+            column, f"every label is '{names[0]}'. An empty cell is unlabelled, not negative."
         )
-    if len(names) == 2:
-        positive = _positive(table, spec, names, cells)
+    if len(names) == 2 and not known:
+        positive = _positive(table, column, positive, names, cells)
         names.sort(key=lambda name: name == positive)
     classes = values.codes(cells, pa.array(names, values.TEXT)).astype(np.int64)
+    if len(known) == 2 < len(names):
+        row = int((classes > 1).argmax())
+        problem = f"{values.shown(cells[row])} is neither of the model's two classes"
+        raise table.error(row, column, f"{problem}, '{known[0]}' and '{known[1]}'. Correct it.")
     kind = "binary" if len(names) == 2 else "multiclass"
     return Labels(kind, tuple(names), torch.from_numpy(classes.clip(min=0))), classes >= 0
 
 
-def _positive(table: Table, spec: PredictSpec, names: list[str], cells: values.Cells) -> str:
-    if spec.positive in names:
-        return str(spec.positive)
-    wanted = _POSITIVE_NAMES if spec.positive is None else (spec.positive.lower(),)
+def _positive(
+    table: Table, column: str, positive: str | None, names: list[str], cells: values.Cells
+) -> str:
+    if positive in names:
+        return str(positive)
+    wanted = _POSITIVE_NAMES if positive is None else (positive.lower(),)
     matches = [name for name in names if name.lower() in wanted]
     if len(matches) == 1:
         return matches[0]
-    if spec.positive is not None:
+    if positive is not None:
+        hint = suggest(positive, names)
+        raise table.column_error(column, f"predict.positive is not a class. {hint}")
+    return min(names, key=lambda name: (pc.sum(pc.equal(cells, name)).as_py(), name))
+
+
+def _multilabel(
+    table: Table, column: str, separator: str | None, known: list[str]
+) -> tuple[Labels, np.ndarray]:
+    rows, items = values.lists(table, column, separator)
+    names = _class_names(table, column, items, known)
+    if not names:
+        raise table.column_error(column, "no row has a label.")
+    if _MATRIX_COPIES * len(table) * len(names) > memory_limit():
         raise table.column_error(
-            spec.column, f"predict.positive is not a class. {suggest(spec.positive, names)}"
+            column,
+            f"{len(names):,} tags on {len(table):,} rows do not fit in memory, since each row "
+            "holds a flag for each tag. Keep only the commoner tags.",
         )
-    return min(names, key=lambda name: pc.sum(pc.equal(cells, name)).as_py())
-
-
-def _multilabel(table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
-    rows, items = values.lists(table, spec.column, spec.separator)
-    names = _class_names(table, spec.column, items)
     matrix = np.zeros((len(table), len(names)), bool)
     matrix[rows, values.codes(items, pa.array(names, values.TEXT))] = True
     # An empty list says that no label applies. An empty cell says nothing.
-    cells = table.columns[spec.column]
-    cells = cells if values.is_list(cells.type) else values.text(table, spec.column)
+    cells = table.columns[column]
+    cells = cells if values.is_list(cells.type) else values.text(table, column)
     return Labels("multilabel", tuple(names), torch.from_numpy(matrix)), as_mask(cells.is_valid())
 
 
@@ -149,19 +180,4 @@ def split_by_column(table: Table, column: str, usable: np.ndarray, notes: list[s
         notes.append(f"{table.source.file}, '{column}': the {SPLITS[part]} split is empty. {fix}")
     if lost := int((named != split).sum()):
         notes.append(f"{table.source.file}: {lost:,} rows name a split but have no label.")
-    return split
-
-
-def split_at_random(
-    table: Table, column: str, labels: Labels, labelled: np.ndarray, seed: int
-) -> np.ndarray:
-    split = random_split(np.where(labelled, strata_of(labels), -1), seed)
-    for part in (VALID, TEST):
-        if not (split == part).any():
-            raise table.column_error(
-                column,
-                f"a random split of these {labelled.sum():,} labelled rows leaves the "
-                f"{SPLITS[part]} split empty. Label more rows of each class, or use "
-                "`type: numeric` if the labels are amounts.",
-            )
     return split

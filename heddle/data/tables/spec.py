@@ -195,7 +195,7 @@ class PredictSpec(TableSpec):
     split: Annotated[str | TimeSplit | None, PlainValidator(_split)] = None
     id: Text | None = None
     time: Text | None = None
-    dangling: Annotated[str, one_of("error", "drop", "add")] = "error"
+    dangling: Annotated[str, one_of("error", "drop")] = "error"
     forecast: ForecastSpec | None = None
     horizon: Text | None = None
     every: Text | None = None
@@ -208,9 +208,20 @@ class PredictSpec(TableSpec):
             return "link_forecast" if self.horizon else None
         return "forecast" if self.forecast or self.time else None
 
+    @property
+    def entries(self) -> list[str]:
+        """The keys of the entries whose rows have the labels or the split."""
+        if self.source or self.forecast:
+            return ["predict"]
+        return [f"edges.{name}" for name in self.edges] or [f"nodes.{self.node}"]
+
     def split_column(self, source: Source) -> str | None:
         """The column of the labelled table that holds each row's split, if one does."""
-        if self.split is None and any(split for _, split in source.parts) and not self.forecast:
+        if (
+            self.split is None
+            and any(split for _, split in source.parts)
+            and self.recipe != "link_forecast"
+        ):
             return SPLIT_COLUMN
         return self.split if isinstance(self.split, str) and self.split != "random" else None
 
@@ -232,3 +243,8 @@ class GraphSpec(Section):
     def sources(self) -> list[Source]:
         """Those of the graph, which a table of labels is not part of."""
         return list(dict.fromkeys(entry.source for entry in self.entries.values() if entry.source))
+
+    def is_timed(self, table: str) -> bool:
+        """Whether a table's edges have times, of their own or from their ends."""
+        edge = self.edges[table]
+        return bool(edge.time or self.nodes[edge.src.type].time or self.nodes[edge.dst.type].time)
