@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from heddle.errors import HeddleError
+from heddle.terminal import printable
 
 FAILURE = "failure.txt"
 _INCIDENTAL = ("seed", "run_dir", "resume", "tracking.", "report.", "data.cache_dir")
@@ -36,7 +37,8 @@ def compare(runs: list[Path]) -> str:
     remarks = []
     for run in runs:
         if (run / FAILURE).is_file():
-            remarks.append(f"Failed: {run}: {(run / FAILURE).read_text().splitlines()[0]}")
+            reason = (run / FAILURE).read_text("utf-8", "replace").partition("\n")[0]
+            remarks.append(f"Failed: {run}: {reason}")
             continue
         try:
             config = dict(_flatten(yaml.safe_load((run / "config.yaml").read_text("utf-8"))))
@@ -60,9 +62,10 @@ def compare(runs: list[Path]) -> str:
         rows.append(
             [" ".join(own) or "(all alike)", str(len(summaries)), summaries[0]["metric"], *spreads]
         )
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines * bool(groups) + remarks)
+    return "\n".join(lines * bool(groups) + list(map(printable, remarks)))
 
 
 def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
