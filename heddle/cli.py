@@ -4,9 +4,7 @@ import argparse
 import ctypes
 import json
 import logging
-import math
 import os
-import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -22,29 +20,37 @@ from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
 from heddle import config, launcher
-from heddle.errors import HeddleError
+from heddle.errors import HeddleError, exit_status
 from heddle.reporting import compare as comparison
 from heddle.settings import Settings
+from heddle.sweep import current_sweep, with_sweep_callback
+from heddle.terminal import printable
 
 log = logging.getLogger("heddle")
 
 
 def train() -> None:
-    sweep = _Sweep()
+    sweep = current_sweep()
+
+    def run(composed: DictConfig) -> dict[str, Any]:
+        return _train(config.to_settings(composed, "train"))
 
     def job(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            return sweep.run_job(composed)
-        summary = _train(config.to_settings(composed, "train"))
+            _show_log()  # A launcher may have started a new process.
+            return sweep.run_job(composed, run)
+        summary = run(composed)
         if launcher.leads():
             print(json.dumps({key: summary[key] for key in ("valid", "test", "run_dir")}))
         return None
 
     with _command():
-        _run_hydra("train", job)
-        if sweep.folders:
-            print(comparison.compare(sweep.folders))
-            sys.exit(sweep.status)
+        sys.argv[1:] = with_sweep_callback(sys.argv[1:])
+        with sweep.collecting() as statuses:
+            _run_hydra("train", job)
+        if statuses:
+            print(comparison.compare(list(statuses)))
+            sys.exit(next(filter(None, statuses.values()), 0))
 
 
 def _train(settings: Settings) -> dict[str, Any]:
@@ -54,45 +60,13 @@ def _train(settings: Settings) -> dict[str, Any]:
     return run_training(settings)
 
 
-class _Sweep:
-    """The jobs of `-m`. They share this process, so a failure is recorded and not raised."""
-
-    def __init__(self) -> None:
-        self.folders: list[Path] = []
-        self.status = 0
-
-    def run_job(self, composed: DictConfig) -> float:
-        hydra_config = HydraConfig.get()
-        root, number = Path(hydra_config.sweep.dir), hydra_config.job.num
-        folder = root / str(number)
-        if folder.exists() and not composed.resume:
-            raise HeddleError(
-                f"{root} holds a sweep already. Choose another run_dir, or resume=true."
-            )
-        self.folders.append(folder)
-        overrides = " ".join(hydra_config.overrides.task)
-        log.info("Job %s: %s", number, overrides)
-        composed.run_dir = str(folder)
-        composed.tracking.group = composed.tracking.group or os.getenv("WANDB_RUN_GROUP", root.name)
-        (folder / comparison.FAILURE).unlink(missing_ok=True)
-        try:
-            return comparison.objective(_train(config.to_settings(composed, "train")))
-        except Exception as error:
-            expected = isinstance(error, HeddleError)
-            log.error("Job %s failed: %s", number, error, exc_info=not expected)
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / comparison.FAILURE).write_text(f"{error}\n{overrides}\n")
-            self.status = self.status or (2 if expected else 1)
-            return -math.inf
-
-
 def predict() -> None:
     def job(composed: DictConfig) -> None:
         settings = config.to_settings(composed, "predict")
         from heddle.training.predict import run_prediction
 
         tune_process()
-        print(run_prediction(settings))
+        print(printable(run_prediction(settings)))
 
     with _command():
         _run_hydra("predict", job)
@@ -118,27 +92,32 @@ def init() -> None:
     with _command():
         from heddle.data.tables.propose import write_proposal
 
-        print(write_proposal(arguments.folder, arguments.output))
+        print(printable(write_proposal(arguments.folder, arguments.output)))
 
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(printable(self.format(record)), file=sys.stderr)  # With any traceback.
+
+
+def _show_log() -> None:
+    if not any(isinstance(handler, _AboveTheBar) for handler in log.handlers):
+        log.addHandler(_AboveTheBar())
+    log.setLevel(logging.INFO if launcher.leads() else logging.WARNING)
+    log.propagate = False
 
 
 @contextmanager
 def _command() -> Iterator[None]:
-    log.addHandler(_AboveTheBar())
-    log.setLevel(logging.INFO if launcher.leads() else logging.WARNING)
-    log.propagate = False
+    _show_log()
     try:
         yield
     except (HeddleError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        sys.exit(exit_status(error))
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Interrupted.", file=sys.stderr)
-        sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
+        print(printable(stop) or "Interrupted.", file=sys.stderr)
+        sys.exit(exit_status(stop))
 
 
 def _run_hydra(command: str, job: Callable[[DictConfig], Any]) -> None:

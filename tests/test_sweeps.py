@@ -1,5 +1,6 @@
 import statistics
 
+import pytest
 import yaml
 
 from heddle.reporting.compare import compare, find_runs
@@ -25,6 +26,7 @@ def stored(folder, name):
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_records_failures_and_ends_with_a_ranked_table(tmp_path):
     result = sweep(tmp_path, "model=mlp,rgcn", "trainer.metric=rmse,accuracy", "seed=0,1")
     assert result.returncode == 2 and "Traceback" not in result.stderr
@@ -45,6 +47,33 @@ def test_a_sweep_records_failures_and_ends_with_a_ranked_table(tmp_path):
     assert "holds a sweep already" in sweep(tmp_path, "seed=0,1").stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_jobs_in_other_processes_report_back(tmp_path, launcher):
+    jobs = f"hydra/launcher={launcher}", "tracking=none", "trainer.epochs=1", "model.dropout=0,2"
+    result = sweep(tmp_path, *jobs)
+    assert result.returncode == 2 and "Traceback" not in result.stderr, result.stderr
+    _, finished, failed = result.stdout.splitlines()
+    assert f"{stored(tmp_path, 'summary.json')[0]['valid']['accuracy']:.4f}" in finished
+    assert failed.startswith("Failed: my sweep/1: model.dropout=2")
+    assert not list(tmp_path.glob("my sweep/.jobs*"))
+    if launcher == "joblib":  # submitit keeps each job's log in a file.
+        assert "Job 0: " in result.stderr
+
+
+@pytest.mark.slow
+def test_a_resumed_sweep_reports_only_its_own_jobs(tmp_path):
+    (tmp_path / "my sweep" / "7").mkdir(parents=True)
+    (tmp_path / "my sweep" / "7" / "failure.txt").write_text("From an earlier, longer sweep.")
+    result = sweep(tmp_path, "resume=true", "model.dropout=2,3", "--config-dir", tmp_path)
+    assert result.returncode == 2, result.stderr
+    assert [line[:18] for line in result.stdout.splitlines()] == [
+        "Failed: my sweep/0",
+        "Failed: my sweep/1",
+    ]
+
+
+@pytest.mark.slow
 def test_the_optuna_sweep_maximises_the_validation_metric(tmp_path):
     result = sweep(
         tmp_path, "sweep=optuna", "hydra.sweeper.n_trials=3", "tracking=none", "trainer.metric=loss"
