@@ -25,5 +25,5 @@ class TensorBoardTracker:
     def summarise(self, summary: dict[str, Any]) -> None:
         self.log({"step": self.step} | {f"test/{k}": v for k, v in summary["test"].items()})
 
-    def close(self) -> None:
+    def close(self, status: int) -> None:
         self.writer.close()

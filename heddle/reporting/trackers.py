@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
+from heddle.errors import exit_status
 from heddle.reporting.tensorboard_tracker import TensorBoardTracker
 from heddle.reporting.wandb_tracker import WandbTracker
 
@@ -24,7 +26,8 @@ class Tracker(Protocol):
 
     def summarise(self, summary: Record) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, status: int) -> None:
+        """`status` is the exit status that the run ends with."""
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -48,7 +51,7 @@ class MetricsFile:
     def summarise(self, summary: Record) -> None:
         pass
 
-    def close(self) -> None:
+    def close(self, status: int) -> None:
         self.file.close()
 
 
@@ -76,7 +79,7 @@ class ProgressBar:
     def summarise(self, summary: Record) -> None:
         self.bar.close()
 
-    def close(self) -> None:
+    def close(self, status: int) -> None:
         self.bar.close()
 
 
@@ -106,9 +109,9 @@ class Guarded:
         if (tracker := self.tracker) and not self.failed:
             self._attempt(lambda: tracker.summarise(summary))
 
-    def close(self) -> None:
-        if self.tracker:
-            self._attempt(self.tracker.close)
+    def close(self, status: int) -> None:
+        if tracker := self.tracker:
+            self._attempt(lambda: tracker.close(status))
 
 
 class Trackers:
@@ -118,6 +121,7 @@ class Trackers:
         self, trackers: Sequence[Tracker] = (), progress: ProgressBar | None = None
     ) -> None:
         self.trackers, self.progress = [*trackers, *filter(None, [progress])], progress
+        self._callers_error = sys.exception()  # A run may be started from an `except` block.
 
     def count_step(self) -> None:
         if self.progress:
@@ -132,8 +136,11 @@ class Trackers:
             tracker.summarise(summary)
 
     def close(self) -> None:
+        """Call it through `closing` or in `finally`, where it sees the error that ends a run."""
+        error = sys.exception()
+        status = exit_status(error) if error and error is not self._callers_error else 0
         for tracker in reversed(self.trackers):
-            tracker.close()
+            tracker.close(status)
 
 
 def open_trackers(folder: Path, config: Record, steps: range, metric: str) -> Trackers:

@@ -62,17 +62,19 @@ class WandbTracker:
             artifact.add_file(str(self.folder / "checkpoints" / "best.pt"))
             self.run.log_artifact(artifact)
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, status: int) -> None:
+        self.run.finish(exit_code=status)
 
 
 def _has_key() -> bool:
-    """Without one, wandb would prompt."""
-    from requests.utils import get_netrc_auth
+    """Whether wandb finds a key for its server. It neither prompts nor connects to find out."""
+    # `wandb.login` would say no while WANDB_MODE is offline, or while the caller has a run open.
+    from wandb.sdk import wandb_setup
+    from wandb.sdk.lib.wbauth import authenticate_session
 
-    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    variables = "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"
-    return any(map(os.environ.get, variables)) or get_netrc_auth(server) is not None
+    server = wandb_setup.singleton().settings.base_url
+    found = authenticate_session(host=server, source="Heddle", prompt=False, update_session=False)
+    return found is not None
 
 
 def _run_id(folder: Path) -> str:
