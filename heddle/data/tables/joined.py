@@ -20,6 +20,8 @@ class Joined:
 
     def __init__(self, entries: Entries) -> None:
         self.entries, self.spec = entries, entries.spec
+        for name in self.spec.nodes:
+            self._settle_ids(name)
         self.left_out: dict[str, pa.Array] = {}
         self.node_tables = {
             name: self._node_table(name) for name, node in self.spec.nodes.items() if node.source
@@ -32,8 +34,10 @@ class Joined:
             self._read_node_times(name)
         self.row_times = {name: self._row_times(name) for name in self.spec.edges}
 
-    def find(self, node_type: str, ids: values.Cells) -> np.ndarray:
+    def find(self, node_type: str, table: Table, column: str) -> np.ndarray:
         """Each id's position within the type; -1 for an unknown one, or `LEFT_OUT`."""
+        table.reading(column).update(self.entries.readings["ids"][node_type])
+        ids = values.ids(table, column)
         nodes = values.codes(ids, self.ids[node_type])
         if node_type in self.left_out:
             nodes[as_mask(pc.is_in(ids, self.left_out[node_type]))] = LEFT_OUT
@@ -52,6 +56,23 @@ class Joined:
             if time is not None
         ]
         return np.maximum.reduce(parts) if parts else None
+
+    def _settle_ids(self, name: str) -> None:
+        """All columns with a type's ids read them alike, and so will those that ask about them."""
+        tables, node = self.entries.tables, self.spec.nodes[name]
+        columns = [
+            (tables[f"edges.{table}"], column, end.separator)
+            for table, edge in self.spec.edges.items()
+            for end in (edge.src, edge.dst)
+            if end.type == name
+            for column in end.columns
+        ]
+        columns += [(tables[f"nodes.{name}"], node.id, None)] if node.source else []
+        settled = self.entries.readings.setdefault("ids", {}).setdefault(name, {})
+        table, column, _ = columns[0]
+        table.reading(column).update(settled)
+        values.settle_ids(columns)
+        settled["keeps_point"] = table.reading(column)["keeps_point"]
 
     def _node_table(self, name: str) -> NodeTable:
         key, node = f"nodes.{name}", self.spec.nodes[name]
@@ -195,7 +216,7 @@ class Joined:
             return self.entries.clock.read(table, spec.time) if spec.time else None
         key, giver = f"edges.{name}.time", spec.time.node_type
         if column := time_key(self.spec, spec):
-            nodes = self.find(giver, values.ids(table, column))[edges.rows]
+            nodes = self.find(giver, table, column)[edges.rows]
             if (nodes < 0).any():
                 problem = f"{key} comes from a {giver}, but the graph has none with this id."
                 fix = "Correct the id, or leave the row out with `where`."

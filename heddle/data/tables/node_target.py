@@ -63,10 +63,9 @@ def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> _Rows:
         table = joined.node_tables[node_type].table
         return _Rows(np.arange(len(table)), None, *read_labels(entries, table, predict), table)
     table = entries.tables["predict"]
-    ids = values.ids(table, predict.id)
-    nodes = joined.find(node_type, ids)
+    nodes = joined.find(node_type, table, predict.id)
     if predict.dangling == "error" and (unknown := nodes == -1).any():
-        row = int(unknown.argmax())
+        row, ids = int(unknown.argmax()), values.ids(table, predict.id)
         problem = f"the graph has no {node_type} {values.shown(ids[row])}"
         raise table.error(
             row,

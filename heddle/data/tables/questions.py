@@ -23,6 +23,7 @@ from heddle.data.tables.clock import Clock
 from heddle.data.tables.doubts import looks_like_dates
 from heddle.data.tables.entries import with_columns
 from heddle.data.tables.features import Column, encode
+from heddle.data.tables.frames import cell_text
 from heddle.data.tables.origin import Source, fold
 from heddle.data.tables.sources import read_table
 from heddle.data.tables.spec import FeatureSpec, GraphSpec
@@ -77,8 +78,8 @@ def show_times(times: np.ndarray, readings: Readings) -> pa.Array:
     return _clock(readings).show(times)
 
 
-def read_ids(ids: Any) -> pa.Array:
-    """Ids as text, spelt as they would be in a table."""
+def read_ids(ids: Any, node_type: str = "", readings: Readings | None = None) -> pa.Array:
+    """Ids as text, read as a table's are. A model's readings tell whether `1.0` is the id `1`."""
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pylist()
     elif hasattr(ids, "tolist"):
@@ -89,9 +90,9 @@ def read_ids(ids: Any) -> pa.Array:
     for value in ids:
         if value is None or isinstance(value, list | tuple | dict) or not str(value).strip():
             raise HeddleError(f"ids: expected text or whole numbers, but found {value!r:.40}.")
-        texts.append(str(int(value) if isinstance(value, float) and value.is_integer() else value))
+        texts.append(cell_text(value))
     table = _open(pa.table({"id": pa.array(texts, values.TEXT)}), "ids", {})
-    return values.whole(values.ids(table, "id"))
+    return _ids(table, "id", node_type, readings or {})
 
 
 def read_examples(
@@ -107,7 +108,7 @@ def read_examples(
         for name in table.columns.column_names:
             if fold(name) != fold(ids) and looks_like_dates(table, name):
                 raise table.column_error(name, "if these are the examples' times, name it `time`.")
-    nodes = _nodes(table, ids, find, np.full(len(table), node_type))
+    nodes = _nodes(table, ids, find, np.full(len(table), node_type), readings)
     return nodes, _times(table, time, trained[0] if trained else None, readings) if time else None
 
 
@@ -133,8 +134,8 @@ def read_pairs(
     return Pairs(
         relations,
         numbers,
-        _nodes(table, src, find, np.array([r.src for r in relations])[numbers]),
-        _nodes(table, dst, find, np.array([r.dst for r in relations])[numbers]),
+        _nodes(table, src, find, np.array([r.src for r in relations])[numbers], readings),
+        _nodes(table, dst, find, np.array([r.dst for r in relations])[numbers], readings),
         torch.from_numpy(_times(table, time, columns[3], readings)) if timed else None,
         _own_features(table, readings),
     )
@@ -146,13 +147,9 @@ def _clock(readings: Readings) -> Clock:
 
 def _open(file: Any, name: str, readings: Readings) -> Table:
     missing = tuple(readings.get("question", {}).get("missing", ()))
+    source = Source(Path(), name, frame=file, missing=missing)
     if isinstance(file, str | os.PathLike):
-        source = Source(Path(), str(file), missing=missing)
-    else:
-        try:
-            source = Source(Path(), name, frame=pa.table(file), missing=missing)
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise HeddleError(f"{name}: expected a path or a data frame: {error}") from error
+        source = replace(source, file=str(file), frame=None)
     return replace(read_table(source, None, []), legacy=readings.get("legacy", False))
 
 
@@ -200,20 +197,33 @@ def _relation_numbers(table: Table, column: str, relations: tuple[Relation, ...]
     return numbers % len(names)
 
 
-def _nodes(table: Table, column: str, find: Find, types: np.ndarray) -> np.ndarray:
-    cells = values.whole(values.ids(with_columns(table, {column: column}), column))
-    if cells.null_count:
-        row = cells.is_null().index(True).as_py()
+def _ids(table: Table, column: str, node_type: str, readings: Readings) -> pa.Array:
+    own = replace(
+        with_columns(table, {column: column}),
+        readings={column: dict(readings.get("ids", {}).get(node_type, {}))},
+        legacy=readings.get("legacy", False),
+    )
+    ids = values.whole(values.ids(own, column))
+    if ids.null_count:
+        row = ids.is_null().index(True).as_py()
         raise table.error(row, column, "this row has no id. Give it one, or remove the row.")
+    return ids
+
+
+def _nodes(
+    table: Table, column: str, find: Find, types: np.ndarray, readings: Readings
+) -> np.ndarray:
     nodes = np.full(len(table), -1)
     for name in np.unique(types).tolist():
-        nodes[types == name] = find(name, cells.filter(types == name))
+        rows = np.flatnonzero(types == name)
+        nodes[rows] = find(name, _ids(table.take(rows), column, name, readings))
     if (nodes < 0).any():
         row = int(nodes.argmin())
+        cell = values.shown(with_columns(table, {column: column}).columns[column][row])
         raise table.error(
             row,
             column,
-            f"the graph has no {types[row]} {values.shown(cells[row])} ({(nodes < 0).sum():,} such "
+            f"the graph has no {types[row]} {cell} ({(nodes < 0).sum():,} such "
             "rows). Remove the row, or give a newer graph that has this id with data.path.",
         )
     return nodes

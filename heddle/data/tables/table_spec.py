@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any
 
-import pyarrow as pa
 from pydantic import BeforeValidator, Field, field_validator
 
 from heddle.data.dataset import TEST, TRAIN, VALID
@@ -27,7 +26,8 @@ def _spellings(value: Any) -> list[Any]:
 
 
 class TableSpec(Section):
-    file: Any = None  # A path or a frame; or pairs of a path and its split, for `Source.parts`.
+    # A path or a frame; or pairs of a path and its split, for `Source.parts`.
+    file: Any = None
     database: Text | None = Field(None, repr=False)
     table: Text | None = None
     query: Text | None = None
@@ -55,12 +55,7 @@ class TableSpec(Section):
             names = [PurePath(path).name.lower().partition(".")[0] for path in paths]
             named = len(paths) > 1 and set(names) <= SPLIT_NAMES.keys()
             return tuple(zip(paths, names if named else [""] * len(paths), strict=True))
-        if isinstance(value, str | int | os.PathLike):
-            return _path(value)
-        try:
-            return pa.table(value)
-        except (pa.ArrowException, TypeError, ValueError) as error:
-            raise ValueError(f"expected a path or a data frame: {error}") from error
+        return _path(value) if isinstance(value, str | int | os.PathLike) else value
 
     @field_validator("delimiter")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from heddle.data.tables.encoding import detect_encoding, text_blocks
+from heddle.data.tables.encoding import read_text
 from heddle.errors import HeddleError
 
 MAX_BYTES = 1 << 20
@@ -14,23 +14,16 @@ MAX_VALUES = 100_000  # With every alias expanded.
 
 
 def load_yaml(path: Path) -> Any:
-    if path.stat().st_size > MAX_BYTES:
-        raise HeddleError(f"{path} is larger than the limit for a graph.yaml, 1 MiB.")
-    text = ""
-    for block in text_blocks(path, detect_encoding(path)):
-        text += block
-        if len(text) > MAX_BYTES:
-            raise HeddleError(f"{path} unpacks to more than the limit for a graph.yaml, 1 MiB.")
-    text = text.replace("\u00a0", " ").rstrip("\x1a")
+    text = read_text(path, limit=MAX_BYTES).replace("\u00a0", " ").rstrip("\x1a")
     try:
         _check_depth(text, path)
         root = yaml.compose(text, yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a URL.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tabs = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise HeddleError(f"{path}, line {line}: not valid YAML: {error.problem}.{tabs}") from error
+        raise HeddleError(f"{path}, line {line}: not valid YAML: {error.problem}.{tabs}") from None
     except yaml.YAMLError as error:
-        raise HeddleError(f"{path}: not valid YAML: {error}") from error
+        raise HeddleError(f"{path}: not valid YAML: {error}") from None
     return None if root is None else _Converter(path).convert(root, 0)
 
 
