@@ -38,7 +38,9 @@ def read(data, task="auto", **options):
 
 def test_edge_values_are_read_and_the_rest_is_named():
     features = torch.randn(EDGES, 2)
-    data = graph(y=Y, time=STEPS, edge_weight=STEPS + 1.0, edge_attr=features, pos=torch.ones(NODES))
+    data = graph(
+        y=Y, time=STEPS, edge_weight=STEPS + 1.0, edge_attr=features, pos=torch.ones(NODES)
+    )
     raw = read(data, history=True)
     edges, (table,) = raw.edges[TO], raw.edge_tables.values()
     assert (edges.time.tolist(), edges.weight[4]) == (STEPS.tolist(), 5)
@@ -198,7 +200,14 @@ def test_any_attributes_give_a_graph_or_a_message():
         train_edge_index test_edge_type""".split()  # noqa: SIM905
     shapes = [(), (0,), (NODES,), (EDGES,), (NODES, 2), (EDGES, 2), (2, EDGES), (1, EDGES), (2, 0)]
     shapes += [(NODES, 0), (EDGES, 2, 2)]
-    forms = [torch.tensor, np.asarray, np.ndarray.tolist, str, lambda a: a > 1, lambda a: a * np.nan]
+    forms = [
+        torch.tensor,
+        np.asarray,
+        np.ndarray.tolist,
+        str,
+        lambda a: a > 1,
+        lambda a: a * np.nan,
+    ]
     graphs = 0
     for _ in range(600):
         attributes = {

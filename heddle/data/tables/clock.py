@@ -170,6 +170,12 @@ def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
         reading["steps"] = declared == "steps"
     elif "steps" not in reading:
         reading["steps"] = _are_steps(cells, table.legacy)
+        if reading["steps"] and not table.legacy and time_units.end_with_years(cells.numbers):
+            raise table.column_error(
+                column,
+                f"{shown(table.columns[column][0])} looks like a date that ends with its year. Set "
+                '`date_format: "%d%m%Y"` or `"%m%d%Y"` beside `file`, or `time_unit: steps`.',
+            )
     unit: str | None = "steps"
     time = cells.numbers
     if not reading["steps"]:
@@ -193,8 +199,9 @@ def _are_steps(cells: DateCells, legacy: bool) -> bool:
 
 
 def _looks_like(numbers: np.ndarray) -> str | None:
-    unit = time_units.infer_unit(numbers)
-    low, high = _SMALL_UNITS.get(unit or "", (-np.inf, np.inf))
+    if (unit := time_units.infer_unit(np.floor(numbers))) not in _SMALL_UNITS:
+        return unit
+    low, high = _SMALL_UNITS[unit]
     known = numbers[~np.isin(numbers, time_units.PLACEHOLDERS)]
     return unit if ((known >= low) & (known < high)).sum() >= 0.9 * len(known) else None
 

@@ -13,7 +13,8 @@ from heddle.data.tables import time_units
 from heddle.data.tables.engine import select
 from heddle.data.tables.numbers import blank_invalid, is_number, plain_floats
 from heddle.data.tables.table import Table, as_mask
-from heddle.data.tables.values import codes, floats, shown, text, without_missing_marks
+from heddle.data.tables.time_units import by_formats
+from heddle.data.tables.values import Cells, codes, floats, shown, text, without_missing_marks
 
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _ZONED = (" %H:%M:%S %z", " %H:%M:%S%z", " %H:%M%z")
@@ -69,14 +70,12 @@ def on_calendar(
     if not np.isfinite(numbers).any():
         return cells.written, None
     if not (declared or unit):
-        unit = (time_units.unit_by_extremes if table.legacy else time_units.infer_unit)(numbers)
-        if unit is None and (trained or np.isfinite(cells.written).any()):
+        unit = None if table.legacy else time_units.infer_unit(numbers)
+        if not (unit or table.legacy) and (trained or np.isfinite(cells.written).any()):
             return cells.written, None
-        if unit is None:  # Either counts, which keep their order as seconds, or miswritten dates.
-            unit = "yyyymmdd" if time_units.unit_by_extremes(numbers) == "yyyymmdd" else "unix_s"
-        reading.update(
-            unit=unit, strict=not (table.legacy or time_units.reaches_1970(numbers, unit))
-        )
+        # Numbers that fit no unit are miswritten dates, or counts that keep their order as seconds.
+        unit = unit or time_units.unit_by_extremes(numbers)
+        reading["strict"] = not (table.legacy or time_units.reaches_1970(numbers, unit))
     unit = reading["unit"] = declared or unit
     values = time_units.seconds(numbers, unit)
     if not declared and reading.get("strict"):
@@ -102,8 +101,7 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
     """With `numbers_first`, `date_format` does not apply to a column of bare numbers."""
     cells, nothing = table.columns[column], np.full(len(table), np.nan)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
-        micros = cells.cast(pa.timestamp("us", getattr(cells.type, "tz", None)), safe=False)
-        return DateCells(floats(micros.cast(pa.int64())) / 1e6, nothing, as_mask(cells.is_valid()))
+        return DateCells(_timestamps(cells), nothing, as_mask(cells.is_valid()))
     pattern = table.reading(column).get("date_format")
     if numbers_first or not pattern:
         with suppress(pa.ArrowInvalid):
@@ -137,13 +135,14 @@ def _written(
 
     reading, values = table.reading(column), np.full(len(spellings), np.nan)
     if pattern := reading.get("date_format"):
+        if pattern in ("%d%m%Y", "%m%d%Y") and not table.legacy:  # Spreadsheets drop a first zero.
+            spellings = pc.replace_substring_regex(spellings, r"^(\d{7})$", r"0\1")
         try:
-            values = _by_formats(spellings, [pattern])
+            values = by_formats(spellings, [pattern])
         except duckdb.Error as error:
             raise table.column_error(column, f"`date_format` is not valid: {error}") from error
     if len(rest := np.flatnonzero(np.isnan(values) & is_text)):
-        iso = r"CASE WHEN regexp_matches(cell, '^\d{4}[-/]') THEN try_cast(cell AS TIMESTAMPTZ) END"
-        values[rest] = floats(select(f"epoch({iso})", spellings.take(rest))[0])
+        values[rest] = _iso(spellings.take(rest))
     if len(rest := np.flatnonzero(np.isnan(values) & is_text)) == 0:
         return values
     loose = _loosened(spellings.take(rest))
@@ -163,6 +162,24 @@ def _written(
     return values
 
 
+def _iso(spellings: pa.Array) -> np.ndarray:
+    """Arrow is faster, and DuckDB also takes zones, slashes, and cells that are no date."""
+    values = np.full(len(spellings), np.nan)
+    if (which := as_mask(pc.match_substring_regex(spellings, r"^\d{4}[-/]"))).any():
+        spellings = spellings.filter(which)
+        try:
+            _timestamps(spellings[:100])  # Arrow is slow to give up on a long column.
+            values[which] = _timestamps(spellings)
+        except pa.ArrowInvalid:
+            values[which] = floats(select("epoch(try_cast(cell AS TIMESTAMPTZ))", spellings)[0])
+    return values
+
+
+def _timestamps(cells: Cells) -> np.ndarray:
+    micros = cells.cast(pa.timestamp("us", getattr(cells.type, "tz", None)), safe=False)
+    return floats(micros.cast(pa.int64())) / 1e6
+
+
 def _unambiguous(loose: pa.Array) -> np.ndarray:
     """Dates that start with the year, or name their month."""
     values = np.full(len(loose), np.nan)
@@ -171,7 +188,7 @@ def _unambiguous(loose: pa.Array) -> np.ndarray:
         (r"^(\d\d?\s+)?\pL", _with_clocks(list(_NAMED))),
     ):
         if (which := as_mask(pc.match_substring_regex(loose, mark))).any():
-            values[which] = _by_formats(loose.filter(which), formats)
+            values[which] = by_formats(loose.filter(which), formats)
     return values
 
 
@@ -180,7 +197,7 @@ def _by_order(reading: dict[str, Any], loose: pa.Array) -> tuple[np.ndarray, np.
 
     def parsed(order: str) -> np.ndarray:
         start = "%d %m" if order == "day_first" else "%m %d"
-        return _by_formats(loose, _with_clocks([f"{start} %y", f"{start} %Y"]))
+        return by_formats(loose, _with_clocks([f"{start} %y", f"{start} %Y"]))
 
     if "date_order" in reading:
         return parsed(reading["date_order"]), np.zeros(len(loose), bool)
@@ -209,7 +226,3 @@ def _loosened(spellings: pa.Array) -> pa.Array:
 
 def _with_clocks(days: list[str]) -> list[str]:
     return [day + clock for day in days for clock in (*_CLOCKS, *_ZONED)]
-
-
-def _by_formats(spellings: pa.Array, formats: list[str]) -> np.ndarray:
-    return floats(select("epoch(try_strptime(cell, $formats))", spellings, formats=formats)[0])

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.data.tables.table import Table, as_mask
-from heddle.data.tables.values import Cells, codes, floats, shown, text, without_missing_marks
+from heddle.data.tables.values import Cells, floats, shown, text, without_missing_marks
 
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _GROUP_SPACE = r"(\d)[ \x{a0}\x{202f}\x{2009}'\x{2019}](\d{3})"
@@ -68,9 +68,18 @@ def parse_numbers(table: Table, column: str, cells: Cells) -> np.ndarray:
             if not point and pc.any(pc.match_substring(cells, ".")).as_py():
                 reading["decimal"] = "."
             return values
-    spellings = pc.unique(cells).drop_null()
-    position = codes(cells, spellings)
-    return np.append(_formatted(table, column, spellings, position), np.nan)[position]
+    percent = as_mask(pc.ends_with(cells, "%"))
+    bare = _undecorated(cells)
+    with_point = as_mask(pc.match_substring_regex(bare, _spelling(".", ",")))
+    with_comma = as_mask(pc.match_substring_regex(bare, _spelling(",", ".")))
+    point = point or _decimal_mark(table, column, bare, with_point, with_comma)
+    bare = pc.if_else(with_point if point == "." else with_comma, bare, None)
+    if pc.any(pc.match_substring_regex(bare, "[.,]")).as_py():
+        reading["decimal"] = point
+    bare = pc.replace_substring(bare, "," if point == "." else ".", "")
+    values = floats(pc.replace_substring(bare, ",", "."))
+    values[percent] /= 100
+    return values
 
 
 def plain_floats(cells: Cells) -> np.ndarray:
@@ -79,22 +88,9 @@ def plain_floats(cells: Cells) -> np.ndarray:
     return floats(cells)
 
 
-def _formatted(table: Table, column: str, cells: Cells, position: np.ndarray) -> np.ndarray:
-    percent = as_mask(pc.ends_with(cells, "%"))
-    bare = _undecorated(cells)
-    with_point = as_mask(pc.match_substring_regex(bare, _spelling(".", ",")))
-    with_comma = as_mask(pc.match_substring_regex(bare, _spelling(",", ".")))
-    point = table.reading(column).get("decimal") or _decimal_mark(
-        table, column, bare, position, with_point, with_comma
-    )
-    bare = pc.if_else(with_point if point == "." else with_comma, bare, None)
-    bare = pc.replace_substring(bare, "," if point == "." else ".", "")
-    values = floats(pc.replace_substring(bare, ",", "."))
-    values[percent] /= 100
-    return values
-
-
 def _undecorated(cells: Cells) -> Cells:
+    if pc.all(pc.match_substring_regex(cells, r"^[+-]?[\d.,]+$")).as_py():
+        return cells
     for pattern, replacement in (
         (r"(?i)^true$", "1"),
         (r"(?i)^false$", "0"),
@@ -111,30 +107,20 @@ def _undecorated(cells: Cells) -> Cells:
 
 
 def _decimal_mark(
-    table: Table,
-    column: str,
-    cells: Cells,
-    position: np.ndarray,
-    with_point: np.ndarray,
-    with_comma: np.ndarray,
+    table: Table, column: str, cells: Cells, with_point: np.ndarray, with_comma: np.ndarray
 ) -> str:
     """The mark that the column's own cells prove. 1,234 alone proves neither."""
-    rows = np.bincount(position[position >= 0], minlength=len(cells))
-    only_point, only_comma = (
-        rows[with_point & ~with_comma].sum(),
-        rows[with_comma & ~with_point].sum(),
-    )
+    only_point, only_comma = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
+    if only_point or only_comma:
+        return "." if only_point >= only_comma else ","
     marks = "[.,]" if table.decimal_comma_likely else ","
     unsure = with_point & as_mask(pc.match_substring_regex(cells, marks))
-    if unsure.any() and not (only_point or only_comma):
-        row = int(np.isin(position, np.flatnonzero(unsure)).argmax())
+    if unsure.any():
+        row = int(unsure.argmax())
         raise table.error(
             row,
             column,
-            f"in {shown(cells[position[row]])} the mark could separate decimals or thousands. "
+            f"in {shown(cells[row])} the mark could separate decimals or thousands. "
             'Say which mark is decimal with `decimal: "."` or `decimal: ","` beside `file`.',
         )
-    point = "." if only_point >= only_comma else ","
-    if only_comma or as_mask(pc.match_substring_regex(cells, "[.,]"))[with_point].any():
-        table.reading(column)["decimal"] = point
-    return point
+    return "."

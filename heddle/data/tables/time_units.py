@@ -1,6 +1,10 @@
 """Numbers that stand for dates: what they count, and their seconds since 1970."""
 
 import numpy as np
+import pyarrow as pa
+
+from heddle.data.tables.engine import select
+from heddle.data.tables.values import floats
 
 DAY = 86_400
 # What exports write where they have no date. These have no say in a column's unit.
@@ -38,18 +42,17 @@ def seconds(numbers: np.ndarray, unit: str) -> np.ndarray:
 
 
 def _from_digits(numbers: np.ndarray, width: int) -> np.ndarray:
-    whole = (numbers >= 10 ** (width - 4)) & (numbers < 10**width) & (numbers == np.floor(numbers))
-    distinct, position = np.unique(numbers[whole], return_inverse=True)
-    stamp = distinct.astype(np.int64) * 10 ** (14 - width) + 101_000_000 % 10 ** (14 - width)
-    month, day, hour, minute, second = (stamp // 10**place % 100 for place in (8, 6, 4, 2, 0))
-    months = ((stamp // 10**10 - 1970) * 12 + month - 1).astype("datetime64[M]")
-    days = months.astype("datetime64[D]") + (day - 1)
-    real = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
-    real &= (hour < 24) & (minute < 60) & (second < 60)
+    whole = (numbers >= 10 ** (width - 1)) & (numbers < 10**width) & (numbers == np.floor(numbers))
+    digits = pa.array(numbers[whole].astype(np.int64)).dictionary_encode()
+    parsed = by_formats(digits.dictionary.cast(pa.string()), ["%Y%m%d%H%M%S"[: width - 2]])
     found = np.full(len(numbers), np.nan)
-    exact = days.astype(np.int64) * DAY + hour * 3600 + minute * 60 + second
-    found[whole] = np.where(real, exact, np.nan)[position]
+    found[whole] = parsed[digits.indices.to_numpy()]
     return found
+
+
+def by_formats(spellings: pa.Array, formats: list[str]) -> np.ndarray:
+    """Seconds by the first `strptime` pattern that fits, or NaN."""
+    return floats(select("epoch(try_strptime(cell, $formats))", spellings, formats=formats)[0])
 
 
 def infer_unit(numbers: np.ndarray) -> str | None:
@@ -57,7 +60,10 @@ def infer_unit(numbers: np.ndarray) -> str | None:
     votes = numbers[np.isfinite(numbers) & ~np.isin(numbers, PLACEHOLDERS)]
     if len(votes) == 0:
         return "yyyymmdd" if 99_991_231 in numbers else None
+    least, most = votes.min(), votes.max()
     for unit, (low, high) in _RANGES.items():
+        if most < low or least >= high:
+            continue
         inside = votes[(votes >= low) & (votes < high)]
         if 2 * len(inside) < len(votes):
             continue
@@ -65,12 +71,13 @@ def infer_unit(numbers: np.ndarray) -> str | None:
         # Counters such as block numbers pass through 18000101, so old dates must all be real.
         if share >= (1 if unit == "yyyymmdd" and inside.max() < 1900e4 else 0.5):
             return unit
-    typical = float(np.median(np.abs(votes)))
+    alike = least >= 1e8 and _unix_unit(least) == _unix_unit(most)
+    typical = least if alike else float(np.median(np.abs(votes)))
     return _unix_unit(typical) if typical >= 1e8 else None
 
 
 def unit_by_extremes(numbers: np.ndarray) -> str:
-    """The unit that the runs of checkpoint format 1 were trained with."""
+    """The unit whose range holds all the numbers. Runs of checkpoint format 1 used only this."""
     low, high = np.nanmin(numbers), np.nanmax(numbers)
     for unit in ("years", "spreadsheet_days", "yyyymmdd"):
         if _RANGES[unit][0] <= low and high < _RANGES[unit][1]:
@@ -97,4 +104,13 @@ def strays(numbers: np.ndarray, unit: str) -> np.ndarray:
         return (size >= 1000) & (size < 3e7 * _PER_SECOND[unit])
     if unit == "spreadsheet_days":  # 2,958,465 is the last day of 9999.
         return (numbers < 3000) | ((numbers >= 100_000) & (numbers != 2_958_465))
-    return numbers < 10 ** (_DIGITS[unit] - 1)
+    return np.zeros(len(numbers), bool)
+
+
+def end_with_years(numbers: np.ndarray) -> bool:
+    """Whether these are dates such as 25032024, whose order as numbers means nothing."""
+    if not ((numbers > 1e6) & (numbers < 32e6)).all():
+        return False
+    first, second, year = numbers // 10**6, numbers // 10**4 % 100, numbers % 10**4
+    fit = (second >= 1) & (second <= 31) & (np.minimum(first, second) <= 12)
+    return bool((fit & (year >= 1900) & (year <= 2100)).all() and np.ptp(numbers // 10**4) > 0)
