@@ -18,40 +18,41 @@ def total():
 """
 
 
+@pytest.mark.slow
 def test_kernels_compile_once_outside_the_package_and_survive_a_damaged_cache(tmp_path):
-    def compiles():
+    def compiles(_=None):
         result = python("-c", REDUCE + "print(total())", HEDDLE_CACHE_DIR=tmp_path)
         assert result.stdout == "128000\n", result.stderr
         return result.stderr.count("Compiling CPU kernels")
 
-    assert [compiles(), compiles()] == [1, 0]
+    with ThreadPoolExecutor(2) as pool:  # As ranks do, these two start together.
+        assert sorted(pool.map(compiles, range(2))) == [0, 1]
     assert not list((ROOT / "heddle").rglob("*.nbi"))
-    (index,) = tmp_path.rglob("*.nbi")
+    (code,), (index,) = (list(tmp_path.rglob(name)) for name in ("*.nbc", "*.nbi"))
+    stored = code.read_bytes()
+    code.write_bytes(stored[:2000] + bytes(64) + stored[2064:])
+    assert code.read_bytes() != stored and compiles() == 1
     index.write_bytes(index.read_bytes()[:40])
-    assert compiles() == 1
+    assert [compiles(), compiles()] == [1, 0]
 
 
-def test_processes_that_start_together_compile_once(tmp_path):
-    def run(_):
-        return python("-c", REDUCE + "print(total())", HEDDLE_CACHE_DIR=tmp_path)
-
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(run, range(2)))
-    assert [result.stdout for result in results] == ["128000\n"] * 2
-    assert sum(result.stderr.count("Compiling CPU kernels") for result in results) == 1
-
-
-def test_two_threads_under_the_workqueue_layer():
+@pytest.mark.slow
+def test_macos_gets_the_workqueue_layer_and_two_threads_can_share_it(monkeypatch):
     script = """
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 import numba
+from heddle.ops.cpu import runtime
+runtime.sys = SimpleNamespace(platform="darwin")
 with ThreadPoolExecutor(2) as pool:
     print(set(pool.map(lambda _: total(), range(400))), numba.threading_layer())
 """
-    result = python("-c", REDUCE + script, NUMBA_THREADING_LAYER="workqueue")
+    monkeypatch.delenv("NUMBA_THREADING_LAYER", raising=False)
+    result = python("-c", REDUCE + script)
     assert result.stdout == "{128000} workqueue\n", result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_can_run_kernels_and_torch_keeps_its_threads():
     script = """
@@ -67,13 +68,22 @@ os.wait()
     assert python("-c", REDUCE + script).stdout == "1\n128000\n"
 
 
+@pytest.mark.slow
 def test_the_vector_kernels_on_a_cpu_without_avx():
-    files = (ROOT / "tests" / "ops" / name for name in ("test_matmul.py", "test_contracts.py"))
-    chosen = "(matches_oracle and dtype0-grouped) or fused_product or finite_float16"
-    result = python("-m", "pytest", "-q", *files, "-k", chosen, NUMBA_CPU_NAME="generic")
-    assert "27 passed" in result.stdout, result.stdout
+    folder = ROOT / "tests" / "ops"
+    tests = (
+        f"{folder}/test_matmul.py::test_matches_oracle",
+        f"{folder}/test_contracts.py::test_the_fused_product_and_sum_matches_the_two_apart",
+        f"{folder}/test_contracts.py::test_every_finite_float16_is_read_exactly",
+    )
+    chosen = "not (nested or loop or auto or dtype1)"
+    result = python("-m", "pytest", "-rp", *tests, "-k", chosen, NUMBA_CPU_NAME="generic")
+    assert result.returncode == 0, result.stdout
+    passed = set(re.findall(r"^PASSED .*::(\w+)", result.stdout, re.MULTILINE))
+    assert passed == {test.rpartition("::")[2] for test in tests}
 
 
+@pytest.mark.slow
 def test_the_vector_kernels_compile_for_arm():
     """Their LLVM code, as it is for a CPU without AVX, goes through LLVM's AArch64 back end."""
     script = """

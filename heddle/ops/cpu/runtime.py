@@ -5,8 +5,7 @@ import hashlib
 import logging
 import math
 import os
-import pickle
-import shutil
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,6 +15,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+import xxhash
 from filelock import FileLock
 from numba.core import event
 
@@ -112,6 +112,9 @@ def _folder() -> Path:
 
 
 def _start_threads() -> None:
+    if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":
+        # torch and scikit-learn each bring an OpenMP there, and a third is reported to crash.
+        numba.config.THREADING_LAYER = "workqueue"
     threads = torch.get_num_threads()
     numba.get_num_threads()  # Starts the pool, which can reset torch's thread count.
     torch.set_num_threads(threads)
@@ -131,17 +134,6 @@ class Kernel:
 
     def __call__(self, *args: Any) -> Any:
         parallel = self._parallel and not _State.forked
-        try:
-            return self._launch(parallel, args)
-        except (EOFError, pickle.UnpicklingError):  # A truncated cache file; nothing has run yet.
-            shutil.rmtree(self._cache(parallel), ignore_errors=True)
-            self._compiled.pop(parallel, None)
-            return self._launch(parallel, args)
-
-    def _cache(self, parallel: bool) -> Path:
-        return _folder() / f"{self._function.__name__}{'' if parallel else '-serial'}"
-
-    def _launch(self, parallel: bool, args: tuple[Any, ...]) -> Any:
         compiled = self._compiled.get(parallel) or self._prepare(parallel)
         if not parallel:
             return compiled(*args)
@@ -152,6 +144,9 @@ class Kernel:
         # The workqueue layer aborts the process when two threads are in kernels at once.
         with _State.lock if _State.layer == "workqueue" else nullcontext():
             return compiled(*args)
+
+    def _cache(self, parallel: bool) -> Path:
+        return _folder() / f"{self._function.__name__}{'' if parallel else '-serial'}"
 
     def _prepare(self, parallel: bool) -> Any:
         with _State.lock:
@@ -165,19 +160,42 @@ class Kernel:
                 )
             finally:
                 numba.config.CACHE_DIR = theirs
-            compiled.compile = _one_process_at_a_time(compiled.compile)
+            compiled.compile = _guarding(self._cache(parallel), compiled.compile)
             self._compiled[parallel] = compiled
             return compiled
 
 
-def _one_process_at_a_time(compile_signature: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Ranks start together. One then compiles for all, and Numba's index sees a single writer."""
+def _guarding(cache: Path, load_or_compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Numba runs its cached machine code unchecked, so files that have changed are removed first.
 
-    def locked(signature: Any) -> Any:
+    Ranks start together. Under the lock one compiles for all, and Numba's index has one writer.
+    """
+
+    def guarded(signature: Any) -> Any:
+        seal = cache / "digest"
         with FileLock(_folder() / "lock"):
-            return compile_signature(signature)
+            sealed = seal.read_bytes() if seal.exists() else None
+            if sealed != _digest(cache):
+                for file in _cached_files(cache):
+                    file.unlink()
+            loaded = load_or_compile(signature)
+            if sealed != (digest := _digest(cache)):
+                cache.mkdir(exist_ok=True)
+                seal.write_bytes(digest)
+            return loaded
 
-    return locked
+    return guarded
+
+
+def _cached_files(cache: Path) -> list[Path]:
+    return sorted(cache.rglob("*.nb[ic]"))
+
+
+def _digest(cache: Path) -> bytes:
+    digest = xxhash.xxh3_128()
+    for file in _cached_files(cache):
+        digest.update(file.name.encode() + file.read_bytes())
+    return digest.digest()
 
 
 def helper(function: Callable[..., Any]) -> Any:
