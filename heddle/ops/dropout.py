@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from heddle.ops.dispatch import kernels_for
+from heddle.ops.tangents import refuse_tangents
 
 
 def dropout(inputs: Tensor, p: float, key: int, *, relu: bool = False) -> Tensor:
     """Zero each element with probability `p` and scale the rest, after a ReLU if asked."""
     if p == 0:
         return inputs.relu() if relu else inputs
+    refuse_tangents(inputs)
     return _mask(inputs, inputs.detach() if relu else None, p, key)
 
 
@@ -32,6 +34,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad)
     return _mask(grad, ctx.saved_tensors[0], ctx.p, ctx.key), None, None, None
 
 

@@ -9,6 +9,7 @@ from heddle.ops import nested, reference
 from heddle.ops.checks import check_ptr, require, require_integers, require_like
 from heddle.ops.dispatch import gpu_kernels, kernels_for
 from heddle.ops.reduce import segment_reduce
+from heddle.ops.tangents import refuse_tangents
 
 BACKENDS = ("auto", "grouped", "nested", "loop")
 
@@ -47,6 +48,7 @@ def segment_matmul(
     if bias is not None:
         require(bias.shape == (other.shape[0], other.shape[2]), "bias must have the shape [B, M]")
         require_like("bias", bias, inputs)
+    refuse_tangents(inputs, other, bias)
     return _product(inputs, ptr.long(), other, bias, backend)
 
 
@@ -119,6 +121,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad)
     inputs, ptr, other = ctx.saved_tensors
     needs = ctx.needs_input_grad
     grad = grad.contiguous()

@@ -8,6 +8,7 @@ from torch import Tensor
 from heddle.ops.checks import check_index, check_ptr, require, require_integers, require_like
 from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import segment_ids
+from heddle.ops.tangents import refuse_tangents
 
 
 def segment_reduce(
@@ -42,6 +43,7 @@ def segment_reduce(
         require(reduce != "max", "weights go with sum or mean, not with max")
         require(weights.shape == index.shape, "weights must have one value for each entry")
         require_like("weights", weights, inputs)
+    refuse_tangents(inputs, weights)
     return _reduce(inputs, ptr.long(), index, weights, reduce)
 
 
@@ -94,6 +96,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad)
     inputs, ptr, index, weights, best = ctx.saved_tensors
     mean = ctx.reduce == "mean"
     grad_inputs = grad_weights = None

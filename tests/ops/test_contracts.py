@@ -2,8 +2,18 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
-from heddle.ops import cpu, deduplicate, padded_indices, reference, segment_matmul, segment_reduce
+from heddle.models import RGCNConv
+from heddle.ops import (
+    cpu,
+    deduplicate,
+    grouped_matmul,
+    padded_indices,
+    reference,
+    segment_matmul,
+    segment_reduce,
+)
 from heddle.ops.add_products import add_products
 from heddle.ops.dropout import dropout
 from heddle.ops.segments import offsets
@@ -18,12 +28,14 @@ def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "grouped", "nested", "loop"])
 def test_opcheck_of_segment_matmul(backend):
     arguments = leaf(9, 5), PTR, leaf(3, 5, 2), leaf(3, 2), backend
     assert set(torch.library.opcheck(OPS.segment_matmul, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -50,11 +62,13 @@ def test_opcheck_of_the_others(name, arguments):
     assert set(torch.library.opcheck(getattr(OPS, name), arguments()).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_operators_compile_as_one_graph(dynamic):
     def layer(x, weight, bias, ptr, index):
         rows = dropout(segment_matmul(x, ptr, weight, bias), 0.25, 7, relu=True)
         distinct = deduplicate(index)
+        rows = torch.cat(grouped_matmul([x[:4], x[4:]], [weight[0], weight[1]])) + rows
         out = segment_reduce(rows, ptr, distinct.inverse, reduce="mean")
         return (
             out + segment_reduce(rows, ptr, reduce="max"),
@@ -70,6 +84,54 @@ def test_the_operators_compile_as_one_graph(dynamic):
         outputs = function(*leaves, PTR, INDEX)
         results.append([*outputs, *torch.autograd.grad(outputs[0].square().sum(), leaves)])
     torch.testing.assert_close(*results)
+
+
+CONV, EDGES = RGCNConv(5, 2, 3), (torch.stack([INDEX, INDEX.flip(0)]), INDEX % 3)
+OF_ROWS = {
+    "inputs": lambda x: segment_matmul(x, PTR, torch.ones(3, 5, 2)),
+    "other": lambda x: segment_matmul(torch.ones(9, 3), PTR, x.view(3, 3, 5)),
+    "bias": lambda x: segment_matmul(torch.ones(9, 2), PTR, torch.ones(3, 2, 5), x[:3]),
+    "grouped": lambda x: grouped_matmul([x], [torch.ones(5, 2)])[0],
+    "reduce": lambda x: segment_reduce(x, PTR, reduce="max"),
+    "weights": lambda x: segment_reduce(torch.ones(9, 2), PTR, INDEX, x[:, 0]),
+    "dropout": lambda x: dropout(x, 0.5, 7),
+    "conv": lambda x: CONV(x, *EDGES),
+}
+
+
+@pytest.mark.parametrize("name", OF_ROWS)
+def test_forward_mode_is_refused_and_never_gives_zeros(name):
+    function, x, one = OF_ROWS[name], leaf(9, 5), torch.ones(())
+
+    def of_outer_level(x):
+        return torch.func.jvp(lambda scale: scale * function(x), (one,), (one,))[1]
+
+    def dual(function, x):
+        with forward_ad.dual_level():
+            function(forward_ad.make_dual(x, torch.ones_like(x)))
+
+    out = function(x)
+    for attempt in (
+        lambda: torch.func.jvp(function, (x,), (x,)),
+        lambda: torch.func.jacfwd(function)(x),
+        lambda: torch.func.jvp(of_outer_level, (x,), (x,)),
+        lambda: dual(function, x),
+        lambda: dual(lambda grad: torch.autograd.grad(out, x, grad), torch.ones_like(out)),
+    ):
+        with pytest.raises(NotImplementedError, match="no forward-mode derivatives"):
+            attempt()
+
+
+def test_forward_mode_may_use_an_operator_as_a_constant():
+    x, one = torch.randn(9, 5), torch.ones(())
+    _, derivative = torch.func.jvp(lambda scale: scale * segment_reduce(x, PTR), (one,), (one,))
+    assert_close(derivative, segment_reduce(x, PTR))
+
+
+@pytest.mark.slow
+def test_rgcn_conv_compiles():
+    x = leaf(9, 5)
+    assert_close(torch.compile(CONV, backend="aot_eager")(x, *EDGES), CONV(x, *EDGES))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from heddle.ops import segment_matmul
+from heddle.ops import grouped_matmul, segment_matmul
 from heddle.ops.segments import offsets
 from tests.helpers import assert_same_with_gradients, layouts, poison_free_memory, threads
 
@@ -137,3 +137,41 @@ def test_mismatched_arguments_are_refused():
         segment_matmul(inputs, ptr, other, torch.ones(3))
     with pytest.raises(ValueError, match="backend"):
         segment_matmul(inputs, ptr, other, backend="fast")
+
+
+@pytest.mark.parametrize("with_biases", [False, True])
+def test_grouped_matmul_matches_a_loop(with_biases):
+    shapes = [(5, 16, 32), (3, 32, 7), (0, 16, 32), (9, 16, 32), (1, 1, 1), (4, 32, 7), (2, 0, 3)]
+    inputs = [torch.randn(n, k) for n, k, _ in shapes]
+    others = [torch.randn(m, k).T for _, k, m in shapes]
+    biases = [torch.randn(m) for _, _, m in shapes] * with_biases
+
+    def loop(inputs, others, biases=None):
+        triples = zip(inputs, others, biases or [0] * len(inputs), strict=True)
+        return [x @ weight + bias for x, weight, bias in triples]
+
+    def flat(function):
+        def call(*tensors):
+            lists = (tensors[at : at + len(shapes)] for at in range(0, len(tensors), len(shapes)))
+            outs = function(*lists)
+            assert [out.shape for out in outs] == [(n, m) for n, _, m in shapes]
+            return torch.cat([out.tanh_().flatten() for out in outs])
+
+        return call
+
+    assert_same_with_gradients(flat(grouped_matmul), flat(loop), inputs + others + biases)
+    assert grouped_matmul([], []) == []
+
+
+@pytest.mark.parametrize(
+    ("others", "biases", "message"),
+    [
+        ([], None, "one matrix for each"),
+        ([torch.ones(4, 5)], None, r"others\[0\] \[K, M\], not \[2, 3\] and \[4, 5\]"),
+        ([torch.ones(3, 5)], [], "one for each"),
+        ([torch.ones(3, 5)], [torch.ones(4)], r"biases\[0\] must have the shape \[5\]"),
+    ],
+)
+def test_grouped_matmul_refuses_lists_that_do_not_fit(others, biases, message):
+    with pytest.raises(ValueError, match=message):
+        grouped_matmul([torch.ones(2, 3)], others, biases)
