@@ -16,7 +16,7 @@ from heddle.data.graph import Edges, Relation
 from heddle.data.readers.base import PathSettings, Reader, ReadOptions
 from heddle.data.readers.triples import NODE_TYPE, triples_graph
 from heddle.data.tables import values
-from heddle.data.tables.encoding import detect_encoding, text_blocks
+from heddle.data.tables.encoding import read_text
 from heddle.data.tables.file_source import find_files
 from heddle.data.tables.origin import Source
 from heddle.data.tables.sources import read_table
@@ -143,7 +143,7 @@ def _parse(path: Path, blanks: dict[tuple[Path, str], str]) -> Iterator[tuple[st
         return term.value if isinstance(term, ox.NamedNode) else str(term)
 
     turtle = ".ttl" in map(str.lower, path.suffixes[-2:])
-    text = "".join(text_blocks(path, detect_encoding(path)))
+    text = read_text(path).rstrip("\x1a")
     syntax = ox.RdfFormat.TURTLE if turtle else ox.RdfFormat.N_TRIPLES
     try:
         for quad in ox.parse(text, syntax, lenient=True):

@@ -15,18 +15,20 @@ from heddle.data.readers.base import PathSettings, Reader, ReadOptions
 from heddle.data.tables import values
 from heddle.data.tables.edges import group_by
 from heddle.data.tables.nodes import join_ids
-from heddle.data.tables.origin import Source
+from heddle.data.tables.origin import Source, fold
 from heddle.data.tables.sources import read_table
 from heddle.data.tables.table import as_mask
 from heddle.errors import HeddleError
+from heddle.options import setting
 
 NODE_TYPE = "entity"
 _NAMES = {"train": "train", "valid": "valid|val|dev", "test": "test"}
 _HEADERS = {
-    **dict.fromkeys(("head", "subject", "source", "src", "h", "s"), 0),
-    **dict.fromkeys(("relation", "predicate", "rel", "r", "p"), 1),
-    **dict.fromkeys(("tail", "object", "target", "dst", "t", "o"), 2),
+    "h": "head|subject|source|src|from|start|h|s",
+    "r": "relation|relationship|predicate|rel|edge|type|label|kind|r|p",
+    "t": "tail|object|target|dst|to|end|t|o",
 }
+_ORDERS = ("hrt", "htr", "rht", "rth", "thr", "trh")
 
 
 def triples_graph(
@@ -45,14 +47,21 @@ def triples_graph(
 
 @dataclass
 class TriplesSettings(PathSettings):
+    order: str = setting(
+        "auto",
+        "Triples: the order of head, relation and tail; auto is a header's, or else hrt.",
+        choices=("auto", *_ORDERS),
+    )
+
     def open(self) -> Reader:
-        return TriplesReader(self.location)
+        return TriplesReader(self.location, self.order)
 
 
 class TriplesReader(Reader):
     """Each row is a head, a relation and a tail. With only a train file, the split is random."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, order: str = "auto") -> None:
+        self.order = order
         present = sorted(folder.iterdir()) if folder.is_dir() else []
         self.files: dict[str, Path] = {}
         for split, names in _NAMES.items():
@@ -69,40 +78,78 @@ class TriplesReader(Reader):
             )
 
     def inputs(self) -> tuple[Any, list[Path]]:
-        return self.files, list(self.files.values())
+        return [self.files, self.order], list(self.files.values())
 
     def read(self, options: ReadOptions) -> RawGraph:
         notes: list[str] = []
-        parts = [_read_triples(path, notes) for path in self.files.values()]
+        parts = [_read_triples(path, self.order, notes) for path in self.files.values()]
         numbers = np.array([SPLITS.index(name) for name in self.files], np.int8)
         split = numbers.repeat([len(heads) for heads, _, _ in parts])
         columns = [pa.concat_arrays(list(column)) for column in zip(*parts, strict=True)]
         nodes, edges = triples_graph(columns, split)
         rule = SplitRule("given" if len(parts) > 1 else "random")
         choice = EdgeChoice(tuple(edges), rule, columns=("head", "tail", "relation", None))
-        return RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes))
+        warnings = _doubts(columns) if self.order == "auto" else ()
+        return RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
 
 
-def _read_triples(path: Path, notes: list[str]) -> list[pa.Array]:
+def _doubts(triples: list[pa.Array]) -> tuple[str, ...]:
+    """A knowledge graph has far fewer relations than entities."""
+    heads, relations, tails = (len(pc.unique(column)) for column in triples)
+    if relations < 10 or relations < 2 * min(heads, tails):
+        return ()
+    place, order = ("third", "htr") if tails <= heads else ("first", "rht")
+    return (
+        f"The triples have {relations:,} relations, but their {place} column has only "
+        f"{min(heads, tails):,} values and looks like the relation. If it is, set "
+        f"data.order={order}. If it is not, data.order=hrt ends this warning.",
+    )
+
+
+def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
     table = read_table(source, None, notes)
     cells = {name: values.whole(values.ids(table, name)) for name in table.columns.column_names}
-    names = [name for name, column in cells.items() if column.null_count < len(table)]
+    cells = {name: column for name, column in cells.items() if column.null_count < len(table)}
+    # A quote is part of a name, as in a literal, unless the program quoted every cell.
+    if all(pc.all(pc.match_substring_regex(c, '^".*"$')).as_py() for c in cells.values()):
+        cells = {name: pc.utf8_slice_codeunits(c, 1, -1) for name, c in cells.items()}
+    header = _header(cells)
+    if header:
+        notes.append(f"{path.name}: took the first row as a header.")
+    names, first = [*(header or cells)], int(bool(header))
+    if len(names) == 4 and _is_counter(cells[names[0]]):
+        del names[0]
     if len(names) != 3:
         raise HeddleError(
             f"{path} has {len(names)} columns. Give a head, a relation and a tail on each row, "
-            "with tabs between them."
+            "with tabs between them, or name those three in a header."
         )
+    if unused := [str(int(name) + 1) for name in cells if name not in names]:
+        notes.append(f"{path.name}: left out column {', '.join(unused)}, counting from 1.")
     for name in names:
         if cells[name].null_count:
             row = int(as_mask(cells[name].is_null()).argmax())
             raise table.error(row, name, "this part of the triple is empty. Fill it in.")
-    columns = [cells[name] for name in names]
-    # A quote is part of a name, as in a literal, unless the program quoted every cell.
-    if all(pc.all(pc.match_substring_regex(column, '^".*"$')).as_py() for column in columns):
-        columns = [pc.utf8_slice_codeunits(column, 1, -1) for column in columns]
-    roles = [_HEADERS.get(column[0].as_py().lower()) for column in columns]
-    if set(roles) != {0, 1, 2}:
-        return columns
-    notes.append(f"{path.name}: took the first row as a header.")
-    return [columns[roles.index(role)][1:] for role in range(3)]
+    if order == "auto":
+        order = "".join(header.values()) or "hrt"
+    return [cells[names[order.index(role)]][first:] for role in "hrt"]
+
+
+def _header(cells: dict[str, pa.Array]) -> dict[str, str]:
+    """The three columns that the first row names, with their roles. Empty if that row is data."""
+    top = {name: column[0].as_py() for name, column in cells.items() if column[0].is_valid}
+    if [*top.values()] == ["0", "1", "2"] and len(cells) == 4:  # pandas' names, beside its index.
+        return dict(zip(top, "hrt", strict=True))
+    roles = {
+        name: role
+        for name, word in top.items()
+        for role, words in _HEADERS.items()
+        if re.fullmatch(rf":?({words})(_(id|name|type|entity|node))?(\(.*\))?", fold(word))
+    }
+    return roles if sorted(roles.values()) == ["h", "r", "t"] else {}
+
+
+def _is_counter(column: pa.Array) -> bool:
+    steps = pa.array(np.arange(len(column) + 1)).cast(values.TEXT)
+    return column.equals(steps[:-1]) or column.equals(steps[1:])

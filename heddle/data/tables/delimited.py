@@ -1,73 +1,64 @@
 """Reading CSV and its relatives through Arrow, with every cell as text and no row lost."""
 
-import functools
-import re
+import io
+from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv
 
-from heddle.data.tables.dialect import Dialect, detect_dialect
-from heddle.data.tables.encoding import detect_encoding, text_blocks
+from heddle.data.tables.dialect import Dialect, choose_dialect
+from heddle.data.tables.encoding import MAX_ROW_BYTES, detect_encoding, text_blocks, whole_lines
+from heddle.data.tables.layout import SAMPLE_ROWS, Batch, Layout, find_layout, read_rows
 from heddle.data.tables.origin import Source
-from heddle.data.tables.table import Part, as_mask, check_cell_sizes, find_columns
+from heddle.data.tables.table import Part, as_mask
+from heddle.data.tables.values import TEXT, tidy
 from heddle.errors import HeddleError
 
-MAX_ROW_BYTES = 8 << 20
 # Appended as a last, over-wide row. If it never arrives, an open quote has swallowed the rest.
 _END = "heddle:end-of-file"
+_MOST_OPENING_COMMENTS = 5000
 
 
 def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
     encoding = source.encoding or detect_encoding(path)
-    blocks = text_blocks(path, encoding)
-    head = next(blocks, "")
-    dialect = detect_dialect(str(path), head, source, wanted)
-    if wanted is None:
-        wanted = [name.strip() for name in dialect.names if name.strip()]
-    positions = find_columns(str(path), dialect.names, wanted)
+    head = "".join(islice(whole_lines(path, text_blocks(path, encoding)), 2))
+    lines = list(islice(io.StringIO(head, newline=""), _MOST_OPENING_COMMENTS))
+    opening = takewhile(lambda line: line.startswith(source.comment or ("#", "%")), lines)
+    size = len([*opening]) + SAMPLE_ROWS
+    lines = lines[:size]
+    if "\0" in "".join(lines[:1])[:400]:
+        raise HeddleError(f"{path} is not a table of text. If it is one, give its `encoding`.")
+    dialect, rows = choose_dialect("".join(lines), source, wanted)
+    if len(lines) == size and len(rows) > 1:
+        rows.popitem()  # The sample may end within this row.
+    layout = find_layout(str(path), [*rows.values()], source, wanted)
+    above = [0, *rows][layout.skip]
+    sample = "".join(lines[above:])
 
-    text: Iterator[str] = chain([head[dialect.skip_characters :]], blocks)
-    if dialect.padded:
-        text = _without_padding(text, dialect.delimiter)
-    rows = _RowReader(str(path), dialect)
-    batches = [
-        pa.table([cells[i] for i in positions], names=list(wanted))
-        for cells in rows.batches(text, source.quoted)
-    ]
-    empty = pa.table({name: pa.array([], pa.large_string()) for name in wanted})
+    def batches() -> Iterator[Batch]:
+        blocks = text_blocks(path, encoding, skip=sum(map(len, lines[:above])))
+        if dialect.comments or dialect.plain(sample) != sample:
+            blocks = map(dialect.plain, whole_lines(path, blocks, source.quoted))
+        return _Parser(layout, dialect, source.short_rows == "pad").batches(blocks)
+
+    part = read_rows(layout, batches, source, wanted, dialect.delimiter == ";")
     notes = []
     if encoding == "cp1252" and not source.encoding:
         notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
-    if rows.titles(head):
+    if dialect.comments and not source.comment:
+        notes.append(f"{path.name}: skipped comments, marked by '{dialect.comments[0][0]}'.")
+    marked = [n for n, row in rows.items() if n > above and row and row[0].startswith("#")]
+    if 0 < 2 * len(marked) < len(rows) and not source.comment:
         notes.append(
-            f"{path.name}: skipped the text above the table, up to row {rows.titles(head)}."
+            f"{path.name}: line {marked[0]} starts with '#', and was read as data. "
+            'If such lines are comments, set `comment: "#"`.'
         )
-    if rows.repeated_headers:
-        notes.append(f"{path.name}: skipped {rows.repeated_headers:,} repeats of the header.")
-    numbers = np.concatenate(rows.numbers)
-    if _is_total(rows.last_row):
-        notes.append(f"{path.name}: skipped row {numbers[-1]}, which is a row of totals.")
-        numbers = numbers[:-1]
-    columns = pa.concat_tables([empty, *batches])[: len(numbers)]
-    return Part(str(path), columns, numbers, dialect.delimiter == ";", tuple(notes))
-
-
-def _is_total(cells: list[str]) -> bool:
-    """The word Total, some sums, and empty cells under the columns that have no sum."""
-    word, *sums = [cell for cell in cells if cell] or [""]
-    named = re.fullmatch(r"(?i)(grand )?(totals?|sum):?", word)
-    return bool(named and sums and "" in cells) and not re.search(r"[^\W\d]", "".join(sums))
-
-
-def _without_padding(blocks: Iterator[str], delimiter: str) -> Iterator[str]:
-    """Arrow takes a quote as one only straight after the delimiter."""
-    quoted = re.compile(rf'(^|[\r\n{re.escape(delimiter)}]) *("(?:[^"]|"")*+")')
-    yield quoted.sub(r"\1\2", "".join(blocks))
+    return replace(part, notes=(*notes, *part.notes))
 
 
 class _Utf8Stream:
@@ -89,104 +80,93 @@ class _Utf8Stream:
         pass
 
 
-class _RowReader:
-    """Parses the data rows, and keeps the number of each one that it passes on."""
+class _Parser:
+    """Parses the data rows, and numbers them. Uneven ones are mended, skipped or refused."""
 
-    def __init__(self, file: str, dialect: Dialect) -> None:
-        self.file, self.dialect = file, dialect
-        self.numbers = [np.empty(0, np.int64)]
-        self.repeated_headers = 0
-        self.last_row: list[str] = []
-        self._parsed = 0
-        self._skipped: list[int] = []
+    def __init__(self, layout: Layout, dialect: Dialect, pad: bool) -> None:
+        self.layout, self.dialect, self.pad = layout, dialect, pad
+        self._end = dialect.character * layout.width + _END
+        self._skipped = array("q")
+        self._mended: dict[int, list[str]] = {}
         self._uneven: csv.InvalidRow | None = None
         self._ended = False
 
-    def titles(self, head: str) -> int:
-        """The last row above the table, if any of those rows has text."""
-        above = self.dialect.skip_rows - self.dialect.has_header
-        lines = head[: self.dialect.skip_characters].splitlines()[:above]
-        return above if "".join(lines).replace(self.dialect.delimiter, "").strip() else 0
-
-    def batches(self, text: Iterator[str], quoted: bool) -> Iterator[list[pa.Array]]:
-        dialect = self.dialect
-        names = [str(i) for i in range(dialect.width)]
-        end = f"\n{dialect.delimiter * dialect.width}{_END}\n"
+    def batches(self, text: Iterator[str]) -> Iterator[Batch]:
+        names, parsed = [str(i) for i in range(self.layout.width)], 0
         try:
-            reader = csv.open_csv(
-                _Utf8Stream(chain(text, [end])),
+            for batch in csv.open_csv(
+                _Utf8Stream(chain(text, [f"\n{self._end}\n"])),
                 # Arrow numbers uneven rows only when it reads on one thread.
                 csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_ROW_BYTES),
                 csv.ParseOptions(
-                    delimiter=dialect.delimiter,
-                    quote_char='"' if quoted else False,
+                    delimiter=self.dialect.character,
+                    quote_char='"' if self.dialect.quoted else False,
                     newlines_in_values=True,
                     ignore_empty_lines=False,
                     invalid_row_handler=self._on_uneven_row,
                 ),
-                csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            )
-            for batch in reader:
-                yield self._clean(batch)
+                csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
+            ):
+                numbers = self._number(np.arange(parsed, parsed + len(batch)))
+                parsed += len(batch)
+                for extra in batch.columns[len(self.layout.names) :]:
+                    if (filled := as_mask(tidy(extra).is_valid())).any():
+                        raise self._uneven_error(numbers[filled.argmax()], self.layout.width)
+                yield batch.columns, numbers
+                yield from self._mended_rows()
         except pa.ArrowInvalid as error:
-            raise self._failure() from error
+            raise self._failure(parsed) from error
         if not self._ended:
-            self._parsed -= 1
-            raise self._failure()
+            raise self._failure(parsed - 1)
+        yield from self._mended_rows()
 
     def _on_uneven_row(self, row: csv.InvalidRow) -> str:
-        if row.text == f"{self.dialect.delimiter * self.dialect.width}{_END}":
+        if row.text == self._end:
             self._ended = True
-        elif row.text.replace(self.dialect.delimiter, "").strip().strip("\x1a"):
-            self._uneven = row
-            return "error"
+        elif row.text.replace(self.dialect.character, "").strip().strip("\x1a"):
+            cells, width = [], self.layout.width
+            if self.pad or self.dialect.delimiter == " ":
+                runs = self.dialect.delimiter == " " and row.actual_columns > width
+                cells = next(iter(replace(self.dialect, runs=runs).split(row.text).values()), [])
+            if self.pad and cells:
+                cells += [""] * (width - len(cells))
+            if len(cells) != width or _END in row.text:
+                self._uneven = row
+                return "error"
+            self._mended[row.number + self.layout.skip] = cells
         self._skipped.append(row.number)
         return "skip"
 
+    def _mended_rows(self) -> Iterator[Batch]:
+        rows, self._mended = self._mended, {}
+        if rows:
+            yield [pa.array(c, TEXT) for c in zip(*rows.values(), strict=True)], np.array([*rows])
+
     def _number(self, parsed: np.ndarray) -> np.ndarray:
         """The file's row numbers for positions among the rows that Arrow returned."""
-        before = np.array(self._skipped, np.int64) - np.arange(len(self._skipped)) - 1
-        return parsed + np.searchsorted(before, parsed, side="right") + 1 + self.dialect.skip_rows
+        before = np.array(self._skipped) - np.arange(len(self._skipped)) - 1
+        return parsed + np.searchsorted(before, parsed, side="right") + 1 + self.layout.skip
 
-    def _clean(self, batch: pa.RecordBatch) -> list[pa.Array]:
-        names = self.dialect.names
-        numbers = self._number(np.arange(self._parsed, self._parsed + len(batch)))
-        self._parsed += len(batch)
-        for name, column in zip(names, batch.columns, strict=False):
-            check_cell_sizes(self.file, name, column, numbers)
-        cells = [pc.utf8_trim_whitespace(column) for column in batch.columns]
-        filled = [as_mask(pc.not_equal(column, "")) for column in cells]
-        for extra in filled[len(names) :]:
-            if extra.any():
-                raise self._uneven_error(numbers[extra.argmax()], self.dialect.width, len(names))
-        keep = np.any(filled, axis=0)
-        if self.dialect.has_header and len(names) > 1:
-            same = (pc.equal(c, name.strip()) for c, name in zip(cells, names, strict=False))
-            repeated = as_mask(functools.reduce(pc.and_, same))
-            self.repeated_headers += int(repeated.sum())
-            keep &= ~repeated
-        self.numbers.append(numbers[keep])
-        if keep.any():
-            last = int(np.flatnonzero(keep)[-1])
-            self.last_row = [column[last].as_py() for column in cells]
-        return cells if keep.all() else [column.filter(keep) for column in cells]
-
-    def _failure(self) -> HeddleError:
-        if self._uneven and _END not in self._uneven.text:
-            row = self._uneven.number + self.dialect.skip_rows
-            return self._uneven_error(row, self._uneven.actual_columns, self.dialect.width)
+    def _failure(self, parsed: int) -> HeddleError:
+        row = self._number(np.array([parsed]))[0]
         if self._uneven:
-            row = self._uneven.number + self.dialect.skip_rows
-        else:
-            row = self._number(np.array([self._parsed]))[0]
+            row = self._uneven.number + self.layout.skip
+            if _END not in self._uneven.text:
+                return self._uneven_error(row, self._uneven.actual_columns, self._uneven.text)
         return HeddleError(
-            f"{self.file}, row {row}: a quote is never closed, or the row is larger than the "
-            "limit of 8 MiB. Close the quote, or set `quoted: false` if quotes are plain text here."
+            f"{self.layout.file}, row {row}: a quote is never closed, or the row is larger than "
+            "the limit of 8 MiB. Close the quote, or set `quoted: false` if quotes are plain text."
         )
 
-    def _uneven_error(self, row: int, found: int, expected: int) -> HeddleError:
+    def _uneven_error(self, row: int, found: int, text: str = "") -> HeddleError:
+        width = len(self.layout.names)
+        if text.startswith(("#", "%")):
+            fix = f'Set `comment: "{text[0]}"` if it is a comment'
+        elif found < width:
+            fix = "Set `short_rows: pad` if its last cells are empty"
+        else:
+            fix = f"Put quotes around a cell that holds {self.dialect.delimiter!r}"
         return HeddleError(
-            f"{self.file}, row {row}: this row has {found} cells, but the table has {expected} "
-            f"columns. Put quotes around a cell that holds {self.dialect.delimiter!r}, "
-            "or set `delimiter` if that is the wrong one."
+            f"{self.layout.file}, row {row}: this row has {found} cells, but the table has "
+            f"{width} columns. {fix}, or set `delimiter` if {self.dialect.delimiter!r} is not it."
         )

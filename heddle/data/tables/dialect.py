@@ -1,125 +1,116 @@
-"""Finding a delimited file's delimiter and header from its first rows."""
+"""How a delimited file separates its cells, and its text in the plain form that Arrow reads."""
 
 import csv
 import io
-from collections import Counter
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from heddle.data.tables.origin import Source, fold
-from heddle.errors import HeddleError
+from heddle.data.tables.layout import commonest_width, find_header, header_names, is_filled
+from heddle.data.tables.origin import Source
 
-DELIMITERS = "\t,;| "
-SAMPLE_ROWS = 200
+DELIMITERS = "\t,;|"  # In order of preference. A space or `::` is one only where these are not.
+_COMMENTS = ("# ", "## ", "###", "#\r", "#\n", "% ", "%%", "%\r", "%\n")
+_STAND_IN = "\x1f"  # For a delimiter of several bytes.
+_QUOTED = r'"(?:[^"]++|"")*+"'
 
 
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    names: list[str]  # From the header, or the positions.
-    has_header: bool
-    skip_rows: int  # Rows before the data, the header among them.
-    skip_characters: int
-    width: int  # Cells in a data row.
-    padded: bool  # Whether spaces stand between a delimiter and an opening quote.
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """The first rows, as one delimiter splits them."""
-
-    delimiter: str
-    cells: list[list[str]]
-    ends: list[int]
+    quoted: bool
+    comments: tuple[str, ...]  # How a comment line starts.
+    runs: bool = False  # Whether a run of spaces and tabs is one delimiter.
 
     @property
-    def filled(self) -> list[int]:
-        return [i for i, row in enumerate(self.cells) if any(cell.strip() for cell in row)]
+    def character(self) -> str:
+        return self.delimiter if len(self.delimiter.encode()) == 1 else _STAND_IN
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The commonest width, and how many rows have it."""
-        widths = Counter(len(self.cells[i]) for i in self.filled)
-        return max(widths.items(), key=lambda item: (item[1], item[0]))
+    def plain(self, text: str) -> str:
+        """Whole lines with comments emptied, one character between cells, and quotes unpadded."""
+        pieces = [text]
+        if (self.quoted and '"' in text) or any(start in text for start in self.comments):
+            line = r"(?<![^\r\n])"
+            comment = "|".join(map(re.escape, self.comments)) or "(?!)"
+            between = r"(?<![ \t])[ \t]++" if self.runs else re.escape(self.delimiter)
+            padding, cell = " *+" * (self.delimiter != " "), _QUOTED if self.quoted else "(?!)"
+            pattern = rf"{line} *+(?={comment})[^\r\n]*|({line}|{between}){padding}({cell})"
+            pieces = re.split(pattern, text)
+        # Every third piece is a quoted cell, or None where a comment stood.
+        text = "".join(p if i % 3 == 2 else self._spaced(p) for i, p in enumerate(pieces) if p)
+        return re.sub(r"([\r\n]) ", r"\1", text).strip(" ") if self.runs else text
 
-    def first_full_row(self) -> int:
-        """The first row that is no title: as wide as the data, with more than a lone cell."""
-        width = self.shape[0]
-        candidates = [i for i in self.filled if len(self.cells[i]) == width]
-        used = [sum(bool(cell.strip()) for cell in self.cells[i]) for i in candidates]
-        enough = max(min(2, max(used)), max(used) // 2 + 1)
-        return next(i for i, count in zip(candidates, used, strict=True) if count >= enough)
+    def _spaced(self, text: str) -> str:
+        if self.runs:
+            text = re.sub("  +", " ", text.replace("\t", " "))
+            return text.replace(" \r", "\r").replace(" \n", "\n")
+        return text.replace(self.delimiter, self.character)
 
-
-def _split(text: str, delimiter: str, quoted: bool) -> _Rows:
-    stream = io.StringIO(text, newline="")
-    reader = csv.reader(
-        iter(stream.readline, ""),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=delimiter != " ",
-    )
-    rows = _Rows(delimiter, [], [])
-    try:
-        for cells in islice(reader, SAMPLE_ROWS):
-            rows.cells.append(cells)
-            rows.ends.append(stream.tell())
-    except csv.Error:  # A very long cell. The rows before it are enough, and it is checked later.
-        pass
-    return rows
+    def split(self, text: str) -> dict[int, list[str]]:
+        """The rows, each under the number of its last line."""
+        lines = io.StringIO(self.plain(text), newline="")
+        quote = '"' if self.quoted else None
+        reader, rows = csv.reader(lines, delimiter=self.character, quotechar=quote), {}
+        with suppress(csv.Error):  # A very long cell. The rows before it are enough.
+            for cells in reader:
+                rows[reader.line_num] = cells
+        return rows
 
 
-def detect_dialect(file: str, text: str, source: Source, wanted: Sequence[str] | None) -> Dialect:
-    """The header is the first row that names the wanted columns, so a title above it is skipped."""
-    splits = [_split(text, d, source.quoted) for d in source.delimiter or DELIMITERS]
-    splits = [rows for rows in splits if rows.filled]
-    if not splits:
-        raise HeddleError(f"{file} is empty, or its first row is too long to be a header.")
-    # A space is a delimiter only where nothing else is one.
-    splits.sort(key=lambda r: (r.shape[0] > 1, r.delimiter != " ", r.shape[1]), reverse=True)
-    rows, has_header = splits[0], source.header is not False
-    if source.header is None and wanted and all(name.isdecimal() for name in wanted):
-        has_header = False
-        if set(wanted) <= {cell.strip() for cell in rows.cells[rows.filled[0]]}:
-            raise HeddleError(
-                f"{file}: the first row could be a header or data. "
-                "Say which with `header: true` or `header: false`."
-            )
-    if not has_header:
-        skip = next(i for i in rows.filled if len(rows.cells[i]) == rows.shape[0])
-        if any(len(rows.cells[i]) > 1 for i in rows.filled if i < skip):
-            skip = rows.filled[0]  # More than a title: let the uneven row be reported.
-        names = [str(i) for i in range(len(rows.cells[skip]))]
-    else:
-        rows, header = _find_header(splits, wanted or ())
-        names, skip = rows.cells[header], header + 1
-    widths = Counter(len(rows.cells[i]) for i in rows.filled if i >= skip)
-    # Some programs end every data row with a delimiter, and some end only the header with one.
-    named = max(i + 1 for i, name in enumerate(names) if name.strip())
-    width = min(widths) if len(widths) == 1 and named <= min(widths) else len(names)
-    sample = text[: rows.ends[-1]]
-    padded = source.quoted and _has_padded_quotes(sample, rows)
-    offset = rows.ends[skip - 1] if skip else 0
-    return Dialect(rows.delimiter, names[:width], has_header, skip, offset, width, padded)
+def choose_dialect(
+    sample: str, source: Source, wanted: Sequence[str] | None
+) -> tuple[Dialect, dict[int, list[str]]]:
+    """The dialect and the sample's rows."""
+    names = header_names(source, wanted)
+    comments = (source.comment,) if source.comment else _opening_comments(sample.lstrip())
+    delimiter = source.delimiter or _sniff(sample, source.quoted, comments)
+    several = len(wanted or ()) > 1 or ".dat" in source.file or re.search("::.*::", sample)
+    if delimiter == "::" and not (source.delimiter or several):
+        delimiter = "\t"  # A list of ids, such as Gene::7.
+    # Two spaces hold an empty cell only if that makes the rows more even.
+    kinds = (True, False) if delimiter == " " else (False,)
+    choices = [Dialect(delimiter, source.quoted, comments, runs) for runs in kinds]
+    choices = [max(choices, key=lambda d: commonest_width(d.split(sample).values())[1])]
+    if names and not source.delimiter:
+        choices += [Dialect(d, source.quoted, comments) for d in DELIMITERS if d != delimiter]
+
+    def fit(dialect: Dialect) -> tuple[int, bool]:
+        found = find_header(dialect.split(sample).values(), names or ())[0]
+        return found, found > 0 and dialect.delimiter != " "
+
+    dialect = max(choices, key=fit)
+    rows, bare = dialect.split(sample), replace(dialect, comments=())
+    if comments and names is not None:  # The header itself may look like a comment.
+        every = bare.split(sample)
+        first = next(filter(is_filled, every.values()), [])
+        full = len(first) == commonest_width(every.values())[0] > 1 and dialect.delimiter != " "
+        if fit(bare) > fit(dialect) or (full and not names and not source.comment):
+            return bare if full and not source.comment else dialect, every
+    return dialect, rows
 
 
-def _find_header(splits: list[_Rows], wanted: Sequence[str]) -> tuple[_Rows, int]:
-    names = set(map(fold, wanted))
-    best, most = (splits[0], splits[0].first_full_row()), 0
-    for rows in splits:
-        for i in rows.filled:
-            found = len(names.intersection(map(fold, rows.cells[i])))
-            if found > most and (rows.delimiter != " " or rows is splits[0]):
-                best, most = (rows, i), found
-    return best
+def _opening_comments(sample: str) -> tuple[str, ...]:
+    """A file that opens with a comment may hold others. If every line looks like one, none is."""
+    starts = tuple(start for start in _COMMENTS if start[0] == sample[:1])
+    lines = [line.startswith(starts) for line in io.StringIO(sample, None) if line.strip()]
+    return starts if lines and lines[0] and not all(lines) else ()
 
 
-def _has_padded_quotes(sample: str, rows: _Rows) -> bool:
-    if f'{rows.delimiter} "' not in sample and '\n "' not in sample:
-        return False
-    try:
-        strict = list(csv.reader(io.StringIO(sample, newline=""), delimiter=rows.delimiter))
-    except csv.Error:
-        return True
-    return any(cell.startswith(" ") and cell.strip()[:1] == '"' for row in strict for cell in row)
+def _sniff(sample: str, quoted: bool, comments: tuple[str, ...]) -> str:
+    # Quoted cells and comments mislead the sniffer, so it is not shown them.
+    text = re.sub(rf"(?<![^\s,;|]){_QUOTED}", "x", sample) if quoted else sample
+    lines = io.StringIO(re.sub("[\"']", "x", text), None)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = [*DELIMITERS]
+    with suppress(csv.Error):
+        text = "".join(line for line in lines if not line.startswith(comments))
+        return sniffer.sniff(text, DELIMITERS).delimiter
+
+    def evenness(delimiter: str) -> tuple[bool, bool, int]:
+        width, count = commonest_width(Dialect(delimiter, quoted, comments).split(sample).values())
+        return width > 1, delimiter in DELIMITERS, count
+
+    # The sniffer gives up on uneven rows, as under a title. It cannot judge spaces or `::`.
+    best = max(*DELIMITERS, " ", key=evenness)
+    return max(best, "::", key=lambda delimiter: evenness(delimiter)[::2])

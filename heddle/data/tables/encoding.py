@@ -11,6 +11,7 @@ from heddle.errors import HeddleError
 from heddle.host import memory_limit, size
 
 BLOCK_BYTES = 1 << 20
+MAX_ROW_BYTES = 8 << 20
 MAX_LINE_BYTES = 256 << 20  # In any text. It stops an endless row before a parser sees it.
 
 
@@ -37,7 +38,7 @@ def byte_blocks(path: Path, limit: int | None = None) -> Iterator[bytes]:
                 if memory and stream.tell() > memory:
                     raise HeddleError(
                         f"{path} unpacks to more than the {size(memory)} of memory that there is. "
-                        "Save only the columns and rows that you need, or use more memory."
+                        "Unpack it first: of a plain file, only the columns in use are held."
                     )
                 yield block
     except (OSError, EOFError, zlib.error) as error:
@@ -57,13 +58,16 @@ def detect_encoding(path: Path, limit: int | None = None) -> str:
     return "cp1252" if invalid == {True} else encoding
 
 
-def text_blocks(path: Path, encoding: str, limit: int | None = None) -> Iterator[str]:
-    """The file's text in pieces, without a byte-order mark."""
+def text_blocks(
+    path: Path, encoding: str, limit: int | None = None, skip: int = 0
+) -> Iterator[str]:
+    """The file's text in pieces, without a byte-order mark and its first `skip` characters."""
     line = 1
     try:
         for text in codecs.iterdecode(byte_blocks(path, limit), encoding):
-            yield text.lstrip("\ufeff") if line == 1 else text
-            line += text.count("\n")
+            text = text.lstrip("\ufeff") if line == 1 else text
+            yield text[skip:]
+            line, skip = line + text.count("\n"), max(skip - len(text), 0)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             line += error.object[: error.start].count(b"\n")
@@ -71,3 +75,20 @@ def text_blocks(path: Path, encoding: str, limit: int | None = None) -> Iterator
             f"{path}, line {line}: this is not valid {encoding} text. "
             "Save the file as UTF-8, or name its encoding with the key `encoding`."
         ) from error
+
+
+def whole_lines(path: Path, blocks: Iterator[str], quoted: bool = False) -> Iterator[str]:
+    """The same text in pieces that end with a line, and outside quotes where those are paired."""
+    held, line = "", 1
+    for block in blocks:
+        held += block
+        # A last \r may be the first half of a line end.
+        end = max(held.rfind("\n"), held.rfind("\r", 0, -1)) + 1
+        if quoted and '"' in held and held.count('"', 0, end) % 2 and len(held) <= MAX_ROW_BYTES:
+            continue
+        if end:
+            yield held[:end]
+            held, line = held[end:], line + held.count("\n")
+        if len(held) > MAX_ROW_BYTES:
+            raise HeddleError(f"{path}, row {line}: larger than the limit of 8 MiB for a row.")
+    yield held

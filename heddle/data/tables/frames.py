@@ -25,6 +25,8 @@ def read_parquet(path: Path, wanted: Sequence[str] | None) -> Part:
             names = file.schema_arrow.names
             needed = {names[i] for i in find_columns(str(path), names, wanted or names)}
             return typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise HeddleError(f"{path} cannot be read as Parquet: {error}") from error
 

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.data.tables.delimited import MAX_ROW_BYTES
-from heddle.data.tables.encoding import detect_encoding, text_blocks
+from heddle.data.tables.encoding import detect_encoding, text_blocks, whole_lines
 from heddle.data.tables.engine import select
 from heddle.data.tables.origin import Source, fold
 from heddle.data.tables.table import Part, as_mask, check_cell_sizes, find_columns
@@ -18,6 +17,8 @@ from heddle.errors import HeddleError
 def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
     lines = pa.chunked_array(list(_lines(path, source)), pa.large_string())
     filled = as_mask(pc.not_equal(lines, ""))
+    if source.comment:
+        filled &= ~as_mask(pc.starts_with(lines, source.comment))
     lines, numbers = lines.filter(filled), np.flatnonzero(filled) + 1
     found = select("try(json_type(cell)) = 'OBJECT' AS valid, try(json_keys(cell)) AS keys", lines)
     valid = as_mask(found["valid"])
@@ -41,15 +42,8 @@ def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
 
 
 def _lines(path: Path, source: Source) -> Iterator[pa.Array]:
-    rest, count = "", 0
-    for block in text_blocks(path, source.encoding or detect_encoding(path)):
-        held = "\r" * block.endswith("\r")  # It may be the first half of a line end.
-        block = block.removesuffix("\r")
-        lines = pc.split_pattern_regex(
-            pa.array([rest + block], pa.large_string()), r"\r?\n|\r"
-        ).values
-        rest, count = lines[-1].as_py() + held, count + len(lines) - 1
-        if len(rest) > MAX_ROW_BYTES:
-            raise HeddleError(f"{path}, row {count + 1}: larger than the limit of 8 MiB for a row.")
-        yield pc.utf8_trim_whitespace(lines[:-1])
-    yield pa.array([rest.strip()], pa.large_string())
+    for block in whole_lines(path, text_blocks(path, source.encoding or detect_encoding(path))):
+        text = pa.array([block.removesuffix("\n").removesuffix("\r")], pa.large_string())
+        yield pc.utf8_trim(
+            pc.utf8_trim_whitespace(pc.split_pattern_regex(text, r"\r?\n|\r").values), "\x1a\ufeff"
+        )

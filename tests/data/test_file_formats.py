@@ -1,0 +1,332 @@
+"""The files that this field uses: edge lists, exports, partitions, workbooks and triples."""
+
+import datetime as dt
+import gzip
+import io
+import random
+import zipfile
+from xml.sax.saxutils import escape
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.triples import TriplesReader
+from heddle.data.tables import encoding, layout, values
+from heddle.data.tables.dates import dates
+from heddle.data.tables.encoding import read_text
+from heddle.data.tables.excel import sheet_names
+from heddle.data.tables.origin import SPLIT_COLUMN, Source, same_table
+from heddle.data.tables.sources import read_table
+from heddle.errors import HeddleError
+
+ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def read(folder, content, wanted=None, name="t.txt", **keys):
+    """The rows, their numbers, and the notes."""
+    if content is not None:
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    notes = []
+    table = read_table(Source(folder, name, **keys), wanted, notes)
+    rows = list(zip(*table.columns.to_pydict().values(), strict=True))
+    return rows, table.row_numbers.tolist(), " ".join(notes)
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("text", ["£5\n" * 9, "ÉÈ", "0 1\n", "45\t67\r", "BMI;½\n€;“x”\n", "a\n"])
+def test_short_and_awkward_text(tmp_path, text, name):
+    for packed in (text.encode(name), gzip.compress(text.encode(name))):
+        (tmp_path / "t").write_bytes(packed)
+        assert read_text(tmp_path / "t") == text
+
+
+@pytest.mark.parametrize("name", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late_and_across_two_blocks(tmp_path, name):
+    text = "a" * (2 * encoding.BLOCK_BYTES - 1) + "é\n"
+    (tmp_path / "t").write_bytes(text.encode(name))
+    assert read_text(tmp_path / "t") == text
+
+
+@pytest.mark.parametrize("damaged", [b"a\n\xe9\n\xc3\xa9\n", b"\xc3\xa9\n\xc3", b"a\n\x81\n"])
+def test_damaged_text_is_refused_at_its_line(tmp_path, damaged):
+    (tmp_path / "t").write_bytes(damaged)
+    with pytest.raises(HeddleError, match=r"line 2: this is not valid.*`encoding`"):
+        read_text(tmp_path / "t")
+
+
+def test_a_named_encoding_and_a_limit(tmp_path):
+    (tmp_path / "t").write_bytes(gzip.compress("Москва".encode("cp1251") * 2**18))
+    assert read_text(tmp_path / "t", "cp1251")[:6] == "Москва"
+    with pytest.raises(HeddleError, match="limit of 1 MiB"):
+        read_text(tmp_path / "t", limit=2**20)
+
+
+def test_what_cannot_fit_is_refused(tmp_path, monkeypatch):
+    rows = b"a,b\n" + b"1,2\n" * 2**19
+    monkeypatch.setattr(encoding, "memory_limit", lambda: 2**20)
+    with pytest.raises(HeddleError, match="unpacks to more than the 1 MB of memory"):
+        read(tmp_path, gzip.compress(rows))
+    monkeypatch.setattr(layout, "memory_limit", lambda: 2**20)
+    with pytest.raises(HeddleError, match="the columns in use need more than half"):
+        read(tmp_path, rows)
+
+
+def test_an_endless_row_is_refused_before_its_end(tmp_path):
+    endless = gzip.compress(b"x" * 2**24) * 17 + b"the damaged end is never reached"
+    with pytest.raises(HeddleError, match="limit of 8 MiB"):
+        read(tmp_path, endless)
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "numbers"),
+    [
+        ("# A network\n# From\tTo\n0\t1\n2\t3\n", {}, [3, 4]),
+        ('% sym "unweighted\n% 2 2\n0 1\n% more\n2 3\n%\n', {}, [3, 5]),
+        ('#From,To\n0,1\n#8,"9\n2,3\n', {"comment": "#"}, [2, 4]),
+        ("0,1\r// a,b\r2,3", {"comment": "//"}, [1, 3]),
+        pytest.param("# a licence\n" * 300 + "0,1\n2,3\n", {}, [301, 302], id="long preamble"),
+        ("0::1::5\n2::3::4\n", {}, [1, 2]),
+        ("0::1::A b, c\n2::3::d|e\n", {}, [1, 2]),
+        ('0<|>1<|>"a<|>b"\n"2"<|> "3"<|>c\n', {"delimiter": "<|>"}, [1, 2]),
+        ("0§1\n2§3\n", {"delimiter": "§"}, [1, 2]),
+        ("0 1\n2  3\n", {}, [1, 2]),
+        ("  0   1 \n  2   3 \n", {}, [1, 2]),
+        ('0\t 1  "a  b"\n2 3 c\n', {"delimiter": " "}, [1, 2]),
+        ("0 1  x\n2 3 y z\n", {}, [1, 2]),
+        ("0\t1\n2\t3\tx\n", {"short_rows": "pad"}, [1, 2]),
+    ],
+)
+def test_edge_lists(tmp_path, text, keys, numbers):
+    found = read(tmp_path, text, ["0", "1"], header=False, **keys)
+    assert found[:2] == ([("0", "1"), ("2", "3")], numbers)
+
+
+def test_oddities_far_down_a_file(tmp_path):
+    rows = read(tmp_path, "1 2 3\n" * 300 + "4   5 6\n7  9\n", header=False)[0]
+    assert rows[300:] == [("4", "5", "6"), ("7", "", "9")]
+    cell = "x\n# kept" * 100
+    text = "# about\na,b\n" + f'1,"{cell}"\n# gone\n' * 3000
+    assert read(tmp_path, text, ["b"])[0] == [(cell,)] * 3000
+
+
+def test_what_only_looks_like_a_comment_or_a_delimiter(tmp_path):
+    rows, _, notes = read(tmp_path, "#ai\tx\nml\ty\nnlp\tz\n", ["0", "1"])
+    assert rows[0] == ("#ai", "x")
+    assert 'set `comment: "#"`' in notes
+    assert read(tmp_path, "# of items,name\n# 5,a\n", ["# of items"])[0] == [("# 5",)]
+    assert read(tmp_path, "# Net\n# From\tTo\n1\t2\n", ["From", "To"])[0] == [("1", "2")]
+    assert read(tmp_path, '"#1",a\n#2,b\n', ["0"], comment="#")[0] == [("#1",)]
+    assert read(tmp_path, "Gene::1\nGene::2\n", ["0"])[0] == [("Gene::1",), ("Gene::2",)]
+    assert read(tmp_path, "G::1 G::2\n", ["0", "1"])[0] == [("G::1", "G::2")]
+    with pytest.raises(HeddleError, match=r'row 3.*`comment: "#"`'):
+        read(tmp_path, "a,b\n1,2\n# the end\n")
+
+
+def test_short_rows(tmp_path):
+    text = 'a,b,c\n1\n\n2,"x,\ny"\n3,4,5\n6\n'
+    with pytest.raises(HeddleError, match=r"row 2.*`short_rows: pad`"):
+        read(tmp_path, text, ["a", "c"])
+    expected = [("1", "", ""), ("2", "x,\ny", ""), ("3", "4", "5"), ("6", "", "")]
+    assert read(tmp_path, text, short_rows="pad")[:2] == (expected, [2, 4, 5, 6])
+    late = read(tmp_path, "1\ta\n" * 300 + "2\tb\tc\n", ["0", "2"], short_rows="pad")[0]
+    assert late[299:] == [("1", ""), ("2", "c")]
+    for bad, message in (("1,2,3,4\n", "has 4 cells"), ('"1\n2,3,4\n', "never closed")):
+        with pytest.raises(HeddleError, match=f"row 2.*{message}"):
+            read(tmp_path, "a,b,c\n" + bad, ["a"], short_rows="pad")
+
+
+@pytest.mark.parametrize(
+    ("header", "wanted"),
+    [
+        ("user_id:token\titem_id:token", ["user_id", "item_id:token"]),
+        (":START_ID(Person)\t:END_ID(Person)", [":START_ID", ":END_ID(Person)"]),
+        ("id:ID(Person)\tname:string[]", ["id:ID", "name"]),
+        ("a\ta:int", ["a", "a:int"]),
+        ("\tage", ["Unnamed: 0", "age"]),
+    ],
+)
+def test_typed_and_unnamed_headers(tmp_path, header, wanted):
+    assert read(tmp_path, f"{header}\n1\t2\n", wanted, "t.inter")[0] == [("1", "2")]
+    assert read(tmp_path, None, None, "t.inter")[0] == [("1", "2")]
+
+
+@pytest.mark.parametrize(
+    ("last", "kept"),
+    [("Total,3,4.0", 2), ("Sum:,,4", 2), ("total,3,2", 2), ("sum,,7", 3), ("sum,3,x", 3)],
+)
+def test_only_true_totals_are_dropped(tmp_path, last, kept):
+    rows, _, notes = read(tmp_path, f"id,n,v\na,1,1.5\nb,2,2.5\n{last}\n", ["id"])
+    assert len(rows) == kept
+    assert ("skipped row 4" if kept == 2 else "kept row 4") in notes
+
+
+@pytest.mark.parametrize("file", ["e", "e/*", "e/**", "e/*/*/*.*"])
+def test_partitions_are_columns(tmp_path, file):
+    for folder in ("e/kind=a%2Fb/year=007", "e/kind=__HIVE_DEFAULT_PARTITION__/year=1"):
+        (tmp_path / folder).mkdir(parents=True)
+        parquet.write_table(pa.table({"id": ["x"]}), tmp_path / folder / "part-0.parquet")
+    (tmp_path / "e/_SUCCESS").touch()
+    assert read(tmp_path, None, None, file)[0] == [("x", None, "1"), ("x", "a/b", "007")]
+    assert read(tmp_path, None, ["year", "id"], file)[0] == [("1", "x"), ("007", "x")]
+
+
+def test_a_files_own_column_comes_before_its_partition(tmp_path):
+    (tmp_path / "day=1").mkdir()
+    (tmp_path / "day=1/a.csv").write_text("id,day\nx,1.5\n")
+    assert read(tmp_path, None, ["day"], "*/a.csv")[0] == [("1.5",)]
+
+
+def test_parts(tmp_path):
+    (tmp_path / "b.csv").write_text("id\n1\n")
+    (tmp_path / "a.jsonl").write_text('{"id": 2}\n')
+    parts = ("b.csv", "train"), ("a.jsonl", "test")
+    rows = read(tmp_path, None, [SPLIT_COLUMN, "id"], parts=parts)[0]
+    assert rows == [("train", "1"), ("test", "2")]
+    assert read(tmp_path, None, parts=(("b.csv", ""), ("a.jsonl", "")))[0] == [("1",), ("2",)]
+    with pytest.raises(HeddleError, match=r"b\.csv is in two splits"):
+        read(tmp_path, None, parts=(*parts, ("*.csv", "valid")))
+
+
+def workbook(**sheets):
+    """The least that makes an .xlsx file."""
+
+    def cell(place, value):
+        if isinstance(value, str):
+            return f'<c r="{place}" t="inlineStr"><is><t>{escape(value)}</t></is></c>'
+        if isinstance(value, dt.date):
+            return f'<c r="{place}" s="1"><v>{(value - dt.date(1899, 12, 30)).days}</v></c>'
+        return "" if value is None else f'<c r="{place}"><v>{value}</v></c>'
+
+    def relations(kind, targets):
+        kind = f"http://schemas.openxmlformats.org/officeDocument/2006/relationships/{kind}"
+        links = (f'<Relationship Id="{i}" Type="{kind}" Target="{t}"/>' for i, t in targets.items())
+        return f"<Relationships>{''.join(links)}</Relationships>"
+
+    listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
+    files = {
+        "_rels/.rels": relations("officeDocument", {"book": "xl/workbook.xml"}),
+        "xl/workbook.xml": f'<workbook xmlns:r="r"><sheets>{listed}</sheets></workbook>',
+        "xl/_rels/workbook.xml.rels": relations(
+            "worksheet", {name: f"worksheets/{name}.xml" for name in sheets}
+        ),
+        "xl/styles.xml": '<styleSheet><cellXfs><xf/><xf numFmtId="14"/></cellXfs></styleSheet>',
+    }
+    for name, rows in sheets.items():
+        body = "".join(
+            f'<row r="{n}">{"".join(map(cell, (f"{c}{n}" for c in "ABCDE"), row))}</row>'
+            for n, row in enumerate(rows, 1)
+        )
+        files[f"xl/worksheets/{name}.xml"] = f"<worksheet><sheetData>{body}</sheetData></worksheet>"
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return packed.getvalue()
+
+
+SALES = [
+    [],
+    ["Sales of March"],
+    ["id", "day", "price", "card"],
+    [17850, dt.date(2024, 3, 25), 1.234, 1],
+    ["007", None, None, 2.0**60],
+    [8, None, 2, None],
+    ["Total", None, 3.234],
+]
+
+
+def test_a_workbook(tmp_path):
+    (tmp_path / "t.xlsx").write_bytes(workbook(empty=[], sales=SALES))
+    table = read_table(Source(tmp_path, "t.xlsx"), None, [])
+    assert values.ids(table, "id").to_pylist() == ["17850", "007", "8"]
+    assert dates(table, "day")[0][0] == 1711324800
+    assert table.columns["price"].to_pylist() == [1.234, None, 2]
+    with pytest.raises(HeddleError, match=r"sheet 'sales', row 5.*too large to be exact"):
+        values.ids(table, "card")
+
+
+def test_choosing_a_sheet(tmp_path):
+    book = workbook(sales=SALES, empty=[], people=[["id"], ["ann"]])
+    with pytest.raises(HeddleError, match=r"sales, people.*`sheet`"):
+        read(tmp_path, book, name="t.xlsx")
+    assert sheet_names(tmp_path / "t.xlsx") == ["sales", "people"]
+    assert read(tmp_path, book, sheet="People")[0] == [("ann",)]
+    with pytest.raises(HeddleError, match="Did you mean 'people'"):
+        read(tmp_path, book, sheet="peple")
+    assert not same_table(*(Source(tmp_path, "t.xlsx", sheet=s) for s in ("sales", "people")))
+
+
+def triples_of(folder, row, top="", order="auto"):
+    rows = [row.format(i=i, h=f"n{i}", r="ab"[i % 2], t=f"n{i + 1}") for i in range(20)]
+    (folder / "train.txt").write_text(top + "\n".join(rows))
+    raw = TriplesReader(folder, order).read(ReadOptions())
+    ids = raw.nodes["entity"].ids.to_pylist()
+    found = {
+        (ids[src], relation.name, ids[dst])
+        for relation, edges in raw.edges.items()
+        for src, dst in zip(edges.src, edges.dst, strict=True)
+    }
+    return found, raw.warnings
+
+
+@pytest.mark.parametrize(
+    ("row", "top", "order"),
+    [
+        ("{h},{t},{r}", "source,target,type\n", "auto"),
+        ("{h},{t},{r},0.5", ":START_ID(A),:END_ID(A),:TYPE,weight\n", "auto"),
+        ("{i}\t{h}\t{r}\t{t}", "\thead\trelation\ttail\n", "auto"),
+        ("{i}\t{h}\t{r}\t{t}", "\t0\t1\t2\n", "auto"),
+        ("{i}\t{h}\t{r}\t{t}", "", "auto"),
+        ("{h}  {r} {t}", "# made up\n# h r\n", "auto"),
+        ("{h} {t} {r}", "20\n", "htr"),
+        ("{r}\t{t}\t{h}", "", "rth"),
+    ],
+)
+def test_triples_in_other_shapes(tmp_path, row, top, order):
+    expected = {(f"n{i}", "ab"[i % 2], f"n{i + 1}") for i in range(20)}
+    assert triples_of(tmp_path, row, top, order) == (expected, ())
+
+
+def test_triples_in_a_doubtful_order(tmp_path):
+    assert "data.order=htr" in triples_of(tmp_path, "{h} {t} {r}", "20\n")[1][0]
+    assert "data.order=rht" in triples_of(tmp_path, "{r} {h} {t}")[1][0]
+    assert triples_of(tmp_path, "{h} {t} {r}", order="hrt")[1] == ()
+    with pytest.raises(HeddleError, match="has 4 columns"):
+        triples_of(tmp_path, "{h} {r} {t} 2020")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet", "t.xlsx", "train.txt"])
+def test_any_bytes_give_a_table_or_a_message(tmp_path, name):
+    draw, stored = random.Random(name), io.BytesIO()
+    parquet.write_table(pa.table({"id": ["a", "é"], "v": [1.5, None]}), stored)
+    sound = {
+        "t.csv": 'id,v\n"é,1",1\nb,2\nTotal,3\n'.encode(),
+        "t.jsonl": b'{"id": "a", "v": [1]}\n{"id": 2}\n',
+        "t.parquet": stored.getvalue(),
+        "t.xlsx": workbook(s=[["id", "v"], ["a", 1.5]]),
+        "train.txt": b"head\trelation\ttail\na\tr\tb\nb\tr\tc\n",
+    }[name]
+    noise = [*(bytes([b]) for b in b'\0\t\n\r ",;|#%:\\{[\x1a\x1f\xc3\xff'), b"", b"::", b"\\ud800"]
+    keys = [{}, {"header": False}, {"short_rows": "pad"}, {"comment": "#"}, {"quoted": False}]
+    keys += [{"delimiter": " "}, {"delimiter": "::"}, {"encoding": "utf-16"}]
+    outcomes = set()
+    for _ in range(40 if name == "t.jsonl" else 200):
+        data = bytearray(sound)
+        for _ in range(draw.choice([0, 1, 1, 2, 6])):
+            at = draw.randrange(len(data) + 1)
+            data[at : at + draw.choice([0, 1, 1, 9])] = draw.choice(noise)
+        (tmp_path / name).write_bytes(draw.choice([bytes, bytes, gzip.compress])(data))
+        try:
+            if name == "train.txt":
+                TriplesReader(tmp_path).read(ReadOptions())
+            else:
+                wanted = draw.choice([None, ["id", "v"], ["0"]])
+                rows, numbers, _ = read(tmp_path, None, wanted, name, **draw.choice(keys))
+                assert numbers == sorted(set(numbers))
+                assert len(rows) == len(numbers)
+            outcomes.add("table")
+        except HeddleError:
+            outcomes.add("message")
+    assert outcomes == {"table", "message"}
