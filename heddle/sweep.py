@@ -66,7 +66,7 @@ class Sweep(Callback):
         self.ledger, outcomes = None, dict[Path, int]()
         try:
             yield outcomes
-            entries = list(self.ledger.glob("*")) if self.ledger else []
+            entries: list[Path] = list(self.ledger.glob("*")) if self.ledger else []
             for entry in sorted(entries, key=lambda path: int(path.name)):
                 folder, status = json.loads(entry.read_text())
                 outcomes[Path(folder)] = status
