@@ -99,6 +99,10 @@ def test_newer_data_keeps_the_unit_order_and_decimal_mark():
         numbers(newer(trained, "1.234", "2,5"), "v")
 
 
+def test_spreadsheet_days_with_a_decimal_comma():
+    assert dates(column("45376,5", decimal=","), "v")[0] == [at(2024, 3, 25, 12)]
+
+
 def test_a_declared_unit_spares_a_feature_that_plainly_has_another():
     assert dates(column(1994, time_unit="unix_ms"), "v")[0] == [at(1994, 1, 1)]
     assert dates(column(20240325, time_unit="unix_s"), "v")[0] == [20240325]

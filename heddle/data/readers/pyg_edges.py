@@ -163,7 +163,7 @@ class EdgeType:
             len(dense),
             dense,
             facts=Columns(names, dense) if history else None,
-            own=None if own is None else Features(dense[:, own] if own else None),
+            own=Features(dense[:, own]) if own else None,
         )
 
 

@@ -47,7 +47,8 @@ class PygImport:
         self.options, self.stored = options, options.readings or {}
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        allowed = self.stored.get("attributes") if options.by_id else []
+        self.legacy = self.stored.get("legacy", not options.by_id)
+        allowed = [] if self.legacy else self.stored.get("attributes")
         if hasattr(data, "node_types"):
             self.node_stores = {n: Store(n, data[n], allowed, ignore) for n in data.node_types}
             edge_stores = {
@@ -143,7 +144,7 @@ class PygImport:
     def _one_way_graph(self, predicts: bool) -> RawGraph:
         """An edge must be held out or left out together with its mirror, so one of each is kept."""
         edges = self._relations()
-        listed = self._read_edge_targets() if predicts and self.options.by_id else []
+        listed = self._read_edge_targets() if predicts and not self.legacy else []
         chosen = [kind for kind in self.types if kind.edges.split is not None]
         rank = self._rank(edges, {r for kind in chosen for r in kind.rows})
         mirrors = find_mirrors(edges, rank)
@@ -242,7 +243,7 @@ class PygImport:
     ) -> Callable[[Relation], Any]:
         """Orders relations, so that the first of two mirrored ones is the one to keep."""
         trained = set(self.stored.get("relations", ()))
-        order = {r: at for at, r in enumerate(edges if self.options.by_id else sorted(edges))}
+        order = {r: at for at, r in enumerate(sorted(edges) if self.legacy else edges)}
         return lambda r: (
             str(r) not in trained,
             r not in chosen,
@@ -253,6 +254,7 @@ class PygImport:
     def _finished(self, raw: RawGraph) -> RawGraph:
         """With its edge tables, its readings, and a note of all that was read or left out."""
         readings: dict[str, Any] = {
+            "legacy": self.legacy,
             "attributes": [store.full(key) for store in self.stores for key in store.chosen],
             "relations": list(map(str, raw.edges)),
             "history": self.stored.get("history", self.options.history),

@@ -113,6 +113,8 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
     cells = without_missing_marks(text(table, column))
     spellings = pc.unique(cells).drop_null()
     position = codes(cells, spellings)
+    if table.reading(column).get("decimal", "," if table.decimal_comma_likely else ".") == ",":
+        spellings = pc.replace_substring_regex(spellings, r"^(\d+),(\d+)$", r"\1.\2")
     numbers = floats(pc.if_else(pc.match_substring_regex(spellings, _NUMBER), spellings, None))
     written = _written(table, column, spellings, np.isnan(numbers), position)
     numbers[np.isfinite(written) | np.isinf(numbers)] = np.nan

@@ -1,5 +1,6 @@
 """Cells as numbers, in the spellings that spreadsheets give them."""
 
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -29,7 +30,8 @@ def numbers(table: Table, column: str, invalid_is_missing: bool = False) -> tupl
         values = parse_numbers(table, column, cells)
         invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
     problem = "is not a finite number"
-    if point := table.reading(column).get("decimal"):
+    point = table.reading(column).get("decimal")
+    if point and invalid.any() and re.fullmatch(r"[-\d.,]+", str(cells[invalid.argmax()])):
         problem += f" with '{point}' as its decimal mark"
     refusal = problem, "for a feature set `{type: numeric, invalid: missing}`."
     return blank_invalid(table, column, values, invalid, None if invalid_is_missing else refusal)
