@@ -140,8 +140,9 @@ class EdgeType:
     def columns_without_label(self) -> list[int]:
         """The columns of `edge_attr` that are no copy of the label, scaled or one-hot."""
         assert self.features is not None and self.labels is not None
-        rows = self.edges.split != UNUSED
-        label = self.labels.values.numpy()[rows].reshape(int(rows.sum()), -1).astype(np.float64)
+        rows = np.asarray(self.edges.split) != UNUSED
+        label = self.labels.values.numpy()[rows].astype(np.float64)
+        label = label[:, None] if label.ndim == 1 else label
         _, first, groups = np.unique(label, axis=0, return_index=True, return_inverse=True)
 
         def is_copy(column: np.ndarray) -> bool:

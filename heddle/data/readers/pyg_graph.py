@@ -33,6 +33,7 @@ from heddle.data.tables.sources import read_table
 from heddle.errors import HeddleError, suggest
 
 _NODE_TIME_KEYS = ("node_time", "time")
+_ALL_TIME_KEYS = (*TIME_KEYS, *_NODE_TIME_KEYS)
 _ABOUT_SPLITS = re.compile(r"(^|_)(train|val|valid|test|split|time|timestamp|label_index)(_|$)")
 
 
@@ -166,7 +167,7 @@ class PygImport:
         relations = tuple(r for kind in chosen for r in kind.rows if r in kept)
         if not relations and self.options.task != "link_prediction":
             return raw
-        given = any((kept[relation].split > TRAIN).any() for relation in relations)
+        given = any((np.asarray(kept[r].split) > TRAIN).any() for r in relations)
         labels = next((kind.labels for kind in chosen), None)
         rule = SplitRule("given" if given else "auto")
         choice = EdgeChoice(relations or tuple(kept), rule, labels)
@@ -222,7 +223,7 @@ class PygImport:
             reason = "the edges have too few times for a split by time"
         self.warnings.append(f"The times are left out, since {reason}.")
         for store in self.stores:
-            store.give_up((*TIME_KEYS, *_NODE_TIME_KEYS), reason)
+            store.give_up(_ALL_TIME_KEYS, reason)
         return replace(
             raw,
             nodes={name: replace(nodes, time=None) for name, nodes in raw.nodes.items()},
@@ -253,13 +254,14 @@ class PygImport:
 
     def _finished(self, raw: RawGraph) -> RawGraph:
         """With its edge tables, its readings, and a note of all that was read or left out."""
+        timed = any(key in _ALL_TIME_KEYS for store in self.stores for key in store.chosen)
         readings: dict[str, Any] = {
             "legacy": self.legacy,
             "attributes": [store.full(key) for store in self.stores for key in store.chosen],
             "relations": list(map(str, raw.edges)),
             "history": self.stored.get("history", self.options.history),
             "own_columns": dict(self.stored.get("own_columns", {})),
-            "clock": _plain_clock() if self._is_timed(raw) else {},
+            "clock": _plain_clock() if timed else {},
         }
         tables: dict[str, RawEdgeTable] = {}
         for kind in self.types:
@@ -275,9 +277,6 @@ class PygImport:
         self._name_what_is_left_out(raw.target)
         notes, warnings = tuple(self.notes), tuple(self.warnings)
         return replace(raw, notes=notes, warnings=warnings, edge_tables=tables, readings=readings)
-
-    def _is_timed(self, raw: RawGraph) -> bool:
-        return any(part.time is not None for part in (*raw.nodes.values(), *raw.edges.values()))
 
     def _name_what_is_left_out(self, target: NodeTarget | EdgeChoice | None) -> None:
         unread = [(s.full(key), key, why) for s in self.stores for key, why in s.unread.items()]
