@@ -1,4 +1,8 @@
-"""Cells as points in time: seconds since 1970. A time without a zone is taken as UTC."""
+"""Cells as points in time: seconds since 1970. A time without a zone is taken as UTC.
+
+Arrow and DuckDB parse, from lists of patterns. dateutil would need no lists, but it is many times
+slower, and swaps day and month in any cell that does not fit the column's order.
+"""
 
 import re
 from contextlib import suppress
