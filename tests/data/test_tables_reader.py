@@ -8,19 +8,14 @@ import pytest
 import torch
 import yaml
 
-import heddle
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, VALID
-from heddle.data.readers.base import ReadOptions
 from heddle.data.tables.parse import load_spec, parse_spec
 from heddle.data.tables.propose import write_proposal
 from heddle.errors import HeddleError
 from tests.helpers import tensors_in
 from tests.shop import SPEC, shop_frames, write_shop
-
-
-def read(spec):
-    return heddle.load_graph(spec).read(ReadOptions())
+from tests.specs import named_edges, read
 
 
 def people(columns, node=None, edge=None, predict=None, links=None):
@@ -35,14 +30,6 @@ def people(columns, node=None, edge=None, predict=None, links=None):
             "edges": {"knows": {"file": links} | ends | (edge or {})},
             "predict": predict and {"node": "person", "column": "y"} | predict,
         }
-    )
-
-
-def named_edges(raw):
-    return sorted(
-        (raw.nodes[r.src].ids[s].as_py(), r.name, raw.nodes[r.dst].ids[d].as_py())
-        for r, edges in raw.edges.items()
-        for s, d in zip(edges.src, edges.dst, strict=True)
     )
 
 

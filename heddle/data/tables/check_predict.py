@@ -93,7 +93,7 @@ def _check_nodes(spec: GraphSpec, predict: PredictSpec, name: str) -> None:
             raise SpecError("predict.split", "a forecast has no such column. Use `{by: time}`.")
     source = predict.source or node.source
     if source and predict.column:
-        if not (node.source and same_table(source, node.source)):
+        if predict.time or not (node.source and same_table(source, node.source)):
             _refuse_labels_in_the_graph(spec, source)
         _refuse_label_as_input(spec, predict.column, source, f"nodes.{name}")
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,8 @@ from heddle.data.tables.time_units import infer_unit
 from heddle.errors import HeddleError
 
 _SAMPLE = 500
-_TIME_NAME = re.compile(r"(^|_)(ts|time|day|month|year|at)$|date|timestamp|unix|epoch")
+_MAX_SEARCHED_ROWS, _MAX_SEARCHED_BYTES = 5_000_000, 256 << 20
+_TIME_NAME = re.compile(r"(^|_)(ts|day|month|year|at)$|time$|edat$|date|timestamp|unix|epoch")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _WRITTEN_DATE = (
     r"(?i)^([a-z]+,? )?([12]\d{3}[-/.]\d\d?[-/.]\d\d?|[12]\d{3}-[01]\d|"
@@ -83,7 +85,8 @@ def shared_ids(joined: Joined) -> Iterator[str]:
         shared = samples[small].filter(pc.is_in(samples[small], held[large]))
         if 2 * len(shared) <= len(samples[small]) or {small, large} in twins:
             continue
-        if pc.all(pc.match_substring_regex(shared, r"^\d{1,15}$")).as_py():
+        same_key = _key_names(joined, small) & _key_names(joined, large)
+        if not same_key and pc.all(pc.match_substring_regex(shared, r"^\d{1,15}$")).as_py():
             typical = np.median(values.floats(shared))
             if typical <= max(2000, 2 * len(joined.ids[large])):  # Both only count their rows.
                 continue
@@ -94,6 +97,15 @@ def shared_ids(joined: Joined) -> Iterator[str]:
         )
 
 
+def _key_names(joined: Joined, node_type: str) -> set[str]:
+    """The names such as `customer_id` that the columns of a type's ids have."""
+    ends = [end for edge in joined.spec.edges.values() for end in (edge.src, edge.dst)]
+    names = [column for end in ends if end.type == node_type for column in end.columns]
+    folded = map(fold, [joined.spec.nodes[node_type].id, *names])
+    generic = r"(src|dst|source|target|from|to|start|end|node|parent|child)?_?id"
+    return {name for name in folded if name.endswith("id") and not re.fullmatch(generic, name)}
+
+
 def _spread(cells: pa.Array) -> pa.Array:
     return cells.take(np.arange(0, len(cells), max(1, len(cells) // _SAMPLE)))
 
@@ -102,7 +114,8 @@ def random_split_doubts(joined: Joined) -> Iterator[str]:
     """What says that the rows have an order in time, which a random split ignores."""
     entries = joined.entries
     timed = [key for key, entry in entries.spec.entries.items() if entry.time]
-    timed += ["predict"] * bool(entries.predict and entries.predict.time)
+    if entries.predict and entries.predict.time:
+        timed.insert(0, "predict")
     if timed:
         yield (
             f"The split is random although {timed[0]} has times, so training sees later labels "
@@ -120,6 +133,9 @@ def random_split_doubts(joined: Joined) -> Iterator[str]:
         sharing = [key for key, other in entries.sources.items() if same_table(source, other)]
         if not any(same_table(source, other) for other in checked):
             checked.append(source)
+            if _is_large(entries.tables[sharing[0]]):
+                entries.notes.append(f"{source.file} is too large to search for unused dates.")
+                continue
             used = {fold(column) for key in sharing for column in entries.columns[key]}
             unused += [f"'{name}' of {source.file}" for name in _ignored_dates(source, used)]
     if unused:
@@ -129,6 +145,13 @@ def random_split_doubts(joined: Joined) -> Iterator[str]:
             "If they say when rows came to be, the model sees the future and the scores are too "
             f"good. Name them as `time`; then {_BY_TIME}"
         )
+
+
+def _is_large(table: Table) -> bool:
+    """Whether reading the table again, with all its columns, would cost more than a moment."""
+    files = [] if table.source.database else [Path(name) for name in table.files]
+    size = sum(file.stat().st_size for file in files if file.is_file())
+    return len(table) > _MAX_SEARCHED_ROWS or size > _MAX_SEARCHED_BYTES
 
 
 def _ignored_dates(source: Source, used: set[str]) -> list[str]:

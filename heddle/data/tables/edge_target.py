@@ -29,7 +29,7 @@ def edge_labels(
         by_row["label"] = labels.values.numpy()
     by_row["split"] = usable * np.int8(TRAIN)  # Until a rule splits the usable rows.
     if column := predict.split_column(table.source):
-        by_row["split"] = split_by_column(table, column, usable, entries.notes)
+        by_row["split"] = split_by_column(entries, table, column, usable)
     return by_row, labels
 
 

@@ -33,7 +33,7 @@ class SpecError(ValueError):
 
 
 def explain(origin: str, error: ValidationError | SpecError) -> HeddleError:
-    """The first mistake, with its file and key. A URL is never shown, as it may hold a password."""
+    """The first mistake, with its file and key."""
     cause: Any = error
     keys: list[Any] = []
     if isinstance(error, ValidationError):
@@ -43,8 +43,12 @@ def explain(origin: str, error: ValidationError | SpecError) -> HeddleError:
         if first["type"] in _MESSAGES:
             cause = _MESSAGES[first["type"]].format(input=str(first["input"]))
     key = ".".join(filter(None, [*keys, getattr(cause, "key", "")]))
-    message = ": ".join(filter(None, (origin, key, str(cause))))
-    return HeddleError(re.sub(r"://\S*", "://...", message))
+    return HeddleError(without_urls(": ".join(filter(None, (origin, key, str(cause))))))
+
+
+def without_urls(message: str) -> str:
+    """A database's URL may hold a password."""
+    return re.sub(r"://\S*", "://...", message)
 
 
 class Section(pydantic.BaseModel, arbitrary_types_allowed=True, defer_build=True):

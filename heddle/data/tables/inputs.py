@@ -38,12 +38,13 @@ class Seen:
 def seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:
     train = target.split.numpy() == TRAIN
     if target.time is not None:
-        return Seen(target.time.numpy()[train].max())
+        return Seen(target.time.numpy()[train].max(initial=-np.inf))
     nodes = np.flatnonzero(train) if target.nodes is None else target.nodes.numpy()[train]
     rows = np.zeros(len(joined.ids[target.node_type]), bool)
     rows[nodes] = True
     time = joined.node_times[target.node_type]
-    return Seen(np.inf if time is None else time[nodes].max(), {f"nodes.{target.node_type}": rows})
+    until = np.inf if time is None else time[nodes].max(initial=-np.inf)
+    return Seen(until, {f"nodes.{target.node_type}": rows})
 
 
 def seen_of_edges(joined: Joined, choice: EdgeChoice, splits: dict[str, np.ndarray]) -> Seen:

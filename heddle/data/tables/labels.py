@@ -150,9 +150,9 @@ def _multilabel(
     return Labels("multilabel", tuple(names), torch.from_numpy(matrix)), as_mask(cells.is_valid())
 
 
-def split_by_column(table: Table, column: str, usable: np.ndarray, notes: list[str]) -> np.ndarray:
+def split_by_column(entries: Entries, table: Table, column: str, usable: np.ndarray) -> np.ndarray:
     """Each row's split. Rows with an empty cell, and rows that are not `usable`, stay unused."""
-    cells = values.text(table, column)
+    cells, notes = values.text(table, column), entries.notes
     position = values.codes(
         pc.utf8_lower(values.plain_forms(cells)), pa.array(list(SPLIT_NAMES), values.TEXT)
     )
@@ -175,6 +175,8 @@ def split_by_column(table: Table, column: str, usable: np.ndarray, notes: list[s
                 row, column, f"the {SPLITS[part]} split is empty: none of its rows has a label."
             )
         fix = f"Mark some rows as {SPLITS[part]}, or use `split: random`."
+        if part == TRAIN and entries.trained:  # Newer data may be all for testing.
+            continue
         if part == TRAIN:
             raise table.column_error(column, f"the train split is empty. {fix}")
         notes.append(f"{table.source.file}, '{column}': the {SPLITS[part]} split is empty. {fix}")

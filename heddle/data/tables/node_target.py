@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels, NodeTarget
-from heddle.data.splits import id_keys, mix, random_split, require_all_splits, strata_of, time_split
+from heddle.data.splits import id_keys, mix, random_split, strata_of, time_split
 from heddle.data.tables import values
 from heddle.data.tables.forecast import Events, forecast_times, make_examples
 from heddle.data.tables.joined import LEFT_OUT, Joined
@@ -178,17 +178,14 @@ def _split(
     if time is None and (exists := joined.node_times[node_type]) is not None:
         time = exists[rows.nodes]
     if rows.table is not None and (column := predict.split_column(rows.table.source)):
-        split = split_by_column(rows.table, column, rows.labelled, entries.notes)
-        if rows.time is not None:
+        split = split_by_column(entries, rows.table, column, rows.labelled)
+        if rows.time is not None and np.ptp(rows.time):
             split = _without_overlaps(joined, split, rows.time, horizon or 0)
         return split, "the data's own split", False
     by_default = rows.time is not None and predict.split is None
     if time is not None and (by_default or isinstance(predict.split, TimeSplit)):
         split = _split_by_time(joined, time, rows.labelled, horizon or 0)
-        span = f"from {show(entries, time.min())} to {show(entries, time.max())}"
-        require_all_splits(split, f"{node_type} nodes by time, {span},")
-        valid, test = (show(entries, time[split == part].min()) for part in (VALID, TEST))
-        return split, f"a split by time, validating from {valid} and testing from {test}", False
+        return split, _describe(joined, split, time), False
     keys = _keys(joined, node_type, rows) if entries.options.by_id else None
     strata = np.where(rows.labelled, strata_of(rows.labels), -1)
     split = random_split(strata, entries.options.split_seed, keys)
@@ -201,6 +198,23 @@ def _split(
                 "`type: numeric` if the labels are amounts.",
             )
     return split, "a random split", True
+
+
+def _describe(joined: Joined, split: np.ndarray, time: np.ndarray) -> str:
+    """The protocol of a split by time. Only newer data for a trained model may lack a split."""
+    entries, starts = joined.entries, []
+    for part in (TRAIN, VALID, TEST):
+        if (split == part).any():
+            starts.append(f"{SPLITS[part]} from {show(entries, time[split == part].min())}")
+        elif not entries.trained:
+            fix = "It needs more rows, or other `valid` and `test` dates."
+            raise entries.error(
+                "predict.split",
+                f"the times run from {show(entries, time.min())} to {show(entries, time.max())}, "
+                f"and splitting the nodes by time leaves the {SPLITS[part]} split empty. "
+                + (fix if time.max() > time.min() else "With one time, use `split: random`."),
+            )
+    return f"a split by time, with {', '.join(starts)}"
 
 
 def _split_by_time(

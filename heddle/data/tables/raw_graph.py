@@ -75,6 +75,8 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
 
 def _is_split_at_random(joined: Joined, target: NodeTarget | EdgeChoice | None) -> bool:
     spec, predict = joined.spec, joined.entries.predict
+    if isinstance(target, NodeTarget) and target.time is not None:
+        return target.split_at_random and bool(target.time.max() > target.time.min())
     if predict and isinstance(target, EdgeChoice):
         names = predict.edges if target.rule.by in ("auto", "random") else ()
     elif joined.entries.options.task == "link_prediction":  # It takes all edges.

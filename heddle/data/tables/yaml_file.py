@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from heddle.data.tables.encoding import read_text
+from heddle.data.tables.fields import without_urls
 from heddle.errors import HeddleError
 
 MAX_BYTES = 1 << 20
@@ -60,7 +61,9 @@ class _Converter:
             if not isinstance(key, yaml.ScalarNode):
                 raise HeddleError(f"{where}: a key must be plain text.")
             if key.value in own:
-                raise HeddleError(f"{where}: the key '{key.value}' is repeated. Keep one.")
+                raise HeddleError(
+                    f"{where}: the key '{without_urls(key.value)}' is repeated. Keep one."
+                )
             value = self.convert(item, depth + 1)
             if key.value == "<<" and isinstance(value, dict):
                 merged.update(value)
