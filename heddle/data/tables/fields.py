@@ -4,7 +4,7 @@ Values are text when they come from a file, and may be numbers or flags from Pyt
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import pydantic
@@ -65,7 +65,7 @@ class Section(pydantic.BaseModel, arbitrary_types_allowed=True, defer_build=True
     @pydantic.model_validator(mode="before")
     @classmethod
     def _known_keys(cls, value: Any) -> Any:
-        keys = [f.alias or name for name, f in cls.model_fields.items() if not f.exclude]
+        keys = sorted(f.alias or name for name, f in cls.model_fields.items() if not f.exclude)
         if not isinstance(value := cls.spelt_out(value), Mapping):
             found = "nothing" if value is None else f"'{str(value)[:40]}'"
             raise ValueError(
@@ -75,7 +75,7 @@ class Section(pydantic.BaseModel, arbitrary_types_allowed=True, defer_build=True
         if len(given) < len(value):
             raise ValueError("a key is repeated in another letter case. Keep one.")
         for key in sorted(given.keys() - set(keys)):
-            raise SpecError(key, f"there is no such key. {suggest(key, keys, limit=30)}")
+            raise SpecError(key, f"there is no such key. {suggest(key, keys, limit=40)}")
         if given.get("comment", "") is None:
             raise SpecError("comment", 'YAML skips what follows a #. Write "#" in quotes.')
         return {key: item for key, item in given.items() if item is not None}
@@ -92,13 +92,14 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) and value else [value]
 
 
-def one_of(*options: str) -> BeforeValidator:
-    def choose(value: Any) -> str:
-        if (choice := text(value).strip().lower()) not in options:
-            raise ValueError(f"'{value}' is not allowed. {suggest(value, options)}")
-        return choice
+def choose(value: Any, options: Collection[str]) -> str:
+    if (choice := text(value).strip().lower()) not in options:
+        raise ValueError(f"'{value}' is not allowed. {suggest(value, options)}")
+    return choice
 
-    return BeforeValidator(choose)
+
+def one_of(*options: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: choose(value, options))
 
 
 Name = Annotated[str, BeforeValidator(str)]

@@ -15,6 +15,7 @@ from heddle.data.tables.fields import (
     SpecError,
     Text,
     Texts,
+    choose,
     listed,
     one_of,
     text,
@@ -36,7 +37,7 @@ class FeatureSpec(Section):
 
     @classmethod
     def spelt_out(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping) else {"type": value}
+        return value if isinstance(value, Mapping) else {"type": choose(value, FEATURE_TYPES)}
 
     @model_validator(mode="after")
     def _keys_suit_the_type(self) -> Self:

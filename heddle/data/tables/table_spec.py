@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from heddle.data.dataset import TEST, TRAIN, VALID
-from heddle.data.tables.fields import Flag, Section, SpecError, Text, listed, one_of, text
+from heddle.data.tables.fields import Flag, Section, SpecError, Text, choose, listed, one_of, text
 from heddle.data.tables.origin import TIME_UNITS, Source
 
 SPLIT_NAMES = {
@@ -48,8 +48,8 @@ class TableSpec(Section):
     @classmethod
     def _file(cls, value: Any) -> Any:
         if isinstance(value, Mapping) and value:
-            split = one_of(*SPLIT_NAMES).func
-            return tuple((_path(p), split(s)) for s, paths in value.items() for p in listed(paths))
+            parts = [(path, split) for split, paths in value.items() for path in listed(paths)]
+            return tuple((_path(path), choose(split, SPLIT_NAMES)) for path, split in parts)
         if isinstance(value, list | tuple | Mapping):
             paths = [_path(path) for path in listed(value)]
             names = [PurePath(path).name.lower().partition(".")[0] for path in paths]
