@@ -155,7 +155,7 @@ def test_a_forecast_equals_a_loop_over_its_definition(seed):
     question = {"of": "bought", "aggregate": how}
     rows = sales.merge(spec["nodes"]["item"]["file"], left_on="item", right_on="id")
     if seed % 7 > 2:
-        question["column"] = ["n", "price", "n"][seed % 3]
+        question["column"] = "n" if seed % 3 else "price"
     if seed % 2:
         question["where"] = {"kind": "a", "n": {"not": -2}}
         rows = rows[(rows.kind == "a") & (rows.n != -2)]

@@ -88,7 +88,9 @@ class Inputs:
         if time is not None and self.cuts_nodes:
             fit_rows = fit_rows & (time <= self.seen.until)
         listed = joined.node_tables.get(name)
-        columns = self._columns(key, listed and listed.table, fit_rows, self.encoders, name)
+        columns = self._columns(
+            key, listed.table if listed else None, fit_rows, self.encoders, name
+        )
         return RawNodes(
             len(ids),
             ids,

@@ -25,7 +25,8 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
     splits: dict[str, np.ndarray] = {}
     labels = None
     for name, edge in spec.edges.items():
-        table, by_row = joined.edge_tables[name], {}
+        table = joined.edge_tables[name]
+        by_row: dict[str, np.ndarray] = {}
         if predict and name in predict.edges:
             by_row, labels = edge_labels(joined, predict, name)
             splits[name] = by_row["split"]

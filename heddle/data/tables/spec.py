@@ -29,7 +29,7 @@ OF_A_COLUMN = ("sum", "mean", "min", "max")
 
 
 class FeatureSpec(Section):
-    column: str = Field("", exclude=True)
+    column: str = Field(default="", exclude=True)
     type: Annotated[str, one_of(*FEATURE_TYPES)]
     separator: Text | None = None
     file: Annotated[Path | None, BeforeValidator(text)] = None
@@ -51,10 +51,10 @@ class FeatureSpec(Section):
 class Condition(Section):
     """What `where` asks of one column. All its parts must hold. None is an empty cell."""
 
-    among: tuple[Text | None, ...] = Field((), alias="is")
+    among: tuple[Text | None, ...] = Field(default=(), alias="is")
     above: Text | None = None
     below: Text | None = None
-    unlike: "Condition | None" = Field(None, alias="not")
+    unlike: "Condition | None" = Field(default=None, alias="not")
 
     @classmethod
     def spelt_out(cls, value: Any) -> Any:
@@ -110,7 +110,7 @@ class EntrySpec(TableSpec):
 class NodeSpec(EntrySpec):
     """Without a `source`, the type takes its ids from the edges."""
 
-    source: Source | None = Field(None, exclude=True, repr=False)
+    source: Source | None = Field(default=None, exclude=True, repr=False)
     id: Text = ""
     duplicates: Annotated[str, one_of("error", "first", "last")] = "error"
     embedding: Annotated[int | None, PlainValidator(_min_degree)] = None
@@ -134,7 +134,7 @@ class EndSpec(Section):
 
 
 class EdgeSpec(EntrySpec):
-    source: Source = Field(Source(Path(), ""), exclude=True, repr=False)
+    source: Source = Field(default=Source(Path(), ""), exclude=True, repr=False)
     src: EndSpec
     dst: EndSpec
     symmetric: Flag = False
@@ -186,9 +186,9 @@ class ForecastSpec(Section):
 class PredictSpec(TableSpec):
     """The label of a `node` type, or the `edges` of some tables, with a label or not."""
 
-    source: Source | None = Field(None, exclude=True, repr=False)  # A table of labels.
+    source: Source | None = Field(default=None, exclude=True, repr=False)  # A table of labels.
     node: Text | None = None
-    edges: Texts = Field((), alias="edge")
+    edges: Texts = Field(default=(), alias="edge")
     column: Text | None = None
     type: Annotated[str | None, one_of(*LABEL_TYPES)] = None
     separator: Text | None = None
@@ -228,8 +228,8 @@ class PredictSpec(TableSpec):
 
 
 class GraphSpec(Section):
-    origin: str = Field("", exclude=True)
-    database: Text | None = Field(None, repr=False)
+    origin: str = Field(default="", exclude=True)
+    database: Text | None = Field(default=None, repr=False)
     nodes: dict[Name, NodeSpec] = Field(default_factory=dict)
     edges: dict[Name, EdgeSpec] = Field(default_factory=dict)
     predict: PredictSpec | None = None

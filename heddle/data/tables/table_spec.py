@@ -28,7 +28,7 @@ def _spellings(value: Any) -> list[Any]:
 class TableSpec(Section):
     # A path or a frame; or pairs of a path and its split, for `Source.parts`.
     file: Any = None
-    database: Text | None = Field(None, repr=False)
+    database: Text | None = Field(default=None, repr=False)
     table: Text | None = None
     query: Text | None = None
     header: Flag | None = None
