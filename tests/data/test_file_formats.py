@@ -87,6 +87,7 @@ def test_an_endless_row_is_refused_before_its_end(tmp_path):
         ('#From,To\n0,1\n#8,"9\n2,3\n', {"comment": "#"}, [2, 4]),
         ("0,1\r// a,b\r2,3", {"comment": "//"}, [1, 3]),
         pytest.param("# a licence\n" * 300 + "0,1\n2,3\n", {}, [301, 302], id="long preamble"),
+        ("A report,\n,\n0,1\n2,3\n", {}, [3, 4]),
         ("0::1::5\n2::3::4\n", {}, [1, 2]),
         ("0::1::A b, c\n2::3::d|e\n", {}, [1, 2]),
         ('0<|>1<|>"a<|>b"\n"2"<|> "3"<|>c\n', {"delimiter": "<|>"}, [1, 2]),
@@ -122,6 +123,13 @@ def test_what_only_looks_like_a_comment_or_a_delimiter(tmp_path):
     assert read(tmp_path, "G::1 G::2\n", ["0", "1"])[0] == [("G::1", "G::2")]
     with pytest.raises(HeddleError, match=r'row 3.*`comment: "#"`'):
         read(tmp_path, "a,b\n1,2\n# the end\n")
+
+
+def test_comments_in_json_lines(tmp_path):
+    text = '// made today\r\n{"id": 1}\r\n\r\n{"id": 2}\r\n\x1a'
+    with pytest.raises(HeddleError, match=r"row 1.*`comment`"):
+        read(tmp_path, text, name="t.jsonl")
+    assert read(tmp_path, text, name="t.jsonl", comment="//")[:2] == ([("1",), ("2",)], [2, 4])
 
 
 def test_short_rows(tmp_path):
@@ -295,6 +303,8 @@ def test_triples_in_a_doubtful_order(tmp_path):
     assert triples_of(tmp_path, "{h} {t} {r}", order="hrt")[1] == ()
     with pytest.raises(HeddleError, match="has 4 columns"):
         triples_of(tmp_path, "{h} {r} {t} 2020")
+    with pytest.raises(HeddleError, match=r"row 2: .* 3 columns. Give a head"):
+        triples_of(tmp_path, "{h} {r} {t}", "a r b\na r\n")
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl", "t.parquet", "t.xlsx", "train.txt"])

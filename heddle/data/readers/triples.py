@@ -13,6 +13,7 @@ from heddle.data.dataset import SPLITS, EdgeChoice, RawGraph, RawNodes, SplitRul
 from heddle.data.graph import Edges, Relation
 from heddle.data.readers.base import PathSettings, Reader, ReadOptions
 from heddle.data.tables import values
+from heddle.data.tables.delimited import UnevenRowError
 from heddle.data.tables.edges import group_by
 from heddle.data.tables.nodes import join_ids
 from heddle.data.tables.origin import Source, fold
@@ -28,6 +29,7 @@ _HEADERS = {
     "r": "relation|relationship|predicate|rel|edge|type|label|kind|r|p",
     "t": "tail|object|target|dst|to|end|t|o",
 }
+_FORM = "Give a head, a relation and a tail on each row, with tabs between them"
 _ORDERS = ("hrt", "htr", "rht", "rth", "thr", "trh")
 
 
@@ -108,7 +110,10 @@ def _doubts(triples: list[pa.Array]) -> tuple[str, ...]:
 
 def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
-    table = read_table(source, None, notes)
+    try:
+        table = read_table(source, None, notes)
+    except UnevenRowError as error:
+        raise HeddleError(f"{error.problem} {_FORM}.") from error
     cells = {name: values.whole(values.ids(table, name)) for name in table.columns.column_names}
     cells = {name: column for name, column in cells.items() if column.null_count < len(table)}
     # A quote is part of a name, as in a literal, unless the program quoted every cell.
@@ -121,10 +126,7 @@ def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     if len(names) == 4 and _is_counter(cells[names[0]]):
         del names[0]
     if len(names) != 3:
-        raise HeddleError(
-            f"{path} has {len(names)} columns. Give a head, a relation and a tail on each row, "
-            "with tabs between them, or name those three in a header."
-        )
+        raise HeddleError(f"{path} has {len(names)} columns. {_FORM}, or name those in a header.")
     if unused := [str(int(name) + 1) for name in cells if name not in names]:
         notes.append(f"{path.name}: left out column {', '.join(unused)}, counting from 1.")
     for name in names:

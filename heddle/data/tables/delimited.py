@@ -1,6 +1,7 @@
 """Reading CSV and its relatives through Arrow, with every cell as text and no row lost."""
 
 import io
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,14 @@ from heddle.errors import HeddleError
 # Appended as a last, over-wide row. If it never arrives, an open quote has swallowed the rest.
 _END = "heddle:end-of-file"
 _MOST_OPENING_COMMENTS = 5000
+
+
+class UnevenRowError(HeddleError):
+    """The message ends in advice on the keys of graph.yaml, which not every reader has."""
+
+    @property
+    def problem(self) -> str:
+        return "".join(str(self).rpartition(" columns.")[:2])
 
 
 def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
@@ -160,13 +169,13 @@ class _Parser:
 
     def _uneven_error(self, row: int, found: int, text: str = "") -> HeddleError:
         width = len(self.layout.names)
-        if text.startswith(("#", "%")):
-            fix = f'Set `comment: "{text[0]}"` if it is a comment'
+        if mark := re.match("#|%|//|```", text):
+            fix = f'Set `comment: "{mark[0]}"` if it is a comment'
         elif found < width:
             fix = "Set `short_rows: pad` if its last cells are empty"
         else:
             fix = f"Put quotes around a cell that holds {self.dialect.delimiter!r}"
-        return HeddleError(
+        return UnevenRowError(
             f"{self.layout.file}, row {row}: this row has {found} cells, but the table has "
-            f"{width} columns. {fix}, or set `delimiter` if {self.dialect.delimiter!r} is not it."
+            f"{width} columns. {fix}, or set `delimiter` if {self.dialect.delimiter!r} is wrong."
         )

@@ -30,7 +30,7 @@ class Dialect:
     def plain(self, text: str) -> str:
         """Whole lines with comments emptied, one character between cells, and quotes unpadded."""
         pieces = [text]
-        if (self.quoted and '"' in text) or any(start in text for start in self.comments):
+        if (self.quoted and '"' in text) or any(start[0] in text for start in self.comments):
             line = r"(?<![^\r\n])"
             comment = "|".join(map(re.escape, self.comments)) or "(?!)"
             between = r"(?<![ \t])[ \t]++" if self.runs else re.escape(self.delimiter)
@@ -39,7 +39,7 @@ class Dialect:
             pieces = re.split(pattern, text)
         # Every third piece is a quoted cell, or None where a comment stood.
         text = "".join(p if i % 3 == 2 else self._spaced(p) for i, p in enumerate(pieces) if p)
-        return re.sub(r"([\r\n]) ", r"\1", text).strip(" ") if self.runs else text
+        return text.replace("\n ", "\n").replace("\r ", "\r").strip(" ") if self.runs else text
 
     def _spaced(self, text: str) -> str:
         if self.runs:
@@ -69,8 +69,9 @@ def choose_dialect(
     if delimiter == "::" and not (source.delimiter or several):
         delimiter = "\t"  # A list of ids, such as Gene::7.
     # Two spaces hold an empty cell only if that makes the rows more even.
-    kinds = (True, False) if delimiter == " " else (False,)
-    choices = [Dialect(delimiter, source.quoted, comments, runs) for runs in kinds]
+    runs = bool(re.search(r"  |\t|(?<![^\r\n]) ", sample))
+    kinds = (runs, not runs) if delimiter == " " else (False,)
+    choices = [Dialect(delimiter, source.quoted, comments, kind) for kind in kinds]
     choices = [max(choices, key=lambda d: commonest_width(d.split(sample).values())[1])]
     if names and not source.delimiter:
         choices += [Dialect(d, source.quoted, comments) for d in DELIMITERS if d != delimiter]

@@ -25,7 +25,7 @@ def byte_blocks(path: Path, limit: int | None = None) -> Iterator[bytes]:
         with path.open("rb") as file:
             gzipped = file.peek(2).startswith(b"\x1f\x8b")
             stream = gzip.GzipFile(fileobj=file) if gzipped else file
-            memory, line = memory_limit() if gzipped else None, 0
+            memory, packed, line = memory_limit() if gzipped else 0, path.stat().st_size, 0
             while block := stream.read(BLOCK_BYTES):
                 line = 0 if b"\n" in block or b"\r" in block else line + len(block)
                 if line > MAX_LINE_BYTES:
@@ -35,7 +35,8 @@ def byte_blocks(path: Path, limit: int | None = None) -> Iterator[bytes]:
                     )
                 if limit and stream.tell() > limit:
                     raise HeddleError(f"{path} is larger than the limit of {limit / 2**20:g} MiB.")
-                if memory and stream.tell() > memory:
+                # An eighth of the memory is enough to tell how far the whole file will unpack.
+                if gzipped and stream.tell() > memory * max(1 / 8, file.tell() / packed):
                     raise HeddleError(
                         f"{path} unpacks to more than the {size(memory)} of memory that there is. "
                         "Unpack it first: of a plain file, only the columns in use are held."

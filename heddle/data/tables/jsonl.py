@@ -25,7 +25,8 @@ def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
     if not valid.all():
         raise HeddleError(
             f"{path}, row {numbers[valid.argmin()]}: this line is not a JSON object. "
-            "JSON Lines has one whole object on each line."
+            "JSON Lines has one whole object on each line, and no array around them. "
+            "If the line is a comment, give its mark with `comment`."
         )
     keys = pc.unique(pc.list_flatten(found["keys"])).to_pylist()
     columns = {}

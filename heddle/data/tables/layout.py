@@ -100,6 +100,7 @@ def find_layout(
             )
         # Only a lone cell is a title. A row of several is data, and is reported if it is uneven.
         skip = filled[0] if pad or any(len(rows[i]) > 1 for i in filled if i < full[0]) else full[0]
+        skip = max(skip, _below_padded_title(rows, filled))
         asked = [int(name) + 1 for name in wanted or () if re.fullmatch(r"[0-9]{1,4}", name)]
         width = max([width, *asked]) if pad else len(rows[skip])
         return Layout(file, None, skip, width, skip > filled[0])
@@ -113,6 +114,12 @@ def find_layout(
     widths = {len(rows[i]) for i in filled if i > at}
     width = min(widths) if len(widths) == 1 and named <= min(widths) else len(rows[at])
     return Layout(file, rows[at][:width], at + 1, width, at > filled[0])
+
+
+def _below_padded_title(rows: Sequence[list[str]], filled: list[int]) -> int:
+    """A spreadsheet saves a title as wide as the table. A gap below it tells it from data."""
+    first = next((i for i in filled if is_filled(rows[i][1:])), 0)
+    return first if first > filled[0] and first - 1 not in filled and first + 1 in filled else 0
 
 
 def read_rows(
