@@ -62,7 +62,7 @@ def _workbook(path: Path) -> Iterator[Any]:
             raise
         raise HeddleError(
             f"{path} cannot be read as an Excel workbook: {error}. "
-            "Save it again without a password or, if it is a zip archive, unpack it."
+            "Save the table alone, without a password. If this is a zip archive, unpack it."
         ) from error
 
 
