@@ -1,7 +1,8 @@
-# Every key and its default is in heddle/settings.py, and in `python train.py --help`.
+# Every key and its default is in docs/configuration.md, and in `python train.py --help`.
 defaults:
   - train_schema
   - _self_
+  - recipe: null
   - model: rgcn
   - data: wordnet
   - task: auto

@@ -11,7 +11,7 @@ __all__ = ["HeddleError", "Run", "load_graph", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on demand, so that `--help` and a mistyped setting do not wait for torch.
+    # Imported on demand, so that `import heddle` does not wait for torch.
     if name in __all__:
         from heddle import api
 

@@ -1,17 +1,13 @@
 """The Python interface: what the commands do, for notebooks."""
 
-import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from heddle.config import compose
 from heddle.data.readers.base import Reader
-from heddle.data.readers.pyg import PygReader
+from heddle.data.readers.registry import as_reader, open_reader
 from heddle.data.readers.tables import TablesReader
-from heddle.data.tables.parse import load_spec, parse_spec
-from heddle.errors import HeddleError
-from heddle.training.predict import Run
+from heddle.inference.run import Run
 from heddle.training.run import run_training
 
 
@@ -23,15 +19,7 @@ def load_graph(source: Any, *, target: str | None = None) -> Reader:
             be a pandas, Polars or Arrow frame; or a PyG `Data` or `HeteroData`.
         target: For PyG, the node type to predict where several have `y`.
     """
-    if isinstance(source, str | os.PathLike):
-        return TablesReader(load_spec(Path(source).expanduser().resolve()))
-    if hasattr(source, "edge_stores"):
-        return PygReader(source, target)
-    if isinstance(source, Mapping):
-        return TablesReader(parse_spec(source, "the spec", Path.cwd()))
-    raise HeddleError(
-        f"load_graph takes a path, a dictionary or a PyG graph, not {type(source).__name__}."
-    )
+    return as_reader(source, target)
 
 
 def train(graph: Reader | None = None, /, **settings: Any) -> Run:
@@ -42,13 +30,16 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
         settings: A group's option (`model="graphsage"`), a group's keys (`trainer={"epochs": 5}`),
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
-    if graph is not None and not hasattr(graph, "inputs"):
-        graph = load_graph(graph)
-    if graph is None:
-        composed = compose(settings)
-    elif isinstance(graph, TablesReader) and Path(graph.spec.origin).is_file():
-        # A run remembers a graph.yaml, so that `predict.py` finds the graph again.
-        composed = compose({"data.path": graph.spec.origin} | settings, "tables")
-    else:
-        composed = compose(settings, "memory")
-    return Run(run_training(composed, graph)["run_dir"], graph, devices=vars(composed.devices))
+    graph, data_kind = None if graph is None else as_reader(graph), None
+    if isinstance(graph, TablesReader) and Path(graph.spec.origin).is_file():
+        # A run remembers a graph.yaml, so that `heddle-predict` finds the graph again.
+        settings, data_kind = {"data.path": graph.spec.origin} | settings, "tables"
+    elif graph is not None:
+        data_kind = "memory"
+    composed = compose(settings, data_kind)
+    reader = graph or open_reader(composed.data)
+    if reader.recipe and "recipe" not in settings:
+        composed = compose(settings | {"recipe": reader.recipe}, data_kind)
+    layer = composed.model.layer if composed.model.kind == "custom" else None
+    folder = run_training(composed, reader)["run_dir"]
+    return Run(folder, graph, devices=vars(composed.devices), layer=layer)

@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
 from heddle import config, launcher
+from heddle.data.readers.registry import open_reader
 from heddle.errors import HeddleError, exit_status
 from heddle.reporting import compare as comparison
 from heddle.settings import Settings
@@ -33,7 +34,7 @@ def train() -> None:
     sweep = current_sweep()
 
     def run(composed: DictConfig) -> dict[str, Any]:
-        return _train(config.to_settings(composed, "train"))
+        return _train(config.to_settings(composed, "train"), list(HydraConfig.get().overrides.task))
 
     def job(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -53,17 +54,18 @@ def train() -> None:
             sys.exit(next(filter(None, statuses.values()), 0))
 
 
-def _train(settings: Settings) -> dict[str, Any]:
+def _train(settings: Settings, overrides: list[str]) -> dict[str, Any]:
     from heddle.training.run import run_training
 
     tune_process()
-    return run_training(settings)
+    reader = open_reader(settings.data)
+    return run_training(config.with_recipe(settings, reader.recipe, overrides), reader)
 
 
 def predict() -> None:
     def job(composed: DictConfig) -> None:
         settings = config.to_settings(composed, "predict")
-        from heddle.training.predict import run_prediction
+        from heddle.inference.run import run_prediction
 
         tune_process()
         print(printable(run_prediction(settings)))

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import MISSING
+from dataclasses import MISSING, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from heddle.settings import PredictSettings, Settings
 # A wheel carries a copy of conf/ inside the package.
 _PACKAGE = Path(__file__).resolve().parent
 CONF = next(p for p in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if p.is_dir())
-GROUPS = ("model", "data", "task", "devices", "tracking", "experiment")
+GROUPS = ("model", "data", "task", "devices", "tracking", "experiment", "recipe")
 SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings}
 
 for _name, _schema in SCHEMAS.items():
@@ -63,7 +63,7 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
         if kind and value == "None":  # As a wandb sweep passes null.
             value = "null"
         if equals and value[:1] not in ("'", '"') and value != "null":
-            if kind == list[str] and not re.search("['\"]", value):
+            if kind in (list[str], list[str] | None) and not re.search("['\"]", value):
                 items = value.removeprefix("[").removesuffix("]").split(",")
                 value = f"[{','.join(quoted(item.strip()) for item in items if item.strip())}]"
             elif kind == str | None:
@@ -79,6 +79,16 @@ def to_settings(config: DictConfig, command: str) -> Any:
     with explained(command):
         values = OmegaConf.to_container(config)
         return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SCHEMAS[command]), values))
+
+
+def with_recipe(settings: Settings, recipe: str | None, overrides: list[str]) -> Settings:
+    """Inside a Hydra job: the same overrides again, on top of the defaults of a recipe."""
+    if not recipe or any(text.startswith("recipe=") for text in overrides):
+        return settings
+    with explained("train"):
+        config = hydra.compose("train", [*overrides, f"recipe={recipe}"])
+        config.run_dir = settings.run_dir  # A sweep sets this and the tracking group.
+    return replace(to_settings(config, "train"), tracking=settings.tracking)
 
 
 def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings:
@@ -118,7 +128,10 @@ def _explain(error: Exception, command: str) -> str:
         return str(error).split("\nConfig search path")[0].strip()
     keys = [name for name, _ in walk(SCHEMAS[command])]
     keys += GROUPS if command == "train" else ()
-    if any(key == name or key.startswith((f"{name}[", "data.options.")) for name in keys):
+    if any(
+        key == name or key.startswith((f"{name}[", "data.options.", "model.layer_options."))
+        for name in keys
+    ):
         return f"{key}: {str(cause or error).splitlines()[0]}"
     siblings = [name for name in keys if name.rpartition(".")[0] == key.rpartition(".")[0]]
     elsewhere = [name for name in keys if name.rpartition(".")[2] == key.rpartition(".")[2]]

@@ -73,3 +73,8 @@ def _read_digest(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def stamps(files: list[Path]) -> list[tuple[int, ...]]:
+    """What changes whenever one of the files is written or replaced."""
+    return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]

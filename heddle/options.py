@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, make_dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from heddle.errors import HeddleError, suggest
 
@@ -68,24 +68,44 @@ class Choice(Group):
     kind: str = ""
 
 
-def all_kinds(base: type[Choice], kinds: Mapping[str, type[Choice]], default: str) -> Any:
-    """One group with the keys of every kind. Those of other kinds must keep their defaults."""
+C = TypeVar("C", bound=Choice)
+
+
+def all_kinds(
+    path: str, base: type[Choice], kinds: Mapping[str, type[Choice]], default: str
+) -> Any:
+    """One group with the keys of every kind. Those of other kinds must keep their defaults.
+
+    `path` is the module and name that it is given, by which other processes find it.
+    A `default` that is not among the `kinds` leaves the choice, and so the checks, for later.
+    """
     group = base.prefix.rstrip(".")
     keys = {kind: {entry.name for entry in fields(own)} for kind, own in kinds.items()}
 
     def check(self: Choice) -> None:
+        if self.kind not in kinds:
+            return
         for entry in fields(self):
             if entry.name not in keys[self.kind] and getattr(self, entry.name) != default_of(entry):
                 users = " or ".join(f"{group}={k}" for k in kinds if entry.name in keys[k])
                 raise self.error(entry.name, f"{group}={self.kind} does not use this. Add {users}.")
-        kinds[self.kind].check(self)
+        own_kind(self, kinds)
 
     classes = list(dict.fromkeys(kinds.values()))
     leaves = [c for c in classes if not any(o is not c and issubclass(o, c) for o in classes)]
-    kind = setting(default, f"Set by `{group}=`.", choices=tuple(kinds))
-    return make_dataclass(
-        base.__name__, [("kind", str, kind)], bases=tuple(leaves[::-1]), namespace={"check": check}
+    kind = setting(default, f"Set by `{group}=`.", choices=tuple({default: None, **kinds}))
+    module, _, name = path.rpartition(".")
+    made = make_dataclass(
+        name, [("kind", str, kind)], bases=tuple(leaves[::-1]), namespace={"check": check}
     )
+    made.__module__ = module
+    return made
+
+
+def own_kind(settings: Choice, kinds: Mapping[str, type[C]]) -> C:
+    """The settings of the chosen kind alone, with that kind's methods."""
+    own = kinds[settings.kind]
+    return own(**{entry.name: getattr(settings, entry.name) for entry in fields(own)})
 
 
 def default_of(entry: Field[Any]) -> Any:

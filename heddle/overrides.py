@@ -16,15 +16,16 @@ def quoted(text: str) -> str:
     return f"'{escaped}'"
 
 
-def as_command(settings: Settings) -> str:
+def as_command(settings: Settings, has_recipe: bool = False) -> str:
     """The shell command that gives these settings, apart from where the run is kept and tracked."""
     words, defaults = ["heddle-train", f"model={settings.model.kind}"], Settings()
+    words += ["recipe=none"] * has_recipe  # The recipe's values are spelt out with the others.
     for key, _ in walk(Settings):
         value = attrgetter(key)(settings)
         if value != attrgetter(key)(defaults) and not key.startswith(
             ("model.kind", "run_dir", "resume", "tracking.")
         ):
-            name = {"data.kind": "data", "data.options": "++data.options"}.get(key, key)
+            name = "data" if key == "data.kind" else f"++{key}" if key.endswith("options") else key
             plain = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and value != "null"
             words.append(f"{name}={value if plain else _override_value(value)}")
     return shlex.join(words)

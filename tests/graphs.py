@@ -6,10 +6,11 @@ import torch
 from heddle.data.assemble import assemble
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
-from heddle.models.build import ModelShape, build_model, with_model_inputs
+from heddle.inference.pipeline import Pipeline
+from heddle.models.base import ModelShape
+from heddle.models.registry import build_model, with_model_inputs
 from heddle.options import from_dict
 from heddle.settings import Settings
-from heddle.training.pipeline import Pipeline
 
 COUNTS = {"user": 9, "item": 14, "tag": 5, "shop": 3}
 RELATIONS = [
@@ -58,10 +59,11 @@ def pipeline_of(dataset, backend="auto", fanouts=-1, trainer=None, **model):
     model = {"hidden_channels": 4, "dropout": 0.0} | model
     settings = settings_of(model=model, sampler={"fanouts": fanouts}, trainer=trainer or {})
     dataset = with_model_inputs(dataset, settings.model)
-    built = build_model(settings.model, ModelShape.of(dataset, 4), backend)
+    shape = ModelShape.of(dataset, 4)
+    built = build_model(settings.model, shape, backend)
     for parameter in built.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
-    return Pipeline.of(settings, dataset, built)
+    return Pipeline(settings, dataset, shape, built)
 
 
 def sampled_edges(sampler, block, nodes, starts=None):

@@ -10,7 +10,7 @@ from heddle.data.assemble import assemble
 from heddle.data.dataset import EdgeChoice, Labels, NodeTarget, RawGraph, RawNodes, TokenBags
 from heddle.data.graph import Edges, Relation
 from heddle.ranks import ALONE
-from heddle.training.run import build_trainer
+from heddle.training.setup import build_trainer
 from tests.graphs import settings_of
 
 # So many nodes of each type are isolated and come first. An integer this large is then an id, and

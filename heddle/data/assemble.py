@@ -7,24 +7,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import Dataset, EdgeChoice, Features, NodeTarget, RawGraph, RawNodes
+from heddle.data.dataset import (
+    Dataset,
+    EdgeChoice,
+    EdgeTable,
+    Examples,
+    Features,
+    NodeTarget,
+    RawGraph,
+    RawNodes,
+)
 from heddle.data.graph import Edges, Graph, Relation, build_graph
 from heddle.data.holdout import hold_out
+from heddle.data.link_windows import link_windows
 from heddle.data.mapped import first_not_finite, join_columns
+from heddle.data.ordering import in_id_order, node_keys
 from heddle.errors import HeddleError, suggest
 from heddle.ops.segments import segment_ids
 
 
 def assemble(
-    raw: RawGraph, drop: Sequence[str] = (), symmetric: Sequence[str] = (), split_seed: int = 0
+    raw: RawGraph,
+    drop: Sequence[str] = (),
+    symmetric: Sequence[str] = (),
+    split_seed: int = 0,
+    by_id: bool = True,
 ) -> Dataset:
-    """`drop` and `symmetric` name relations, as `data.drop_relations` and `data.symmetric` do."""
+    """`drop` and `symmetric` name relations, as `data.drop_relations` and `data.symmetric` do.
+
+    `by_id` is that of `ReadOptions`. Without it, the result is that of checkpoint format 1.
+    """
+    raw, file_order = in_id_order(raw) if by_id else (raw, {})
+    keys = node_keys(raw.nodes) if by_id else None
     dropped = find_relations(raw.edges, drop, "data.drop_relations")
     both_ways = (raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")) - dropped
-    own = {r: _with_node_times(raw, r) for r in sorted(raw.edges) if r not in dropped}
-    notes, held_out = list(raw.notes), None
-    if isinstance(raw.target, EdgeChoice):
-        held_out = hold_out(own, raw.target, both_ways, split_seed, notes)
+    tables = _edge_tables(raw)
+    starts = {relation: table.start for table in tables for relation in table.relations}
+    own = {r: _placed(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
+    notes, warnings, target, held_out = list(raw.notes), list(raw.warnings), raw.target, None
+    if isinstance(target, EdgeChoice) and target.horizon is None:
+        held_out = hold_out(own, target, both_ways, split_seed, keys, notes)
         own = held_out.messages
     _refuse_future_degrees(raw)
     edges: dict[Relation, Edges] = {}
@@ -33,18 +55,93 @@ def assemble(
         if relation not in both_ways and relation not in raw.mirrored:
             edges[relation.flipped()] = pairs.flipped()
     graph = build_graph({name: nodes.count for name, nodes in raw.nodes.items()}, edges)
-    by_type = [raw.nodes[name] for name in graph.node_types]
-    node_target = raw.target if isinstance(raw.target, NodeTarget) else None
+    if keys:
+        in_order = np.concatenate([keys[name] for name in graph.node_types])
+        graph = replace(graph, node_key=torch.from_numpy(in_order.view(np.int64)))
+
+    examples = None
+    if held_out:
+        inputs = (t.own for t in raw.edge_tables.values() if t.own is not None)
+        examples = held_out.examples(graph, next(inputs, None), starts, by_id)
+    elif isinstance(target, EdgeChoice):
+        examples = link_windows(graph, edges, target, warnings)
+    elif target:
+        examples = _node_examples(graph, target, raw.nodes[target.node_type], by_id)
+        warnings += _isolated(graph, examples)
+    by_type = {name: raw.nodes[name] for name in graph.node_types}
+    timed_pairs = by_id and examples and examples.relations and examples.time is not None
+    if counted := [name for name, nodes in by_type.items() if nodes.degrees and timed_pairs]:
+        by_type |= {name: replace(by_type[name], degrees=False) for name in counted}
+        notes.append(
+            f"`degrees` would show a training edge its future, so {', '.join(counted)} gets exact "
+            "counts as of each edge's time in their place, as with model.history=true."
+        )
     return Dataset(
         graph,
-        tuple(_features(graph, name, raw.nodes[name]) for name in graph.node_types),
-        tuple(nodes.ids for nodes in by_type),
-        tuple(nodes.time for nodes in by_type),
-        held_out.target(graph) if held_out else node_target,
+        tuple(_features(graph, name, nodes) for name, nodes in by_type.items()),
+        tuple(nodes.ids for nodes in by_type.values()),
+        tuple(nodes.time for nodes in by_type.values()),
+        examples,
         tuple(sorted(both_ways)),
         raw.encoders,
         tuple(notes),
+        tuple(warnings),
+        tables,
+        raw.readings,
+        tuple(file_order.get(name) for name in by_type),
+        _last_time([graph.time, *(nodes.time for nodes in by_type.values())]),
+        by_id,
+        wants_history=bool(counted),
     )
+
+
+def _edge_tables(raw: RawGraph) -> tuple[EdgeTable, ...]:
+    tables, start = [], 0
+    for name, table in sorted(raw.edge_tables.items()):
+        features = Features(table.dense, table.tokens, facts=table.facts, dates=table.dates)
+        tables.append(EdgeTable(name, table.relations, start, table.count, features))
+        start += table.count
+    return tuple(tables)
+
+
+def _node_examples(graph: Graph, target: NodeTarget, nodes: RawNodes, by_id: bool) -> Examples:
+    rows = torch.arange(nodes.count) if target.nodes is None else target.nodes
+    time, order = target.time, None
+    if time is None and nodes.time is not None:
+        time = nodes.time[rows]
+    if by_id and target.nodes is not None:
+        labels = target.labels.values.view(len(rows), -1).T
+        keys = [*labels[:16], rows, *([] if time is None else [time])]
+        order = torch.from_numpy(np.lexsort([key.numpy() for key in keys]))
+    return Examples(
+        (rows + graph.start_of(target.node_type))[None],
+        target.split,
+        time,
+        target.labels,
+        target.horizon,
+        target.protocol,
+        order,
+        target.node_type,
+        listed=target.nodes is not None,
+        split_at_random=target.split_at_random,
+    )
+
+
+def _isolated(graph: Graph, examples: Examples) -> list[str]:
+    labelled = examples.nodes[0, examples.split > 0].unique()
+    isolated = int((graph.in_degree(labelled) == 0).sum())
+    if 2 * isolated <= len(labelled):
+        return []
+    return [
+        f"{isolated:,} of the {len(labelled):,} labelled {examples.node_type} nodes have no edge, "
+        "so the graph says nothing about them. Check that the edges name this node type, and that "
+        "they spell its ids as its own table does."
+    ]
+
+
+def _last_time(times: Sequence[Tensor | None]) -> float | None:
+    last = max((float(t.max()) for t in times if t is not None and len(t)), default=-np.inf)
+    return last if np.isfinite(last) else None
 
 
 def with_feature_dtype(dataset: Dataset, dtype: str) -> Dataset:
@@ -64,9 +161,12 @@ def with_feature_dtype(dataset: Dataset, dtype: str) -> Dataset:
     return replace(dataset, features=tuple(stored))
 
 
-def _with_node_times(raw: RawGraph, relation: Relation) -> Edges:
-    """An edge exists no earlier than the nodes at its ends."""
+def _placed(raw: RawGraph, relation: Relation, first_id: int | None) -> Edges:
+    """A relation's edges with their ids. An edge exists no earlier than the nodes at its ends."""
     edges = raw.edges[relation]
+    if edges.row is not None:
+        row = None if first_id is None else edges.row.astype(np.int64) + first_id
+        edges = replace(edges, row=row)
     for name, ids in ((relation.src, edges.src), (relation.dst, edges.dst)):
         if (node_time := raw.nodes[name].time) is not None:
             time = node_time.numpy()[ids]
@@ -77,12 +177,16 @@ def _with_node_times(raw: RawGraph, relation: Relation) -> Edges:
 
 
 def _refuse_future_degrees(raw: RawGraph) -> None:
-    if isinstance(raw.target, NodeTarget) and raw.nodes[raw.target.node_type].time is not None:
+    target = raw.target
+    if not isinstance(target, NodeTarget):
+        return
+    if target.time is not None or raw.nodes[target.node_type].time is not None:
         for name, nodes in raw.nodes.items():
             if nodes.degrees or nodes.embedding_min_degree:
                 raise HeddleError(
                     f"nodes.{name}: `degrees` and `min_degree` count a node's edges of all times, "
-                    f"which would show a timed {raw.target.node_type} its future. Remove them."
+                    f"which would show a timed {target.node_type} its future. Remove them. "
+                    "model.history=true gives exact counts as of each example's time."
                 )
 
 
@@ -132,7 +236,29 @@ def _features(graph: Graph, name: str, nodes: RawNodes) -> Features:
     if dense is None and nodes.tokens is None and rows is None:
         # With a constant input, the mere presence of such a neighbour still says something.
         dense = torch.ones(nodes.count, 1)
-    return Features(dense, nodes.tokens, rows, num_embeddings, nodes.degrees)
+    extras = nodes.degrees, nodes.facts, nodes.dates
+    return Features(dense, nodes.tokens, rows, num_embeddings, *extras)
+
+
+def without_edges(dataset: Dataset, edges: Tensor) -> Dataset:
+    """Without any copy of `[3, edges]` or of their reverses, and with degrees counted again."""
+    graph = dataset.graph
+
+    def pairs(of: Tensor) -> Tensor:
+        return of[0] * graph.num_nodes + of[2]
+
+    gone, known = graph.with_reverses(edges), graph.edge_list()
+    kept = torch.ones(known.shape[1], dtype=torch.bool)
+    for relation in gone[1].unique():
+        rows = (known[1] == relation).nonzero().squeeze(1)
+        kept[rows] = ~torch.isin(pairs(known[:, rows]), pairs(gone[:, gone[1] == relation]))
+    graph, features = graph.keeping(kept), list(dataset.features)
+    for number, (name, own) in enumerate(zip(graph.node_types, dataset.features, strict=True)):
+        if own.has_degrees and own.dense is not None:
+            degrees, dense = _log_degrees(graph, name, len(own.dense)).numpy(), own.dense.numpy()
+            parts = [dense[:, : dense.shape[1] - degrees.shape[1]], degrees]
+            features[number] = replace(own, dense=join_columns(parts, len(dense), dense.dtype.type))
+    return replace(dataset, graph=graph, features=tuple(features))
 
 
 def _log_degrees(graph: Graph, name: str, count: int) -> Tensor:

@@ -6,22 +6,37 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import Features, TokenBags
-from heddle.data.placement import Placement
-from heddle.data.sampler import Bags, Block, Sample
-from heddle.data.transfer import map_tensors, send, staging
+from heddle.data.blocks import Bags, Block, Sample
+from heddle.data.dataset import TokenBags
+from heddle.data.feature_tables import PlacedFeatures
+from heddle.data.transfer import map_tensors, send
 from heddle.ops import deduplicate
-from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import offsets, segment_ids, select_segments
 
 
 @dataclass(frozen=True)
-class BatchFormat:
-    """What a model wants from the sampler and the loader."""
+class Needs:
+    """What a layer wants from the sampler and the loader. By default, a plain row for each source.
 
-    by_relation: bool  # A segment for each relation, or one for each source type.
-    reduce: str | None  # How fixed features may be reduced into bags ahead of the step.
-    one_hot_rows: str | None = None  # One-hot input: a table row for each `node` or each `pair`.
+    Args:
+        by_relation: A segment for each relation. Otherwise there is one for each source type.
+        reduce: `sum`, `mean` or `max`, if the layer starts by reducing each bag so. The loader may
+            then do that straight from the feature table, and hand over `Reduced` bags.
+        each_edge: The layer reads edge features and ages itself, from `Bags.edge_attr`. Otherwise
+            the model adds a linear function of them to the layer's output.
+        ordered: Each bag comes oldest first, with `Bags.by_length`. Inference then keeps the
+            fanouts of training.
+        uses_edges: False for a layer that reads only each node's own row.
+        one_hot_rows: For one-hot input: a table row for each `node`, or for each `pair` of a node
+            and a relation.
+    """
+
+    by_relation: bool = True
+    reduce: str | None = None
+    each_edge: bool = False
+    ordered: bool = False
+    uses_edges: bool = True
+    one_hot_rows: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,19 @@ class Lookup:
     ptr: Tensor  # int64 [bags + 1]
     index: Tensor  # int32 [entries], positions in `ids`
     weights: Tensor | None  # float32 [entries]
+
+    @staticmethod
+    def of(ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str | None) -> "Lookup":
+        """For a sum or a mean. An id below zero has no row, and counts as zeros."""
+        if reduce == "mean":
+            shares = (1 / ptr.diff()).repeat_interleave(ptr.diff(), output_size=len(ids))
+            weights = shares if weights is None else shares * weights
+        present = ids >= 0
+        if not present.all():
+            ids, ptr = ids[present], offsets(present)[ptr]
+            weights = None if weights is None else weights[present]
+        distinct, index = deduplicate(ids)
+        return Lookup(distinct, ptr, index, weights)
 
 
 @dataclass(frozen=True)
@@ -51,20 +79,14 @@ class Reduced:
 
 
 @dataclass(frozen=True)
-class Embedded:
-    """A source type with only learned embeddings, whose bags the step reduces from the table."""
+class Fetched:
+    """Rows of input, in parts: fixed features, and lookups into the two learned tables."""
 
-    lookup: Lookup  # In the order of `Bags.with_roots`.
-    roots: int
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A source type as one row for each distinct node."""
-
-    dense: Tensor | None
-    tokens: Lookup | None
-    embedding: Lookup | None
+    fixed: Tensor | None
+    tokens: Lookup | None = None
+    embedding: Lookup | None = None
+    # Set where the rows are reduced bags followed by this many roots, and not distinct nodes.
+    roots: int | None = None
 
 
 @dataclass(frozen=True)
@@ -75,15 +97,33 @@ class OneHot:
     roots: Lookup
 
 
-Input = Reduced | Embedded | Rows | OneHot
+@dataclass(frozen=True)
+class SeedHistory:
+    """What `History` knows of each seed."""
+
+    by_type: tuple[Tensor, ...]  # float32 [seeds of the type, columns]
+    rows: Tensor  # int64 [seeds], each seed's row when the types are laid end to end
+
+
+@dataclass(frozen=True)
+class EdgeRows:
+    """The inputs of the edges that leave one node type: sums over each bag, or single edges."""
+
+    parts: tuple[Fetched, ...]
+    counts: Tensor  # float32 [rows, 1], the edges in each sum
+
+
+EdgeInputs = tuple[EdgeRows, ...]  # One for each source type.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Models read `inputs`, `blocks`, `seed_rows` and `key`. Global ids stay in `sample`."""
+    """All that a model reads. Global ids stay in `sample`."""
 
-    inputs: tuple[Input, ...]  # One for each node type.
+    inputs: tuple[Fetched | OneHot, ...]  # One for each node type.
     blocks: tuple[Block, ...]
+    edge_inputs: tuple[EdgeInputs | None, ...]  # One for each block.
+    history: SeedHistory | None
     seed_rows: Tensor
     key: int  # Names the step's dropout masks.
     sample: Sample
@@ -98,75 +138,54 @@ class Batch:
         return self.sample.nodes.global_to_local(ids)
 
 
-def make_batch(
-    sample: Sample, features: Sequence[Features], form: BatchFormat, key: int, on: Placement
-) -> Batch:
-    inputs, first = fetch_inputs(sample.blocks[0], features, form, on)
-    rest = (_sent(block, on.compute) for block in sample.blocks[1:])
-    return Batch(inputs, (first, *rest), send(sample.seed_rows, on.compute), key, sample)
-
-
 def fetch_inputs(
-    block: Block, features: Sequence[Features], form: BatchFormat, on: Placement
-) -> tuple[tuple[Input, ...], Block]:
+    block: Block, features: Sequence[PlacedFeatures], needs: Needs, device: torch.device
+) -> tuple[tuple[Fetched | OneHot, ...], Block]:
     """The inputs of a block whose sources are ids, and the block with no id left in it.
 
-    Ids go to the features and no further. Rows and local structure go to the compute device.
+    Ids go to the features and no further. Rows and local structure go to `device`.
     """
-    fetched = [_fetch(*pair, form, on) for pair in zip(block.bags, features, strict=True)]
+    fetched = [_fetch(*pair, needs, device) for pair in zip(block.bags, features, strict=True)]
     inputs, bags = zip(*fetched, strict=True)
-    return inputs, _sent(replace(block, bags=bags), on.compute)
+    return inputs, send_block(replace(block, bags=bags), device)
 
 
-def _sent(block: Block, device: torch.device) -> Block:
+def send_block(block: Block, device: torch.device) -> Block:
+    """A block with local sources, for the step."""
+    if block.bags and block.bags[0].edges is not None:
+        block = replace(block, bags=tuple(replace(bags, edges=None) for bags in block.bags))
     if block.degree.device == device:
         return block
-    stay = {id(bags.host_ptr) for bags in block.bags}
+    stay = {id(part) for bags in block.bags for part in (bags.host_ptr, bags.host_edge_ptr)}
     return map_tensors(block, lambda part: part if id(part) in stay else send(part, device))
 
 
-def _fetch(bags: Bags, features: Features, form: BatchFormat, on: Placement) -> tuple[Input, Bags]:
-    dense, rows = features.dense, features.embedding_rows
-    if form.one_hot_rows and rows is not None:
-        return _one_hot(bags, rows, form), _without_sources(bags)
-    if form.reduce and features.is_fixed and dense is not None:
-        ptr, ids = (send(part, dense.device) for part in bags.with_roots())
-        reduced = _read_bags(features, ptr, ids, form.reduce, on.compute)
-        return Reduced.of(reduced, bags.roots.shape[0]), _without_sources(bags)
-    only_embedded = dense is None and features.tokens is None
-    if form.reduce in ("sum", "mean") and rows is not None and only_embedded:
-        ptr, ids = (send(part, rows.device) for part in bags.with_roots())
-        lookup = _lookup(rows.index_select(0, ids), ptr, _shares(ptr, len(ids), form))
-        return Embedded(lookup, len(bags.roots)), _without_sources(bags)
+def fetch_bags(
+    features: PlacedFeatures, ptr: Tensor | None, ids: Tensor, reduce: str, device: torch.device
+) -> Fetched:
+    """Every part of the features, over the same bags of rows. Without `ptr`, each row is a bag."""
+    ids, fixed, rows = send(ids, features.device), features.fixed, features.embedding_rows
+    ptr = torch.arange(len(ids) + 1, device=ids.device) if ptr is None else send(ptr, ids.device)
+    return Fetched(
+        fixed.read_bags(ptr, ids, None, reduce, device) if fixed else None,
+        _token_lookup(features.tokens, ptr, ids) if features.tokens else None,
+        None if rows is None else Lookup.of(ptr, rows.index_select(0, ids), None, reduce),
+    )
+
+
+def _fetch(
+    bags: Bags, features: PlacedFeatures, needs: Needs, device: torch.device
+) -> tuple[Fetched | OneHot, Bags]:
+    learned = features.embedding_rows
+    if needs.one_hot_rows and learned is not None:
+        return _one_hot(bags, learned, needs), _without_sources(bags)
+    # Token vectors and mixed inputs cost less when they are put together once for each node.
+    is_plain = learned is None or (features.fixed is None and needs.reduce != "max")
+    if needs.reduce and features.tokens is None and is_plain:
+        fetched = fetch_bags(features, *bags.with_roots(), needs.reduce, device)
+        return replace(fetched, roots=bags.roots.shape[0]), _without_sources(bags)
     bags, nodes = bags.deduplicated()
-    nodes = send(nodes, on.features if dense is None else dense.device)
-    singly = torch.arange(len(nodes) + 1, device=nodes.device)
-    return Rows(
-        None if dense is None else _read_bags(features, singly, nodes, "sum", on.compute),
-        None if features.tokens is None else _token_lookup(features.tokens, nodes),
-        None if rows is None else _lookup(rows.index_select(0, nodes)),
-    ), bags
-
-
-def _read_bags(
-    features: Features, ptr: Tensor, ids: Tensor, reduce: str, device: torch.device
-) -> Tensor:
-    """Fixed features, reduced straight into the buffer that goes to `device`."""
-    table = features.dense
-    assert table is not None
-    out = staging((ptr.shape[0] - 1, table.shape[1]), table, device)
-    if features.disk and out.numel():
-        features.disk.reduce_into(out, ptr, ids, reduce)
-    elif out.numel():
-        kernels_for(table).reduce_into(out, table, ptr, ids, None, reduce)
-    return send(out, device)
-
-
-def _shares(ptr: Tensor, entries: int, form: BatchFormat) -> Tensor | None:
-    """The weights that turn a sum over each bag into what the model wants."""
-    if form.reduce != "mean":
-        return None
-    return (1 / ptr.diff()).repeat_interleave(ptr.diff(), output_size=entries)
+    return fetch_bags(features, None, nodes, "sum", device), bags
 
 
 def _without_sources(bags: Bags) -> Bags:
@@ -174,29 +193,20 @@ def _without_sources(bags: Bags) -> Bags:
     return replace(bags, index=roots.new_empty(0), bag_ptr=bags.bag_ptr.new_empty(0), roots=roots)
 
 
-def _lookup(ids: Tensor, ptr: Tensor | None = None, weights: Tensor | None = None) -> Lookup:
-    """Bags of table rows, by default one row each. An id below zero has no row and adds nothing."""
-    present = ids >= 0
-    if not present.all():
-        kept = offsets(present)
-        ids, ptr = ids[present], kept if ptr is None else kept[ptr]
-        weights = None if weights is None else weights[present]
-    elif ptr is None:
-        ptr = torch.arange(len(ids) + 1, device=ids.device)
-    distinct, index = deduplicate(ids)
-    return Lookup(distinct, ptr, index, weights)
+def _token_lookup(bags: TokenBags, ptr: Tensor, rows: Tensor) -> Lookup:
+    entries, ends = select_segments(bags.ptr, rows)
+    tokens, weights = (part.index_select(0, entries) for part in (bags.tokens, bags.weights))
+    return Lookup.of(ends.index_select(0, ptr), tokens, weights, "sum")
 
 
-def _token_lookup(bags: TokenBags, nodes: Tensor) -> Lookup:
-    entries, ptr = select_segments(bags.ptr, nodes)
-    return _lookup(bags.tokens.index_select(0, entries), ptr, bags.weights.index_select(0, entries))
-
-
-def _one_hot(bags: Bags, rows: Tensor, form: BatchFormat) -> OneHot:
+def _one_hot(bags: Bags, rows: Tensor, needs: Needs) -> OneHot:
     index, bag_ptr, roots = (send(t, rows.device) for t in (bags.index, bags.bag_ptr, bags.roots))
     ids = rows.index_select(0, index).long()
-    if form.one_hot_rows == "pair":
+    if needs.one_hot_rows == "pair":
         relation = segment_ids(bag_ptr[send(bags.host_ptr, rows.device)], len(ids))
         ids = ids * (len(bags.ptr) - 1) + relation
-    lookup = _lookup(ids, bag_ptr, _shares(bag_ptr, len(ids), form))
-    return OneHot(lookup, _lookup(rows.index_select(0, roots)))
+    singly = torch.arange(len(roots) + 1, device=rows.device)
+    return OneHot(
+        Lookup.of(bag_ptr, ids, None, needs.reduce),
+        Lookup.of(singly, rows.index_select(0, roots), None, "sum"),
+    )

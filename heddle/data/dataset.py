@@ -1,14 +1,16 @@
 """A graph with its features and labels: what readers produce, and what training takes."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.disk import DiskTable
 from heddle.data.graph import Edges, Graph, Relation
+from heddle.data.ids import IdIndex
 
 # A row's split is stored as its position here.
 SPLITS = ("unused", "train", "valid", "test")
@@ -35,18 +37,15 @@ class Columns:
 
 @dataclass(frozen=True)
 class Features:
-    """The inputs of one node type. The parts that exist are laid side by side."""
+    """The inputs of one node type or edge table. The parts that exist are laid side by side."""
 
     dense: Tensor | None = None  # [nodes, width], fixed; float16 is widened as it is read
     tokens: TokenBags | None = None
     embedding_rows: Tensor | None = None  # int32 [nodes], a row of the learned table or -1
     num_embeddings: int = 0
     has_degrees: bool = False  # Whether the last columns of `dense` are degrees.
-    disk: DiskTable | None = None  # Reads the rows of `dense` without touching it.
-
-    @property
-    def is_fixed(self) -> bool:
-        return self.tokens is None and self.embedding_rows is None
+    facts: Columns | None = None  # float32, the columns that history sums
+    dates: Columns | None = None  # float64, the columns that count from a seed's time
 
 
 @dataclass(frozen=True)
@@ -114,16 +113,59 @@ class EdgeChoice:
 
 
 @dataclass(frozen=True)
-class EdgeTarget:
-    """The edges to predict. Only those of the training split are in the graph."""
+class Examples:
+    """The rows to learn from and to test on: a node or a pair, a time, a label and a split.
 
-    edges: Tensor  # int64 [3, edges]: source, relation and destination, as the graph numbers them
+    They are no part of the graph, so they use no hop, and none is visible to another.
+    """
+
+    # int64, as the graph numbers them: [1, rows] of nodes, or [3, rows] as in `Graph.edge_list`
+    subjects: Tensor
+    split: Tensor  # int8 [rows]
+    time: Tensor | None = None  # float64 [rows]
+    labels: Labels | None = None
+    horizon: float | None = None  # A label is about this long a while after its time.
+    protocol: str = ""  # How the rows were split, and what the graph holds.
+    order: Tensor | None = None  # The rows in an order that does not depend on their file's.
+
+    # Of nodes.
+    node_type: str | None = None
+    listed: bool = False  # Whether they have a table of their own, and not one row for each node.
+    split_at_random: bool = False
+
+    # Of pairs.
+    relations: tuple[Relation, ...] = ()
+    columns: tuple[str | None, ...] = ()  # As in `EdgeChoice`.
+    repeats: bool = False
+    inputs: Features | None = None  # The pairs' own features, by `input_rows`.
+    input_rows: Tensor | None = None
+
+    @property
+    def nodes(self) -> Tensor:
+        """`[1, rows]`, or `[2, rows]` of sources and destinations."""
+        return self.subjects[::2]
+
+    @property
+    def edges(self) -> Tensor:
+        assert self.relations, "these examples are nodes"
+        return self.subjects
+
+    @cached_property
+    def rows(self) -> dict[str, Tensor]:
+        """Of each split."""
+        order = torch.arange(len(self.split)) if self.order is None else self.order
+        return {name: order[self.split[order] == SPLITS.index(name)] for name in SPLITS[1:]}
+
+
+@dataclass(frozen=True)
+class EdgeTable:
+    """An edge table. Its rows are the edge ids from `start` on."""
+
+    name: str
     relations: tuple[Relation, ...]
-    split: Tensor  # int8 [edges]
-    time: Tensor | None  # float64 [edges]
-    labels: Labels | None
-    protocol: str  # How the edges were split, and what the graph holds.
-    columns: tuple[str | None, ...]
+    start: int
+    count: int
+    features: Features
 
 
 @dataclass(frozen=True)
@@ -182,19 +224,44 @@ class Dataset:
     features: tuple[Features, ...]
     ids: tuple[pa.Array | None, ...]
     times: tuple[Tensor | None, ...]
-    target: NodeTarget | EdgeTarget | None
+    examples: Examples | None
     symmetric: tuple[Relation, ...]
     encoders: dict[str, Any]
     notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    edge_tables: tuple[EdgeTable, ...]
+    readings: dict[str, Any]
+    # Each type's nodes in the order of the user's table; None where they are numbered so.
+    file_order: tuple[Tensor | None, ...]
+    last_time: float | None  # Of any edge or node.
+    by_id: bool  # As in `ReadOptions`.
+    wants_history: bool = False  # Timed links asked for `degrees`, and history stands in for them.
+
+    @cached_property
+    def all_ids(self) -> pa.Array:
+        """The user's id for each global id."""
+        return pa.concat_arrays([self.ids_of(name) for name in self.graph.node_types])
+
+    @cached_property
+    def _indexes(self) -> dict[str, IdIndex]:
+        by_type = zip(self.graph.node_types, self.ids, self.graph.node_counts, strict=True)
+        return {name: IdIndex(ids, count) for name, ids, count in by_type}
 
     def ids_of(self, node_type: str) -> pa.Array:
         """The user's ids of a type's nodes, as text."""
-        number = self.graph.node_types.index(node_type)
-        ids = self.ids[number]
-        if ids is None:
-            ids = pa.array(torch.arange(self.graph.node_counts[number]).numpy())
-        return ids.cast(pa.large_string())
+        return self._indexes[node_type].ids
 
+    def find(self, node_type: str, ids: pa.Array) -> np.ndarray:
+        """Each id's number within its type, or -1."""
+        return self._indexes[node_type].find(ids)
 
-def rows_of(split: Tensor, name: str) -> Tensor:
-    return (split == SPLITS.index(name)).nonzero().squeeze(1)
+    def listed(self, node_type: str) -> Tensor:
+        """The global ids of a type, in the order of the user's table."""
+        order = self.file_order[self.graph.node_types.index(node_type)]
+        nodes = self.graph.nodes_of(node_type)
+        return nodes if order is None else nodes[order]
+
+    def time_of(self, node_type: str, nodes: Tensor) -> Tensor | None:
+        """From when these global ids of one type exist, if the type has times."""
+        time = self.times[self.graph.node_types.index(node_type)]
+        return None if time is None else time[nodes - self.graph.start_of(node_type)]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from heddle.data.feature_tables import MemoryTable
 from heddle.data.mapped import RowWriter, backing_of, row_blocks
 from heddle.errors import HeddleError
 from heddle.ops import cpu, deduplicate
@@ -18,7 +19,7 @@ ROWS_PER_READER = 512
 MOST_BYTES = 1 << 27  # Of rows in memory at once, even for a hub.
 
 
-class DiskTable:
+class DiskTable(MemoryTable):
     """Unlike a map, it keeps no page in the process, and its waits for the disk overlap."""
 
     def __init__(self, table: Tensor) -> None:
@@ -32,11 +33,13 @@ class DiskTable:
         if self.backing and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.backing.file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
-    def reduce_into(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
+    def reduce_into(
+        self, out: Tensor, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str
+    ) -> None:
         """As the kernel of this name, in pieces that may cut a bag."""
         size = max(1, MOST_BYTES // max(1, self.table[:1].nbytes))
         if len(ids) <= size:
-            self._reduce(out, ptr, ids, reduce)
+            self._reduce(out, ptr, ids, weights, reduce)
             return
         out.zero_()
         how, merge = ("max", torch.maximum) if reduce == "max" else ("sum", torch.add)
@@ -45,15 +48,18 @@ class DiskTable:
             first = int(torch.searchsorted(ptr, start, right=True)) - 1
             last = int(torch.searchsorted(ptr, start + len(piece)))
             so_far, own = out[first].clone(), (ptr[first : last + 1] - start).clamp(0, len(piece))
-            self._reduce(out[first:last], own, piece, how)
+            shares = None if weights is None else weights[start : start + size]
+            self._reduce(out[first:last], own, piece, shares, how)
             if ptr[first] < start:
                 out[first] = merge(out[first], so_far)
         if reduce == "mean":
             out /= ptr.diff().clamp(min=1)[:, None]
 
-    def _reduce(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
+    def _reduce(
+        self, out: Tensor, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str
+    ) -> None:
         rows, index = deduplicate(ids)
-        cpu.reduce_into(out, self.read(rows), ptr, index, None, reduce)
+        cpu.reduce_into(out, self.read(rows), ptr, index, weights, reduce)
 
     def read(self, rows: Tensor) -> Tensor:
         """`table[rows]`, for rows that are best in ascending order."""

@@ -72,6 +72,9 @@ class Graph:
     source: Tensor  # int32 where ids fit, else int64 [edges]
     time: Tensor | None  # float64 [edges], -inf for an edge without one
     weight_sums: Tensor | None  # float64 [edges + 1], prefix sums; an edge without a weight has 1
+    # Each edge's table row, numbered through all edge tables, or -1. A reverse shares it. [edges]
+    edge_id: Tensor | None = None
+    node_key: Tensor | None = None  # int64 [nodes], a hash of each node's type and id
 
     @cached_property
     def type_starts(self) -> tuple[int, ...]:
@@ -105,12 +108,16 @@ class Graph:
 
     def only(self, relations: Tensor) -> "Graph":
         """The same nodes and numbering, with only the edges of the flagged relations."""
-        runs, lengths = relations[self.run_relation], self.edge_ptr.diff()
-        edges = runs.repeat_interleave(lengths)
-        sums = self.weight_sums
+        return self.keeping(relations[self.run_relation].repeat_interleave(self.edge_ptr.diff()))
+
+    def keeping(self, edges: Tensor) -> "Graph":
+        """The same nodes and numbering, with only the flagged edges."""
+        lengths = segments.offsets(edges)[self.edge_ptr].diff()
+        runs, sums = lengths > 0, self.weight_sums
+        counts = lengths.new_zeros(len(self.relations)).index_add_(0, self.run_relation, lengths)
         return replace(
             self,
-            edge_counts=tuple((torch.tensor(self.edge_counts) * relations).tolist()),
+            edge_counts=tuple(counts.tolist()),
             run_ptr=segments.offsets(runs)[self.run_ptr],
             run_relation=self.run_relation[runs],
             edge_ptr=segments.offsets(lengths[runs]),
@@ -119,7 +126,29 @@ class Graph:
             weight_sums=None
             if sums is None
             else torch.cat([sums[:1], sums.diff()[edges].cumsum(0)]),
+            edge_id=None if self.edge_id is None else self.edge_id[edges],
         )
+
+    def edges_of(self, relation: int, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions of a relation's edges into `nodes`, and each node's part of them."""
+        runs, ptr = segments.select_segments(self.run_ptr, nodes)
+        own = self.run_relation[runs] == relation
+        positions, ends = segments.select_segments(self.edge_ptr, runs[own])
+        return positions, ends[segments.offsets(own)[ptr]]
+
+    def nodes_of(self, node_type: str) -> Tensor:
+        number = self.node_types.index(node_type)
+        return torch.arange(*self.type_starts[number : number + 2])
+
+    @cached_property
+    def reverses(self) -> Tensor:
+        """The number of each relation's reverse. A symmetric relation is its own."""
+        numbers = {relation: number for number, relation in enumerate(self.relations)}
+        return torch.tensor([numbers.get(r.flipped(), own) for r, own in numbers.items()])
+
+    def with_reverses(self, edges: Tensor) -> Tensor:
+        """`[3, edges]`, followed by the same edges the other way."""
+        return torch.cat([edges, torch.stack([edges[2], self.reverses[edges[1]], edges[0]])], dim=1)
 
     def number_edges(
         self, relations: Sequence[Relation], relation: np.ndarray, src: np.ndarray, dst: np.ndarray
@@ -139,7 +168,7 @@ class Graph:
 
 
 def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges]) -> Graph:
-    """Build the CSC. The order of the mappings and of the edges does not affect it."""
+    """Build the CSC. Only between copies of one edge does the order of the edges affect it."""
     node_types, relations = tuple(sorted(node_counts)), tuple(sorted(edges))
     counts = [node_counts[name] for name in node_types]
     starts = dict(zip(node_types, offsets(np.array(counts)).tolist(), strict=False))
@@ -152,11 +181,14 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
     run_relation = np.empty(run_ptr[-1], np.int32)
     edge_ptr = np.full(run_ptr[-1] + 1, next_edge[-1])
     source = np.empty(next_edge[-1], dtype)
-    time = weight = None
+    time = weight = edge_id = None
     if any(pairs.time is not None for pairs in edges.values()):
         time = np.full(len(source), -np.inf)
     if any(pairs.weight is not None for pairs in edges.values()):
         weight = np.ones(len(source))
+    if rows := [pairs.row for pairs in edges.values() if pairs.row is not None]:
+        fits = max(int(own.max(initial=0)) for own in rows) < 2**31
+        edge_id = np.full(len(source), -1, np.int32 if fits else np.int64)
     for number, (nodes, lengths, ordered) in enumerate(runs):
         run_relation[next_run[nodes]] = number
         edge_ptr[next_run[nodes]] = next_edge[nodes]
@@ -166,6 +198,7 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
             (source, ordered.src),
             (time, ordered.time),
             (weight, ordered.weight),
+            (edge_id, ordered.row),
         ):
             if target is not None and values is not None:
                 target[slots] = values
@@ -182,6 +215,7 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
         torch.from_numpy(source),
         None if time is None else torch.from_numpy(time),
         None if weight is None else torch.from_numpy(np.append(0, weight.cumsum())),
+        None if edge_id is None else torch.from_numpy(edge_id),
     )
 
 
@@ -198,7 +232,11 @@ def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> R
         span = int(edges.src.max(initial=0)) + 1
         dst = edges.dst.astype(np.int64) * span
         dst += edges.src
-        dst.sort()
+        if edges.row is None:
+            dst.sort()
+        else:
+            dst, order = (part.numpy() for part in torch.from_numpy(dst).sort(stable=True))
+            edges = replace(edges, row=edges.row[order])
         src = dst % span
         dst //= span
     else:
@@ -206,7 +244,7 @@ def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> R
         edges = edges.take(np.lexsort(keys))
         src, dst = edges.src, edges.dst.astype(np.int64)
     firsts = np.flatnonzero(np.diff(dst, prepend=-1))
-    ordered = Edges(src.astype(dtype) + src_start, np.empty(0), edges.time, edges.weight)
+    ordered = replace(edges, src=src.astype(dtype) + src_start, dst=np.empty(0))
     return Runs(dst[firsts] + dst_start, np.diff(firsts, append=len(dst)), ordered)
 
 

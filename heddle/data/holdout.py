@@ -1,15 +1,16 @@
 """Splitting off the edges to predict, before the graph is built from the rest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, EdgeTarget, SplitRule
+from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, Examples, Features, SplitRule
 from heddle.data.graph import Edges, Graph, Relation
-from heddle.data.splits import random_split, require_all_splits, strata_of, time_split
+from heddle.data.splits import mix, random_split, require_all_splits, strata_of, time_split
 from heddle.errors import HeddleError
+from heddle.ops.keys import stream_key
 
 
 @dataclass(frozen=True)
@@ -20,16 +21,31 @@ class HeldOut:
     messages: dict[Relation, Edges]  # What the graph may hold.
     protocol: str
 
-    def target(self, graph: Graph) -> EdgeTarget:
+    def examples(
+        self, graph: Graph, inputs: Features | None, starts: Mapping[Relation, int], by_id: bool
+    ) -> Examples:
+        """`inputs` are the edges' own features, and `starts` the first edge id of each table."""
         edges, choice = self.edges, self.choice
-        return EdgeTarget(
-            graph.number_edges(choice.relations, self.relation, edges.src, edges.dst),
-            choice.relations,
+        numbered = graph.number_edges(choice.relations, self.relation, edges.src, edges.dst)
+        keys = [edges.weight, edges.dst, edges.src, edges.time, self.relation]
+        if edges.label is not None:
+            keys[:0] = edges.label.reshape(len(edges), -1).T[:16]
+        rows = None
+        if inputs is not None and choice.labels and edges.row is not None:
+            rows = torch.from_numpy(edges.row - starts[choice.relations[0]])
+        return Examples(
+            numbered,
             torch.as_tensor(edges.split),
             None if edges.time is None else torch.from_numpy(edges.time),
             choice.labels and replace(choice.labels, values=torch.as_tensor(edges.label)),
-            self.protocol,
-            choice.columns,
+            protocol=self.protocol,
+            order=torch.from_numpy(np.lexsort([k for k in keys if k is not None]))
+            if by_id
+            else None,
+            relations=choice.relations,
+            columns=choice.columns,
+            inputs=None if rows is None else inputs,
+            input_rows=rows,
         )
 
 
@@ -38,36 +54,44 @@ def hold_out(
     choice: EdgeChoice,
     symmetric: Collection[Relation],
     seed: int,
+    keys: Mapping[str, np.ndarray] | None,
     notes: list[str],
 ) -> HeldOut:
+    """`keys` hash the nodes' ids. Without them, the split is that of checkpoint format 1."""
     choice = replace(choice, relations=tuple(sorted(edges.keys() & set(choice.relations))))
     parts = [edges[relation] for relation in choice.relations]
     if not sum(map(len, parts)):
         raise HeddleError("No edges to predict. Check predict.edge and data.drop_relations.")
+    if keys and any(part.time is not None for part in parts):
+        parts = [replace(p, time=np.full(len(p), -np.inf)) if p.time is None else p for p in parts]
     columns = {key: [getattr(part, key) for part in parts] for key in vars(parts[0])}
     chosen = Edges(
         **{key: np.concatenate(c) for key, c in columns.items() if all(v is not None for v in c)}
     )
     relation = np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    if chosen.time is not None and not np.isfinite(chosen.time).all():
+    if chosen.time is not None and not (np.any if keys else np.all)(np.isfinite(chosen.time)):
         chosen = replace(chosen, time=None)
     given = np.full(len(chosen), TRAIN, np.int8) if chosen.split is None else chosen.split
-    # Sources of different types must not be confused.
-    types = sorted({r.src for r in choice.relations})
-    source = (
-        chosen.src.astype(np.int64) * len(types)
-        + np.array([types.index(r.src) for r in choice.relations])[relation]
-    )
+    both_ways = np.array([r in symmetric for r in choice.relations])[relation]
+    # With a label, the relation may be that label, so a pair is one edge whatever its relation.
+    same = _identities(chosen, relation * (choice.labels is None), both_ways)
 
     messages = dict(edges)
     if chosen.time is None:
-        both_ways = np.array([r in symmetric for r in choice.relations])[relation]
-        # With a label, the relation may be that label, so a pair is one edge whatever its relation.
-        same = _identities(chosen, relation * (choice.labels is None), both_ways)
-        split, protocol = _untimed_split(chosen, choice, given, same, seed, notes)
+        hashes = _edge_keys(choice, parts, symmetric, keys) if keys else None
+        split, protocol = _untimed_split(chosen, choice, given, same, seed, hashes, notes)
     else:
-        split = _timed_split(chosen.time, choice.rule, given, source)
-        protocol = _freeze(messages, chosen.time, split, source, types, choice, notes)
+        # Nodes of different types must not be confused.
+        types = sorted({r.src for r in choice.relations})
+        type_of = np.array([types.index(r.src) for r in choice.relations])[relation]
+        source, other = (
+            n.astype(np.int64) * len(types) + type_of for n in (chosen.src, chosen.dst)
+        )
+        split = _timed_split(chosen.time, choice.rule, given, source, notes)
+        limits, protocol = _freeze(messages, chosen.time, split, source, types, choice, notes)
+        if keys:
+            late = both_ways & (chosen.time >= limits[other.clip(max=len(limits) - 1)])
+            split = _without_mirrors(split, same, chosen.time, late, notes)
     by_relation = np.split(split, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
     for name, part, own in zip(choice.relations, parts, by_relation, strict=True):
         messages[name] = part.take(own == TRAIN)
@@ -83,12 +107,28 @@ def _identities(edges: Edges, relation: np.ndarray, both_ways: np.ndarray) -> np
     return np.unique(pairs * (int(relation.max()) + 1) + relation, return_inverse=True)[1]
 
 
+def _edge_keys(
+    choice: EdgeChoice,
+    parts: list[Edges],
+    symmetric: Collection[Relation],
+    keys: Mapping[str, np.ndarray],
+) -> np.ndarray:
+    """A hash of each edge's ids, equal for the edges that `_identities` takes as one."""
+    hashes = []
+    for r, part in zip(choice.relations, parts, strict=True):
+        src, dst = keys[r.src][part.src], keys[r.dst][part.dst]
+        name = np.uint64(stream_key("" if choice.labels else r.name))
+        hashes.append((src + (dst if r in symmetric else mix(dst))) ^ name)
+    return np.concatenate(hashes)
+
+
 def _untimed_split(
     edges: Edges,
     choice: EdgeChoice,
     given: np.ndarray,
     same: np.ndarray,
     seed: int,
+    hashes: np.ndarray | None,
     notes: list[str],
 ) -> tuple[np.ndarray, str]:
     if choice.rule.by == "time":
@@ -103,22 +143,36 @@ def _untimed_split(
     if choice.labels:
         labels = replace(choice.labels, values=torch.as_tensor(edges.label))
         strata[same[usable]] = strata_of(labels)[usable]
-    split = random_split(strata, seed)[same] * usable
+        if hashes is not None:  # Copies may differ in their labels.
+            np.maximum.at(strata, same[usable], strata_of(labels)[usable])
+    if hashes is not None:
+        hashes = hashes[np.unique(same, return_index=True)[1]]
+    split = random_split(strata, seed, hashes)[same] * usable
     require_all_splits(split, "edges at random")
     return split, "a random split"
 
 
 def _timed_split(
-    time: np.ndarray, rule: SplitRule, given: np.ndarray, source: np.ndarray
+    time: np.ndarray, rule: SplitRule, given: np.ndarray, source: np.ndarray, notes: list[str]
 ) -> np.ndarray:
+    timeless = ~np.isfinite(time)
     if rule.by == "given":
+        if held := int((timeless & (given > TRAIN)).sum()):
+            raise HeddleError(
+                f"predict.split: {held:,} held-out edges have no time, and other edges to predict "
+                "have one. Give all of them a `time`, or predict the timed tables on their own."
+            )
         return given
     if rule.by == "random":
         raise HeddleError(
             "predict.split: with a random split of timed edges, the graph would hold the future of "
             "the held-out ones. Use `split: {by: time}`, or remove `time` if order does not matter."
         )
-    usable, split = given == TRAIN, np.zeros(len(time), np.int8)
+    usable, split = (given == TRAIN) & ~timeless, (given * timeless).astype(np.int8)
+    if count := int((split == TRAIN).sum()):
+        notes.append(
+            f"{count:,} edges to predict have no time. They have always existed, and train."
+        )
     split[usable] = time_split(time[usable], rule, source[usable] if rule.per_source else None)
     require_all_splits(split, "edges by time")
     return split
@@ -132,8 +186,11 @@ def _freeze(
     types: list[str],
     choice: EdgeChoice,
     notes: list[str],
-) -> str:
-    """Cut the other relations' history where the held-out edges begin. Returns the protocol."""
+) -> tuple[np.ndarray, str]:
+    """Cut the other relations' history where the held-out edges begin.
+
+    Returns that time for each source, and the protocol.
+    """
     held, train = split > TRAIN, split == TRAIN
     boundary = time[held].min(initial=np.inf)
     overall = not choice.rule.per_source and (time[train] < boundary).all()
@@ -159,4 +216,22 @@ def _freeze(
     if cut:
         notes.append(f"Left out {cut:,} edges of other relations that come after the split.")
     where = "the first held-out edge" if overall else "each source's first held-out edge"
-    return f"a split by time, with history frozen at {where}"
+    return limits, f"a split by time, with history frozen at {where}"
+
+
+def _without_mirrors(
+    split: np.ndarray, same: np.ndarray, time: np.ndarray, late: np.ndarray, notes: list[str]
+) -> np.ndarray:
+    """A symmetric edge belongs to both of its ends, which a split by source treats apart.
+
+    So an event counts only in the last split that holds it, and an edge does not train if it is
+    `late` for its destination.
+    """
+    moments = np.unique(time, return_inverse=True)[1]
+    event = np.unique(same * (int(moments.max()) + 1) + moments, return_inverse=True)[1]
+    last = np.zeros(event.max() + 1, np.int8)
+    np.maximum.at(last, event, split)
+    leaks = (split > UNUSED) & (split < last[event]) | (split == TRAIN) & late
+    if leaks.any():
+        notes.append(f"Left out {leaks.sum():,} edges that mirror or follow a held-out edge.")
+    return np.where(leaks, UNUSED, split).astype(np.int8)

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,21 +28,21 @@ class Backing(NamedTuple):
     offset: int
 
 
-_BACKINGS: dict[tuple[int, tuple[int, ...], str], Backing] = {}
-
-
-def _identity(array: np.ndarray) -> tuple[int, tuple[int, ...], str]:
-    return array.ctypes.data, array.shape, array.dtype.str
-
-
-def _remember(array: np.ndarray, backing: Backing) -> None:
-    _BACKINGS[_identity(array)] = backing
-    weakref.finalize(array, lambda key: _BACKINGS.pop(key).file.close(), _identity(array))
+def _remember(array: np.memmap, backing: Backing) -> None:
+    array.backing = backing  # type: ignore[attr-defined]
+    weakref.finalize(array, backing.file.close)
 
 
 def backing_of(array: np.ndarray) -> Backing | None:
     """None unless `array` is the whole of a matrix that this module mapped."""
-    return _BACKINGS.get(_identity(array)) if array.flags.c_contiguous else None
+    whole: Any = array
+    while whole is not None and not hasattr(whole, "backing"):
+        if isinstance(whole, Tensor):
+            whole = getattr(whole.untyped_storage(), "array", None)
+        else:
+            whole = getattr(whole, "base", None)
+    same = whole is not None and (whole.shape, whole.dtype) == (array.shape, array.dtype)
+    return whole.backing if same and array.flags.c_contiguous else None
 
 
 def map_npy(path: Path) -> np.ndarray:
@@ -56,7 +56,9 @@ def as_tensor(array: np.ndarray) -> Tensor:
     """Also of a read-only array. Writing to that tensor would kill the process."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+        tensor = torch.from_numpy(array)
+    tensor.untyped_storage().array = array  # type: ignore[attr-defined]  # For `backing_of`.
+    return tensor
 
 
 def _spans(count: int, row_bytes: int) -> Iterator[slice]:

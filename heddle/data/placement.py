@@ -1,15 +1,31 @@
 """Where the graph, the features and the computation live."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from heddle.data.dataset import Features
 from heddle.data.disk import DiskTable
+from heddle.data.feature_tables import MemoryTable, PlacedFeatures
 from heddle.data.graph import Graph
 from heddle.data.transfer import map_tensors
+from heddle.options import Group, setting
 
 HOST = torch.device("cpu")
+
+
+@dataclass
+class DeviceSettings(Group):
+    prefix: ClassVar[str] = "devices."
+    graph: str = setting("auto", "Where the graph is sampled.", choices=("auto", "cpu", "cuda"))
+    features: str = setting(
+        "auto",
+        "Where features and learned tables live.",
+        choices=("auto", "cpu", "cuda", "pinned", "disk"),
+    )
+    compute: str = setting("auto", "Where the model runs.", choices=("auto", "cpu", "cuda"))
 
 
 @dataclass(frozen=True)
@@ -35,9 +51,12 @@ class Placement:
     def place_graph(self, graph: Graph) -> Graph:
         return map_tensors(graph, lambda tensor: tensor.to(self.graph))
 
-    def place_features(self, features: Features) -> Features:
-        if self.storage == "disk" and features.dense is not None:
-            return replace(features, disk=DiskTable(features.dense))
-        if self.storage == "pinned":
-            return map_tensors(features, lambda tensor: tensor.pin_memory())
-        return map_tensors(features, lambda tensor: tensor.to(self.features))
+    def place_features(self, features: Features) -> PlacedFeatures:
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.pin_memory() if self.storage == "pinned" else tensor.to(self.features)
+
+        dense, tokens, rows = map_tensors(
+            (features.dense, features.tokens, features.embedding_rows), place
+        )
+        kind = DiskTable if self.storage == "disk" else MemoryTable
+        return PlacedFeatures(self.features, None if dense is None else kind(dense), tokens, rows)

@@ -2,106 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from heddle.data.blocks import Bags, Block, ByLength, Sample, SampledEdges
 from heddle.data.graph import Graph
 from heddle.errors import HeddleError
-from heddle.ops import deduplicate, padded_indices
+from heddle.ops import deduplicate
 from heddle.ops import sampling as plain
 from heddle.ops.checks import check_index, require, require_integers
 from heddle.ops.cpu import sampling as kernels
-from heddle.ops.dedup import Deduplicated
 from heddle.ops.keys import stream_key
 from heddle.ops.sampling_types import STRATEGIES, Csc, Rules
 from heddle.ops.segments import segment_ids
-
-
-@dataclass(frozen=True)
-class ByLength:
-    """Bags in order of length, made by the loader because the step reads no size back."""
-
-    entries: Tensor  # Positions in `index`, bag after bag.
-    bags: Tensor  # Each bag's place in that order.
-    buckets: tuple[tuple[int, int], ...]  # Each length, with its number of bags.
-
-    @staticmethod
-    def of(bag_ptr: Tensor) -> "ByLength":
-        lengths, order = bag_ptr.diff().sort(stable=True)
-        entries = padded_indices(bag_ptr).index_select(0, order)
-        sizes = torch.stack(lengths.unique_consecutive(return_counts=True), dim=1).tolist()
-        return ByLength(entries[entries >= 0], order.argsort(), tuple(map(tuple, sizes)))
-
-
-@dataclass(frozen=True)
-class Bags:
-    """A block's bags whose sources have one node type.
-
-    A bag is the sources that reach one destination through one segment: a relation, or all
-    relations of the source type for a model that ignores relations.
-    """
-
-    index: Tensor  # [edges], the sources, as rows of the type's input
-    bag_ptr: Tensor  # int64 [bags + 1], each bag's part of `index`
-    ptr: Tensor  # int64 [segments + 1], each segment's bags
-    host_ptr: Tensor  # The same, for the backends that loop over segments.
-    dst: Tensor  # int32 [bags], each bag's destination; ascending within a segment
-    roots: Tensor  # [destinations of this type], their own rows in the type's input
-    by_length: ByLength | None = None  # For a model that reads neighbours in order.
-
-    def with_roots(self) -> tuple[Tensor, Tensor]:
-        """`bag_ptr` and `index`, continued with a bag of one row for each root."""
-        edges, roots = self.index.shape[0], self.roots.shape[0]
-        ends = torch.arange(edges + 1, edges + 1 + roots, device=self.index.device)
-        return torch.cat([self.bag_ptr, ends]), torch.cat([self.index, self.roots])
-
-    def deduplicated(self) -> tuple["Bags", Tensor]:
-        """The same bags over only the rows that they use, and those rows."""
-        rows, local = deduplicate(torch.cat([self.roots, self.index]))
-        roots, index = local.split([len(self.roots), len(self.index)])
-        return replace(self, index=index, roots=roots), rows
-
-
-@dataclass(frozen=True)
-class Block:
-    """One layer's edges. Destinations are ordered by type; bags by source type, then segment."""
-
-    bags: tuple[Bags, ...]  # One for each node type.
-    dst_ptr: Tensor  # int64 [destinations + 1], each destination's part of `dst_bags`
-    dst_bags: Tensor  # int32 [bags]
-    degree: Tensor  # int64 [destinations], the edges that reach each
-
-    @property
-    def dst_counts(self) -> list[int]:
-        return [len(bags.roots) for bags in self.bags]
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The blocks of a batch, input layer first.
-
-    The first block's sources are ids within their node types. A later block's sources are rows of
-    the output of the block before it.
-    """
-
-    blocks: tuple[Block, ...]
-    seed_rows: Tensor  # int32 [seeds], each seed's row in the last block's output
-    type_starts: tuple[int, ...]
-
-    @property
-    def num_edges(self) -> int:
-        return sum(len(bags.index) for block in self.blocks for bags in block.bags)
-
-    @cached_property
-    def nodes(self) -> Deduplicated:
-        """All nodes, by global id. Fixed features never need this, so it is made on demand."""
-        by_type = zip(self.blocks[0].bags, self.type_starts, strict=False)
-        ids = [part.long() + start for bags, start in by_type for part in (bags.roots, bags.index)]
-        return deduplicate(torch.cat(ids))
+from heddle.options import Group, setting
 
 
 class NeighborSampler:
@@ -116,6 +33,9 @@ class NeighborSampler:
         by_relation: Whether each relation is a segment, or each source type is.
         oldest_first: For a model that reads each bag in order: puts that in order of time, and
             fills in `Bags.by_length`.
+        with_edges: Fills in `Bags.edges`.
+        fixed: For inference. A node's draw then follows its id, so that it stays the same in any
+            graph that gives the node the same edges up to the seed's time.
     """
 
     def __init__(
@@ -127,6 +47,8 @@ class NeighborSampler:
         strategy: str = "uniform",
         by_relation: bool = True,
         oldest_first: bool = False,
+        with_edges: bool = False,
+        fixed: bool = False,
         seed: int = 0,
     ) -> None:
         require(scope in ("total", "relation"), f"scope must be total or relation, not {scope!r}")
@@ -141,6 +63,7 @@ class NeighborSampler:
                     f"sampler.strategy={name} needs edges with a `{key}` column in graph.yaml."
                 )
         self.strategy, self.oldest_first = strategy, oldest_first
+        self.with_edges, self.fixed = with_edges, fixed
         counts = graph.relation_counts
         segments = counts if by_relation else [min(count, 1) for count in counts]
         self._type_segments = [0, *accumulate(segments)]
@@ -170,7 +93,7 @@ class NeighborSampler:
         check_index("seeds", seeds, self.graph.num_nodes)
         excluded = None if exclude is None else self._positions(exclude)
         # A row is `node * period + slot`, where the slot numbers its time among the batch's.
-        seeds = seeds.to(self.graph.device)
+        given, seeds = seeds, seeds.to(self.graph.device)
         rows, period, times = seeds.to(self.graph.source.dtype), 1, None
         if seed_time is not None and self.graph.time is not None and len(seeds):
             require(seed_time.shape == seeds.shape, "seed_time must have one value for each seed")
@@ -187,7 +110,7 @@ class NeighborSampler:
             )
             key = stream_key("sample", self.seed, step, hop)
             blocks.insert(0, self.hop(nodes, fanout, key, row_time, excluded))
-        return Sample(tuple(blocks), seed_rows, self.graph.type_starts)
+        return Sample(tuple(blocks), seed_rows, self.graph.type_starts, given, seed_time)
 
     def _positions(self, edges: Tensor) -> Tensor:
         require(edges.dim() == 2 and len(edges) == 3, "exclude must have the shape [3, edges]")
@@ -196,8 +119,11 @@ class NeighborSampler:
         found = self._code.locate(self._csc, edges, self.graph.time is None)
         return deduplicate(found).unique_nids
 
-    def _rules(self, row_time: Tensor | None, excluded: Tensor | None) -> Rules | None:
-        if self.strategy == "uniform" and row_time is None and excluded is None:
+    def _rules(
+        self, nodes: Tensor, draws: bool, row_time: Tensor | None, excluded: Tensor | None
+    ) -> Rules | None:
+        keys = self.graph.node_key if self.fixed and draws else None
+        if self.strategy == "uniform" and row_time is None and excluded is None and keys is None:
             return None
         none = self._segment_of[:0]
         edge_time, row_times, weight_sums = (
@@ -205,7 +131,9 @@ class NeighborSampler:
             for values in (self.graph.time, row_time, self.graph.weight_sums)
         )
         positions = none if excluded is None else excluded
-        return Rules(STRATEGIES.index(self.strategy), edge_time, row_times, positions, weight_sums)
+        row_keys = none if keys is None else keys.index_select(0, nodes)
+        strategy = STRATEGIES.index(self.strategy)
+        return Rules(strategy, edge_time, row_times, positions, weight_sums, row_keys)
 
     def hop(
         self,
@@ -216,30 +144,46 @@ class NeighborSampler:
         excluded: Tensor | None = None,
     ) -> Block:
         """The block that reaches ascending global `nodes`, with sources as ids within types."""
-        graph, ids, rules = self.graph, nodes.long(), self._rules(row_time, excluded)
+        graph, ids = self.graph, nodes.long()
+        rules = self._rules(ids, fanout > 0, row_time, excluded)
         fanout = len(graph.source) if fanout < 0 else min(fanout, len(graph.source))
         edges = self._code.draw_edges(self._csc, ids, fanout, self.scope == "relation", key, rules)
         order = graph.time if self.oldest_first else None
         drawn = self._code.group_into_bags(
-            self._csc, ids, edges, self._segment_of, self._type_segments[-1], order
+            self._csc, ids, edges, self._segment_of, self._type_segments[-1], order, self.with_edges
         )
         bag_at, edge_at = torch.stack([drawn.segment_ptr, drawn.bag_ptr[drawn.segment_ptr]]).cpu()
         roots, bags = graph.split_by_type(nodes.to(graph.source.dtype)), []
         for number, (first, last) in enumerate(pairwise(self._type_segments)):
             low, high, start, stop = (int(at[i]) for at in (bag_at, edge_at) for i in (first, last))
             bag_ptr = drawn.bag_ptr[low : high + 1] - start
+            index = drawn.source[start:stop].sub_(graph.type_starts[number])
+            dst, positions = drawn.bag_dst[low:high], drawn.position[start:stop]
             bags.append(
                 Bags(
-                    index=drawn.source[start:stop].sub_(graph.type_starts[number]),
+                    index=index,
                     bag_ptr=bag_ptr,
                     ptr=drawn.segment_ptr[first : last + 1] - low,
                     host_ptr=bag_at[first : last + 1] - low,
-                    dst=drawn.bag_dst[low:high],
+                    dst=dst,
                     roots=roots[number],
                     by_length=ByLength.of(bag_ptr) if self.oldest_first else None,
+                    host_edge_ptr=edge_at[first : last + 1] - start,
+                    edges=self._edges(positions, index, dst, row_time) if self.with_edges else None,
                 )
             )
         return Block(tuple(bags), drawn.dst_ptr, drawn.dst_bags, drawn.degree)
+
+    def _edges(
+        self, positions: Tensor, sources: Tensor, dst: Tensor, row_time: Tensor | None
+    ) -> SampledEdges:
+        ids, time = self.graph.edge_id, self.graph.time
+        return SampledEdges(
+            torch.full_like(positions, -1) if ids is None else ids.index_select(0, positions),
+            sources,
+            None if time is None else time.index_select(0, positions),
+            None if row_time is None else row_time.index_select(0, dst),
+        )
 
     def _expand(self, block: Block, rows: Tensor, period: int) -> tuple[Block, Tensor]:
         """Make a block's sources local. They are the next hop's rows."""
@@ -261,3 +205,42 @@ def _with_slots(block: Block, slots: Tensor, period: int) -> list[Bags]:
         )
         for bags, root_slots in zip(block.bags, slots.split(block.dst_counts), strict=True)
     ]
+
+
+@dataclass
+class SamplerSettings(Group):
+    prefix: ClassVar[str] = "sampler."
+    fanouts: Any = setting(
+        [25, 20],
+        "Neighbours for each layer from the seeds outward, or one number for all; -1 takes all.",
+    )
+    fanout_scope: str = setting(
+        "total", "A fanout covers all relations together, or each.", choices=("total", "relation")
+    )
+    batch_size: int = setting(1024, "Seeds for each rank and step.", least=1, most=10**9)
+    strategy: str = setting(
+        "uniform", "How neighbours are drawn.", choices=("uniform", "recent", "weighted")
+    )
+    prefetch: int | None = setting(
+        None,
+        "Batches that a thread prepares ahead; null for 2 with a GPU, and else 0.",
+        least=0,
+        most=100,
+    )
+
+    def check(self) -> None:
+        given = self.fanouts if isinstance(self.fanouts, list) else [self.fanouts]
+        if not given or any(type(n) is not int or not -1 <= n <= 10**9 for n in given):
+            raise self.error(
+                "fanouts", "expected whole numbers from -1 up to 10^9, such as [25,20] or 10."
+            )
+
+    def for_layers(self, layers: int) -> list[int]:
+        given = self.fanouts if isinstance(self.fanouts, list) else [self.fanouts]
+        if given == SamplerSettings().fanouts:  # The default serves any depth.
+            return (given + given[-1:] * layers)[:layers]
+        if len(given) not in (1, layers):
+            raise self.error(
+                "fanouts", f"give one for each of the {layers} layers, or one for all."
+            )
+        return given * (layers // len(given))

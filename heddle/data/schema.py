@@ -10,7 +10,7 @@ import torch
 from heddle.data.assemble import assemble, find_relations, goes_by
 from heddle.data.dataset import Dataset, Features, InputShape, RawGraph, RawNodes, TokenBags
 from heddle.data.graph import Edges, Relation
-from heddle.data.tables.values import TEXT, codes
+from heddle.data.ids import IdIndex
 from heddle.errors import HeddleError
 
 
@@ -28,6 +28,8 @@ class GraphSchema:
     symmetric: tuple[Relation, ...]
     dropped: tuple[str, ...]  # The names of relations that training left out.
     encoders: dict[str, Any]
+    readings: dict[str, Any]
+    by_id: bool
 
     @staticmethod
     def of(dataset: Dataset, dropped: list[str]) -> "GraphSchema":
@@ -37,11 +39,18 @@ class GraphSchema:
             if rows is not None:
                 ids = dataset.ids_of(name).filter((rows >= 0).numpy())
             types[name] = TypeSchema(InputShape.of(features), features.has_degrees, ids)
-        relations = dataset.graph.relations
-        return GraphSchema(types, relations, dataset.symmetric, tuple(dropped), dataset.encoders)
+        return GraphSchema(
+            types,
+            dataset.graph.relations,
+            dataset.symmetric,
+            tuple(dropped),
+            dataset.encoders,
+            dataset.readings,
+            dataset.by_id,
+        )
 
 
-def align(raw: RawGraph, schema: GraphSchema, drop: list[str]) -> Dataset:
+def align(raw: RawGraph, schema: GraphSchema, drop: list[str], split_seed: int = 0) -> Dataset:
     """A missing relation or node type is empty. An unknown relation is refused unless dropped."""
     known = [relation for relation in schema.relations if not relation.reverse]
     dropped = find_relations(raw.edges, drop, "data.drop_relations")
@@ -59,14 +68,15 @@ def align(raw: RawGraph, schema: GraphSchema, drop: list[str]) -> Dataset:
     if extra := sorted(raw.nodes.keys() - schema.types.keys()):
         notes.append(f"The model was not trained on these node types: {', '.join(extra)}.")
     nothing = Edges(np.empty(0, np.int64), np.empty(0, np.int64))
-    conformed = RawGraph(
-        {name: _nodes(raw.nodes.get(name), stored) for name, stored in schema.types.items()},
-        edges | dict.fromkeys(missing, nothing),
-        target=None,
+    conformed = replace(
+        raw,
+        nodes={name: _nodes(raw.nodes.get(name), stored) for name, stored in schema.types.items()},
+        edges=edges | dict.fromkeys(missing, nothing),
         symmetric=frozenset(schema.symmetric),
         mirrored=frozenset(r for r in known if r.flipped() not in schema.relations),
     )
-    dataset = assemble(conformed)
+    dataset = assemble(conformed, split_seed=split_seed, by_id=schema.by_id)
+    notes += dataset.notes[len(raw.notes) :]
     features = tuple(
         _features(dataset, name, found, schema.types[name], notes)
         for name, found in zip(dataset.graph.node_types, dataset.features, strict=True)
@@ -75,7 +85,7 @@ def align(raw: RawGraph, schema: GraphSchema, drop: list[str]) -> Dataset:
 
 
 def _nodes(nodes: RawNodes | None, stored: TypeSchema) -> RawNodes:
-    nodes = nodes or RawNodes(0, pa.array([], TEXT))
+    nodes = nodes or RawNodes(0, pa.array([], pa.large_string()))
     return replace(nodes, embedding_min_degree=None, degrees=stored.degrees)
 
 
@@ -97,9 +107,11 @@ def _features(
             f"it takes {shape.dense or 0} fixed values, and this graph gives {width or 0}."
         )
     if stored.embedding_ids is not None:
-        rows = torch.from_numpy(codes(ids, stored.embedding_ids))
+        rows = torch.from_numpy(IdIndex(stored.embedding_ids).find(ids)).int()
         if cold := int((rows < 0).sum()):
             notes.append(
                 f"{cold:,} of {len(ids):,} {name} ids have no learned embedding, and get zeros."
             )
-    return Features(dense, tokens, rows, shape.embeddings or 0, stored.degrees)
+    return replace(
+        found, dense=dense, tokens=tokens, embedding_rows=rows, num_embeddings=shape.embeddings or 0
+    )

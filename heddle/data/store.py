@@ -27,7 +27,7 @@ from heddle.files import file_digest
 log = logging.getLogger(__name__)
 
 _RECORDS = (Dataset, Graph, Relation, records.Features, records.TokenBags)
-_TARGETS = (records.Labels, records.NodeTarget, records.EdgeTarget)
+_TARGETS = (records.Labels, records.Examples, records.EdgeTable, records.Columns)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
 
 

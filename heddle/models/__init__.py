@@ -1,5 +1,8 @@
-"""Models and their layers."""
+"""Models, and what a layer of your own is written against. See docs/extending.md."""
 
+from heddle.data.batch import Needs, Reduced
+from heddle.data.blocks import Bags, Block
+from heddle.models.layer import Layer, LayerShape
 from heddle.models.rgcn_conv import RGCNConv
 
-__all__ = ["RGCNConv"]
+__all__ = ["Bags", "Block", "Layer", "LayerShape", "Needs", "RGCNConv", "Reduced"]

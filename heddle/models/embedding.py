@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from heddle.data.batch import Lookup
 from heddle.data.transfer import send, staging
 from heddle.ops import deduplicate
+from heddle.ops.checks import require
 from heddle.ops.dispatch import kernels_for
+from heddle.ranks import Ranks
 
 
 def with_huge_pages(table: Tensor) -> Tensor:
@@ -23,34 +26,67 @@ def with_huge_pages(table: Tensor) -> Tensor:
     return table
 
 
-class SparseTable(nn.Module):
-    """A table whose gradient comes from `take_gradient`, and never appears in `weight.grad`."""
+@dataclass(frozen=True)
+class AdamStep:
+    step_size: float  # With both bias corrections.
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+
+
+class LearnedTable(nn.Module):
+    """A `FeatureTable` that learns. It keeps its own gradient and Adam's state, row by row."""
 
     def __init__(self, rows: int, width: int, std: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(with_huge_pages(torch.empty(rows, width)).normal_(std=std))
+        self.width, self.nbytes = width, self.weight.nbytes
+        self.moments = torch.empty(0)  # [2, rows, width], from `start_training` on
         self._gradients: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, lookup: Lookup, device: torch.device | None = None) -> Tensor:
-        """The weighted sum of each bag of rows, made beside the table and sent to `device`."""
+        """`read_bags`, where the loader has prepared the lookup ahead of the step."""
         return _ReadBags.apply(self.weight, lookup, device or self.weight.device, self._gradients)
 
-    def take_gradient(self) -> tuple[Tensor, Tensor] | None:
+    def read_bags(
+        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
+    ) -> Tensor:
+        require(reduce != "max", "a learned table gives sums and means")
+        return self(Lookup.of(ptr, ids, weights, reduce), device)
+
+    def start_training(self, ranks: Ranks) -> None:
+        """Once the table is on its device."""
+        ranks.copy_lead_([self.weight])
+        self.moments = with_huge_pages(self.weight.new_empty(2, *self.weight.shape)).zero_()
+
+    def take_gradient(self) -> tuple[Tensor, Tensor]:
         """The rows used since the last call, and the summed gradient of each."""
-        gradients = self._gradients.copy()
+        none = self.weight.detach()[:0]
+        gradients = self._gradients.copy() or [(none.new_empty(0, dtype=torch.int64), none)]
         self._gradients.clear()
-        return sum_row_gradients(gradients) if gradients else None
+        return sum_row_gradients(gradients)
+
+    @torch.no_grad()
+    def update(self, rows: Tensor, grad: Tensor, step: AdamStep) -> None:
+        if len(rows):
+            kernels_for(grad).adam_rows(self.weight, *self.moments, rows.long(), grad, **vars(step))
 
 
-def sparse_tables(module: nn.Module) -> list[SparseTable]:
-    return [part for part in module.modules() if isinstance(part, SparseTable)]
+def learned_tables(module: nn.Module) -> list[LearnedTable]:
+    return [part for part in module.modules() if isinstance(part, LearnedTable)]
+
+
+def dense_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Those that torch's optimiser updates."""
+    tables = {id(table.weight) for table in learned_tables(module)}
+    return [p for p in module.parameters() if id(p) not in tables and p.numel() and p.requires_grad]
 
 
 def place_module(module: nn.Module, tables: torch.device, rest: torch.device) -> None:
     """Move the learned tables to one device, and all else to another."""
-    if isinstance(module, SparseTable):
+    if isinstance(module, LearnedTable):
         module.to(tables)
-    elif sparse_tables(module):
+    elif learned_tables(module):
         for child in module.children():
             place_module(child, tables, rest)
     else:

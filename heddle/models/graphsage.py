@@ -1,16 +1,20 @@
-"""GraphSAGE layers on sampled blocks.
+"""GraphSAGE: its layers on sampled blocks, and its settings.
 
 Hamilton et al., "Inductive Representation Learning on Large Graphs", 2017. GraphSAGE ignores
 relations. Weights belong to node types, so types may differ in width; with one type, each layer is
 the paper's.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from heddle.data.sampler import Bags, Block
+from heddle.data.batch import Needs
+from heddle.data.blocks import Bags, Block
+from heddle.models.base import AggregatorSettings
+from heddle.models.layer import Layer, LayerShape
 from heddle.models.messages import (
     Messages,
     Source,
@@ -26,20 +30,20 @@ from heddle.models.weights import RelationWeights, glorot
 from heddle.ops import segment_reduce
 
 
-class _SageLayer(nn.Module):
+class _SageLayer(Layer):
     """A root transform, and a weight for each type that is a source."""
 
-    def __init__(
-        self, in_channels: list[int], out_channels: int, is_source: tuple[int, ...], backend: str
-    ) -> None:
-        super().__init__()
-        self.backend = backend
-        self.root = TypedLinear(in_channels, out_channels, backend)
-        self.weights = RelationWeights(in_channels, out_channels, is_source)
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__(shape)
+        self.backend, self.root = shape.backend, TypedLinear(shape)
+        is_source = shape.segments(by_relation=False)
+        self.weights = RelationWeights(shape.in_channels, shape.out_channels, is_source)
 
 
 class MeanLayer(_SageLayer):
     """`h'_i = W_0 h_i + b + mean_{j in N(i)} W h_j`."""
+
+    needs = Needs(by_relation=False, reduce="sum")
 
     def forward(self, sources: list[Source], block: Block) -> Tensor:
         messages, roots = aggregate_types(sources, block, self.weights(), "sum", self.backend)
@@ -51,11 +55,11 @@ class MeanLayer(_SageLayer):
 class MaxPoolLayer(_SageLayer):
     """`h'_i = W_0 h_i + b + W max_{j in N(i)} relu(P h_j + c)`, summed over source types."""
 
-    def __init__(
-        self, in_channels: list[int], out_channels: int, is_source: tuple[int, ...], backend: str
-    ) -> None:
-        super().__init__(in_channels, out_channels, is_source, backend)
-        self.pool = nn.ModuleList(nn.Linear(width, width) for width in in_channels)
+    needs = Needs(by_relation=False)
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__(shape)
+        self.pool = nn.ModuleList(nn.Linear(width, width) for width in shape.in_channels)
 
     def forward(self, sources: list[Tensor], block: Block) -> Tensor:
         messages = []
@@ -70,11 +74,13 @@ class MaxPoolLayer(_SageLayer):
 class LstmLayer(_SageLayer):
     """`h'_i = W_0 h_i + b + W lstm(h_j for j in N(i))`, summed over source types."""
 
-    def __init__(
-        self, in_channels: list[int], out_channels: int, is_source: tuple[int, ...], backend: str
-    ) -> None:
-        super().__init__(in_channels, out_channels, is_source, backend)
-        self.lstm = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for width in in_channels)
+    needs = Needs(by_relation=False, ordered=True)
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__(shape)
+        self.lstm = nn.ModuleList(
+            nn.LSTM(width, width, batch_first=True) for width in shape.in_channels
+        )
 
     def forward(self, sources: list[Tensor], block: Block) -> Tensor:
         by_type = zip(self.lstm, sources, block.bags, self.weights(), strict=True)
@@ -98,16 +104,17 @@ def _last_states(lstm: Any, source: Tensor, bags: Bags) -> Tensor:
     return torch.cat(states).index_select(0, order.bags)
 
 
-class GcnLayer(nn.Module):
+class GcnLayer(Layer):
     """`h'_i = b + mean_{j in N(i) and i itself} W h_j`."""
 
-    def __init__(
-        self, in_channels: list[int], out_channels: int, is_source: tuple[int, ...], backend: str
-    ) -> None:
-        super().__init__()
-        self.is_source, self.backend = is_source, backend
-        self.weight = nn.ParameterList(glorot(width, out_channels) for width in in_channels)
-        self.bias = nn.Parameter(torch.zeros(len(in_channels), out_channels))
+    needs = Needs(by_relation=False, reduce="sum")
+
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__(shape)
+        self.is_source, self.backend = shape.segments(by_relation=False), shape.backend
+        widths, out_channels = shape.in_channels, shape.out_channels
+        self.weight = nn.ParameterList(glorot(width, out_channels) for width in widths)
+        self.bias = nn.Parameter(torch.zeros(len(widths), out_channels))
 
     def forward(self, sources: list[Source], block: Block) -> Tensor:
         weights = [w.expand(n, -1, -1) for w, n in zip(self.weight, self.is_source, strict=True)]
@@ -118,3 +125,11 @@ class GcnLayer(nn.Module):
 
 
 AGGREGATORS = {"mean": MeanLayer, "max": MaxPoolLayer, "gcn": GcnLayer, "lstm": LstmLayer}
+
+
+@dataclass
+class SageSettings(AggregatorSettings):
+    aggregators: ClassVar[tuple[str, ...]] = tuple(AGGREGATORS)
+
+    def make_layer(self, shape: LayerShape) -> Layer:
+        return AGGREGATORS[self.aggr](shape)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Reduced
-from heddle.data.sampler import Bags, Block
+from heddle.data.blocks import Bags, Block
+from heddle.models.layer import Layer, LayerShape
 from heddle.models.weights import glorot, relation_matmul
 from heddle.ops import segment_matmul, segment_reduce
 from heddle.ops.add_products import add_products, can_fuse
@@ -114,18 +115,18 @@ def zero_rows(like: Tensor, block: Block) -> Tensor:
     return like.new_zeros(block.degree.shape[0], like.shape[-1])
 
 
-class TypedLinear(nn.Module):
+class TypedLinear(Layer):
     """A weight and a bias for each node type."""
 
-    def __init__(self, in_channels: list[int], out_channels: int, backend: str) -> None:
-        super().__init__()
-        self.weight = nn.ParameterList(glorot(width, out_channels) for width in in_channels)
-        self.bias = nn.Parameter(torch.zeros(len(in_channels), out_channels))
-        self.backend = backend
+    def __init__(self, shape: LayerShape) -> None:
+        super().__init__(shape)
+        widths, out_channels = shape.in_channels, shape.out_channels
+        self.weight = nn.ParameterList(glorot(width, out_channels) for width in widths)
+        self.bias = nn.Parameter(torch.zeros(len(widths), out_channels))
 
     def forward(self, sources: list[Source], block: Block) -> Tensor:
         """Transform the destinations' own rows."""
         return self.of_roots(list(map(root_rows, sources, block.bags)), block)
 
     def of_roots(self, roots: list[Tensor], block: Block) -> Tensor:
-        return add_roots(bias_rows(self.bias, block), roots, self.weight, self.backend)
+        return add_roots(bias_rows(self.bias, block), roots, self.weight, self.shape.backend)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from heddle.data.sampler import Bags
+from heddle.data.blocks import Bags
 from heddle.models.messages import aggregate, linear, transformed
 from heddle.models.weights import combine_bases, glorot_
 from heddle.ops import segment_reduce

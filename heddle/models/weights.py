@@ -48,7 +48,7 @@ class RelationWeights(nn.Module):
 
     def __init__(
         self,
-        in_channels: list[int],
+        in_channels: tuple[int, ...],
         out_channels: int,
         relation_counts: tuple[int, ...],
         num_bases: int | None = None,

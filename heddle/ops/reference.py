@@ -100,3 +100,15 @@ def adam_rows(
     mean.index_copy_(0, rows, first)
     square.index_copy_(0, rows, second)
     table.index_copy_(0, rows, weight.addcdiv_(first, second.sqrt() + eps, value=-step_size))
+
+
+def age_sums(times: Tensor, ptr: Tensor, now: Tensor, scales: Tensor) -> Tensor:
+    """Over each bag, the sum of `age / (|age| + scale)`, where `age = now[bag] - times[entry]`.
+
+    `times` is float64 `[entries, columns]`, and one that is not finite adds nothing. The result is
+    float32 `[bags, columns * scales]`.
+    """
+    bag = segment_ids(ptr, len(times))
+    age = (now.index_select(0, bag)[:, None] - times)[:, :, None]
+    encoded = (age / (age.abs() + scales)).nan_to_num(0).flatten(1)
+    return encoded.new_zeros(len(now), encoded.shape[1]).index_add_(0, bag, encoded).float()

@@ -60,6 +60,7 @@ class _Pools:
 
     start: Tensor  # [windows]
     stop: Tensor
+    shift: Tensor  # [windows], from an edge's position to its number in a race by weight
     before: Tensor  # [windows + 1], how many allowed edges the earlier windows hold
     ptr: Tensor  # [pools + 1], each pool's windows
     stream: Tensor  # [pools], the random key
@@ -71,7 +72,7 @@ def draw_edges(
     csc: Csc, nodes: Tensor, fanout: int, each: bool, key: int, rules: Rules | None
 ) -> tuple[Tensor, Tensor]:
     none = nodes.new_empty(0)
-    rules = rules or Rules(UNIFORM, none, none, none, none)
+    rules = rules or Rules(UNIFORM, none, none, none, none, none)
     runs, row_ptr = select_segments(csc.run_ptr, nodes)
     if len(runs) == 0:
         return row_ptr, none
@@ -82,14 +83,18 @@ def draw_edges(
     before = offsets(_allowed_below(rules, stop) - _allowed_below(rules, start))
     ptr = torch.arange(len(runs) + 1, device=runs.device) if each else row_ptr.unique_consecutive()
     leader, total = ptr[:-1], before[ptr].diff()
-    stream = _mix(_mix(key, nodes[row[leader]]), csc.run_relation[runs[leader]])
-    pools = _Pools(start, stop, before, ptr, stream, total.clamp(max=fanout), total)
+    keyed, relation = len(rules.row_key) > 0, csc.run_relation[runs].long()
+    own = _mix(key, (rules.row_key if keyed else nodes)[row[leader]])
+    stream = _mix(own, relation[leader] * (each or not keyed))
+    shift = (relation << 40) - start if keyed else torch.zeros_like(start)
+    pools = _Pools(start, stop, shift, before, ptr, stream, total.clamp(max=fanout), total)
 
     slots = offsets(pools.count)
     picked = _draw_uniformly(pools, slots, rules, fanout)
     if rules.strategy != UNIFORM:
         special = (pools.count > 0) & (pools.count < total)
-        if rules.strategy == RECENT:  # A relation without times has no latest edges.
+        if rules.strategy == RECENT and (each or not keyed):
+            # A relation without times has no latest edges.
             latest = rules.edge_time[csc.edge_ptr[runs[leader] + 1] - 1]
             special &= (ptr.diff() > 1) | (latest > -torch.inf)
         if len(chosen := special.nonzero().squeeze(1)):
@@ -170,7 +175,8 @@ def _take_best(pools: _Pools, chosen: Tensor, rules: Rules, drawn: Tensor) -> No
         free &= ~torch.isin(owner * size + edges, taken)
         weight = (rules.weight_sums[edges + 1] - rules.weight_sums[edges]).clamp(min=1e-300)
         race = _mix(pools.stream[chosen], torch.full_like(chosen, -1))
-        scores = torch.log1p(-_uniform(race[owner], edges)) / weight
+        runners = edges + pools.shift[windows][segment_ids(ptr, len(edges))]
+        scores = torch.log1p(-_uniform(race[owner], runners)) / weight
     edges, owner, scores = edges[free], owner[free], scores[free]
     order = scores.argsort(descending=True, stable=True)
     owner, by_owner = owner[order].sort(stable=True)
@@ -187,6 +193,7 @@ def group_into_bags(
     segment_of: Tensor,
     num_segments: int,
     edge_time: Tensor | None,
+    with_positions: bool,
 ) -> SampledBags:
     (ptr, picked), rows = drawn, max(1, len(nodes))
     runs = torch.searchsorted(csc.edge_ptr, picked, right=True) - 1
@@ -208,4 +215,5 @@ def group_into_bags(
         dst_bags=dst_bags.int(),
         dst_ptr=torch.searchsorted(by_dst, torch.arange(len(nodes) + 1, device=ptr.device)),
         degree=ptr.diff(),
+        position=picked[order] if with_positions else picked[:0],
     )

@@ -24,6 +24,9 @@ class Rules(NamedTuple):
     row_time: Any  # float64 [frontier], the latest time that each row may see
     excluded: Any  # int64, ascending edge positions
     weight_sums: Any  # float64 [edges + 1], prefix sums of the weights
+    # int64 [frontier]. With these, a row's draw follows its key, and neither its node's number nor
+    # any edge that it cannot see.
+    row_key: Any
 
 
 class SampledBags(NamedTuple):
@@ -34,3 +37,4 @@ class SampledBags(NamedTuple):
     dst_bags: Any  # int32 [bags], bag numbers in frontier order
     dst_ptr: Any  # int64 [frontier + 1], each frontier node's part of `dst_bags`
     degree: Any  # int64 [frontier], edges drawn
+    position: Any  # int64 [edges], each edge's place in the CSC; empty unless asked for

@@ -1,16 +1,21 @@
-"""What the trainer needs from a task."""
+"""What a task is: it owns its examples, its steps, its loss, its answers and its stored state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from heddle.data.dataset import SPLITS
+from heddle.data.batch import Batch
+from heddle.data.dataset import SPLITS, Dataset, Examples
+from heddle.errors import HeddleError, suggest
+from heddle.options import Choice
+from heddle.ranks import ALONE, Ranks
+from heddle.tasks.lookup import find_nodes, moment_of
 from heddle.tasks.outcomes import Metrics as Metrics
 from heddle.tasks.outcomes import Outcomes
 
@@ -18,12 +23,64 @@ LOWER_IS_BETTER = ("loss", "rmse", "mae", "probe_rmse")
 ROWS_PER_TABLE = 65_536  # Outputs are produced in tables of this many rows.
 
 
+@dataclass
+class TaskOptions(Choice):
+    """A task's keys are those of a subclass."""
+
+    prefix: ClassVar[str] = "task."
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a task takes from the rest of the settings."""
+
+    options: Any  # An instance of the task's `Options`.
+    channels: int  # The model's hidden width.
+    batch_size: int
+    seed: int = 0
+    split_seed: int = 0
+    metric: str | None = None
+    timed_model: bool = False  # As `LayerSettings.is_timed`.
+    ranks: Ranks = ALONE
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """What a checkpoint holds of a task, apart from its head's weights."""
+
+    name: str
+    head: dict[str, Any]  # The arguments that make the head again.
+    target: dict[str, Any] = field(default_factory=dict)  # Names what is predicted.
+    # The labelled nodes by id, each with its split. Listed examples also keep time and label.
+    ids: pa.Array = field(default_factory=lambda: pa.array([], pa.large_string()))
+    split: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int8))
+    time: Tensor | None = None
+    labels: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a user asks of a trained model, under the names of `heddle-predict`'s keys."""
+
+    ids: Any = None
+    at: Any = None
+    examples: Any = None
+    pairs: Any = None
+    top_k: int | None = None
+    relation: str | None = None
+
+    def allow_only(self, keys: tuple[str, ...], why: str) -> None:
+        for entry in fields(self):
+            if entry.name not in keys and getattr(self, entry.name) is not None:
+                raise HeddleError(f"{entry.name}: {why}")
+
+
 @dataclass(frozen=True)
 class Request:
     """One step: the nodes to run the model on, and what the loss compares its outputs with."""
 
     seeds: Tensor  # Global ids.
-    targets: tuple[Tensor, ...]  # No ids: these go to the compute device.
+    targets: tuple[Any, ...]  # Tensors, or records of them. No ids: they go to the compute device.
     time: Tensor | None = None  # As `NeighborSampler.sample` takes them.
     exclude: Tensor | None = None
 
@@ -37,9 +94,12 @@ class Embed(Protocol):
         With `time`, each node sees only the edges up to its own.
         """
 
+    def without(self, edges: Tensor) -> "Embed":
+        """The same model, on the graph without `[3, edges]` and their reverses."""
+
 
 class Head(nn.Module):
-    """The part of a task that is stored with the model: it turns outputs into answers."""
+    """The part of a task that has weights: it turns the model's outputs into answers."""
 
     in_channels: int
 
@@ -48,28 +108,91 @@ class Head(nn.Module):
         return next(chain(self.parameters(), self.buffers())).device
 
     def describe(self) -> dict[str, Any]:
-        """The constructor's arguments, as plain JSON values."""
+        """The arguments that make it again, as plain JSON values."""
         raise NotImplementedError
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+    def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
         """Summed over the step's items."""
         raise NotImplementedError
 
 
 class Task(ABC):
-    name: str
+    """With a `state`, the task is that of a trained model. It then fits nothing, and its data set
+    needs examples only to be evaluated."""
+
+    Options: ClassVar[type[TaskOptions]] = TaskOptions
     head: Head
-    num_items: int  # Training items, numbered from 0.
-    seeds_per_step: int  # At most.
-    splits: tuple[str, ...]  # Which of valid and test have anything in them.
     metric_names: tuple[str, ...]  # The first picks the best checkpoint by default.
     shuffle_window: int | None = None  # As `Loader` takes it.
-    protocol = ""  # How the metrics come about, where there is a choice.
     output = "predictions.parquet"
+    embeds_hidden = False  # Whether a node's embedding is the last hidden layer, not the output.
+
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        self.name, self.dataset, self.job, self.stored = name, dataset, job, state
+
+    @staticmethod
+    @abstractmethod
+    def fits(name: str, examples: Examples) -> bool:
+        """Whether `task=auto` should choose this name."""
+
+    # Training
+
+    @property
+    def examples(self) -> Examples:
+        if self.dataset.examples is None:
+            raise HeddleError("This data has no labels. Give it the `predict` entry of training.")
+        return self.dataset.examples
+
+    @property
+    def num_items(self) -> int:
+        """Training items, numbered from 0."""
+        return len(self.examples.rows["train"])
+
+    @property
+    @abstractmethod
+    def seeds_per_step(self) -> int:
+        """At most."""
+
+    @property
+    def seed_types(self) -> set[str]:
+        examples = self.examples
+        return {end for r in examples.relations for end in (r.src, r.dst)} or {
+            str(examples.node_type)
+        }
 
     @abstractmethod
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         """For one rank's `part` of the step's items. How they are parted must change no loss."""
+
+    def loss(
+        self, model: Callable[[Batch], Tensor], batch: Batch, targets: tuple[Any, ...]
+    ) -> Tensor:
+        """Summed over the step's items. `model` gives a row for each seed of a batch."""
+        return self.head.loss(model(batch), *targets)
+
+    def state(self) -> TaskState:
+        return TaskState(self.name, self.head.describe())
+
+    @abstractmethod
+    def summary(self) -> list[str]:
+        """Lines on the labels and splits, for the user to read before training."""
+
+    # Measuring
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """Which of valid and test have anything in them."""
+        return tuple(split for split in SPLITS[2:] if len(self.examples.rows[split]))
+
+    @property
+    def protocol(self) -> str:
+        """How the metrics come about, where there is a choice."""
+        return self.examples.protocol
+
+    @property
+    def threshold(self) -> float | None:
+        """The probability above which a label is predicted, where there is one."""
+        return None
 
     @abstractmethod
     def evaluate(self, embed: Embed, split: str) -> Metrics: ...
@@ -78,15 +201,44 @@ class Task(ABC):
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         """The same results item by item. Unlike `evaluate`, this never tunes the head."""
 
-    @abstractmethod
-    def predictions(self, embed: Embed) -> Iterator[pa.Table]: ...
-
-    @abstractmethod
-    def summary(self) -> list[str]:
-        """Lines on the labels and splits, for the user to read before training."""
-
     def measure_untrained(self, embed: Embed) -> None:  # noqa: B027
         """Called before the first step, for a task that reports such a baseline."""
+
+    # Answering
+
+    @abstractmethod
+    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
+        """What training writes."""
+
+    @abstractmethod
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        """What a trained model gives."""
+
+    def embeddings(self, node_type: str, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        dataset, types = self.dataset, self.dataset.graph.node_types
+        if node_type not in types:
+            raise HeddleError(
+                f"embeddings={node_type}: there is no such node type. {suggest(node_type, types)}"
+            )
+        question.allow_only(("ids", "at"), "embeddings go only with ids and at.")
+        nodes = find_nodes(dataset, node_type, question.ids)
+        time = dataset.time_of(node_type, nodes)
+        if question.at is not None:
+            time = moment_of(dataset, question.at).expand(len(nodes))
+        outputs = embed(nodes, hidden=self.embeds_hidden, time=time)
+        for rows in table_spans(len(nodes)):
+            flat, width = outputs[rows].numpy().ravel(), outputs.shape[1]
+            vectors = pa.FixedSizeListArray.from_arrays(flat, width)
+            yield pa.table({"id": ids_column(dataset, nodes[rows]), "embedding": vectors})
+
+
+def table_spans(count: int) -> Iterator[slice]:
+    """At least one, so that an empty answer still has its columns."""
+    return (slice(at, at + ROWS_PER_TABLE) for at in range(0, max(1, count), ROWS_PER_TABLE))
+
+
+def ids_column(dataset: Dataset, nodes: Tensor) -> pa.Array:
+    return dataset.all_ids.take(nodes.numpy()).cast(pa.string())
 
 
 def split_names(split: Tensor) -> pa.Array:

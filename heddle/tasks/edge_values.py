@@ -1,112 +1,145 @@
 """Classification and regression on edges, such as ratings."""
 
 from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from heddle.data.dataset import SPLITS, TRAIN, Dataset, EdgeTarget, Labels, rows_of
-from heddle.settings import Settings
-from heddle.tasks import metrics
-from heddle.tasks.base import ROWS_PER_TABLE, Embed, Head, Metrics, Request, Task, split_names
-from heddle.tasks.edges import (
-    audit,
-    edge_columns,
-    embedded_pairs,
-    just_before,
-    reverse_numbers,
-    with_reverses,
-)
-from heddle.tasks.label_outcomes import label_outcomes
-from heddle.tasks.labels import LabelHead, describe_labels
-from heddle.tasks.outcomes import Outcomes
+from heddle.data.batch import Fetched, fetch_bags
+from heddle.data.dataset import TRAIN, Dataset, Examples, Features, InputShape
+from heddle.data.placement import HOST, Placement
+from heddle.data.transfer import map_tensors
+from heddle.errors import HeddleError
+from heddle.models.inputs import InputEncoder
+from heddle.tasks import edges as on_pairs
+from heddle.tasks.base import Embed, Head, Job, Question, Request, TaskState, split_names
+from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.labels import LabelHead, label_head
 
 
 class EdgeHead(Head):
-    """A small network on the two ends and their product. It is never told the edge's relation."""
+    """A small network on the two ends, their product and the edge's own features.
 
-    def __init__(self, kind: str, classes: list[str], channels: int) -> None:
+    It is never told the edge's relation or weight, since either may be the label.
+    """
+
+    def __init__(self, labels: LabelHead, channels: int, inputs: InputShape | None) -> None:
         super().__init__()
-        self.labels, self.in_channels = LabelHead(kind, classes), channels
-        self.hidden = nn.Linear(3 * channels, channels)
+        self.labels, self.in_channels, self.inputs = labels, channels, inputs
+        self.own = InputEncoder(inputs, channels, 0.0) if inputs else None
+        self.hidden = nn.Linear(3 * channels + (self.own.out_channels if self.own else 0), channels)
         self.out = nn.Linear(channels, self.labels.in_channels)
 
+    @staticmethod
+    def restored(channels: int, inputs: dict[str, Any] | None = None, **labels: Any) -> "EdgeHead":
+        return EdgeHead(label_head(**labels), channels, InputShape(**inputs) if inputs else None)
+
     def describe(self) -> dict[str, Any]:
-        return self.labels.describe() | {"channels": self.in_channels}
+        inputs = self.inputs and asdict(self.inputs)
+        return self.labels.describe() | {"channels": self.in_channels, "inputs": inputs}
 
-    def forward(self, src: Tensor, dst: Tensor) -> Tensor:
-        src, dst = src.to(self.device), dst.to(self.device)
-        return self.out(self.hidden(torch.cat([src, dst, src * dst], dim=1)).relu())
+    def forward(self, src: Tensor, dst: Tensor, own: Fetched | None = None) -> Tensor:
+        src, dst, own = map_tensors((src, dst, own), lambda part: part.to(self.device))
+        parts = [src, dst, src * dst, *([self.own(own, 0, self.device)] if self.own else [])]
+        return self.out(self.hidden(torch.cat(parts, dim=1)).relu())
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
-        return self.labels.loss(self(*outputs.chunk(2)), *targets)
+    def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
+        values, own = targets
+        return self.labels.loss(self(*outputs.chunk(2), own), values)
 
 
-class EdgeValueTask(Task):
+class EdgeValueTask(LabelledTask):
     head: EdgeHead
+    unit = "edges"
 
-    def __init__(
-        self, dataset: Dataset, target: EdgeTarget, labels: Labels, settings: Settings
-    ) -> None:
-        self.dataset, self.target, self.labels = dataset, target, labels
-        self.name = "edge_regression" if labels.kind == "regression" else "edge_classification"
-        self.rows = {split: rows_of(target.split, split) for split in SPLITS[1:]}
-        self.num_items = len(self.rows["train"])
-        self.seeds_per_step = 2 * min(settings.sampler.batch_size, self.num_items)
-        self.splits = tuple(split for split in SPLITS[2:] if len(self.rows[split]))
-        self.metric_names, self.protocol = (*metrics.NAMES[labels.kind], "loss"), target.protocol
-        self.head = EdgeHead(labels.kind, list(labels.classes), settings.model.hidden_channels)
-        self.head.labels.fit(labels.values[self.rows["train"]], settings.task.class_weights)
-        self._reverses = reverse_numbers(dataset)
-        self._relations = target.edges[1].unique()
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        if state:
+            self.head = EdgeHead.restored(**state.head)
+        else:
+            inputs = InputShape.of(self.examples.inputs) if self.examples.inputs else None
+            self.head = EdgeHead(self.fitted_labels(), job.channels, inputs)
+        self.labels = self.head.labels
+
+    @staticmethod
+    def fits(name: str, examples: Examples) -> bool:
+        if not (examples.relations and examples.labels):
+            return False
+        return (examples.labels.kind == "regression") == (name == "edge_regression")
+
+    @property
+    def seeds_per_step(self) -> int:
+        return 2 * min(self.job.batch_size, self.num_items)
+
+    @cached_property
+    def _relations(self) -> Tensor:
+        return self.examples.edges[1].unique()
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
-        rows = self.rows["train"].index_select(0, items)
-        edges, rows = self.target.edges.index_select(1, rows), rows[part]
-        time = None if self.target.time is None else just_before(self.target.time[rows]).repeat(2)
+        examples, rows = self.examples, self.examples.rows["train"].index_select(0, items)
+        edges, rows = examples.edges.index_select(1, rows), rows[part]
+        time = (
+            None if examples.time is None else on_pairs.just_before(examples.time[rows]).repeat(2)
+        )
         # The relation may be the label, so the pair is left out under all of the table's relations.
-        ends = torch.broadcast_tensors(edges[0], self._relations[:, None], edges[2])
-        exclude = with_reverses(torch.stack(ends).flatten(1), self._reverses)
-        return Request(edges[::2, part].flatten(), (self.labels.values[rows],), time, exclude)
+        exclude = self.dataset.graph.with_reverses(on_pairs.under_all(edges, self._relations))
+        own = self._own(
+            examples.inputs, rows if examples.input_rows is None else examples.input_rows[rows]
+        )
+        return Request(edges[::2, part].flatten(), (self.values[rows], own), time, exclude)
+
+    def _own(self, features: Features | None, rows: Tensor) -> Fetched | None:
+        if self.head.inputs is None:
+            return None
+        if features is None or InputShape.of(features) != self.head.inputs:
+            raise HeddleError(
+                "The model reads each edge's own features, and these edges lack them."
+            )
+        return fetch_bags(Placement().place_features(features), None, rows, "sum", HOST)
 
     @torch.no_grad()
-    def _outputs(self, embed: Embed, rows: Tensor) -> Tensor:
-        pairs = embedded_pairs(self.target.edges[:, rows], embed, None)
-        return torch.cat([self.head(*ends) for _, *ends in pairs])
+    def _outputs(
+        self, embed: Embed, edges: Tensor, time: Tensor | None, own: Features | None, rows: Tensor
+    ) -> Iterator[tuple[slice, Tensor]]:
+        for span, src, dst in on_pairs.embedded_pairs(edges, embed, time):
+            yield span, self.head(src, dst, self._own(own, rows[span]))
 
-    def outcomes(self, embed: Embed, split: str) -> Outcomes:
-        rows, values, head = self.rows[split], self.labels.values, self.head.labels
-        scores = head.scores(self._outputs(embed, rows)).numpy()
-        degree = self.dataset.graph.in_degree(self.target.edges[0, rows])
-        return label_outcomes(
-            head, scores, values[rows], values[self.rows["train"]], degree, "edges"
-        )
+    def _example_outputs(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        examples, frozen = self.examples, on_pairs.frozen_times(self)
+        time = None if frozen is None else frozen[examples.nodes[:, rows]]
+        own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
+        return self._outputs(embed, examples.edges[:, rows], time, examples.inputs, own_rows)
 
-    def evaluate(self, embed: Embed, split: str) -> Metrics:
-        rows = self.rows[split]
-        outputs, values = self._outputs(embed, rows), self.labels.values[rows]
-        if split == "valid":
-            self.head.labels.choose_threshold(outputs, values)
-        return self.head.labels.metrics(outputs, values)
+    def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
+        return torch.cat([outputs for _, outputs in self._example_outputs(embed, rows)])
+
+    def state(self) -> TaskState:
+        return replace(super().state(), target=on_pairs.pair_target(self))
+
+    def summary(self) -> list[str]:
+        audit = on_pairs.audit(self.dataset, self.examples, self.protocol)
+        return [f"Label of the edges: {self.describe_labels()}", *audit]
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         """Held-out and unlabelled edges. A training edge is in the graph, and would see itself."""
-        rest = self.target.split != TRAIN
-        tables = pair_values(self.dataset, self.target.edges[:, rest], self.head, embed)
-        for table, split in zip(tables, self.target.split[rest].split(ROWS_PER_TABLE), strict=True):
-            yield table.add_column(3, "split", split_names(split))
+        rows = (self.examples.split != TRAIN).nonzero().squeeze(1)
+        for span, outputs in self._example_outputs(embed, rows):
+            table = self._table(self.examples.edges[:, rows[span]], outputs)
+            yield table.add_column(3, "split", split_names(self.examples.split[rows[span]]))
 
-    def summary(self) -> list[str]:
-        labels = describe_labels(self.labels, self.rows["train"])
-        return [f"Label of the edges: {labels}", *audit(self.dataset, self.target, self.protocol)]
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        if question.pairs is None:
+            raise HeddleError(f"A run of {self.name} scores the pairs of a table. Add pairs=FILE")
+        pairs = on_pairs.asked_pairs(self, question, by_relation=False)
+        embed, time = on_pairs.hidden_from_themselves(self, pairs, question.at, embed)
+        rows = torch.arange(pairs.edges.shape[1])
+        for span, outputs in self._outputs(embed, pairs.edges, time, pairs.own, rows):
+            yield self._table(pairs.edges[:, span], outputs)
 
-
-@torch.no_grad()
-def pair_values(
-    dataset: Dataset, edges: Tensor, head: EdgeHead, embed: Embed, time: Tensor | None = None
-) -> Iterator[pa.Table]:
-    for chunk, src, dst in embedded_pairs(edges, embed, time):
-        ends = edge_columns(dataset, chunk, with_relation=False)
-        yield pa.table(ends | head.labels.columns(head(src, dst)))
+    def _table(self, edges: Tensor, outputs: Tensor) -> pa.Table:
+        ends = on_pairs.edge_columns(self.dataset, edges, with_relation=False)
+        return pa.table(ends | self.labels.columns(outputs))

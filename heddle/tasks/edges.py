@@ -1,16 +1,20 @@
-"""What the tasks on edges share: training items, exclusion, and the audit of a split."""
+"""What the tasks on pairs share: their stored target, embedding both ends, and the audit."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import SPLITS, TEST, TRAIN, Dataset, EdgeTarget
-from heddle.data.graph import Graph
-from heddle.tasks.base import ROWS_PER_TABLE, Embed
+from heddle.data.dataset import SPLITS, TEST, TRAIN, Dataset, Examples, Features
+from heddle.data.graph import Relation
+from heddle.data.tables.questions import read_pairs
+from heddle.tasks.base import Embed, Question, Task, ids_column, table_spans
+from heddle.tasks.lookup import moment_of
 
 
 def just_before(time: Tensor) -> Tensor:
@@ -18,57 +22,113 @@ def just_before(time: Tensor) -> Tensor:
     return torch.nextafter(time, time.new_tensor(-math.inf))
 
 
-def reverse_numbers(dataset: Dataset) -> Tensor:
-    """Each relation's reverse. A symmetric relation is its own."""
-    numbers = {relation: number for number, relation in enumerate(dataset.graph.relations)}
-    return torch.tensor([numbers.get(r.flipped(), number) for r, number in numbers.items()])
+def pair_target(task: Task) -> dict[str, Any]:
+    """The `TaskState.target` of a task on pairs."""
+    if task.stored:
+        return task.stored.target
+    examples = task.examples
+    return {
+        "relations": list(map(astuple, examples.relations)),
+        "columns": examples.columns,
+        "timed": examples.time is not None,
+    }
 
 
-def with_reverses(edges: Tensor, reverses: Tensor) -> Tensor:
-    return torch.cat([edges, torch.stack([edges[2], reverses[edges[1]], edges[0]])], dim=1)
+def target_relations(task: Task) -> tuple[Relation, ...]:
+    return tuple(Relation(*parts) for parts in pair_target(task)["relations"])
+
+
+@dataclass(frozen=True)
+class AskedPairs:
+    edges: Tensor  # [3, pairs]
+    time: Tensor | None  # Of the pairs themselves.
+    own: Features | None  # A row for each pair.
+
+
+def asked_pairs(task: Task, question: Question, by_relation: bool) -> AskedPairs:
+    question.allow_only(("pairs", "at"), "this goes without pairs.")
+    dataset, relations = task.dataset, target_relations(task)
+    columns = pair_target(task)["columns"]
+    pairs = read_pairs(
+        question.pairs, relations, columns, by_relation, dataset.find, dataset.readings
+    )
+    edges = dataset.graph.number_edges(relations, pairs.relation, pairs.src, pairs.dst)
+    if pairs.time is not None:
+        question.allow_only(
+            ("pairs",), "these pairs have times of their own. Give one or the other."
+        )
+    return AskedPairs(edges, pairs.time, pairs.own)
+
+
+def hidden_from_themselves(
+    task: Task, pairs: AskedPairs, at: Any, embed: Embed
+) -> tuple[Embed, Tensor | None]:
+    """A pair must not see itself. With a time it sees only what came before, and without one it
+    is removed from the graph under all of the task's relations, as in training.
+
+    Returns what to embed the pairs with, and up to when each may see.
+    """
+    dataset, edges, target = task.dataset, pairs.edges, pair_target(task)
+    time = None if pairs.time is None else just_before(pairs.time)
+    if at is not None:
+        time = moment_of(dataset, at).expand(edges.shape[1])
+    if pairs.time is not None and target.get("timed", target["columns"][3] is not None):
+        return embed, time
+    numbers = torch.tensor([dataset.graph.relations.index(r) for r in target_relations(task)])
+    return embed.without(under_all(edges, numbers)), time
+
+
+def under_all(edges: Tensor, relations: Tensor) -> Tensor:
+    """The pairs of `[3, edges]` under each of the relations."""
+    return torch.stack(torch.broadcast_tensors(edges[0], relations[:, None], edges[2])).flatten(1)
+
+
+def frozen_times(task: Task) -> Tensor | None:
+    """For a timed model, when each node is seen in evaluation: a source just before its first
+    held-out edge, as in training, and any other node at the end of the frozen history."""
+    examples, graph = task.examples, task.dataset.graph
+    if not task.job.timed_model or examples.time is None or graph.time is None:
+        return None
+    held, times = examples.split > TRAIN, graph.time.max().repeat(graph.num_nodes)
+    return times.scatter_reduce_(
+        0, examples.nodes[0, held], just_before(examples.time[held]), "amin"
+    )
 
 
 def embedded_pairs(
-    edges: Tensor, embed: Embed, time: Tensor | None
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Chunks of edges with the embeddings of their two ends: as they were just before each edge's
-    time, or without times on the whole graph."""
-    chunks = edges.split(ROWS_PER_TABLE, dim=1)
+    edges: Tensor, embed: Embed, time: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Spans of `[3, edges]` with the embeddings of their two ends.
+
+    `time` is `[edges]` or `[2, edges]`: up to when each end may see.
+    """
     if time is None:
         nodes, rows = edges[::2].unique(return_inverse=True)
         table = embed(nodes)
-        for chunk, ends in zip(chunks, rows.split(ROWS_PER_TABLE, dim=1), strict=True):
-            yield chunk, table[ends[0]], table[ends[1]]
+        for span in table_spans(edges.shape[1]):
+            yield span, table[rows[0, span]], table[rows[1, span]]
         return
-    for chunk, moment in zip(chunks, just_before(time).split(ROWS_PER_TABLE), strict=True):
-        yield chunk, embed(chunk[0], time=moment), embed(chunk[2], time=moment)
-
-
-def node_ids(dataset: Dataset) -> pa.ChunkedArray:
-    """The user's id for each global id."""
-    return pa.chunked_array([dataset.ids_of(name) for name in dataset.graph.node_types])
+    src, dst = time.expand(2, -1)
+    for span in table_spans(edges.shape[1]):
+        yield span, embed(edges[0, span], time=src[span]), embed(edges[2, span], time=dst[span])
 
 
 def edge_columns(
     dataset: Dataset, edges: Tensor, with_relation: bool = True
 ) -> dict[str, pa.Array]:
-    ids, names = node_ids(dataset), pa.array([r.name for r in dataset.graph.relations])
-    src, relation, dst = edges.numpy()
-    columns = {"src": ids.take(src), "relation": names.take(relation), "dst": ids.take(dst)}
-    return {k: v.cast(pa.string()) for k, v in columns.items() if with_relation or k != "relation"}
+    columns = {"src": ids_column(dataset, edges[0])}
+    if with_relation:
+        names = pa.array([r.name for r in dataset.graph.relations], pa.string())
+        columns["relation"] = names.take(edges[1].numpy())
+    return columns | {"dst": ids_column(dataset, edges[2])}
 
 
-def type_range(graph: Graph, node_type: str) -> Tensor:
-    number = graph.node_types.index(node_type)
-    return torch.arange(*graph.type_starts[number : number + 2])
-
-
-def audit(dataset: Dataset, target: EdgeTarget, protocol: str) -> Iterator[str]:
+def audit(dataset: Dataset, examples: Examples, protocol: str) -> Iterator[str]:
     """How much of the test split training has already met, and how much it cannot know."""
-    graph, sizes = dataset.graph, target.split.bincount(minlength=len(SPLITS)).tolist()
+    graph, sizes = dataset.graph, examples.split.bincount(minlength=len(SPLITS)).tolist()
     yield "Split: " + ", ".join(f"{sizes[i]:,} {SPLITS[i]}" for i in (1, 2, 3, 0)) + " edges"
     yield f"Protocol: {protocol}"
-    src, _, dst = target.edges[:, target.split == TEST]
+    src, _, dst = examples.edges[:, examples.split == TEST]
     if len(src) == 0:
         return
     # Under any relation of the graph, and not only those to predict.
@@ -79,7 +139,7 @@ def audit(dataset: Dataset, target: EdgeTarget, protocol: str) -> Iterator[str]:
         np.isin((a * graph.num_nodes + b).numpy(), pairs).sum() for a, b in ((src, dst), (dst, src))
     )
     seen = torch.zeros(graph.num_nodes, dtype=torch.bool)
-    seen[target.edges[::2, target.split == TRAIN].flatten()] = True
+    seen[examples.edges[::2, examples.split == TRAIN].flatten()] = True
     ends = torch.cat([src, dst]).unique()
     yield (
         f"Audit: of {len(src):,} test edges, {repeated:,} join a pair that training joins too, and "

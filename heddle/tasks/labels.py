@@ -1,6 +1,8 @@
-"""The head for labels: its loss, metrics and output columns, for each kind of label."""
+"""The heads for labels: a loss, metrics and output columns for each kind of label."""
 
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,25 +13,42 @@ from torch.nn import functional
 from heddle.data.dataset import Labels
 from heddle.errors import HeddleError, suggest
 from heddle.ops.cpu.sampling import offsets
+from heddle.options import setting
 from heddle.tasks import metrics
-from heddle.tasks.base import Head, Metrics
+from heddle.tasks.base import Head, Metrics, TaskOptions
 
 MAX_PROBABILITY_COLUMNS = 50
 TOP_CLASSES = 5
 
 
-class LabelHead(Head):
-    """Outputs are logits, or a regression's value in standard deviations from the mean."""
+@dataclass
+class LabelOptions(TaskOptions):
+    class_weights: Any = setting(
+        None, "`balanced`, or a weight for some classes, as `'{fraud: 20}'`."
+    )
 
+    def check(self) -> None:
+        weights = self.class_weights
+        given = isinstance(weights, dict) and all(
+            isinstance(weight, int | float) and 0 < weight < math.inf for weight in weights.values()
+        )
+        if weights not in (None, "balanced") and not given:
+            raise self.error("class_weights", "expected balanced, or {class: positive number}.")
+
+
+class LabelHead(Head):
+    """All kinds keep the same buffers, which is how checkpoints hold them."""
+
+    kind: ClassVar[str]
+    metric_names: ClassVar[tuple[str, ...]]
     offset: Tensor
     scale: Tensor
     threshold: Tensor
     class_weights: Tensor
 
-    def __init__(self, kind: str, classes: list[str]) -> None:
+    def __init__(self, classes: list[str], in_channels: int) -> None:
         super().__init__()
-        self.kind, self.classes = kind, classes
-        self.in_channels = len(classes) if kind in ("multiclass", "multilabel") else 1
+        self.classes, self.in_channels = classes, in_channels
         self.register_buffer("offset", torch.zeros(self.in_channels, dtype=torch.float64))
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
         self.register_buffer("threshold", torch.zeros((), dtype=torch.float64))  # On the logit.
@@ -40,104 +59,254 @@ class LabelHead(Head):
 
     def fit(self, values: Tensor, class_weights: Any) -> None:
         """Take the scale, the prior and the class weights from the training labels."""
-        if self.kind == "regression":
-            if class_weights is not None:
-                raise HeddleError("task.class_weights: a regression has no classes.")
-            self.offset[0], self.scale[()] = values.mean(), float(values.std(correction=0)) or 1.0
-            return
-        counts = class_counts(values, len(self.classes)).clamp(min=1)
-        rest = (len(values) - counts).clamp(min=1)
-        if class_weights == "balanced":
-            multilabel = self.kind == "multilabel"
-            self.class_weights[:] = (rest if multilabel else len(values) / len(counts)) / counts
-        elif class_weights:
-            for name, weight in class_weights.items():
-                self.class_weights[self._class_number(name)] = weight
-        # Starting at the prior spares a rare class many steps of learning only its rarity.
-        weighted = counts * self.class_weights
-        if self.kind == "binary":
-            self.offset[0] = (weighted[1] / weighted[0]).log()
-        elif self.kind == "multilabel":
-            self.offset[:] = (weighted / rest).log()
-
-    def _class_number(self, name: Any) -> int:
-        if str(name) not in self.classes:
-            hint = suggest(name, self.classes)
-            raise HeddleError(f"task.class_weights: there is no class '{name}'. {hint}")
-        return self.classes.index(str(name))
-
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
-        (values,) = targets
-        weights = self.class_weights
-        if self.kind == "multiclass":
-            return functional.cross_entropy(outputs, values, weights, reduction="sum")
-        if self.kind == "regression":
-            standard = ((values - self.offset) / self.scale).to(outputs.dtype)
-            return functional.mse_loss(outputs[:, 0], standard, reduction="sum")
-        logits = outputs + self.offset.to(outputs.dtype)
-        if self.kind == "binary":
-            return functional.binary_cross_entropy_with_logits(
-                logits[:, 0], values.float(), weights.index_select(0, values), reduction="sum"
-            )
-        total = functional.binary_cross_entropy_with_logits(
-            logits, values.float(), pos_weight=weights, reduction="sum"
-        )
-        return total / len(self.classes)
+        raise NotImplementedError
 
     def scores(self, outputs: Tensor) -> Tensor:
         """Logits, or values in the label's own units, on the host."""
-        if self.kind == "multiclass":
-            return outputs.cpu()
         return outputs.cpu().double() * self.scale.cpu() + self.offset.cpu()
 
     def choose_threshold(self, outputs: Tensor, values: Tensor) -> None:
-        if self.kind in ("binary", "multilabel") and values.any():
-            best = metrics.best_threshold(values.numpy(), self.scores(outputs).numpy())
-            self.threshold.fill_(best)
+        pass
+
+    @property
+    def threshold_probability(self) -> float | None:
+        return None
 
     def metrics(self, outputs: Tensor, values: Tensor) -> Metrics:
         loss = float(self.loss(outputs.to(self.device), values.to(self.device))) / len(values)
         return self.score_metrics(self.scores(outputs).numpy(), values.numpy()) | {"loss": loss}
 
     def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
-        if self.kind == "multiclass":
-            return metrics.multiclass(truth, scores.argmax(1))
-        if self.kind == "regression":
-            return metrics.regression(truth, scores[:, 0])
-        chosen = scores > float(self.threshold)
-        if self.kind == "binary":
-            return metrics.binary(truth.astype(bool), scores[:, 0], chosen[:, 0])
-        return metrics.multilabel(truth, scores, chosen)
+        raise NotImplementedError
 
     def columns(self, outputs: Tensor) -> dict[str, Any]:
         """`prediction`, and for classes `confidence` and the probabilities."""
-        scores, names = self.scores(outputs), pa.array(self.classes, pa.string())
-        if self.kind == "regression":
-            return {"prediction": scores[:, 0].numpy()}
-        if self.kind == "multiclass":
-            probabilities = scores.softmax(1)
-            confidence, best = probabilities.max(1)
-            prediction = names.take(best.numpy())
-        else:
-            chosen, probabilities = scores > float(self.threshold), scores.sigmoid()
-            confidence = torch.where(chosen, probabilities, 1 - probabilities).amin(1)
-            if self.kind == "binary":
-                probabilities = torch.cat([(-scores).sigmoid(), probabilities], dim=1)
-                prediction = names.take(chosen[:, 0].long().numpy())
-            else:
-                ptr = offsets(chosen.sum(1).numpy()).astype(np.int32)
-                prediction = pa.ListArray.from_arrays(
-                    ptr, names.take(chosen.nonzero()[:, 1].numpy())
-                )
-        columns = {"prediction": prediction, "confidence": confidence.numpy()}
-        if len(names) <= MAX_PROBABILITY_COLUMNS:
-            by_class = zip(self.classes, probabilities.T.contiguous().numpy(), strict=True)
+        raise NotImplementedError
+
+    def shown(self, values: Tensor) -> pa.Array:
+        """Labels as the user knows them."""
+        raise NotImplementedError
+
+    def adopt(self, labels: Labels) -> Tensor:
+        """The values of newer labels, numbered as this head's classes are."""
+        if labels.kind != self.kind:
+            raise HeddleError(
+                f"The model predicts {self.kind} labels, and these are {labels.kind}."
+            )
+        return labels.values
+
+
+class RegressionHead(LabelHead):
+    """Its output counts standard deviations from the mean. With `absolute` it learns the median."""
+
+    kind, metric_names = "regression", ("rmse", "mae", "r2")
+
+    def __init__(self, classes: list[str], absolute: bool = False) -> None:
+        super().__init__(classes, 1)
+        self.absolute = absolute
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"absolute": self.absolute}
+
+    def fit(self, values: Tensor, class_weights: Any) -> None:
+        if class_weights is not None:
+            raise HeddleError("task.class_weights: a regression has no classes.")
+        self.offset[0], self.scale[()] = values.mean(), float(values.std(correction=0)) or 1.0
+        if self.absolute:  # A few large amounts must not set the scale of all the others.
+            self.offset[0] = median = values.median()
+            self.scale[()] = float((values - median).abs().mean()) or 1.0
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        standard = ((targets[0] - self.offset) / self.scale).to(outputs.dtype)
+        distance = functional.l1_loss if self.absolute else functional.mse_loss
+        return distance(outputs[:, 0], standard, reduction="sum")
+
+    def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
+        return metrics.regression(truth, scores[:, 0])
+
+    def columns(self, outputs: Tensor) -> dict[str, Any]:
+        return {"prediction": self.scores(outputs)[:, 0].numpy()}
+
+    def shown(self, values: Tensor) -> pa.Array:
+        return pa.array(values.numpy())
+
+
+class _ClassHead(LabelHead):
+    def fit(self, values: Tensor, class_weights: Any) -> None:
+        counts = class_counts(values, len(self.classes)).clamp(min=1)
+        if class_weights == "balanced":
+            self.class_weights[:] = self._balanced(counts, len(values))
+        elif class_weights:
+            for name, weight in class_weights.items():
+                if str(name) not in self.classes:
+                    hint = suggest(name, self.classes)
+                    raise HeddleError(f"task.class_weights: there is no class '{name}'. {hint}")
+                self.class_weights[self.classes.index(str(name))] = weight
+        self._start_at_prior(counts, len(values))
+
+    def _balanced(self, counts: Tensor, rows: int) -> Tensor:
+        return rows / len(counts) / counts
+
+    def _start_at_prior(self, counts: Tensor, rows: int) -> None:
+        """That spares a rare class many steps of learning only its rarity."""
+
+    def shown(self, values: Tensor) -> pa.Array:
+        return pa.array(self.classes, pa.string()).take(values.numpy())
+
+    def _class_columns(self, chosen: Tensor, confidence: Tensor, chances: Tensor) -> dict[str, Any]:
+        columns = {"prediction": self.shown(chosen), "confidence": confidence.numpy()}
+        if len(self.classes) <= MAX_PROBABILITY_COLUMNS:
+            by_class = zip(self.classes, chances.T.contiguous().numpy(), strict=True)
             return columns | {f"probability_{name}": column for name, column in by_class}
-        top = probabilities.topk(TOP_CLASSES)
+        top, names = chances.topk(TOP_CLASSES), pa.array(self.classes, pa.string())
         for rank in range(TOP_CLASSES):
             columns[f"class_{rank + 1}"] = names.take(top.indices[:, rank].numpy())
             columns[f"probability_{rank + 1}"] = top.values[:, rank].numpy()
         return columns
+
+    def _numbers(self, labels: Labels) -> Tensor:
+        """This head's number for each class of `labels`. Those that it lacks follow its own."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return torch.tensor([numbers.setdefault(name, len(numbers)) for name in labels.classes])
+
+
+class MulticlassHead(_ClassHead):
+    kind, metric_names = "multiclass", ("accuracy", "macro_f1")
+
+    def __init__(self, classes: list[str]) -> None:
+        super().__init__(classes, len(classes))
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets[0], self.class_weights, reduction="sum")
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs.cpu()
+
+    def metrics(self, outputs: Tensor, values: Tensor) -> Metrics:
+        """A class that the model lacks counts as an error, and leaves the loss undefined."""
+        if (values < len(self.classes)).all():
+            return super().metrics(outputs, values)
+        return self.score_metrics(outputs.numpy(), values.numpy()) | {"loss": math.nan}
+
+    def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
+        return metrics.multiclass(truth, scores.argmax(1))
+
+    def columns(self, outputs: Tensor) -> dict[str, Any]:
+        probabilities = self.scores(outputs).softmax(1)
+        confidence, best = probabilities.max(1)
+        return self._class_columns(best, confidence, probabilities)
+
+    def adopt(self, labels: Labels) -> Tensor:
+        labels = replace(labels, kind=self.kind) if labels.kind == "binary" else labels
+        return self._numbers(labels)[super().adopt(labels)]
+
+
+class _ThresholdHead(_ClassHead):
+    def choose_threshold(self, outputs: Tensor, values: Tensor) -> None:
+        if values.any():
+            best = metrics.best_threshold(values.numpy(), self.scores(outputs).numpy())
+            self.threshold.fill_(best)
+
+    @property
+    def threshold_probability(self) -> float:
+        return float(self.threshold.sigmoid())
+
+    def _decide(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        chosen, probabilities = scores > float(self.threshold), scores.sigmoid()
+        return chosen, torch.where(chosen, probabilities, 1 - probabilities).amin(1), probabilities
+
+
+class BinaryHead(_ThresholdHead):
+    kind = "binary"
+    metric_names = (
+        "average_precision",
+        "roc_auc",
+        "accuracy",
+        "macro_f1",
+        "f1",
+        "precision",
+        "recall",
+    )
+
+    def __init__(self, classes: list[str]) -> None:
+        super().__init__(classes, 1)
+
+    def _start_at_prior(self, counts: Tensor, rows: int) -> None:
+        weighted = counts * self.class_weights
+        self.offset[0] = (weighted[1] / weighted[0]).log()
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        (values,), logits = targets, outputs + self.offset.to(outputs.dtype)
+        return functional.binary_cross_entropy_with_logits(
+            logits[:, 0],
+            values.float(),
+            self.class_weights.index_select(0, values),
+            reduction="sum",
+        )
+
+    def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
+        return metrics.binary(
+            truth.astype(bool), scores[:, 0], scores[:, 0] > float(self.threshold)
+        )
+
+    def columns(self, outputs: Tensor) -> dict[str, Any]:
+        scores = self.scores(outputs)
+        chosen, confidence, positive = self._decide(scores)
+        both = torch.cat([(-scores).sigmoid(), positive], dim=1)
+        return self._class_columns(chosen[:, 0].long(), confidence, both)
+
+    def adopt(self, labels: Labels) -> Tensor:
+        if not set(labels.classes) <= set(self.classes):
+            found, own = (", ".join(names[:5]) for names in (labels.classes, self.classes))
+            raise HeddleError(f"The model's classes are {own}, and these labels have {found}.")
+        return self._numbers(labels)[super().adopt(labels)]
+
+
+class MultilabelHead(_ThresholdHead):
+    kind, metric_names = "multilabel", ("average_precision", "roc_auc", "macro_f1", "micro_f1")
+
+    def __init__(self, classes: list[str]) -> None:
+        super().__init__(classes, len(classes))
+
+    def _balanced(self, counts: Tensor, rows: int) -> Tensor:
+        return (rows - counts).clamp(min=1) / counts
+
+    def _start_at_prior(self, counts: Tensor, rows: int) -> None:
+        self.offset[:] = (counts * self.class_weights / (rows - counts).clamp(min=1)).log()
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        logits = outputs + self.offset.to(outputs.dtype)
+        total = functional.binary_cross_entropy_with_logits(
+            logits, targets[0].float(), pos_weight=self.class_weights, reduction="sum"
+        )
+        return total / len(self.classes)
+
+    def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
+        return metrics.multilabel(truth, scores, scores > float(self.threshold))
+
+    def columns(self, outputs: Tensor) -> dict[str, Any]:
+        return self._class_columns(*self._decide(self.scores(outputs)))
+
+    def shown(self, values: Tensor) -> pa.Array:
+        ptr = offsets(values.sum(1).numpy()).astype(np.int32)
+        return pa.ListArray.from_arrays(ptr, super().shown(values.nonzero()[:, 1]))
+
+    def adopt(self, labels: Labels) -> Tensor:
+        """Tags that the model lacks are not measured."""
+        values, numbers = super().adopt(labels), self._numbers(labels)
+        known = numbers < len(self.classes)
+        adopted = values.new_zeros(len(values), len(self.classes))
+        adopted[:, numbers[known]] = values[:, known]
+        return adopted
+
+
+_HEADS: dict[str, Any] = {
+    head.kind: head for head in (RegressionHead, MulticlassHead, BinaryHead, MultilabelHead)
+}
+
+
+def label_head(kind: str, classes: list[str], **options: Any) -> LabelHead:
+    return _HEADS[kind](classes, **options)
 
 
 def class_counts(values: Tensor, classes: int) -> Tensor:

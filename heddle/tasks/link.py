@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,89 +10,76 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import SPLITS, TRAIN, UNUSED, Dataset, EdgeTarget
-from heddle.errors import HeddleError
-from heddle.models.messages import linear
+from heddle.data.dataset import SPLITS, TRAIN, UNUSED, Dataset, Examples
 from heddle.ops.keys import stream_key
-from heddle.ranks import ALONE, Ranks
-from heddle.settings import Settings
+from heddle.options import setting
+from heddle.tasks import edges as on_pairs
 from heddle.tasks import ranking
-from heddle.tasks.base import ROWS_PER_TABLE, Embed, Metrics, Request, Task, split_names
+from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, split_names
 from heddle.tasks.decoders import LinkHead
-from heddle.tasks.edges import audit, edge_columns, embedded_pairs, reverse_numbers, type_range
-from heddle.tasks.negatives import LinkBatches
+from heddle.tasks.negatives import LinkBatches, NegativeOptions
 from heddle.tasks.outcomes import Outcomes
-from heddle.tasks.ranking import Answers, Queries, Scorer
+from heddle.tasks.ranking import Answers, Queries, ScoreQueries
+from heddle.tasks.top_k import NodeVectors, Recommender, TopKOptions
 
 
-def link_head(dataset: Dataset, settings: Settings) -> LinkHead:
-    task, channels = settings.task, settings.model.hidden_channels
-    return LinkHead(
-        task.decoder,
-        channels,
-        len(dataset.graph.relations),
-        task.reciprocal,
-        task.loss,
-        task.penalty,
+@dataclass
+class LinkOptions(TopKOptions, NegativeOptions):
+    eval_negatives: int | None = setting(
+        None,
+        "Links: rank against this many sampled nodes, not all. It flatters the metrics.",
+        least=1,
     )
 
 
-class Embedded:
-    """Some nodes, each embedded once."""
-
-    def __init__(self, nodes: Tensor, embed: Embed, head: LinkHead) -> None:
-        self.nodes, self.head = nodes.unique(), head
-        self.table = embed(self.nodes)
-        if not (self.table.isfinite().all() and head.relation.isfinite().all()):
-            raise HeddleError("The embeddings are not finite. Lower trainer.lr.")
-        self._columns: tuple[Tensor, Tensor] | None = None
-
-    def rows(self, nodes: Tensor) -> Tensor:
-        return self.table.index_select(0, torch.searchsorted(self.nodes, nodes.contiguous()))
-
-    @torch.no_grad()
-    def against(self, queries: Queries, candidates: Tensor) -> Tensor:
-        if self._columns is None or self._columns[0] is not candidates:
-            self._columns = candidates, self.rows(candidates).to(self.head.device).T.contiguous()
-        vectors = self.head.query(self.rows(queries.anchor), queries.role)
-        return linear(vectors, self._columns[1], None, "auto").cpu()
-
-
 class LinkTask(Task):
-    name = "link_prediction"
+    Options = LinkOptions
     head: LinkHead
 
-    def __init__(
-        self, dataset: Dataset, target: EdgeTarget, settings: Settings, ranks: Ranks = ALONE
-    ) -> None:
-        self.ranks = ranks
-        self.dataset, self.target, self.k = dataset, target, settings.task.k
-        self.sampled, self.split_seed = settings.task.eval_negatives, settings.data.split_seed
-        train = target.split == TRAIN
-        time = None if target.time is None else target.time[train]
-        self.batches = LinkBatches(dataset, target.edges[:, train], time, settings)
-        self.num_items, self.shuffle_window = int(train.sum()), self.batches.shuffle_window
-        self.seeds_per_step = self.batches.seeds_per_step(settings.sampler.batch_size)
-        self.splits = tuple(s for s in SPLITS[2:] if (target.split == SPLITS.index(s)).any())
-        self.head = link_head(dataset, settings)
-        by_rank, top = (
-            ("mrr", "hits@1", "hits@3", "hits@10"),
-            (f"recall@{self.k}", f"ndcg@{self.k}"),
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        self.k, self.sampled = job.options.k, job.options.eval_negatives
+        self.head = (
+            LinkHead(**state.head) if state else job.options.make_head(dataset, job.channels)
         )
-        recommends = (
-            len(target.relations) == 1 and target.relations[0].src != target.relations[0].dst
-        )
+        by_rank = "mrr", "hits@1", "hits@3", "hits@10"
+        top, relations = (f"recall@{self.k}", f"ndcg@{self.k}"), on_pairs.target_relations(self)
+        recommends = len(relations) == 1 and relations[0].src != relations[0].dst
         self.metric_names = (*top, *by_rank) if recommends else (*by_rank, *top)
-        against = f"{self.sampled:,} sampled" if self.sampled else "all"
-        self.protocol = f"{target.protocol}; filtered ranks against {against} candidates"
-        self._reverses = reverse_numbers(dataset)
         self._popular: dict[str, Metrics] = {}
+        self._recommender = Recommender(dataset, relations, self.head)
+
+    @staticmethod
+    def fits(name: str, examples: Examples) -> bool:
+        return bool(examples.relations) and not examples.labels and examples.horizon is None
+
+    @cached_property
+    def batches(self) -> LinkBatches:
+        examples, train = self.examples, self.examples.rows["train"]
+        time = None if examples.time is None else examples.time[train]
+        return LinkBatches(self.dataset, examples.edges[:, train], time, self.job)
+
+    @property
+    def shuffle_window(self) -> int | None:  # type: ignore[override]
+        return self.batches.shuffle_window
+
+    @property
+    def seeds_per_step(self) -> int:
+        return self.batches.seeds_per_step(self.job.batch_size)
+
+    @property
+    def protocol(self) -> str:
+        against = f"{self.sampled:,} sampled" if self.sampled else "all"
+        return f"{self.examples.protocol}; filtered ranks against {against} candidates"
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         return self.batches.request(items, step, part)
 
+    def state(self) -> TaskState:
+        return replace(super().state(), target=on_pairs.pair_target(self))
+
     def summary(self) -> list[str]:
-        return list(audit(self.dataset, self.target, self.protocol))
+        return list(on_pairs.audit(self.dataset, self.examples, self.protocol))
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         edges, values = self._edges(split), self._model_values(embed, split)
@@ -111,7 +99,9 @@ class LinkTask(Task):
 
     def _model_values(self, embed: Embed, split: str) -> dict[str, tuple[Tensor, Tensor]]:
         nodes = torch.cat([self._edges(split)[::2].flatten(), *self._candidates.values()])
-        return self.query_values(Embedded(nodes, embed, self.head).against, split)
+        return self.query_values(
+            NodeVectors(nodes, embed, self.head, on_pairs.frozen_times(self)).against, split
+        )
 
     def _popularity_metrics(self, split: str) -> Metrics:
         if split not in self._popular:
@@ -153,25 +143,28 @@ class LinkTask(Task):
             ranks=(1 / values["mrr"][0] + 1e-6).numpy(),
         )
 
-    def query_values(self, score: Scorer, split: str) -> dict[str, tuple[Tensor, Tensor]]:
+    def query_values(self, score: ScoreQueries, split: str) -> dict[str, tuple[Tensor, Tensor]]:
         """Each metric's value for every query, with the queries' anchors."""
         edges, part = self._edges(split), SPLITS.index(split)
-        known = self.target.split != UNUSED
+        known = self.examples.split != UNUSED
         # For the top k, a source's held-out answers compete with each other. For MRR they do not.
-        others = Answers(self.target.edges[:, known & (self.target.split != part)], self._reverses)
-        filters = [others, Answers(edges, self._reverses)]
+        others = Answers(
+            self.examples.edges[:, known & (self.examples.split != part)],
+            self.dataset.graph.reverses,
+        )
+        filters = [others, Answers(edges, self.dataset.graph.reverses)]
         queries = Queries.of(edges)
         counts = torch.zeros(2, 2, len(queries), dtype=torch.int64)
         wanted = self.batches.answer_type[queries.role]
         for node_type in wanted.unique().tolist():
             rows = (wanted == node_type).nonzero().squeeze(1)
-            rows, candidates = rows[self.ranks.part(len(rows))], self._candidates[node_type]
+            rows, candidates = rows[self.job.ranks.part(len(rows))], self._candidates[node_type]
             if len(rows):
                 found = ranking.standings(
                     queries[rows], candidates, score, filters, not self.sampled
                 )
                 counts[:, :, rows] = torch.stack([torch.stack([s.above, s.tied]) for s in found])
-        self.ranks.sum_(counts)
+        self.job.ranks.sum_(counts)
         forward = torch.arange(edges.shape[1])
         top, anchors = ranking.top_k_values(
             queries[forward], ranking.Standing(*counts[0, :, forward]), self.k
@@ -183,17 +176,17 @@ class LinkTask(Task):
 
     def _edges(self, split: str) -> Tensor:
         """An edge that a split repeats is ranked once."""
-        edges = self.target.edges[:, self.target.split == SPLITS.index(split)]
+        edges = self.examples.edges[:, self.examples.split == SPLITS.index(split)]
         return torch.from_numpy(np.unique(edges.numpy(), axis=1))
 
     @cached_property
     def _candidates(self) -> dict[int, Tensor]:
         """By node type. A sample is drawn once, and is the same for every run on these splits."""
         graph, found = self.dataset.graph, {}
-        for name in sorted({end for r in self.target.relations for end in (r.src, r.dst)}):
-            nodes = type_range(graph, name)
+        for name in sorted({end for r in self.examples.relations for end in (r.src, r.dst)}):
+            nodes = graph.nodes_of(name)
             if self.sampled and self.sampled < len(nodes):
-                random = np.random.default_rng(stream_key("candidates", self.split_seed, name))
+                random = np.random.default_rng(stream_key("candidates", self.job.split_seed, name))
                 nodes = nodes[np.sort(random.choice(len(nodes), self.sampled, replace=False))]
             found[graph.node_types.index(name)] = nodes
         return found
@@ -220,44 +213,24 @@ class LinkTask(Task):
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         """The score of each edge outside the training split."""
-        rest = self.target.split != TRAIN
-        tables = pair_scores(self.dataset, self.target.edges[:, rest], self.head, embed)
-        for table, split in zip(tables, self.target.split[rest].split(ROWS_PER_TABLE), strict=True):
-            yield table.append_column("split", split_names(split))
+        examples, frozen = self.examples, on_pairs.frozen_times(self)
+        rest = examples.split != TRAIN
+        time = None if frozen is None else frozen[examples.nodes[:, rest]]
+        for span, table in self._pair_scores(examples.edges[:, rest], embed, time):
+            yield table.append_column("split", split_names(examples.split[rest][span]))
 
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        if question.pairs is None:
+            return self._recommender.answer(question, embed)
+        pairs = on_pairs.asked_pairs(self, question, by_relation=True)
+        embed, time = on_pairs.hidden_from_themselves(self, pairs, question.at, embed)
+        return (table for _, table in self._pair_scores(pairs.edges, embed, time))
 
-@torch.no_grad()
-def pair_scores(
-    dataset: Dataset, edges: Tensor, head: LinkHead, embed: Embed, time: Tensor | None = None
-) -> Iterator[pa.Table]:
-    for chunk, src, dst in embedded_pairs(edges, embed, time):
-        scores = (head.query(src, 2 * chunk[1]).cpu() * dst).sum(1)
-        yield pa.table(edge_columns(dataset, chunk) | {"score": scores.numpy()})
-
-
-def top_targets(
-    dataset: Dataset, queries: Queries, k: int, head: LinkHead, embed: Embed
-) -> Iterator[pa.Table]:
-    """For each query, the `k` best destinations that the graph does not join to it yet."""
-    graph = dataset.graph
-    types = [graph.relations[number].dst for number in (queries.role // 2).unique().tolist()]
-    ranges = {name: type_range(graph, name) for name in sorted(set(types))}
-    embedded = Embedded(torch.cat([queries.anchor, *ranges.values()]), embed, head)
-    edges = graph.edge_list()
-    known = Answers(edges[:, torch.isin(edges[1], queries.role // 2)], reverse_numbers(dataset))
-    for name, candidates in ranges.items():
-        has_type = torch.tensor([r.dst == name for r in graph.relations])[queries.role // 2]
-        for rows in (
-            has_type.nonzero().squeeze(1).split(ranking.CHUNK_SCORES // max(1, len(candidates)) + 1)
-        ):
-            chunk = queries[rows]
-            scores = embedded.against(chunk, candidates)
-            scores[known.among(chunk, candidates)] = -torch.inf
-            scores[chunk.anchor[:, None] == candidates] = -torch.inf
-            best = scores.topk(min(k, len(candidates)))
-            row, place = best.values.isfinite().nonzero().T
-            found = torch.stack(
-                [chunk.anchor[row], chunk.role[row] // 2, candidates[best.indices[row, place]]]
-            )
-            columns = {"rank": (place + 1).numpy(), "score": best.values[row, place].numpy()}
-            yield pa.table(edge_columns(dataset, found) | columns)
+    @torch.no_grad()
+    def _pair_scores(
+        self, edges: Tensor, embed: Embed, time: Tensor | None
+    ) -> Iterator[tuple[slice, pa.Table]]:
+        for span, src, dst in on_pairs.embedded_pairs(edges, embed, time):
+            scores = (self.head.query(src, 2 * edges[1, span]).cpu() * dst).sum(1)
+            ends = on_pairs.edge_columns(self.dataset, edges[:, span])
+            yield span, pa.table(ends | {"score": scores.numpy()})

@@ -6,13 +6,6 @@ import numpy as np
 
 from heddle.tasks.base import Metrics
 
-NAMES = {
-    "multiclass": ("accuracy", "macro_f1"),
-    "binary": ("average_precision", "roc_auc", "accuracy", "macro_f1", "f1", "precision", "recall"),
-    "multilabel": ("average_precision", "roc_auc", "macro_f1", "micro_f1"),
-    "regression": ("rmse", "mae", "r2"),
-}
-
 
 def multiclass(truth: np.ndarray, predicted: np.ndarray) -> Metrics:
     return {

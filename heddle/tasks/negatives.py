@@ -1,18 +1,50 @@
 """Training steps for links: a batch of edges with negatives of the right node type."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
 from heddle.ops.keys import stream_key
-from heddle.settings import Settings
-from heddle.tasks.base import Request
-from heddle.tasks.edges import just_before, reverse_numbers, with_reverses
+from heddle.options import setting
+from heddle.tasks.base import Job, Request, TaskOptions
+from heddle.tasks.decoders import LinkHead
+from heddle.tasks.edges import just_before
 from heddle.tasks.ranking import Queries
 
 # Timed edges are shuffled only among this many batches of neighbours in time.
 TIME_WINDOW = 8
+
+
+@dataclass
+class DrawOptions(TaskOptions):
+    num_negatives: int | None = setting(
+        None,
+        "Links: how many draws; null for 4 if `uniform`, 256 if `shared`, and 4,096 in a forecast.",
+        least=1,
+        most=10**8,
+    )
+
+
+@dataclass
+class NegativeOptions(DrawOptions):
+    decoder: str = setting(
+        "distmult", "Links: scores a pair.", choices=("dot", "distmult", "complex")
+    )
+    reciprocal: bool = setting(False, "Links: each direction of a relation has its own vector.")
+    negatives: str = setting(
+        "shared",
+        "Links: drawn for each edge or once for the batch, the batch's other ends, or all nodes.",
+        choices=("uniform", "shared", "in_batch", "all"),
+    )
+    loss: str = setting("softmax", "Links: the loss.", choices=("softmax", "binary", "bpr"))
+    penalty: float = setting(0.0, "Links: the weight of the N3 regulariser.", least=0)
+
+    def make_head(self, dataset: Dataset, channels: int) -> LinkHead:
+        relations = len(dataset.graph.relations)
+        return LinkHead(self.decoder, channels, relations, self.reciprocal, self.loss, self.penalty)
 
 
 class LinkBatches:
@@ -20,19 +52,16 @@ class LinkBatches:
     false alike, are seen as they were before the batch's earliest edge, so that they can be shared
     and no edge's future is among them. Only destinations are ranked then."""
 
-    def __init__(
-        self, dataset: Dataset, edges: Tensor, time: Tensor | None, settings: Settings
-    ) -> None:
+    def __init__(self, dataset: Dataset, edges: Tensor, time: Tensor | None, job: Job) -> None:
         if time is not None:
             time, order = time.sort(stable=True)
             edges = edges[:, order]
-        self.edges, self.time, self.seed = edges, time, settings.seed
-        self.how = settings.task.negatives
+        self.edges, self.time, self.seed = edges, time, job.seed
+        self.how = job.options.negatives
         # Each uniform negative is a seed of its own, with a neighbourhood to sample.
-        self.count = settings.task.num_negatives or (4 if self.how == "uniform" else 256)
+        self.count = job.options.num_negatives or (4 if self.how == "uniform" else 256)
         self.shuffle_window = None if time is None else TIME_WINDOW
-        self.reverses = reverse_numbers(dataset)
-        graph = dataset.graph
+        self.graph = graph = dataset.graph
         self.starts = torch.tensor(graph.type_starts)
         ends = [graph.node_types.index(name) for r in graph.relations for name in (r.dst, r.src)]
         self.answer_type = torch.tensor(ends)  # By role.
@@ -53,7 +82,7 @@ class LinkBatches:
             moments = just_before(self.time.index_select(0, items))
             time = torch.cat([moments[part], moments.min().expand(len(seeds) - own.shape[1])])
         targets = queries.role[own], not_negative
-        return Request(seeds, targets, time, with_reverses(edges, self.reverses))
+        return Request(seeds, targets, time, self.graph.with_reverses(edges))
 
     def _negatives(self, everyones: Queries, own: Tensor, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng(stream_key("negatives", self.seed, step))

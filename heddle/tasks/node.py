@@ -1,102 +1,194 @@
-"""Classification and regression on the nodes of one type."""
+"""Classification and regression on the nodes of one type, forecasts included."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import SPLITS, Dataset, NodeTarget, rows_of
-from heddle.settings import Settings
-from heddle.tasks import metrics
-from heddle.tasks.base import ROWS_PER_TABLE, Embed, Metrics, Request, Task, split_names
-from heddle.tasks.label_outcomes import label_outcomes
-from heddle.tasks.labels import LabelHead, describe_labels
-from heddle.tasks.outcomes import Outcomes
+from heddle.data.dataset import TRAIN, UNUSED, Dataset, Examples
+from heddle.data.tables.questions import read_examples, show_times
+from heddle.errors import HeddleError
+from heddle.tasks.base import (
+    Embed,
+    Job,
+    Question,
+    Request,
+    TaskState,
+    ids_column,
+    split_names,
+    table_spans,
+)
+from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.labels import label_head
+from heddle.tasks.lookup import find_nodes, moment_of
+
+log = logging.getLogger(__name__)
 
 
-class NodeTask(Task):
-    head: LabelHead
+class NodeTask(LabelledTask):
+    embeds_hidden = True
 
-    def __init__(self, dataset: Dataset, target: NodeTarget, settings: Settings) -> None:
-        self.dataset, self.target = dataset, target
-        labels = target.labels
-        self.name = "node_regression" if labels.kind == "regression" else "node_classification"
-        self.start = dataset.graph.start_of(target.node_type)
-        self.rows = {split: rows_of(target.split, split) for split in SPLITS[1:]}
-        self.num_items = len(self.rows["train"])
-        self.seeds_per_step = min(settings.sampler.batch_size, self.num_items)
-        self.time = dataset.times[dataset.graph.node_types.index(target.node_type)]
-        self.splits = tuple(split for split in SPLITS[2:] if len(self.rows[split]))
-        self.metric_names = (*metrics.NAMES[labels.kind], "loss")
-        self.head = LabelHead(labels.kind, list(labels.classes))
-        self.head.fit(labels.values[self.rows["train"]], settings.task.class_weights)
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        self.head = self.labels = label_head(**state.head) if state else self.fitted_labels()
+        target = state.target if state else self._target()
+        self.node_type, self.listed = target["node_type"], target.get("listed", False)
+        self.timed = target.get("timed", False)  # Whether listed examples have times.
+        self.unit = "examples" if self.listed else "nodes"
+
+    @staticmethod
+    def fits(name: str, examples: Examples) -> bool:
+        labels = examples.labels
+        is_amount = labels is not None and labels.kind == "regression"
+        return examples.node_type is not None and is_amount == (name == "node_regression")
+
+    def _target(self) -> dict[str, Any]:
+        examples = self.examples
+        return {
+            "node_type": examples.node_type,
+            "listed": examples.listed,
+            "timed": self.is_forecast,
+        }
+
+    @cached_property
+    def examples(self) -> Examples:
+        """Newer data is split afresh, and that must not test a trained model on what it learned."""
+        examples = super().examples
+        if not self.stored:
+            return examples
+        known = self._remembered(examples.nodes[0], examples.time)
+        seen = (_at(self.stored.split, known) == TRAIN) & (examples.split > TRAIN)
+        if seen.any():
+            log.warning("Left out %s held-out rows that the model trained on.", f"{seen.sum():,}")
+        return replace(examples, split=examples.split.masked_fill(seen, UNUSED))
+
+    @property
+    def seeds_per_step(self) -> int:
+        return min(self.job.batch_size, self.num_items)
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
-        rows = self.rows["train"].index_select(0, items[part])
-        values = self.target.labels.values.index_select(0, rows)
-        return Request(rows + self.start, (values,), None if self.time is None else self.time[rows])
+        rows, time = self.examples.rows["train"].index_select(0, items[part]), self.examples.time
+        return Request(
+            self.examples.nodes[0].index_select(0, rows),
+            (self.values.index_select(0, rows),),
+            None if time is None else time.index_select(0, rows),
+        )
 
-    def evaluate(self, embed: Embed, split: str) -> Metrics:
-        rows = self.rows[split]
-        outputs = embed_rows(self.dataset, self.target.node_type, rows, embed)
-        values = self.target.labels.values[rows]
-        if split == "valid":
-            self.head.choose_threshold(outputs, values)
-        return self.head.metrics(outputs, values)
+    def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
+        time = self.examples.time
+        return embed(self.examples.nodes[0, rows], time=None if time is None else time[rows])
 
-    def outcomes(self, embed: Embed, split: str) -> Outcomes:
-        rows, values = self.rows[split], self.target.labels.values
-        scores = self.head.scores(embed_rows(self.dataset, self.target.node_type, rows, embed))
-        degree = self.dataset.graph.in_degree(rows + self.start)
-        training = values[self.rows["train"]]
-        return label_outcomes(self.head, scores.numpy(), values[rows], training, degree, "nodes")
-
-    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
-        target = self.target
-        return node_predictions(self.dataset, target.node_type, target.split, self.head, embed)
+    def state(self) -> TaskState:
+        examples, rows = self.examples, self.examples.split > UNUSED
+        return TaskState(
+            self.name,
+            self.head.describe(),
+            self._target(),
+            self.dataset.all_ids.take(examples.nodes[0, rows].numpy()),
+            examples.split[rows],
+            examples.time[rows] if self.timed and examples.time is not None else None,
+            self.values[rows] if self.listed else None,
+        )
 
     def summary(self) -> list[str]:
-        sizes = [f"{len(rows):,} {split}" for split, rows in self.rows.items()]
-        unused = len(self.target.split) - sum(map(len, self.rows.values()))
-        labels = describe_labels(self.target.labels, self.rows["train"])
-        timeless = self.time is None and self.dataset.graph.time is not None
+        examples, lines = self.examples, []
+        if examples.time is None and self.dataset.graph.time is not None:
+            lines.append(
+                f"Note: {self.node_type} has no `time`, so it sees the edges of all times."
+            )
+        unused = int((examples.split == UNUSED).sum())
+        sizes = [f"{len(rows):,} {split}" for split, rows in examples.rows.items()]
         return [
-            *[f"Note: {self.target.node_type} has no `time`, so it sees the edges of all times."]
-            * timeless,
-            f"Label of {self.target.node_type}: {labels}",
+            *lines,
+            f"Label of {self.node_type}: {self.describe_labels()}",
             f"Split: {', '.join(sizes)}, {unused:,} unlabelled or unused",
+            *[f"Protocol: {self.protocol}"] * bool(self.protocol),
         ]
 
+    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
+        """Every example of a forecast, and otherwise every node."""
+        if self.timed:
+            return self._tables(embed, self.examples.nodes[0], self.examples.time)
+        return self.answer(Question(), embed)
 
-def embed_rows(
-    dataset: Dataset, node_type: str, rows: Tensor, embed: Embed, hidden: bool = False
-) -> Tensor:
-    """Nodes of one type, each at its own time if the type has times."""
-    time = dataset.times[dataset.graph.node_types.index(node_type)]
-    nodes = rows + dataset.graph.start_of(node_type)
-    return embed(nodes, hidden=hidden, time=None if time is None else time[rows])
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        dataset, why = self.dataset, f"a run of {self.name} scores nodes, by ids or examples."
+        question.allow_only(("ids", "at", "examples"), why)
+        time = None
+        if question.examples is None:
+            nodes = find_nodes(dataset, self.node_type, question.ids)
+        else:
+            question.allow_only(("examples", "at"), "give the ids here or in `examples`, not both.")
+            found, times = read_examples(
+                question.examples, self.node_type, dataset.find, dataset.readings
+            )
+            nodes = torch.from_numpy(found).long() + dataset.graph.start_of(self.node_type)
+            time = None if times is None else torch.from_numpy(times)
+        born = dataset.time_of(self.node_type, nodes)
+        if time is not None and question.at is not None:
+            raise HeddleError("at: these examples have times of their own. Give one or the other.")
+        if time is None and (self.timed or question.at is not None):
+            moment = moment_of(dataset, question.at)
+            if born is not None and question.ids is None and question.examples is None:
+                nodes = nodes[born <= moment]
+            time = moment.expand(len(nodes))
+        return self._tables(embed, nodes, time, born)
+
+    def _tables(
+        self, embed: Embed, nodes: Tensor, time: Tensor | None, born: Tensor | None = None
+    ) -> Iterator[pa.Table]:
+        """`split` and `label` are those that an example had in training, and otherwise null."""
+        outputs, state = embed(nodes, time=born if time is None else time), self._state
+        for rows in table_spans(len(nodes)):
+            own = None if time is None else time[rows]
+            known, columns = self._remembered(nodes[rows], own), self.labels.columns(outputs[rows])
+            table = {"id": ids_column(self.dataset, nodes[rows])}
+            if own is not None:
+                table["time"] = show_times(own.contiguous().numpy(), self.dataset.readings)
+            split = split_names(_at(state.split, known))
+            if state.labels is not None:
+                shown = self.labels.shown(state.labels[known.clip(min=0)])
+                places = pa.array(np.arange(len(known)), mask=known < 0)
+                table |= {"split": split, "label": shown.take(places)}
+            table |= {"prediction": columns.pop("prediction"), "split": split}
+            if self.labels.kind == "binary" and (self.listed or own is not None):
+                table["probability"] = columns[f"probability_{self.labels.classes[1]}"]
+            yield pa.table(table | columns)
+
+    @cached_property
+    def _state(self) -> TaskState:
+        return self.stored or self.state()
+
+    @cached_property
+    def _memory(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys of the stored examples in ascending order, and the row of each."""
+        state = self._state
+        nodes = self.dataset.find(self.node_type, state.ids)
+        keys = _keys(nodes, None if state.time is None else state.time.numpy())
+        order = keys.argsort(kind="stable")
+        return keys[order], order
+
+    def _remembered(self, nodes: Tensor, time: Tensor | None) -> np.ndarray:
+        """Each example's row among the stored ones, or -1."""
+        (keys, rows), local = (
+            self._memory,
+            nodes.numpy() - self.dataset.graph.start_of(self.node_type),
+        )
+        wanted = _keys(local, time.numpy() if self.timed and time is not None else None)
+        at = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        return np.where(keys[at] == wanted, rows[at], -1)
 
 
-def node_predictions(
-    dataset: Dataset, node_type: str, split: Tensor, head: LabelHead, embed: Embed
-) -> Iterator[pa.Table]:
-    """One row for each node of the type. `split` is null for a node outside the three splits."""
-    ids = dataset.ids_of(node_type)
-    outputs = embed_rows(dataset, node_type, torch.arange(len(ids)), embed)
-    for start in range(0, max(1, len(ids)), ROWS_PER_TABLE):
-        rows = slice(start, start + ROWS_PER_TABLE)
-        columns = head.columns(outputs[rows])
-        first = {"id": ids[rows].cast(pa.string()), "prediction": columns.pop("prediction")}
-        yield pa.table(first | {"split": split_names(split[rows])} | columns)
+def _keys(nodes: np.ndarray, time: np.ndarray | None) -> np.ndarray:
+    """NumPy orders complex numbers as pairs."""
+    return nodes if time is None else nodes + 1j * time
 
 
-def node_embeddings(
-    dataset: Dataset, node_type: str, embed: Embed, hidden: bool
-) -> Iterator[pa.Table]:
-    ids = dataset.ids_of(node_type)
-    outputs = embed_rows(dataset, node_type, torch.arange(len(ids)), embed, hidden)
-    for start in range(0, max(1, len(ids)), ROWS_PER_TABLE):
-        rows = slice(start, start + ROWS_PER_TABLE)
-        vectors = pa.FixedSizeListArray.from_arrays(outputs[rows].numpy().ravel(), outputs.shape[1])
-        yield pa.table({"id": ids[rows].cast(pa.string()), "embedding": vectors})
+def _at(split: Tensor, rows: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.where(rows < 0, UNUSED, split.numpy()[rows]).astype(np.int8))

@@ -69,7 +69,7 @@ class Answers:
 
 
 # Scores `[queries, candidates]`, in a fresh tensor.
-Scorer = Callable[[Queries, Tensor], Tensor]
+ScoreQueries = Callable[[Queries, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,11 @@ class Standing:
 
 
 def standings(
-    queries: Queries, candidates: Tensor, score: Scorer, filters: list[Answers], complete: bool
+    queries: Queries,
+    candidates: Tensor,
+    score: ScoreQueries,
+    filters: list[Answers],
+    complete: bool,
 ) -> list[Standing]:
     """The answers' standing after each of the `filters` has removed more known rivals.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import SPLITS, Dataset, Features, Labels, NodeTarget, rows_of
+from heddle.data.dataset import Dataset, Examples, Features, Labels
 from heddle.errors import HeddleError
-from heddle.settings import Settings
-from heddle.tasks.base import Embed, Metrics, Request, Task
+from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
+from heddle.tasks.decoders import LinkHead
 from heddle.tasks.label_outcomes import label_outcomes
-from heddle.tasks.labels import LabelHead
-from heddle.tasks.link import link_head
-from heddle.tasks.negatives import LinkBatches
-from heddle.tasks.node import embed_rows, node_embeddings
+from heddle.tasks.labels import label_head
+from heddle.tasks.negatives import LinkBatches, NegativeOptions
 from heddle.tasks.outcomes import Outcomes
 
 _PROBE_METRICS = {"regression": "rmse", "multilabel": "micro_f1"}
@@ -26,10 +25,26 @@ _PROBE_METRICS = {"regression": "rmse", "multilabel": "micro_f1"}
 class UnsupervisedTask(Task):
     """Labels never reach the loss. Where there are any, a linear probe measures the embeddings."""
 
-    name, output = "unsupervised", "embeddings.parquet"
+    Options = NegativeOptions
+    output = "embeddings.parquet"
 
-    def __init__(self, dataset: Dataset, settings: Settings) -> None:
-        self.dataset, graph = dataset, dataset.graph
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        self.head = (
+            LinkHead(**state.head) if state else job.options.make_head(dataset, job.channels)
+        )
+        self.labels = dataset.examples.labels if dataset.examples else None
+        self.measure = _PROBE_METRICS.get(self.labels.kind if self.labels else "", "accuracy")
+        self.metric_names = (f"probe_{self.measure}",)
+        self.baselines: dict[str, Metrics] = {split: {} for split in self.splits}
+
+    @staticmethod
+    def fits(name: str, examples: Examples) -> bool:
+        return False
+
+    @cached_property
+    def batches(self) -> LinkBatches:
+        graph = self.dataset.graph
         edges = graph.edge_list()
         own = torch.tensor([not r.reverse for r in graph.relations], dtype=torch.bool)[edges[1]]
         if not own.any():
@@ -37,55 +52,70 @@ class UnsupervisedTask(Task):
         time = None
         if graph.time is not None:  # An edge without a time is seen with no timed history.
             time = graph.time[own].clamp(min=torch.finfo(torch.float64).min / 2)
-        self.batches = LinkBatches(dataset, edges[:, own], time, settings)
-        self.num_items, self.shuffle_window = int(own.sum()), self.batches.shuffle_window
-        self.seeds_per_step = self.batches.seeds_per_step(settings.sampler.batch_size)
-        self.head = link_head(dataset, settings)
-        self.target = dataset.target if isinstance(dataset.target, NodeTarget) else None
-        self.rows = {s: rows_of(self.target.split, s) for s in SPLITS[1:] if self.target}
-        self.splits = tuple(s for s in SPLITS[2:] if len(self.rows.get(s, ())))
-        self.measure = _PROBE_METRICS.get(
-            self.target.labels.kind if self.target else "", "accuracy"
-        )
-        self.metric_names = (f"probe_{self.measure}",)
-        self.baselines: dict[str, Metrics] = {split: {} for split in self.splits}
+        return LinkBatches(self.dataset, edges[:, own], time, self.job)
+
+    @property
+    def num_items(self) -> int:
+        return self.batches.edges.shape[1]
+
+    @property
+    def shuffle_window(self) -> int | None:  # type: ignore[override]
+        return self.batches.shuffle_window
+
+    @property
+    def seeds_per_step(self) -> int:
+        return self.batches.seeds_per_step(self.job.batch_size)
+
+    @property
+    def seed_types(self) -> set[str]:
+        return set(self.dataset.graph.node_types)
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        return super().splits if self.labels else ()
+
+    @property
+    def protocol(self) -> str:
+        return ""
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         return self.batches.request(items, step, part)
 
     def summary(self) -> list[str]:
-        probe = f"a linear probe on {self.target.node_type} labels" if self.target else "no labels"
+        probe = (
+            f"a linear probe on {self.examples.node_type} labels" if self.labels else "no labels"
+        )
         return [f"Unsupervised: {self.num_items:,} positive pairs; {probe} to measure them"]
 
     def measure_untrained(self, embed: Embed) -> None:
         for split, metrics in self.baselines.items():
-            assert self.target is not None
-            name, types = self.metric_names[0], self.dataset.graph.node_types
+            name, graph = self.metric_names[0], self.dataset.graph
             metrics[f"untrained_{name}"] = self.outcomes(embed, split).overall()[name]
-            features = self.dataset.features[types.index(self.target.node_type)]
-            if (raw := _raw_inputs(features, self._rows(split))) is not None:
+            number = graph.node_types.index(str(self.examples.node_type))
+            nodes = self.examples.nodes[0, self._rows(split)] - graph.type_starts[number]
+            if (raw := _raw_inputs(self.dataset.features[number], nodes)) is not None:
                 metrics[f"raw_features_{name}"] = self._probe(raw, split).overall()[name]
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         return self.outcomes(embed, split).overall() | self.baselines[split]
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
-        assert self.target is not None
-        inputs = embed_rows(self.dataset, self.target.node_type, self._rows(split), embed)
+        rows, time = self._rows(split), self.examples.time
+        inputs = embed(self.examples.nodes[0, rows], time=None if time is None else time[rows])
         return self._probe(inputs.numpy(), split)
 
     def _rows(self, split: str) -> Tensor:
-        return torch.cat([self.rows["train"], self.rows[split]])
+        return torch.cat([self.examples.rows["train"], self.examples.rows[split]])
 
     def _probe(self, inputs: Any, split: str) -> Outcomes:
-        assert self.target is not None
-        labels, rows, graph = self.target.labels, self.rows[split], self.dataset.graph
-        training, head = (
-            labels.values[self.rows["train"]],
-            LabelHead(labels.kind, [*labels.classes]),
+        labels, rows = self.labels, self.examples.rows[split]
+        assert labels is not None
+        training = labels.values[self.examples.rows["train"]]
+        degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
+        head, scores = (
+            label_head(labels.kind, [*labels.classes]),
+            probe(inputs, labels, training.numpy()),
         )
-        degree = graph.in_degree(rows + graph.start_of(self.target.node_type))
-        scores = probe(inputs, labels, training.numpy())
         found = label_outcomes(head, scores, labels.values[rows], training, degree, "nodes")
 
         def renamed(metrics: Metrics) -> Metrics:
@@ -99,8 +129,11 @@ class UnsupervisedTask(Task):
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         for name in self.dataset.graph.node_types:
-            for table in node_embeddings(self.dataset, name, embed, hidden=False):
+            for table in self.embeddings(name, Question(), embed):
                 yield table.add_column(0, "type", pa.repeat(name, len(table)))
+
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        raise HeddleError("An unsupervised run has only embeddings. Add embeddings=NODE_TYPE")
 
 
 def probe(inputs: Any, labels: Labels, training: np.ndarray) -> np.ndarray:

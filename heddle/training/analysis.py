@@ -1,5 +1,6 @@
 """What the report says of a trained model, as plain records."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,10 @@ import torch
 
 from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
+from heddle.inference.layerwise import Inference
+from heddle.inference.pipeline import Pipeline
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.tasks.outcomes import Metrics, Outcomes
-from heddle.training.inference import Inference
-from heddle.training.pipeline import Pipeline
 from heddle.training.trainer import Trainer
 
 Record = dict[str, Any]
@@ -26,7 +27,7 @@ def analyse(trainer: Trainer) -> Record:
     metric = task.metric_names[0] if trainer.metric == "loss" else trainer.metric
     full = task.outcomes(Inference(pipeline), split)
     relations = [r for r in pipeline.dataset.graph.relations if not r.reverse]
-    uses_edges = pipeline.model.uses_edges
+    uses_edges = pipeline.model.needs.uses_edges
     bare = task.outcomes(_without(pipeline, relations), split) if uses_edges else None
     record |= {
         "split": split,
@@ -62,7 +63,7 @@ def _without(pipeline: Pipeline, relations: list[Relation]) -> Inference:
     """The same model, on the graph without these relations and their reverses."""
     dataset, gone = pipeline.dataset, {*relations, *(r.flipped() for r in relations)}
     graph = dataset.graph.only(torch.tensor([r not in gone for r in dataset.graph.relations]))
-    return Inference(pipeline.on_graph(graph))
+    return Inference(pipeline.on(replace(dataset, graph=graph)))
 
 
 def _bootstrap(full: Outcomes, bare: Outcomes | None, metric: str) -> Record:

@@ -12,7 +12,7 @@ from torch import Tensor, distributed, nn
 
 from heddle.errors import HeddleError
 from heddle.launcher import variable, world_size
-from heddle.models.embedding import SparseTable, sum_row_gradients
+from heddle.models.embedding import sum_row_gradients
 from heddle.ranks import ALONE, Ranks
 
 # Long enough for another host to build its cache, or for the first rank to write a large table.
@@ -86,8 +86,8 @@ def with_mean_gradients(
 ) -> Callable[..., Tensor]:
     """`loss`, whose backward pass averages the gradients of `parameters` over the ranks.
 
-    `may_skip` says that a step may leave a parameter out, which DDP must then look for. The layers
-    give zeros for a relation or type that a batch lacks; only an LSTM without bags never runs.
+    `may_skip` says that a step may leave a parameter out, which DDP must then look for. Our layers
+    give zeros for a relation or type that a batch lacks, except an LSTM without bags.
     """
     if ranks.size == 1:
         return loss
@@ -96,21 +96,17 @@ def with_mean_gradients(
 
 
 def mean_row_gradients(
-    tables: list[SparseTable], ranks: Ranks
-) -> list[tuple[Tensor, Tensor] | None]:
-    """Each table's gradient, averaged over the ranks. Only the rows in use are exchanged."""
-    own = [table.take_gradient() for table in tables]
-    if ranks.size == 1 or not tables:
+    own: list[tuple[Tensor, Tensor]], ranks: Ranks
+) -> list[tuple[Tensor, Tensor]]:
+    """Each table's (rows, gradient), averaged over the ranks. Only rows in use are exchanged."""
+    if ranks.size == 1 or not own:
         return own
-    counts = torch.zeros(len(tables), ranks.size, dtype=torch.int64)
-    counts[:, ranks.rank] = torch.tensor([len(found[0]) if found else 0 for found in own])
-    merged: list[tuple[Tensor, Tensor] | None] = []
-    for table, found, sizes in zip(tables, own, ranks.sum_(counts).tolist(), strict=True):
-        if not any(sizes):
-            merged.append(None)
-            continue
-        none = table.weight.detach()[:0]
-        rows, grad = found or (none.new_empty(0), none)
-        parts = (ranks.gather_rows(part, sizes) for part in (rows.long(), grad / ranks.size))
-        merged.append(sum_row_gradients(list(zip(*parts, strict=True))))
+    counts = torch.zeros(len(own), ranks.size, dtype=torch.int64)
+    counts[:, ranks.rank] = torch.tensor([len(rows) for rows, _ in own])
+    merged = []
+    for (rows, grad), sizes in zip(own, ranks.sum_(counts).tolist(), strict=True):
+        if any(sizes):
+            parts = (ranks.gather_rows(part, sizes) for part in (rows.long(), grad / ranks.size))
+            rows, grad = sum_row_gradients(list(zip(*parts, strict=True)))
+        merged.append((rows, grad))
     return merged

@@ -19,7 +19,6 @@ from heddle.launcher import process_name
 from heddle.reporting.trackers import to_json
 from heddle.settings import Settings
 
-BEST = Path("checkpoints", "best.pt")
 LOCK, LAUNCH = ".lock", ".launch"
 
 

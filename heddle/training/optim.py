@@ -1,13 +1,14 @@
-"""Adam: torch's for the layers, and one that touches only the rows in use for learned tables."""
+"""Adam: torch's for the layers, and each learned table's own for the rows in use."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from heddle.models.embedding import sparse_tables, with_huge_pages
-from heddle.ops.dispatch import kernels_for
+from heddle.models.embedding import AdamStep, dense_parameters, learned_tables
 from heddle.ranks import ALONE, Ranks
 from heddle.settings import TrainerSettings
 from heddle.training.distributed import mean_row_gradients
@@ -15,58 +16,69 @@ from heddle.training.distributed import mean_row_gradients
 BETAS, EPS = (0.9, 0.999), 1e-8
 
 
-def dense_parameters(module: nn.Module) -> list[nn.Parameter]:
-    tables = {id(table.weight) for table in sparse_tables(module)}
-    return [p for p in module.parameters() if id(p) not in tables and p.numel()]
-
-
 class Optimizer:
     def __init__(self, module: nn.Module, settings: TrainerSettings, ranks: Ranks = ALONE) -> None:
         self.settings, self.ranks, self.steps = settings, ranks, 0
+        self._weights: list[Tensor] = list(dense_parameters(module))
         self.dense = torch.optim.Adam(
-            dense_parameters(module), settings.lr, BETAS, EPS, settings.weight_decay, fused=True
+            self._weights, settings.lr, BETAS, EPS, settings.weight_decay, fused=True
         )
-        self.tables = sparse_tables(module)
-        self.moments: list[Tensor] = [
-            with_huge_pages(table.weight.new_empty(2, *table.weight.shape)).zero_()
-            for table in self.tables
-        ]
+        self.tables = learned_tables(module)
+        for table in self.tables:
+            table.start_training(ranks)
+        self.averages = [weight.detach().clone() for weight in self._weights if settings.average]
 
     @property
     def lr(self) -> float:
         return self.dense.param_groups[0]["lr"]
 
+    @property
+    def moments(self) -> list[Tensor]:
+        return [table.moments for table in self.tables]
+
     @torch.no_grad()
     def step(self, scale: float = 1.0) -> None:
         """Apply the gradients, with the learning rates times `scale`, and clear them."""
-        self.dense.param_groups[0]["lr"] = self.settings.lr * scale
+        settings = self.settings
+        self.dense.param_groups[0]["lr"] = settings.lr * scale
         self.dense.step()
         self.dense.zero_grad()
         self.steps += 1
+        if (
+            self.averages
+        ):  # A short memory at first, so that the initial weights are soon forgotten.
+            decay = min(settings.average, self.steps / (self.steps + 4))
+            torch._foreach_lerp_(self.averages, self._weights, 1 - decay)
         correction = scale * math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
-        gradients = mean_row_gradients(self.tables, self.ranks)
-        for table, (mean, square), gradient in zip(
-            self.tables, self.moments, gradients, strict=True
-        ):
-            if gradient:
-                rows, grad = gradient
-                kernels_for(grad).adam_rows(
-                    table.weight,
-                    mean,
-                    square,
-                    rows.long(),
-                    grad,
-                    step_size=(self.settings.embedding_lr or self.settings.lr) * correction,
-                    betas=BETAS,
-                    eps=EPS,
-                    weight_decay=self.settings.embedding_weight_decay,
-                )
+        rate = (settings.embedding_lr or settings.lr) * correction
+        step = AdamStep(rate, BETAS, EPS, settings.embedding_weight_decay)
+        gradients = mean_row_gradients([table.take_gradient() for table in self.tables], self.ranks)
+        for table, (rows, grad) in zip(self.tables, gradients, strict=True):
+            table.update(rows, grad, step)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within this, the layers have their averaged weights, if `trainer.average` is set."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for average, weight in zip(self.averages, self._weights, strict=False):
+            held = weight.clone()
+            weight.copy_(average)
+            average.copy_(held)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"dense": self.dense.state_dict(), "moments": self.moments, "steps": self.steps}
+        rest = {"moments": self.moments, "averages": self.averages, "steps": self.steps}
+        return {"dense": self.dense.state_dict(), **rest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.dense.load_state_dict(state["dense"])
         self.steps = state["steps"]
-        for own, stored in zip(self.moments, state["moments"], strict=True):
-            own.copy_(stored)
+        stored = *state["moments"], *state.get("averages", [])
+        for own, values in zip((*self.moments, *self.averages), stored, strict=True):
+            own.copy_(values)

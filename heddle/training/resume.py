@@ -6,23 +6,20 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, fields, is_dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import torch
-import xxhash
 
-from heddle.data.mapped import backing_of, row_blocks
 from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError, Stopped
-from heddle.files import file_digest
+from heddle.inference.checkpoint import read_tensors, write_tensors
 from heddle.options import from_dict, walk
 from heddle.settings import Settings
-from heddle.training.checkpoint import read_tensors, write_tensors
+from heddle.training.digests import data_digests
 from heddle.training.trainer import Progress, Trainer
 
 log = logging.getLogger(__name__)
@@ -44,11 +41,7 @@ class Resumer:
     def __init__(self, trainer: Trainer, folder: Path) -> None:
         self.trainer, self.metrics = trainer, folder / "metrics.jsonl"
         self.paths = [folder / "checkpoints" / name for name in ("last.pt", "previous.pt")]
-        dataset = trainer.pipeline.dataset
-        self.data = {
-            part: _digest(getattr(dataset, part))
-            for part in ("graph", "ids", "features", "times", "target")
-        }
+        self.data = data_digests(trainer.pipeline.dataset)
         self.ranks, self.saved_at, self.signal = trainer.ranks, time.monotonic(), 0
         if any(theirs != self.data for theirs in self.ranks.gather(self.data)):
             raise HeddleError("The ranks have read different data. Give every host the same files.")
@@ -62,6 +55,7 @@ class Resumer:
         meta = {
             "settings": asdict(trainer.pipeline.settings),
             "data": self.data,
+            "by_id": trainer.pipeline.dataset.by_id,
             "ranks": self.ranks.size,
             "progress": asdict(trainer.progress),
             "metrics_bytes": self.metrics.stat().st_size,
@@ -81,7 +75,9 @@ class Resumer:
         if not self.ranks.leads:
             trainer.progress, optimizer.steps, dense = state
             optimizer.dense.load_state_dict(dense)
-        self.ranks.copy_lead_([*trainer.module.state_dict().values(), *optimizer.moments])
+        self.ranks.copy_lead_(
+            [*trainer.module.state_dict().values(), *optimizer.moments, *optimizer.averages]
+        )
 
     def _read(self) -> tuple[Progress, int, dict[str, Any]]:
         """Returns the small parts of the state, for the other ranks."""
@@ -131,7 +127,7 @@ class Resumer:
         changed = changed or [
             f"the data differs in its {part}"
             for part in self.data
-            if self.data[part] != meta["data"][part]
+            if self.data[part] != meta["data"].get(part, self.data[part])
         ]
         if changed:
             raise HeddleError(
@@ -179,21 +175,11 @@ class Resumer:
             restore_handlers()
 
 
-def _digest(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        array, digest = value.numpy(), xxhash.xxh3_64()
-        if (backing := backing_of(array)) and isinstance(backing.file.name, str):
-            return file_digest(Path(backing.file.name))
-        for block in row_blocks(array):
-            digest.update(block.ravel().view("u1").data)
-        return digest.hexdigest()
-    if isinstance(value, pa.Array):
-        parts: Any = [
-            len(value),
-            *(xxhash.xxh3_64_hexdigest(b or b"") for b in value.buffers()[2:]),
-        ]
-    elif is_dataclass(value):
-        parts = [_digest(getattr(value, field.name)) for field in fields(value)]
-    else:
-        parts = list(map(_digest, value)) if isinstance(value, tuple) else value
-    return xxhash.xxh3_64_hexdigest(repr(parts).encode())
+def follows_ids(folder: Path) -> bool:
+    """`ReadOptions.by_id` of the run in a folder. A run keeps the splits that it started with."""
+    for name in ("last.pt", "previous.pt"):
+        with suppress(HeddleError, OSError):
+            return json.loads(read_tensors(folder / "checkpoints" / name)["meta"]).get(
+                "by_id", False
+            )
+    return True

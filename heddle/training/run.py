@@ -4,39 +4,33 @@ import json
 import logging
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import torch
 
-from heddle.data.dataset import Dataset, NodeTarget
-from heddle.data.load import load_dataset
 from heddle.data.readers.base import Reader
 from heddle.data.readers.registry import open_reader
 from heddle.data.schema import GraphSchema
 from heddle.errors import HeddleError, Stopped
+from heddle.inference.checkpoint import BEST, Description, load_checkpoint, save_checkpoint
+from heddle.inference.layerwise import Inference
+from heddle.inference.memory import ADVICE
 from heddle.launcher import launcher, process_name, world_size
-from heddle.models.build import ModelShape, build_model, with_model_inputs
+from heddle.models.base import LayerSettings
+from heddle.models.registry import ModelSettings
 from heddle.overrides import as_command
-from heddle.ranks import ALONE, Ranks
 from heddle.reporting.export import write_tables
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import Trackers, open_trackers, to_json
 from heddle.settings import ReportSettings, Settings, TrackingSettings
 from heddle.tasks.base import LOWER_IS_BETTER
-from heddle.tasks.build import build_task
 from heddle.training import folder as run_folder
 from heddle.training.analysis import analyse
-from heddle.training.checkpoint import Description, load_checkpoint, save_checkpoint
-from heddle.training.devices import choose_matmul, choose_placement
 from heddle.training.distributed import abandon_ranks, join_ranks
-from heddle.training.inference import Inference
-from heddle.training.memory import ADVICE, estimate_memory
-from heddle.training.pipeline import Pipeline
-from heddle.training.resume import Resumer
-from heddle.training.summary import describe_graph
+from heddle.training.resume import Resumer, follows_ids
+from heddle.training.setup import build_trainer, training_data
 from heddle.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -60,9 +54,14 @@ def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:
     if world_size() == 1 and not parent:
         run_folder.check_usable(settings)
     # Before the process group starts, so that no collective waits for a long build.
-    dataset = load_dataset(reader or open_reader(settings.data), settings.data, settings.task.kind)
+    reader, folder = reader or open_reader(settings.data), Path(settings.run_dir or "").expanduser()
+    by_id = follows_ids(folder) if settings.resume else True
+    dataset = training_data(settings, reader, by_id)
     ranks = join_ranks()
+    if (leads := ranks.gather(by_id)[0]) != by_id:  # Only the first host need have the run folder.
+        dataset = training_data(settings, reader, leads)
     trainer = build_trainer(settings, dataset, ranks)
+    settings = trainer.pipeline.settings
     launchers = [name for name in ranks.gather(parent and process_name(parent)) if name]
     # The folder is made only now, so that a mistake in the data leaves it free for the next try.
     with ExitStack() as stack:
@@ -79,9 +78,7 @@ def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:
         return _run(settings, trainer, reader, started)
 
 
-def _run(
-    settings: Settings, trainer: Trainer, reader: Reader | None, started: float
-) -> dict[str, Any]:
+def _run(settings: Settings, trainer: Trainer, reader: Reader, started: float) -> dict[str, Any]:
     folder, ranks, module = Path(str(settings.run_dir)), trainer.ranks, trainer.module
     if settings.trainer.evaluate:
         trainer.task.measure_untrained(Inference(trainer.pipeline))
@@ -89,7 +86,7 @@ def _run(
     if settings.resume:
         resumer.restore()
     ranks.lead(lambda: run_folder.write_config(folder, settings))
-    description, best = _describe(settings, trainer), folder / run_folder.BEST
+    description, best = _describe(settings, trainer), folder / BEST
     steps = range(trainer.progress.step, trainer.total_steps)
 
     def save_best() -> None:
@@ -107,11 +104,11 @@ def _run(
         with resumer.catching_signals():
             trainer.fit(trackers, save_best, resumer.after_step)
         resumer.save()
-        if trainer.progress.best_step != trainer.progress.step:
+        if trainer.progress.best_step != trainer.progress.step or settings.trainer.average:
             ranks.lead(load_best)
             ranks.copy_lead_(list(module.state_dict().values()))
         trained = time.perf_counter()
-        summary = _finish(trainer, folder) | {"command": as_command(settings)}
+        summary = _finish(trainer, folder) | {"command": as_command(settings, bool(reader.recipe))}
         seconds |= trainer.progress.seconds | {
             "test_and_predictions": time.perf_counter() - trained
         }
@@ -122,7 +119,7 @@ def _run(
 
 
 def _report(
-    settings: Settings, trainer: Trainer, summary: dict[str, Any], reader: Reader | None
+    settings: Settings, trainer: Trainer, summary: dict[str, Any], reader: Reader
 ) -> dict[str, Any]:
     """Write the report if it is wanted, and return what went into it."""
     if not (settings.trainer.evaluate and settings.report.enabled):
@@ -130,14 +127,8 @@ def _report(
     folder, analysis = Path(summary["run_dir"]), analyse(trainer)
     if settings.report.mlp and "split" in analysis:
         log.info("Training the MLP to compare with.")
-        model = replace(
-            settings.model,
-            kind="mlp",
-            aggr="mean",
-            num_bases=None,
-            num_blocks=None,
-            input="features",
-        )
+        shared: Any = {key.name: getattr(settings.model, key.name) for key in fields(LayerSettings)}
+        model = replace(ModelSettings(**shared | {"kind": "mlp"}), history=False)
         quiet = replace(settings, tracking=TrackingSettings(), report=ReportSettings(enabled=False))
         rival = run_training(replace(quiet, model=model, run_dir=str(folder / "mlp")), reader)
         analysis["mlp"] = {k: v for k, v in rival[analysis["split"]].items() if v is not None}
@@ -146,54 +137,11 @@ def _report(
     return analysis
 
 
-def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:
-    """Summarise the job, refuse one that cannot fit, and build all that its steps need."""
-    dataset = with_model_inputs(dataset, settings.model)
-    for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
-        log.info("%s", line)
-    torch.manual_seed(settings.seed)
-    task = build_task(settings, dataset, ranks)
-    for line in task.summary():
-        log.info("%s", line)
-
-    shape, precision = ModelShape.of(dataset, task.head.in_channels), settings.trainer.precision
-    with torch.device("meta"):
-        outline = build_model(settings.model, shape)
-    estimate = estimate_memory(settings, dataset, outline, task.seeds_per_step)
-    log.info("Memory: about %s", estimate)
-    placement = choose_placement(settings.devices, estimate, precision, ranks)
-    backend = choose_matmul(settings.ops.segment_matmul, placement, precision)
-    parameters = f"{sum(p.numel() for p in outline.parameters()):,}"
-    log.info(
-        "Model: %s with %s parameters; segment_matmul: %s", settings.model.kind, parameters, backend
-    )
-    if ranks.size > 1:
-        items = f"{ranks.size * settings.sampler.batch_size:,}"
-        log.info(
-            "Ranks: %d, with %d threads each; %s items a step",
-            ranks.size,
-            torch.get_num_threads(),
-            items,
-        )
-    # Made on the host, so that every placement starts from the same weights.
-    model = build_model(settings.model, shape, backend)
-    return Trainer(Pipeline.of(settings, dataset, model, placement, ranks), task)
-
-
 def _describe(settings: Settings, trainer: Trainer) -> Description:
-    dataset, task = trainer.pipeline.dataset, trainer.task
-    schema = GraphSchema.of(dataset, settings.data.drop_relations)
-    ids, split = pa.array([], pa.large_string()), torch.empty(0, dtype=torch.int8)
-    target: dict[str, Any] = {}
-    if isinstance(dataset.target, NodeTarget):
-        target, split = {"node_type": dataset.target.node_type}, dataset.target.split
-        ids = dataset.ids_of(dataset.target.node_type).filter((split > 0).numpy())
-    elif dataset.target:
-        relations = list(map(astuple, dataset.target.relations))
-        target = {"relations": relations, "columns": dataset.target.columns}
-    return Description(
-        settings, schema, task.name, task.head.describe(), target, ids, split[split > 0]
-    )
+    pipeline = trainer.pipeline
+    schema = GraphSchema.of(pipeline.dataset, settings.data.drop_relations)
+    shape = pipeline.shape
+    return Description(settings, schema, trainer.task.state(), shape.edges, shape.history)
 
 
 def _finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
@@ -213,6 +161,8 @@ def _finish(trainer: Trainer, folder: Path) -> dict[str, Any]:
         "test": test,
         "task": task.name,
         "protocol": task.protocol or None,
+        "warnings": list(trainer.pipeline.dataset.warnings),
+        "threshold": task.threshold,
         "metric": trainer.metric,
         "lower_is_better": trainer.metric in LOWER_IS_BETTER,
         "best_epoch": progress.best_step / trainer.loader.steps_per_epoch,

@@ -6,22 +6,24 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Batch
 from heddle.data.loader import Loader
-from heddle.data.transfer import send
+from heddle.data.transfer import map_tensors, send
 from heddle.errors import HeddleError, suggest
 from heddle.host import peak_memory
+from heddle.inference.layerwise import Inference
+from heddle.inference.pipeline import Pipeline
+from heddle.models.embedding import dense_parameters
 from heddle.ranks import Ranks
 from heddle.reporting.trackers import Trackers
 from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
 from heddle.training.distributed import with_mean_gradients
-from heddle.training.inference import Inference
-from heddle.training.optim import Optimizer, dense_parameters
-from heddle.training.pipeline import Pipeline
+from heddle.training.optim import Optimizer
 
 _PARTS = ("sampling", "feature_loading", "compute", "validation")
 
@@ -29,7 +31,7 @@ _PARTS = ("sampling", "feature_loading", "compute", "validation")
 @dataclass(frozen=True)
 class Step:
     batch: Batch
-    targets: tuple[Tensor, ...]
+    targets: tuple[Any, ...]
     items: int  # Of all ranks together.
     counts: bool  # False on a rank that has no items, and runs one only to keep in step.
     seconds: dict[str, float]  # Spent on preparing it.
@@ -60,9 +62,9 @@ class Trainer:
             {"model": pipeline.model, "head": task.head.to(placement.compute)}
         )
         self.optimizer = Optimizer(self.module, self.settings, self.ranks)
-        self.ranks.copy_lead_([table.weight for table in self.optimizer.tables])
+        may_skip = pipeline.model.needs.ordered or pipeline.model.foreign
         self._loss = with_mean_gradients(
-            self._forward, dense_parameters(self.module), self.ranks, pipeline.model.sequential
+            self._forward, dense_parameters(self.module), self.ranks, may_skip
         )
         prefetch = settings.sampler.prefetch
         self.loader = Loader(
@@ -83,18 +85,23 @@ class Trainer:
         part = self.ranks.part(len(items))
         counts = part.start < part.stop
         request = self.task.request(items, step, part if counts else slice(0, 1))
-        sample = self.pipeline.sampler.sample(request.seeds, step, request.time, request.exclude)
+        sample = self.pipeline.sample(request.seeds, step, request.time, request.exclude)
         sampled = time.perf_counter()
         batch = self.pipeline.fetch(sample, step)
-        targets = tuple(send(t, self.pipeline.placement.compute) for t in request.targets)
+        targets = map_tensors(request.targets, lambda t: send(t, self.pipeline.placement.compute))
         seconds = {"sampling": sampled - started, "feature_loading": time.perf_counter() - sampled}
         return Step(batch, targets, len(items), counts, seconds)
 
-    def _forward(self, step: Step) -> Tensor:
+    def _outputs(self, batch: Batch) -> Tensor:
         device, low = self.pipeline.placement.compute, self.settings.precision == "bf16"
+        if self.pipeline.model.foreign:  # So that its own dropout repeats when a run resumes.
+            torch.manual_seed(batch.key)
         with torch.autocast(device.type, torch.bfloat16, enabled=low):
-            outputs = self.pipeline.model(step.batch)
-        loss = self.task.head.loss(outputs.float() if low else outputs, *step.targets)
+            outputs = self.pipeline.model(batch)
+        return outputs.float() if low else outputs
+
+    def _forward(self, step: Step) -> Tensor:
+        loss = self.task.loss(self._outputs, step.batch, step.targets)
         return loss if step.counts else loss * 0
 
     def train_step(self, step: Step) -> Tensor:
@@ -128,13 +135,15 @@ class Trainer:
                         | interval.record(progress, self.ranks)
                     )
                     if self.validates and (last or position["epoch"] % settings.eval_every == 0):
-                        tracker.log(position | self._validate(save_best))
+                        with self.optimizer.averaged():
+                            tracker.log(position | self._validate(save_best))
                     interval = _Interval()
                 after_step()
         if not self.validates:
             self.require_finite_weights()
             progress.best_step = progress.step
-            save_best()
+            with self.optimizer.averaged():
+                save_best()
 
     def require_finite_weights(self) -> None:
         """Before saving, so that a diverged model never replaces a sound one."""
@@ -146,6 +155,7 @@ class Trainer:
     def _validate(self, save_best: Callable[[], None]) -> Metrics:
         progress, started = self.progress, time.perf_counter()
         self.require_finite_weights()
+        self.ranks.copy_lead_(list(self.pipeline.model.layers.buffers()))  # Such as a batch norm's.
         metrics = self.task.evaluate(Inference(self.pipeline), "valid")
         metrics = self.ranks.gather(metrics)[0]  # So that no rounding makes ranks decide apart.
         progress.seconds["validation"] += time.perf_counter() - started

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch_geometric.nn import RGCNConv
 
-from heddle.data.sampler import Sample
+from heddle.data.blocks import Sample
 from heddle.ops import segment_matmul
 from heddle.ops.segments import segment_ids
 from heddle.training.trainer import Trainer

@@ -70,7 +70,7 @@ def test_times_split_nodes_and_edges():
     assert raw.target.split.tolist() == [TRAIN] * 16 + [VALID] * 2 + [TEST] * 2
     assert "latest are held out" in raw.warnings[0]
     raw = read(graph(edge_time=STEPS), "link_prediction")
-    assert assemble(raw).target.split.tolist() == [TRAIN] * 24 + [VALID] * 3 + [TEST] * 3
+    assert assemble(raw).examples.split.tolist() == [TRAIN] * 24 + [VALID] * 3 + [TEST] * 3
     raw = read(graph(edge_time=STEPS * 0), "link_prediction")
     assert raw.edges[TO].time is None and "too few times" in raw.warnings[0]
 
@@ -106,7 +106,7 @@ def test_edge_labels_never_reach_their_own_edge():
 def test_edge_masks_are_the_split(make):
     masks = {"train_mask": STEPS > 5, "val_mask": STEPS < 2, "test_mask": STEPS == 3}
     raw = read(make(time=STEPS, **masks))
-    assert assemble(raw).target.split.tolist()[:7] == [VALID, VALID, UNUSED, TEST, 0, 0, TRAIN]
+    assert assemble(raw).examples.split.tolist()[:7] == [VALID, VALID, UNUSED, TEST, 0, 0, TRAIN]
     assert "times are left out" in raw.warnings[0]
 
 
@@ -119,7 +119,7 @@ def test_lists_of_edges_are_the_split():
     data = graph(edge_index=both_ways, edge_type=torch.cat([kinds, kinds + 2]), **lists)
     raw = read(data)
     assert [relation.name for relation in raw.edges] == ["to:0", "to:1"]
-    assert assemble(raw).target.split.bincount().tolist() == [0, 20, 4, 6]
+    assert assemble(raw).examples.split.bincount().tolist() == [0, 20, 4, 6]
     again = read(data, "link_prediction", readings=raw.readings, with_labels=False)
     assert list(map(len, again.edges.values())) == [15, 15]
 

@@ -19,7 +19,8 @@ from heddle.data.readers.synthetic import SHAPES, SyntheticReader
 from heddle.data.readers.tables import WORDNET
 from heddle.data.readers.triples import TriplesReader
 from heddle.errors import HeddleError
-from heddle.models.build import ModelShape, build_model
+from heddle.models.base import ModelShape
+from heddle.models.registry import build_model
 from tests.graphs import random_dataset
 from tests.helpers import tensors_in
 from tests.shop import write_shop
@@ -55,8 +56,8 @@ def test_rdf_keeps_full_iris_and_finds_its_labels(tmp_path):
     }
     ids = ['"X"', '"X"@en', '"anonymous"', "_:b0", "http://a.org/x", "http://a.org/y"]
     assert dataset.ids_of("entity").to_pylist() == ids
-    assert dataset.target.split.tolist() == [0, 0, 0, 0, 1, 1]
-    assert dataset.target.labels.values[4:].tolist() == [0, 1]
+    assert dataset.examples.split.tolist() == [0, 0, 0, 0, 1, 1]
+    assert dataset.examples.labels.values[4:].tolist() == [0, 1]
 
 
 def test_n_triples(tmp_path):
@@ -101,7 +102,7 @@ def test_hetero_data_gets_only_the_reverses_that_it_lacks():
     assert list(map(str, dataset.graph.relations)) == [
         "a -to-> b", "b -next-> b", "b -next-> b (reversed)", "b -to-> a",
     ]  # fmt: skip
-    assert dataset.target.split.tolist() == [1, 0]
+    assert dataset.examples.split.tolist() == [1, 0]
     assert [f.num_embeddings for f in dataset.features] == [0, 3]
 
 
@@ -127,7 +128,7 @@ def test_the_bundled_graph():
     dataset = load(kind="wordnet")
     graph = dataset.graph
     assert (graph.node_counts[graph.node_types.index("verb")], len(graph.relations)) == (13_767, 24)
-    assert len(dataset.target.labels.classes) == 15
+    assert len(dataset.examples.labels.classes) == 15
     assert sum(path.stat().st_size for path in WORDNET.parent.iterdir()) < 2_000_000
     assert "Princeton University" in (WORDNET.parent / "LICENSE").read_text()
 
@@ -197,7 +198,7 @@ def test_a_changed_file_or_setting_is_never_served_stale(tmp_path):
     path, table = str(write_shop(tmp_path)), tmp_path / "products.csv"
     before, stamp = load(kind="tables", path=path), table.stat()
     assert not torch.equal(
-        load(kind="tables", path=path, split_seed=1).target.split, before.target.split
+        load(kind="tables", path=path, split_seed=1).examples.split, before.examples.split
     )
     table.write_text(table.read_text().replace("m6", "m9"))
     os.utime(table, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))

@@ -12,7 +12,7 @@ import heddle
 from heddle.data import batch as batches
 from heddle.data.transfer import SideStream
 from heddle.errors import HeddleError
-from heddle.training.inference import Inference
+from heddle.inference.layerwise import Inference
 from tests.helpers import tensors_in
 from tests.jobs import FIRST_ID, JOBS, MODELS, TASKS, trainer_for, weights_after
 from tests.shop import SPEC, write_shop
@@ -87,9 +87,7 @@ def ways_that_ids_go(events):
 def check_the_traffic(trainer, placement):
     graph, features, compute = (where == "cuda" for where in placement)
     pipeline, request = trainer.pipeline, trainer.task.request(trainer.loader.items(0), 0)
-    sample, sampling = logged(
-        pipeline.sampler.sample, request.seeds, 0, request.time, request.exclude
-    )
+    sample, sampling = logged(pipeline.sample, request.seeds, 0, request.time, request.exclude)
     assert ways_that_ids_go(sampling) == ({"up"} if graph else set()), "only seeds, to the graph"
     _, fetching = logged(pipeline.fetch, sample, 0)
     trip = set() if graph == features else {"up" if features else "down"}
@@ -136,13 +134,13 @@ def test_the_grouped_backend_needs_no_copy_of_its_offsets(job, monkeypatch):
 @needs_the_log
 @pytest.mark.parametrize("placement", [GPU, HOST_FEATURES])
 def test_a_planted_round_trip_is_caught(placement, monkeypatch):
-    honest = batches._read_bags
+    honest = batches.fetch_bags
 
     def there_and_back(features, ptr, ids, *rest):
         away = ids.to(simulated.DEVICE) if ids.is_cpu else ids.cpu()
         return honest(features, ptr, away.to(ids.device), *rest)
 
-    monkeypatch.setattr(batches, "_read_bags", there_and_back)
+    monkeypatch.setattr(batches, "fetch_bags", there_and_back)
     with pytest.raises(AssertionError, match="round trip"):
         check_the_traffic(placed("node_classification", placement), placement)
 

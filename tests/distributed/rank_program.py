@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from heddle import cli
+from heddle.inference.layerwise import Inference
 from heddle.training.distributed import join_ranks
-from heddle.training.inference import Inference
 from heddle.training.trainer import Trainer
 from tests.jobs import JOBS, trainer_for, weights_after
 

@@ -14,10 +14,10 @@ import torch
 
 import heddle
 from heddle.errors import HeddleError
+from heddle.inference.checkpoint import read_tensors
+from heddle.inference.devices import find_gpu
 from heddle.ops.cpu.runtime import core_budget
 from heddle.ranks import ALONE, Ranks
-from heddle.training.checkpoint import read_tensors
-from heddle.training.devices import find_gpu
 from tests.distributed.rank_program import outcome
 from tests.helpers import ROOT, python
 from tests.jobs import JOBS

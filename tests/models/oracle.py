@@ -12,7 +12,7 @@ def full_graph(model, dataset):
     into = [[] for _ in types]
     for source, relation, destination in zip(*(t.tolist() for t in graph.edge_list()), strict=True):
         into[destination].append((source, relation))
-    one_hot = model.batch_format.one_hot_rows
+    one_hot = model.needs.one_hot_rows
     h = None if one_hot else [_input(model, dataset, i, t) for i, t in enumerate(types)]
     for number, layer in enumerate(model.layers):
         if one_hot and number == 0:
@@ -56,7 +56,7 @@ def _one_hot(model, graph, types, i, edges):
         table = model.encoders[s].messages.weight.view(graph.node_counts[s], -1, len(out))
         weight = layer.comp[s][own] @ table if len(layer.comp) else table[:, own]
         rows = [weight[j - graph.type_starts[s]] for j in sources]
-        out = out + _aggregate(rows, model.batch_format.reduce)
+        out = out + _aggregate(rows, model.needs.reduce)
     return out
 
 

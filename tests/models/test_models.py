@@ -10,10 +10,10 @@ from heddle.data.assemble import assemble
 from heddle.data.batch import Lookup
 from heddle.data.dataset import TokenBags
 from heddle.errors import HeddleError
-from heddle.models.embedding import SparseTable, sparse_tables
+from heddle.inference.layerwise import Inference
+from heddle.models.embedding import LearnedTable, dense_parameters, learned_tables
 from heddle.settings import TrainerSettings
-from heddle.training.inference import Inference
-from heddle.training.optim import Optimizer, dense_parameters
+from heddle.training.optim import Optimizer
 from tests.graphs import pipeline_of, random_dataset, random_raw
 from tests.helpers import assert_close
 from tests.models.oracle import full_graph
@@ -41,9 +41,9 @@ def dataset_with_tokens(seed):
 
 
 def gradients(model):
-    for table in sparse_tables(model):
-        if taken := table.take_gradient():
-            rows, grad = taken
+    for table in learned_tables(model):
+        rows, grad = table.take_gradient()
+        if len(rows):
             table.weight.grad = torch.zeros_like(table.weight).index_copy(0, rows.long(), grad)
     return [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
 
@@ -76,7 +76,7 @@ def test_a_batch_without_edges_gives_one_finite_row_for_each_seed(name, seeds, b
     assert all(grad.isfinite().all() for grad in gradients(pipeline.model))
     # DDP counts on this.
     skips = any(p.grad is None for p in dense_parameters(pipeline.model))
-    assert skips == pipeline.model.sequential
+    assert skips == pipeline.model.needs.ordered
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -106,7 +106,7 @@ def test_blocks_that_fit_no_layer_are_refused():
 
 
 def test_sparse_updates_match_torch_and_sum_repeated_rows():
-    table, plain = SparseTable(6, 3, std=1), torch.nn.Embedding(6, 3, sparse=True)
+    table, plain = LearnedTable(6, 3, std=1), torch.nn.Embedding(6, 3, sparse=True)
     plain.load_state_dict(table.state_dict())
     module = torch.nn.ModuleList([table, torch.nn.Linear(1, 1)])
     ours, theirs = (

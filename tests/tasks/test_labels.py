@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import f1_score
 
 from heddle.tasks import metrics
-from heddle.tasks.labels import LabelHead
+from heddle.tasks.labels import label_head
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -38,14 +38,14 @@ def test_multilabel_f1_matches_scikit_learn():
     ("weights", "expected"), [("balanced", [0.5, 2, 2]), ({"b": 5}, [1, 5, 1])]
 )
 def test_class_weights_scale_each_rows_loss(weights, expected):
-    head = LabelHead("multiclass", ["a", "b", "c"])
+    head = label_head("multiclass", ["a", "b", "c"])
     head.fit(torch.tensor([0, 0, 0, 0, 1, 2]), weights)
     losses = [head.loss(torch.zeros(1, 3), torch.tensor([c])) / np.log(3) for c in range(3)]
     assert losses == pytest.approx(expected)
 
 
 def test_many_classes_give_only_the_top_few():
-    columns = LabelHead("multiclass", [f"c{i}" for i in range(60)]).columns(
+    columns = label_head("multiclass", [f"c{i}" for i in range(60)]).columns(
         torch.arange(60.0)[None]
     )
     assert len(columns) == 12

@@ -13,11 +13,13 @@ from torch_geometric.datasets import KarateClub
 import heddle
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
 from heddle.data.load import load_dataset
+from heddle.data.readers.base import ReadOptions
 from heddle.data.readers.registry import DataSettings
 from heddle.data.readers.triples import TriplesReader
 from heddle.errors import HeddleError
-from heddle.tasks.build import build_task
-from heddle.training.run import build_trainer
+from heddle.inference.pipeline import job_of
+from heddle.tasks.registry import build_task
+from heddle.training.setup import build_trainer
 from tests.graphs import sampled_edges, settings_of
 
 
@@ -31,7 +33,7 @@ def graph_of(edges, predict, nodes=None):
 
 
 def dataset_of(graph, task="auto"):
-    return load_dataset(graph, DataSettings(), task)
+    return load_dataset(graph, DataSettings(), ReadOptions(task=task))
 
 
 def train(graph, folder, epochs=5, **settings):
@@ -56,7 +58,7 @@ def triples(edges):
 def test_repeats_and_both_directions_of_a_symmetric_edge_stay_in_one_split():
     frame = noise(600, 15)
     dataset = dataset_of(graph_of({"e": table(frame, "n", "n", symmetric=True)}, {"edge": "e"}))
-    target, splits = dataset.target, {}
+    target, splits = dataset.examples, {}
     for (s, _, d), split in zip(target.edges.T.tolist(), target.split.tolist(), strict=True):
         assert splits.setdefault(frozenset((s, d)), split) == split
     in_graph = {frozenset((s, d)) for s, _, d in triples(dataset.graph.edge_list())}
@@ -65,7 +67,7 @@ def test_repeats_and_both_directions_of_a_symmetric_edge_stay_in_one_split():
 
 def test_an_undirected_pyg_graph_holds_out_both_directions():
     dataset = dataset_of(heddle.load_graph(KarateClub()[0]), "link_prediction")
-    held = dataset.target.edges[:, dataset.target.split > TRAIN]
+    held = dataset.examples.edges[:, dataset.examples.split > TRAIN]
     assert held.shape[1] and not triples(dataset.graph.edge_list()) & triples(
         torch.cat([held, held.flip(0)], 1)
     )
@@ -77,7 +79,7 @@ def test_a_batch_never_samples_its_own_edges(predict):
     graph = graph_of({"e": table(frame, relation="y")}, {"edge": "e"} | predict)
     settings = settings_of(sampler={"fanouts": -1, "batch_size": 8})
     trainer = build_trainer(settings, dataset_of(graph))
-    request, sampler = trainer.task.request(trainer.loader.items(0), 0), trainer.pipeline.sampler
+    items, sampler = trainer.loader.items(0), trainer.pipeline.sampler
     drawn, hop = [], sampler.hop
 
     def recording(nodes, *args):
@@ -87,12 +89,15 @@ def test_a_batch_never_samples_its_own_edges(predict):
 
     sampler.hop = recording
     next(trainer.loader.batches([0]))
-    pairs = set(zip(request.seeds[:8].tolist(), request.seeds[8:16].tolist(), strict=True))
-    everything = triples(sampler.graph.edge_list())
-    own = {e for e in everything if (e[0], e[2]) in pairs or (e[2], e[0]) in pairs}
-    # With a label, the pair goes under every relation. Without one, other relations are history.
-    own = own if predict else triples(request.exclude)
-    assert len(own) >= 2 * len(pairs) and own <= everything
+    graph, examples = sampler.graph, trainer.pipeline.dataset.examples
+    everything, own = triples(graph.edge_list()), set()
+    batch = triples(examples.edges[:, examples.rows["train"][items]])
+    for s, r, d in batch:
+        # With a label, the pair goes under every relation. Without one, the others are history.
+        copies = {e for e in everything if {e[0], e[2]} == {s, d}}
+        name = graph.relations[r].name
+        own |= {e for e in copies if predict or graph.relations[e[1]].name == name}
+    assert len(own) >= 2 * len(batch)
     assert len(drawn) == 2
     for nodes, edges in drawn:
         assert edges == {edge for edge in everything - own if edge[2] in nodes}
@@ -101,11 +106,10 @@ def test_a_batch_never_samples_its_own_edges(predict):
 @pytest.mark.parametrize("predict", [{}, {"column": "y", "type": "numeric"}])
 def test_a_timed_link_sees_nothing_from_its_own_time_on(predict):
     dataset = dataset_of(graph_of({"e": table(noise(300, 20), time="t")}, {"edge": "e"} | predict))
-    task = build_task(settings_of(), dataset)
+    task = build_task(dataset, job_of(settings_of()))
     request = task.request(torch.arange(100, 110), 0)
-    edges = dataset.target.edges[:, dataset.target.split == TRAIN]
-    times = dataset.target.time[dataset.target.split == TRAIN]
-    own = times[100:110] if predict else times.sort().values[100:110]
+    edges = dataset.examples.edges[:, dataset.examples.split == TRAIN]
+    own = dataset.examples.time[dataset.examples.split == TRAIN].sort().values[100:110]
     assert edges.shape[1] == 240 and (request.time[:20] < own.repeat(2)).all()
     assert (request.time[:10] > own - 1e-6).all() and (request.time[20:] < own.min()).all()
 
@@ -124,7 +128,7 @@ def test_history_is_frozen_across_all_timed_relations(split, expected, kept):
     edges = {"rated": table(rated, time="t"), "tagged": table(tagged, time="t")}
     dataset = dataset_of(graph_of(edges, {"edge": "rated", "split": split}))
     counts = dict(zip(map(str, dataset.graph.relations), dataset.graph.edge_counts, strict=True))
-    assert dataset.target.split.tolist() == expected
+    assert dataset.examples.split.tolist() == expected
     assert (counts["user -rated-> item"], counts["user -tagged-> item"]) == (
         expected.count(1),
         kept,
@@ -289,7 +293,7 @@ def test_triples_with_an_audit_and_cold_sources(tmp_path, caplog):
     )
     assert "Left out 1 training edges that repeat a held-out edge" in caplog.text
     assert run.summary["test"]["cold_sources"] == 1 and "warm_mrr" in run.summary["test"]
-    splits = dataset_of(TriplesReader(tmp_path)).target.split.bincount()
+    splits = dataset_of(TriplesReader(tmp_path)).examples.split.bincount()
     assert splits[[UNUSED, TRAIN, VALID, TEST]].tolist() == [1, 3, 1, 3]
     assert set(run.predict(relation="s")["src"].to_pylist()) == {"007", "b", "c", "d", "new"}
     assert set(run.predict().to_pandas().query("relation == 's'").src) == {"007", "b"}

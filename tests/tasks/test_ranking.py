@@ -12,9 +12,10 @@ from torch.nn import functional
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, EdgeChoice, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
+from heddle.inference.pipeline import job_of
 from heddle.tasks import ranking
 from heddle.tasks.decoders import LinkHead
-from heddle.tasks.link import LinkTask
+from heddle.tasks.registry import build_task
 from tests.graphs import settings_of
 from tests.helpers import assert_same_with_gradients
 
@@ -29,11 +30,11 @@ def link_task(seed=0, **task):
     }
     nodes = {name: RawNodes(count, embedding_min_degree=0) for name, count in counts.items()}
     dataset = assemble(RawGraph(nodes, edges, EdgeChoice(tuple(edges)), frozenset([FRIEND])))
-    return LinkTask(dataset, dataset.target, settings_of(model={"hidden_channels": 2}, task=task))
+    return build_task(dataset, job_of(settings_of(model={"hidden_channels": 2}, task=task)))
 
 
 def brute_force(task, score, k):
-    graph, target = task.dataset.graph, task.target
+    graph, target = task.dataset.graph, task.examples
     split_of = dict(zip(map(tuple, target.edges.T.tolist()), target.split.tolist(), strict=True))
     tests = [edge for edge, split in split_of.items() if split == TEST]
     split_of |= {(d, r, s): x for (s, r, d), x in split_of.items() if graph.relations[r] == FRIEND}
@@ -83,13 +84,13 @@ def test_metrics_match_brute_force(seed, sampled, monkeypatch):
     # Whole numbers give many ties, and scores far above where a float32 sigmoid saturates.
     table = torch.randint(-2, 3, (23, 2)) * 5.0
     task.head.relation.data = torch.randint(1, 3, task.head.relation.shape).float()
-    found = task.evaluate(lambda nodes: table[nodes], "test")
+    found = task.evaluate(lambda nodes, time: table[nodes], "test")
     weights = task.head.relation.data
     expected = brute_force(
         task, lambda a, role, c: float(table[a] * weights[role // 2] @ table[c]), 3
     )
     assert {name: found[name] for name in expected} == pytest.approx(expected)
-    train = task.target.edges[:, task.target.split == TRAIN].T.tolist()
+    train = task.examples.edges[:, task.examples.split == TRAIN].T.tolist()
     popular = brute_force(
         task,
         lambda _, role, c: sum(e[1] == role // 2 and e[2 - 2 * (role % 2)] == c for e in train),

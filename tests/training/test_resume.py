@@ -10,7 +10,7 @@ from filelock import FileLock
 
 import heddle
 from heddle.errors import HeddleError
-from heddle.training.checkpoint import read_tensors
+from heddle.inference.checkpoint import read_tensors
 from heddle.training.trainer import Trainer
 from tests.helpers import ROOT
 from tests.shop import shop_frames, write_shop

@@ -13,7 +13,7 @@ from torch_geometric.datasets import KarateClub
 
 import heddle
 from heddle.errors import HeddleError
-from heddle.training.checkpoint import load_checkpoint
+from heddle.inference.checkpoint import load_checkpoint
 from tests.helpers import threads
 from tests.shop import SPEC, shop_frames, write_shop
 

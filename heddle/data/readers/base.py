@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from heddle.data.dataset import RawGraph
 from heddle.errors import HeddleError
+from heddle.files import stamps
 from heddle.options import Choice, setting
 
 # A description and some files, which together decide the contents of a table or a graph.
@@ -50,6 +51,11 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, options: ReadOptions) -> RawGraph: ...
+
+    def version(self) -> Any:
+        """A value that stays equal for as long as the graph does. It is quick to get."""
+        inputs = self.inputs()
+        return object() if inputs is None else (type(self), inputs[0], stamps(inputs[1]))
 
 
 @dataclass

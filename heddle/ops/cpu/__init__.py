@@ -1,12 +1,14 @@
 """Numba kernels. The names here are those of `heddle.ops.reference`."""
 
 from heddle.ops.cpu.adam import adam_rows
+from heddle.ops.cpu.ages import age_sums
 from heddle.ops.cpu.dropout import mask
 from heddle.ops.cpu.matmul import outer, product
 from heddle.ops.cpu.reduce import reduce_bags, reduce_into, spread, spread_max
 
 __all__ = [
     "adam_rows",
+    "age_sums",
     "mask",
     "outer",
     "product",

@@ -188,7 +188,10 @@ def _take_best(
                 score = rules.edge_time[edge]
             else:
                 weight = rules.weight_sums[edge + 1] - rules.weight_sums[edge]
-                score = np.log1p(-uniform(mix(key, -1), edge)) / max(weight, 1e-300)
+                runner = edge
+                if len(rules.row_key):
+                    runner = np.int64(csc.run_relation[run]) << 40 | edge - start
+                score = np.log1p(-uniform(mix(key, -1), runner)) / max(weight, 1e-300)
             if filled == last and score <= scores[last - 1]:
                 if rules.strategy == RECENT:
                     break  # The rest of the run is older still.
@@ -228,16 +231,17 @@ def _draw_rows(
     for row in range(rows[0], rows[1]):
         prefetch_runs(csc, nodes, row)
         first, last, stride, gaps = _node_runs(csc, rules, nodes[row], each)
-        at = ptr[row]
+        at, keyed = ptr[row], len(rules.row_key) > 0
+        own = mix(key, rules.row_key[row] if keyed else nodes[row])
         for run in range(first, last, stride):
             runs = run, run + stride
             total = _allowed(csc, rules, runs, row, gaps)
             end = at + min(fanout, total)
-            stream = mix(mix(key, nodes[row]), np.int64(csc.run_relation[run]))
+            stream = mix(own, np.int64(csc.run_relation[run]) * (each or not keyed))
             # A relation without times has no latest edges.
             untimed = (
                 rules.strategy == RECENT
-                and stride == 1
+                and (each if keyed else stride == 1)
                 and rules.edge_time[csc.edge_ptr[run + 1] - 1] == -np.inf
             )
             if rules.strategy == UNIFORM or untimed or end - at in (0, total):

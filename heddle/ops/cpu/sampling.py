@@ -95,6 +95,8 @@ def _place_nodes(
                 cursors[segment, 0] += 1
                 previous, slot = segment, slot + 1
             out.source[cursors[segment, 1]] = source[picked[entry]]
+            if len(out.position):
+                out.position[cursors[segment, 1]] = picked[entry]
             cursors[segment, 1] += 1
 
 
@@ -157,6 +159,7 @@ def group_into_bags(
     segment_of: Tensor,
     num_segments: int,
     edge_time: Tensor | None,
+    with_positions: bool,
 ) -> SampledBags:
     """A node's edges of one segment form a bag, which `edge_time` puts in order, oldest first.
 
@@ -184,6 +187,7 @@ def group_into_bags(
         dst_bags=np.empty(dst_ptr[-1], np.int32),
         dst_ptr=dst_ptr,
         degree=degree,
+        position=np.empty(ptr[-1] * with_positions, np.int64),
     )
     out.bag_ptr[-1] = ptr[-1]
     _place(csc.source, ptr, picked, segments, starts.transpose(1, 0, 2).copy(), out)

@@ -13,9 +13,8 @@ import torch
 from heddle_side import trainer_for
 from torch import Tensor
 
-from heddle.data.dataset import TRAIN, EdgeTarget
-from heddle.tasks.edges import reverse_numbers, with_reverses
-from heddle.training.inference import Inference
+from heddle.data.dataset import TRAIN
+from heddle.inference.layerwise import Inference
 from heddle.training.trainer import Trainer
 
 LINK_ITEMS = 100_000  # More than the timed steps take.
@@ -23,17 +22,17 @@ LINK_ITEMS = 100_000  # More than the timed steps take.
 
 def items(trainer: Trainer) -> Tensor:
     """Rows of nodes and classes, or of sources, relations, destinations and both edge ids."""
-    dataset = trainer.pipeline.dataset
-    if not isinstance(dataset.target, EdgeTarget):
+    examples, graph = trainer.task.examples, trainer.pipeline.dataset.graph
+    if not examples.relations:
         request = trainer.task.request(torch.arange(trainer.task.num_items), 0)
         return torch.stack([request.seeds, *request.targets])
-    edges, graph = dataset.target.edges[:, dataset.target.split == TRAIN], dataset.graph
+    edges = examples.edges[:, examples.split == TRAIN]
     edges = edges[:, torch.randperm(edges.shape[1])[:LINK_ITEMS]]
 
     def keys(of: Tensor) -> Tensor:  # They ascend along the CSC.
         return (of[2] * len(graph.relations) + of[1]) * graph.num_nodes + of[0]
 
-    both = keys(with_reverses(edges, reverse_numbers(dataset)))
+    both = keys(graph.with_reverses(edges))
     return torch.cat([edges, torch.searchsorted(keys(graph.edge_list()), both).view(2, -1)])
 
 
@@ -81,7 +80,7 @@ def main() -> None:
         "edges": len(graph.source),
         "relations": len(graph.relations),
         "outputs": trainer.task.head.in_channels,
-        "links": isinstance(dataset.target, EdgeTarget),
+        "links": bool(trainer.task.examples.relations),
         "type_starts": graph.type_starts,
         "ends": [[graph.node_types.index(end) for end in (r.src, r.dst)] for r in graph.relations],
         "first_with_features": graph.num_nodes - len(arrays["x"]),  # The others sort first.

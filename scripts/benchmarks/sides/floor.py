@@ -6,7 +6,7 @@ import torch
 from common import report
 
 from heddle.cli import tune_process
-from heddle.data.batch import Embedded
+from heddle.data.batch import Fetched
 from heddle.ops import segment_matmul
 from heddle.training.trainer import Step
 
@@ -21,11 +21,12 @@ def work(step: Step, widths: list[int]) -> dict[str, float]:
         zip(step.batch.sample.blocks, widths, widths[1:], strict=False)
     ):
         for bags, inputs in zip(block.bags, step.batch.inputs, strict=True):
-            has_gradient = layer > 0 or isinstance(inputs, Embedded)
+            learned = inputs.embedding if isinstance(inputs, Fetched) else None
+            has_gradient = layer > 0 or learned is not None
             flops += 2 * (len(bags.dst) + len(bags.roots)) * k * m * (2 + has_gradient)
             moved += 4 * (len(bags.index) + len(bags.roots)) * k * (1 + has_gradient)
-            if layer == 0 and isinstance(inputs, Embedded):  # A row and two moments, in and out.
-                moved += 4 * len(inputs.lookup.ids) * k * 6
+            if layer == 0 and learned:  # A row and two moments, in and out.
+                moved += 4 * len(learned.ids) * k * 6
     return {"flops": flops, "bytes": moved}
 
 

@@ -10,10 +10,9 @@ from floor import work
 
 from heddle.cli import tune_process
 from heddle.config import compose
-from heddle.data.load import load_dataset
 from heddle.data.readers.registry import open_reader
-from heddle.training.inference import Inference
-from heddle.training.run import build_trainer
+from heddle.inference.layerwise import Inference
+from heddle.training.setup import build_trainer, training_data
 from heddle.training.trainer import Trainer
 
 
@@ -34,7 +33,7 @@ def trainer_for(folder: Path, meta: dict[str, Any], model: str, **overrides: Any
         }
         | overrides
     )
-    dataset = load_dataset(open_reader(settings.data), settings.data, settings.task.kind)
+    dataset = training_data(settings, open_reader(settings.data))
     return build_trainer(settings, dataset)
 
 

@@ -3,23 +3,27 @@
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from heddle.data.assemble import without_edges
 from heddle.data.batch import Reduced, fetch_inputs
-from heddle.data.dataset import Features
+from heddle.data.blocks import Block
+from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.mapped import RowWriter
 from heddle.data.placement import HOST
-from heddle.data.sampler import Block
+from heddle.host import memory_limit
+from heddle.inference.pipeline import Pipeline
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
-from heddle.training.pipeline import Pipeline
 
 CHUNK_EDGES = 1 << 19
 ROW_COST = 8  # A destination's own rows take about as much memory as this many edges.
+FEW_NODES = 0.02  # Up to this share of the graph, a question uses the remembered rows.
 
 
 class Inference:
@@ -31,15 +35,25 @@ class Inference:
 
     It computes in float32, whatever training does. Ranks take turns at its chunks, and all get the
     whole result.
+
+    With `remember`, the weights must not change. Hidden rows that a question about a few nodes
+    needed are then kept for the next one.
     """
 
-    def __init__(self, pipeline: Pipeline, chunk_edges: int = CHUNK_EDGES) -> None:
-        self.pipeline, self.ranks = pipeline, pipeline.ranks
-        self.model, self.graph = pipeline.model, pipeline.sampler.graph
-        self.chunk_edges = chunk_edges
-        uniform = pipeline.sampler.strategy == "uniform"
-        takes_all = uniform and self.model.uses_edges and not self.model.sequential
-        self.fanouts = [-1 if takes_all else n for n in reversed(pipeline.sampler.fanouts)]
+    def __init__(
+        self, pipeline: Pipeline, chunk_edges: int = CHUNK_EDGES, remember: bool = False
+    ) -> None:
+        self.pipeline, self.ranks, self.model = pipeline, pipeline.ranks, pipeline.model
+        self.sampler = copy.copy(pipeline.sampler)
+        self.sampler.fixed, self.graph = True, self.sampler.graph
+        self.chunk_edges, needs = chunk_edges, self.model.needs
+        takes_all = self.sampler.strategy == "uniform" and needs.uses_edges and not needs.ordered
+        self.fanouts = [-1 if takes_all else n for n in reversed(self.sampler.fanouts)]
+        hidden_bytes = 4 * self.graph.num_nodes * pipeline.settings.model.hidden_channels
+        self.remember = remember and hidden_bytes * len(self.fanouts) < memory_limit() // 4
+
+    def without(self, edges: Tensor) -> "Inference":
+        return Inference(self.pipeline.on(without_edges(self.pipeline.dataset, edges)))
 
     @torch.no_grad()
     def __call__(
@@ -48,23 +62,29 @@ class Inference:
         """`[len(nodes), width]` on the host. A model of one layer has only its output to give."""
         was_training = self.model.training
         self.model.eval()
-        depth = max(1, len(self.fanouts) - hidden)
+        depth = max(1, self.model.hidden_layers) if hidden else len(self.fanouts)
+        time = self.pipeline.seed_time(nodes, time)
         try:
-            if time is None or self.graph.time is None:
-                return self._layer_by_layer(nodes, depth)
-            return self._seed_by_seed(nodes, time, depth)
+            if time is not None and self.graph.time is not None:
+                return self._seed_by_seed(nodes, time, depth, hidden)
+            targets, rows = deduplicate(nodes.long())
+            few = self.remember and 0 < len(targets) <= FEW_NODES * self.graph.num_nodes
+            compute = self._from_remembered if few else self._layer_by_layer
+            out = compute(targets.to(self.graph.device), depth)
+            return out if torch.equal(targets, nodes.long()) else out.index_select(0, rows)
         finally:
             self.model.train(was_training)
 
-    def _seed_by_seed(self, nodes: Tensor, time: Tensor, depth: int) -> Tensor:
-        sampler = copy.copy(self.pipeline.sampler)
+    def _seed_by_seed(self, nodes: Tensor, time: Tensor, depth: int, hidden: bool) -> Tensor:
+        sampler = copy.copy(self.sampler)
         sampler.fanouts = sampler.fanouts[-depth:]
-        pipeline = replace(self.pipeline, sampler=sampler)
 
         def rows(chunk: tuple[Tensor, Tensor]) -> Tensor:
-            return self.model(pipeline.batch(chunk[0], -1, chunk[1]))
+            return self.model(
+                self.pipeline.fetch(sampler.sample(chunk[0], -1, chunk[1]), -1), hidden
+            )
 
-        size = pipeline.settings.sampler.batch_size
+        size = self.pipeline.settings.sampler.batch_size
         chunks = list(zip(nodes.split(size), time.split(size), strict=True))
         return self._collect(self.ranks.map(rows, chunks), len(nodes), HOST)
 
@@ -76,18 +96,47 @@ class Inference:
         return out.finish()
 
     def _layer_by_layer(self, nodes: Tensor, depth: int) -> Tensor:
-        targets, rows = deduplicate(nodes.long())
-        needed = [targets.to(self.graph.device)]
+        needed = [nodes]
         for layer in range(depth - 1, 0, -1):
             needed.insert(0, self._with_sources(needed[0], layer))
         devices = [*[self.pipeline.placement.features] * (depth - 1), HOST]
         out = self._layer(0, needed[0], self.pipeline.features, None, devices[0])
         for layer in range(1, depth):
             by_type = self.graph.split_by_type(needed[layer - 1])
-            features = [Features(dense=part) for part in out.split([len(ids) for ids in by_type])]
+            features = list(map(PlacedFeatures.of_rows, out.split([len(ids) for ids in by_type])))
             positions = list(map(_positions, by_type, self.graph.node_counts))
             out = self._layer(layer, needed[layer], features, positions, devices[layer])
-        return out if torch.equal(targets, nodes.long()) else out.index_select(0, rows)
+        return out
+
+    @cached_property
+    def _remembered(self) -> list[tuple[Tensor, Tensor]]:
+        """For each hidden layer, a row for every node, and which rows have been computed."""
+        count, there = self.graph.num_nodes, self.pipeline.placement.features
+        return [
+            (
+                torch.empty(count, layer.shape.out_channels, device=there),
+                torch.zeros(count, dtype=torch.bool, device=self.graph.device),
+            )
+            for layer in self.model.layers[:-1]
+        ]
+
+    def _from_remembered(self, nodes: Tensor, depth: int) -> Tensor:
+        """As `_layer_by_layer`, with no work for nodes outside the neighbourhood."""
+        features, layer = self.pipeline.features, depth - 1
+        if layer:
+            table, known = self._remembered[layer - 1]
+            reached = [nodes]
+            for chunk in self._chunks(nodes, layer):
+                by_type = zip(self._block(chunk, layer).bags, self.graph.type_starts, strict=False)
+                reached += [bags.index.long() + start for bags, start in by_type]
+            sources = deduplicate(torch.cat(reached)).unique_nids
+            if len(missing := sources[~known[sources]]):
+                table[missing.to(table.device)] = self._from_remembered(missing, layer).to(
+                    table.device
+                )
+                known[missing] = True
+            features = tuple(map(PlacedFeatures.of_rows, table.split(list(self.graph.node_counts))))
+        return self._layer(layer, nodes, features, None, HOST)
 
     def _chunks(self, nodes: Tensor, layer: int) -> tuple[Tensor, ...]:
         """Of about `chunk_edges` edges, or fewer so that each rank gets one. A hub is never cut."""
@@ -97,7 +146,7 @@ class Inference:
         return nodes.split(sizes.tolist() or [0])
 
     def _block(self, chunk: Tensor, layer: int) -> Block:
-        return self.pipeline.sampler.hop(chunk, self.fanouts[layer], stream_key("inference", layer))
+        return self.sampler.hop(chunk, self.fanouts[layer], stream_key("inference", layer))
 
     def _with_sources(self, nodes: Tensor, layer: int) -> Tensor:
         graph = self.graph
@@ -131,25 +180,31 @@ class Inference:
         self,
         layer: int,
         nodes: Tensor,
-        features: Sequence[Features],
+        features: Sequence[PlacedFeatures],
         positions: list[Tensor | None] | None,
         device: torch.device,
     ) -> Tensor:
         """A hidden layer's output is a table of fixed features to the layer after it."""
 
         def rows(chunk: Tensor) -> Tensor:
-            block, form = self._block(chunk, layer), self.model.batch_format
+            block, model, there = (
+                self._block(chunk, layer),
+                self.model,
+                self.pipeline.placement.compute,
+            )
+            edges = self.pipeline.edges(block) if self.pipeline.edges else None
             if positions:
                 block = _renumbered(block, positions)
-            inputs, block = fetch_inputs(block, features, form, self.pipeline.placement)
-            sources = _as_sources(inputs) if layer else self.model.encode(inputs)
-            return self.model.apply_layer(layer, sources, block)
+            needs = model.layers[layer].needs if layer else model.needs
+            inputs, block = fetch_inputs(block, features, needs, there)
+            sources = _as_sources(inputs) if layer else model.encode(inputs, there)
+            return model.apply_layer(layer, sources, block, edges)
 
         return self._collect(self.ranks.map(rows, self._chunks(nodes, layer)), len(nodes), device)
 
 
 def _as_sources(inputs: Sequence[Any]) -> list[Source]:
-    return [fetched if isinstance(fetched, Reduced) else fetched.dense for fetched in inputs]
+    return [own.fixed if own.roots is None else Reduced.of(own.fixed, own.roots) for own in inputs]
 
 
 def _positions(ids: Tensor, count: int) -> Tensor | None:

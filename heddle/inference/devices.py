@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from heddle.data.placement import HOST, Placement
+from heddle.data.placement import HOST, DeviceSettings, Placement
 from heddle.errors import HeddleError
 from heddle.host import memory_limit, size
+from heddle.inference.memory import ADVICE, MemoryEstimate
 from heddle.ops.dispatch import gpu_kernels
 from heddle.ops.matmul import choose_backend
 from heddle.ranks import Ranks
-from heddle.settings import DeviceSettings
-from heddle.training.memory import ADVICE, MemoryEstimate
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from heddle.data.dataset import Dataset, EdgeTarget
+from heddle.data.dataset import Dataset
 from heddle.host import size
-from heddle.models.embedding import sparse_tables
+from heddle.models.embedding import dense_parameters, learned_tables
 from heddle.settings import Settings
-from heddle.training.optim import dense_parameters
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,10 @@ def estimate_memory(
     graph = dataset.graph
     fixed = [f.dense for f in dataset.features if f.dense is not None]
     tokens = [f.tokens for f in dataset.features if f.tokens is not None]
-    tables = [table.weight for table in sparse_tables(model)]
-    width = max([settings.model.hidden_channels, *(t.shape[1] for t in (*fixed, *tables))])
+    tables = learned_tables(model)
+    width = max(
+        [settings.model.hidden_channels, *(t.shape[1] for t in fixed), *(t.width for t in tables)]
+    )
     return MemoryEstimate(
         graph=sum(t.nbytes for t in vars(graph).values() if isinstance(t, torch.Tensor)),
         features=sum(t.nbytes for t in fixed)
@@ -56,9 +57,9 @@ def estimate_memory(
 
 
 def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -> int:
-    graph, target = dataset.graph, dataset.target
+    graph, target = dataset.graph, dataset.examples
     scores_links = settings.task.kind == "unsupervised" or (
-        isinstance(target, EdgeTarget) and not target.labels
+        target is not None and not target.labels
     )
     if graph.num_nodes == 0:
         return 0

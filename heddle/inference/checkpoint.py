@@ -14,18 +14,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from heddle.data.dataset import InputShape
+from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.graph import Relation
+from heddle.data.history import HistoryLayout
 from heddle.data.schema import GraphSchema, TypeSchema
 from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError
 from heddle.files import atomic_write
 from heddle.options import from_dict
 from heddle.settings import Settings
+from heddle.tasks.base import TaskState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+BEST = Path("checkpoints", "best.pt")  # In a run folder.
 
 
 @dataclass(frozen=True)
@@ -34,21 +39,18 @@ class Description:
 
     settings: Settings
     schema: GraphSchema
-    task: str
-    head: dict[str, Any]
-    target: dict[str, Any]  # Names what is predicted.
-    # The labelled nodes by id, each with the split that it had in training.
-    split_ids: pa.Array
-    split: Tensor
+    task: TaskState
+    edges: EdgeLayout | None
+    history: HistoryLayout | None
 
 
 def save_checkpoint(path: Path, description: Description, weights: dict[str, Tensor]) -> None:
-    schema = description.schema
+    schema, task = description.schema, description.task
     meta = {
         "settings": asdict(description.settings),
-        "task": description.task,
-        "head": description.head,
-        "target": description.target,
+        "task": task.name,
+        "head": task.head,
+        "target": task.target,
         "types": {
             name: {"inputs": asdict(stored.inputs), "degrees": stored.degrees}
             for name, stored in schema.types.items()
@@ -57,6 +59,10 @@ def save_checkpoint(path: Path, description: Description, weights: dict[str, Ten
         "symmetric": list(map(astuple, schema.symmetric)),
         "dropped": schema.dropped,
         "encoders": schema.encoders,
+        "readings": schema.readings,
+        "by_id": schema.by_id,
+        "edges": description.edges and asdict(description.edges),
+        "history": description.history and asdict(description.history),
     }
     embedded = {n: t.embedding_ids for n, t in schema.types.items() if t.embedding_ids is not None}
     write_tensors(
@@ -65,8 +71,10 @@ def save_checkpoint(path: Path, description: Description, weights: dict[str, Ten
             "meta": json.dumps(meta),
             "weights": weights,
             "embedding_ids": {name: _text_tensors(ids) for name, ids in embedded.items()},
-            "split_ids": _text_tensors(description.split_ids),
-            "split": description.split,
+            "split_ids": _text_tensors(task.ids),
+            "split": task.split,
+            "split_time": task.time,
+            "split_labels": task.labels,
         },
     )
 
@@ -83,14 +91,22 @@ def load_checkpoint(path: Path) -> tuple[Description, dict[str, Tensor]]:
         relations, symmetric = (
             tuple(Relation(*parts) for parts in meta[key]) for key in ("relations", "symmetric")
         )
+        # What format 1 lacks has the value that goes with its way of reading.
+        readings, by_id = meta.get("readings", {}), meta.get("by_id", False)
+        fitted = tuple(meta["dropped"]), meta["encoders"], readings, by_id
+        examples = stored["split"], stored.get("split_time"), stored.get("split_labels")
         description = Description(
             from_dict(Settings, meta["settings"]),
-            GraphSchema(types, relations, symmetric, tuple(meta["dropped"]), meta["encoders"]),
-            meta["task"],
-            meta["head"],
-            meta["target"],
-            _text_array(*stored["split_ids"]),
-            stored["split"],
+            GraphSchema(types, relations, symmetric, *fitted),
+            TaskState(
+                meta["task"],
+                meta["head"],
+                meta["target"],
+                _text_array(*stored["split_ids"]),
+                *examples,
+            ),
+            TypeAdapter(EdgeLayout | None).validate_python(meta.get("edges")),
+            TypeAdapter(HistoryLayout | None).validate_python(meta.get("history")),
         )
         return description, stored["weights"]
     except (KeyError, TypeError, ValueError) as error:

@@ -1,0 +1,1 @@
+kind: link_forecast

@@ -1,0 +1,165 @@
+"""What a message carries beside its source's row: its edge's features, and how old things are.
+
+The loader sums these over each bag, as it does fixed node features, so no row is kept for each
+edge unless a layer asks for that.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from heddle.data.batch import EdgeInputs, EdgeRows, Fetched, fetch_bags
+from heddle.data.blocks import Bags, Block
+from heddle.data.dataset import Columns, Dataset, EdgeTable, Features, InputShape, TokenBags
+from heddle.data.feature_tables import PlacedFeatures
+from heddle.data.placement import Placement
+from heddle.data.transfer import send
+from heddle.errors import HeddleError
+from heddle.ops.dispatch import kernels_for
+from heddle.ops.segments import offsets, segment_ids
+
+# In units of time. An age is encoded once for each, and that input is 1/2 at this age.
+AGE_SCALES = (0.25, 1.0, 4.0, 16.0, 64.0, 256.0)
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    name: str
+    inputs: InputShape
+    dates: int
+
+
+@dataclass(frozen=True)
+class EdgeLayout:
+    """The inputs of the edges that leave each node type. It is stored with the model.
+
+    They come in parts: the age of the edge and of its source's dates, if there is a `unit`; then
+    for each table its features, and the ages of its dates.
+    """
+
+    unit: float | None
+    source_dates: tuple[int, ...]
+    tables: tuple[tuple[TableLayout, ...], ...]
+
+    @staticmethod
+    def of(dataset: Dataset, unit: float | None) -> "EdgeLayout | None":
+        """None where edges have nothing to carry."""
+        graph = dataset.graph
+        tables = tuple(
+            tuple(
+                layout
+                for table in dataset.edge_tables
+                if any(name in (r.src, r.dst) for r in set(table.relations) & set(graph.relations))
+                and (layout := _table_layout(table, unit))
+            )
+            for name in graph.node_types
+        )
+        dates = tuple(_width(own.dates) for own in dataset.features)
+        return EdgeLayout(unit, dates, tables) if unit or any(tables) else None
+
+    def parts(self, source_type: int) -> list[InputShape]:
+        def ages(columns: int) -> list[InputShape]:
+            return [InputShape(columns * len(AGE_SCALES), None, None)] * bool(self.unit and columns)
+
+        parts = ages(1) + ages(self.source_dates[source_type])
+        for table in self.tables[source_type]:
+            parts += [table.inputs] * _has_inputs(table.inputs) + ages(table.dates)
+        return parts
+
+
+def _width(columns: Columns | None) -> int:
+    return len(columns.names) if columns else 0
+
+
+def _has_inputs(shape: InputShape) -> bool:
+    return shape.dense is not None or shape.vocabulary is not None
+
+
+def _table_layout(table: EdgeTable, unit: float | None) -> TableLayout | None:
+    shape, dates = InputShape.of(table.features), _width(table.features.dates) * bool(unit)
+    return TableLayout(table.name, shape, dates) if _has_inputs(shape) or dates else None
+
+
+@dataclass(frozen=True)
+class _PlacedTable:
+    start: int
+    stop: int
+    features: PlacedFeatures | None
+    dates: Tensor | None
+
+
+class EdgeFetcher:
+    """Fetches the parts of an `EdgeLayout`: sums over each bag, or with `each_edge` single rows."""
+
+    def __init__(
+        self, dataset: Dataset, layout: EdgeLayout, placement: Placement, each_edge: bool
+    ) -> None:
+        self.layout, self.on, self.each_edge = layout, placement, each_edge
+        scales = torch.tensor(AGE_SCALES, dtype=torch.float64) * (layout.unit or 1)
+        self._scales = {d: scales.to(d) for d in (placement.graph, placement.features)}
+        by_type = zip(dataset.features, dataset.graph.node_counts, layout.source_dates, strict=True)
+        self._dates = [self._dates_of(own.dates, *sizes) for own, *sizes in by_type]
+        found = {table.name: table for table in dataset.edge_tables}
+        wanted = {table.name: table for own in layout.tables for table in own}
+        self._tables = {name: self._place(own, found.get(name)) for name, own in wanted.items()}
+
+    def _dates_of(self, dates: Columns | None, count: int, width: int) -> Tensor | None:
+        if not (width and self.layout.unit):
+            return None
+        unknown = torch.full((count, width), torch.nan, dtype=torch.float64)
+        return (dates.values if dates else unknown).to(self.on.features)
+
+    def _place(self, wanted: TableLayout, table: EdgeTable | None) -> _PlacedTable:
+        """A table that newer data lacks is empty."""
+        shape = wanted.inputs
+        if table is None:
+            none = torch.empty(0, dtype=torch.int32)
+            tokens = TokenBags(torch.zeros(1).long(), none, none.float(), shape.vocabulary or 0)
+            dense = None if shape.dense is None else torch.empty(0, shape.dense)
+            features = Features(dense, None if shape.vocabulary is None else tokens)
+            table = EdgeTable(wanted.name, (), 0, 0, features)
+        if InputShape.of(table.features) != shape:
+            raise HeddleError(
+                f"The features of the edges '{table.name}' are not those that the model was "
+                "trained on. Give them the same `features`."
+            )
+        return _PlacedTable(
+            table.start,
+            table.start + table.count,
+            self.on.place_features(table.features) if _has_inputs(shape) else None,
+            self._dates_of(table.features.dates, table.count, wanted.dates),
+        )
+
+    def __call__(self, block: Block) -> EdgeInputs:
+        return tuple(self._parts(number, bags) for number, bags in enumerate(block.bags))
+
+    def _parts(self, source_type: int, bags: Bags) -> EdgeRows:
+        edges, ptr, there = bags.edges, bags.bag_ptr, self.on.features
+        assert edges is not None, "the sampler must be told `with_edges`"
+        now, parts = edges.now, []
+        if self.each_edge:
+            now = None if now is None else now.index_select(0, segment_ids(ptr, len(edges.ids)))
+            ptr = torch.arange(len(edges.ids) + 1, device=ptr.device)
+        counts = send(ptr.diff().float()[:, None], self.on.compute)
+        if self.layout.unit:
+            assert edges.time is not None
+            parts.append(self._ages(edges.time[:, None], ptr, now))
+        dates, tables = self._dates[source_type], self.layout.tables[source_type]
+        if dates is not None:
+            parts.append(self._ages(dates.index_select(0, send(edges.sources, there)), ptr, now))
+        ids, ptr = (send(part, there) for part in (edges.ids, ptr)) if tables else (edges.ids, ptr)
+        for table in (self._tables[wanted.name] for wanted in tables):
+            own = (ids >= table.start) & (ids < table.stop)
+            rows, own_ptr = ids[own] - table.start, offsets(own).index_select(0, ptr)
+            if table.features:
+                parts.append(fetch_bags(table.features, own_ptr, rows, "sum", self.on.compute))
+            if table.dates is not None:
+                parts.append(self._ages(table.dates.index_select(0, rows), own_ptr, now))
+        return EdgeRows(tuple(parts), counts)
+
+    def _ages(self, times: Tensor, ptr: Tensor, now: Tensor | None) -> Fetched:
+        assert now is not None
+        ptr, now = send(ptr, times.device), send(now, times.device)
+        sums = kernels_for(times).age_sums(times, ptr, now, self._scales[times.device])
+        return Fetched(send(sums, self.on.compute))

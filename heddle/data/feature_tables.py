@@ -1,0 +1,57 @@
+"""Tables of rows, wherever they are kept, behind one way to read them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import TokenBags
+from heddle.data.transfer import send, staging
+from heddle.ops.dispatch import kernels_for
+
+
+class FeatureTable(Protocol):
+    """`MemoryTable`, `DiskTable`, or a model's `LearnedTable`."""
+
+    def read_bags(
+        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
+    ) -> Tensor:
+        """`segment_reduce` of the table's rows, made beside the table and sent to `device`.
+
+        `ptr`, `ids` and `weights` are on the table's device. The result is at least float32.
+        """
+
+
+class MemoryTable:
+    """On the host, mapped or not, or on a GPU."""
+
+    def __init__(self, table: Tensor) -> None:
+        self.table = table
+
+    def read_bags(
+        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
+    ) -> Tensor:
+        out = staging((ptr.shape[0] - 1, self.table.shape[1]), self.table, device)
+        if out.numel():
+            self.reduce_into(out, ptr, ids, weights, reduce)
+        return send(out, device)
+
+    def reduce_into(
+        self, out: Tensor, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str
+    ) -> None:
+        kernels_for(self.table).reduce_into(out, self.table, ptr, ids, weights, reduce)
+
+
+@dataclass(frozen=True)
+class PlacedFeatures:
+    """What the loader reads of `Features`, on `device`."""
+
+    device: torch.device
+    fixed: FeatureTable | None = None
+    tokens: TokenBags | None = None
+    embedding_rows: Tensor | None = None
+
+    @staticmethod
+    def of_rows(table: Tensor) -> "PlacedFeatures":
+        return PlacedFeatures(table.device, MemoryTable(table))

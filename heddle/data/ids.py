@@ -1,0 +1,39 @@
+"""Finding nodes by the user's ids."""
+
+from bisect import bisect_left
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# Searching for one id costs about as much as hashing this many.
+SEARCH_COST = 1000
+
+
+class IdIndex:
+    """Distinct ids. Without any, a row's id is its position."""
+
+    def __init__(self, ids: pa.Array | None, count: int = 0) -> None:
+        self._given, self._count = ids, count
+
+    @cached_property
+    def ids(self) -> pa.Array:
+        ids = pa.array(np.arange(self._count)) if self._given is None else self._given
+        return ids.cast(pa.large_string())
+
+    @cached_property
+    def _ascending(self) -> np.ndarray:
+        return pc.sort_indices(self.ids).to_numpy()
+
+    def find(self, wanted: pa.Array) -> np.ndarray:
+        """Each id's position, or -1. After the first call, the work follows the ids asked for."""
+        if len(wanted) * SEARCH_COST >= len(self.ids):
+            found = pc.index_in(wanted.cast(pa.large_string()), value_set=self.ids)
+            return found.fill_null(-1).to_numpy().astype(np.int64)
+        return np.array([self._search(text) for text in wanted.to_pylist()], np.int64)
+
+    def _search(self, text: str | None) -> int:
+        order, ids = self._ascending, self.ids
+        at = bisect_left(order, text or "", key=lambda row: ids[row].as_py())
+        return int(order[at]) if at < len(order) and ids[order[at]].as_py() == text else -1

@@ -1,0 +1,113 @@
+"""Numbering nodes by their ids, so that no result depends on the order of a file's rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import Columns, NodeTarget, RawEdgeTable, RawGraph, RawNodes, TokenBags
+from heddle.data.graph import Edges
+from heddle.data.mapped import as_tensor, row_blocks, take_rows
+from heddle.data.splits import id_keys, mix
+from heddle.ops.keys import stream_key
+from heddle.ops.segments import segment_ids, select_segments
+
+
+def in_id_order(raw: RawGraph) -> tuple[RawGraph, dict[str, Tensor]]:
+    """The same graph, and for each type that it renumbers, the new number of each old one."""
+    orders = {name: _id_order(nodes.ids) for name, nodes in raw.nodes.items()}
+    numbers = {name: order.argsort() for name, order in orders.items() if order is not None}
+
+    def renumbered(node_type: str, ids: np.ndarray) -> np.ndarray:
+        return numbers[node_type].numpy().astype(ids.dtype)[ids] if node_type in numbers else ids
+
+    nodes = {name: _reordered(own, orders[name]) for name, own in raw.nodes.items()}
+    edges = {
+        r: replace(own, src=renumbered(r.src, own.src), dst=renumbered(r.dst, own.dst))
+        for r, own in raw.edges.items()
+    }
+    for table in raw.edge_tables.values():
+        if (keys := content_keys(table)) is not None:
+            edges |= {r: _by_content(edges[r], keys) for r in table.relations if r in edges}
+    target = raw.target
+    if isinstance(target, NodeTarget) and (order := orders[target.node_type]) is not None:
+        if target.nodes is None:
+            labels = replace(target.labels, values=target.labels.values[order])
+            target = replace(target, labels=labels, split=target.split[order])
+        else:
+            target = replace(target, nodes=numbers[target.node_type][target.nodes])
+    return replace(raw, nodes=nodes, edges=edges, target=target), numbers
+
+
+def node_keys(nodes: Mapping[str, RawNodes]) -> dict[str, np.ndarray]:
+    """A uint64 hash of each node's type and id."""
+    return {
+        name: mix(
+            (np.arange(own.count, dtype=np.uint64) if own.ids is None else id_keys(own.ids))
+            ^ np.uint64(stream_key("type", name))
+        )
+        for name, own in nodes.items()
+    }
+
+
+def _id_order(ids: pa.Array | None) -> Tensor | None:
+    """Whole numbers by size and then all else as text, so that most files are in order already."""
+    if ids is None:
+        return None
+    size = pc.if_else(pc.ascii_is_decimal(ids), pc.binary_length(ids), 1 << 30)
+    keys = [("size", "ascending"), ("id", "ascending")]
+    order = pc.sort_indices(pa.table({"size": size, "id": ids}), keys).to_numpy().astype(np.int64)
+    return None if (np.diff(order) > 0).all() else torch.from_numpy(order)
+
+
+def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:
+    if order is None or nodes.ids is None:
+        return nodes
+
+    def columns(own: Columns | None) -> Columns | None:
+        return own and replace(own, values=own.values[order])
+
+    dense, tokens = nodes.dense, nodes.tokens
+    if tokens is not None:
+        entries, ptr = select_segments(tokens.ptr, order)
+        tokens = TokenBags(
+            ptr, tokens.tokens[entries], tokens.weights[entries], tokens.vocabulary_size
+        )
+    return replace(
+        nodes,
+        ids=nodes.ids.take(order.numpy()),
+        dense=None if dense is None else as_tensor(take_rows(dense.numpy(), order.numpy())),
+        tokens=tokens,
+        time=None if nodes.time is None else nodes.time[order],
+        facts=columns(nodes.facts),
+        dates=columns(nodes.dates),
+    )
+
+
+def content_keys(table: RawEdgeTable) -> np.ndarray | None:
+    """A hash of each row's features, if it has any."""
+    matrices = [own.values for own in (table.facts, table.dates) if own is not None]
+    matrices += [] if table.dense is None else [table.dense]
+    if not matrices and table.tokens is None:
+        return None
+    keys = np.zeros(table.count, np.uint64)
+    for matrix in matrices:
+        places = mix(np.arange(matrix.shape[1], dtype=np.uint64))
+        parts = [
+            mix(np.nan_to_num(block.astype(np.float64), nan=1e300).view(np.uint64) ^ places).sum(1)
+            for block in row_blocks(matrix.numpy())
+        ]
+        keys = mix(keys) + np.concatenate(parts)
+    if bags := table.tokens:
+        rows = segment_ids(bags.ptr, len(bags.tokens)).numpy()
+        np.add.at(keys, rows, mix(bags.tokens.numpy().astype(np.uint64)))
+    return keys
+
+
+def _by_content(edges: Edges, keys: np.ndarray) -> Edges:
+    """Copies of one edge at one time keep this order in the graph."""
+    return edges if edges.row is None else edges.take(keys[edges.row].argsort(kind="stable"))

@@ -1,0 +1,178 @@
+"""`Run`, and the `heddle-predict` command on top of it."""
+
+import itertools
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from heddle.data.placement import DeviceSettings
+from heddle.data.readers.base import Reader
+from heddle.data.readers.registry import DataSettings, as_reader, open_reader
+from heddle.errors import HeddleError
+from heddle.files import stamps
+from heddle.inference.checkpoint import BEST, load_checkpoint
+from heddle.inference.predictor import Predictor
+from heddle.reporting.export import write_tables
+from heddle.reporting.trackers import to_json
+from heddle.settings import PredictSettings
+from heddle.tasks.base import Question
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A value, and the state of what it was made from."""
+
+    state: Any
+    value: Any
+
+
+class Run:
+    """A trained run. It loads at the first question, and again only when its checkpoint or its
+    tables have changed.
+
+    Args:
+        graph: From `heddle.load_graph`; by default, the one trained on.
+        devices: The keys `graph`, `features` and `compute`, as `heddle-predict` takes them.
+        layer: For a run of `model=custom`, its class as `my.module.Layer`.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        graph: Reader | None = None,
+        *,
+        devices: Mapping[str, str] | None = None,
+        layer: str | None = None,
+    ) -> None:
+        self._devices, self._layer = DeviceSettings(**devices or {}), layer
+        self.run_dir, self._graph = Path(run_dir).expanduser(), graph
+        self._checkpoint_path()
+        self._kept: dict[str, _Kept] = {}
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_kept", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _kept={}, _lock=threading.RLock())
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The contents of summary.json."""
+        return json.loads((self.run_dir / "summary.json").read_text())
+
+    def predict(
+        self,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        pairs: Any = None,
+        top_k: int | None = None,
+        relation: str | None = None,
+        ids: Any = None,
+        at: Any = None,
+        examples: Any = None,
+    ) -> pa.Table:
+        """The table that `heddle-predict` writes for the same keys. `pairs` and `examples` may be
+        data frames, and `at` a date."""
+        question = Question(ids, at, examples, pairs, top_k, relation)
+        with self._lock:
+            return pa.concat_tables(self._predictor(graph, drop_relations).answer(question))
+
+    def embed(
+        self,
+        node_type: str,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        ids: Any = None,
+        at: Any = None,
+    ) -> pa.Table:
+        """The `id` and `embedding` of each node of a type."""
+        with self._lock:
+            predictor = self._predictor(graph, drop_relations)
+            return pa.concat_tables(predictor.embeddings(node_type, Question(ids, at)))
+
+    def evaluate(
+        self, graph: Reader | None = None, *, drop_relations: Sequence[str] = ()
+    ) -> dict[str, dict[str, float | None]]:
+        """The `valid` and `test` metrics on a graph's own labels. An undefined one is None."""
+        with self._lock:
+            return json.loads(to_json(self._predictor(graph, drop_relations).evaluate()))
+
+    def _checkpoint_path(self) -> Path:
+        if not (self.run_dir / BEST).is_file():
+            raise HeddleError(
+                f"run_dir={self.run_dir}: there is no {BEST} in it. Name a trained run."
+            )
+        return self.run_dir / BEST
+
+    def _keep(self, name: str, state: Any, make: Callable[[], T]) -> T:
+        if name not in self._kept or self._kept[name].state != state:
+            self._kept.pop(name, None)  # So that the old one's memory is free for the new one.
+            self._kept[name] = _Kept(state, make())
+        return self._kept[name].value
+
+    def _predictor(self, graph: Any, drop: Sequence[str], path: str | None = None) -> Predictor:
+        best = self._checkpoint_path()
+        written = stamps([best])
+        description, weights = self._keep("checkpoint", written, lambda: load_checkpoint(best))
+        graph = self._graph if graph is None else graph
+        if graph is None:
+            data = _data_at(description.settings.data, path)
+            place = Path(data.path or "").expanduser()
+            files = [p for p in (place, place / "graph.yaml") if data.path and p.exists()]
+            reader = self._keep("reader", (data, stamps(files)), lambda: open_reader(data))
+        else:
+            reader = as_reader(graph)
+        return self._keep(
+            "predictor",
+            (written, reader.version(), list(drop)),
+            lambda: Predictor(description, weights, reader, drop, self._devices, self._layer),
+        )
+
+
+def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
+    """A newer graph has the format of the one trained on, or else is a graph.yaml."""
+    if path is None:
+        return trained
+    is_spec = path.lower().endswith((".yaml", ".yml")) or Path(path, "graph.yaml").is_file()
+    if is_spec or not trained.path:
+        return DataSettings(kind="tables", path=path)
+    return replace(trained, path=path)
+
+
+def run_prediction(settings: PredictSettings) -> str:
+    """Do what the settings ask for. Returns the file that was written, or the metrics as JSON."""
+    run = Run(str(settings.run_dir), devices=vars(settings.devices), layer=settings.model.layer)
+    predictor = run._predictor(None, settings.data.drop_relations, settings.data.path)
+    if settings.evaluate:
+        return to_json(predictor.evaluate())
+    question = Question(
+        settings.ids,
+        settings.at,
+        settings.examples,
+        settings.pairs,
+        settings.top_k,
+        settings.relation,
+    )
+    if settings.embeddings:
+        tables = predictor.embeddings(settings.embeddings, question)
+    else:
+        tables = predictor.answer(question)
+    if settings.output:
+        output = Path(settings.output).expanduser()
+    else:  # Never over the predictions of training, or of an earlier call.
+        stem = "embeddings" if settings.embeddings else "predictions"
+        names = (f"{stem}{f'_{n}' if n > 1 else ''}.parquet" for n in itertools.count(1))
+        output = next(run.run_dir / name for name in names if not (run.run_dir / name).exists())
+    write_tables(output, tables)
+    return str(output)

@@ -1,0 +1,138 @@
+"""The settings that all models share, and how they become a model."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import nn
+
+from heddle.data.dataset import Dataset, InputShape
+from heddle.data.edge_inputs import EdgeLayout
+from heddle.data.history import HistoryLayout
+from heddle.models.edge_terms import EdgeEncoder
+from heddle.models.gnn import Gnn
+from heddle.models.inputs import InputEncoder
+from heddle.models.layer import Layer, LayerShape
+from heddle.models.readout import Readout
+from heddle.options import Choice, setting
+
+MAX_WIDTH = 1 << 30
+MAX_LAYERS = 64
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """All that a model takes from its data."""
+
+    inputs: tuple[InputShape, ...]  # For each node type.
+    relations: tuple[tuple[int, int], ...]
+    out_channels: int
+    edges: EdgeLayout | None = None
+    history: HistoryLayout | None = None
+
+    @staticmethod
+    def of(
+        dataset: Dataset,
+        out_channels: int,
+        edges: EdgeLayout | None = None,
+        history: HistoryLayout | None = None,
+    ) -> "ModelShape":
+        number = {name: at for at, name in enumerate(dataset.graph.node_types)}
+        relations = tuple((number[r.src], number[r.dst]) for r in dataset.graph.relations)
+        inputs = tuple(map(InputShape.of, dataset.features))
+        return ModelShape(inputs, relations, out_channels, edges, history)
+
+
+@dataclass
+class LayerSettings(Choice):
+    """A model is a subclass with its own keys and a `make_layer`."""
+
+    prefix: ClassVar[str] = "model."
+    # Whether its layers are another's code, which may draw from torch's generator or skip weights.
+    foreign: ClassVar[bool] = False
+
+    hidden_channels: int = setting(64, "Width of the hidden layers.", least=1, most=MAX_WIDTH)
+    num_layers: int = setting(2, "Layers, and so hops.", least=1, most=MAX_LAYERS)
+    dropout: float = setting(0.5, "Dropout after each hidden layer.", least=0, below=1)
+    input_dropout: float = setting(0.0, "Dropout on each node's input.", least=0, below=1)
+    output_dropout: float = setting(
+        0.0, "Dropout on the last layer, where it gives embeddings.", least=0, below=1
+    )
+    embedding_channels: int | None = setting(
+        None,
+        "Width of learned embeddings and token vectors; null for the hidden width.",
+        least=1,
+        most=MAX_WIDTH,
+    )
+    residual: bool = setting(False, "Add a hidden layer's input to its output.")
+    norm: bool = setting(False, "Normalise each node's row after each hidden layer.")
+    history: bool = setting(
+        False, "Give each seed exact counts, sums and means of its timed edges, as of its time."
+    )
+    ages: bool = setting(False, "Tell each message its age, and count dates from the seed's time.")
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a node's output depends on when it is asked for, even with no edge between."""
+        return self.history or self.ages
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_channels or self.hidden_channels
+
+    def make_layer(self, shape: LayerShape) -> Layer:
+        raise NotImplementedError
+
+    def model_inputs(self, dataset: Dataset) -> Dataset:
+        """The training data as the model sees it."""
+        return dataset
+
+    def make_encoders(self, shape: ModelShape) -> list[nn.Module]:
+        """One for each node type. Each has `out_channels`."""
+        return [InputEncoder(own, self.table_width, self.input_dropout) for own in shape.inputs]
+
+    def make_layers(self, shapes: list[LayerShape]) -> list[Layer]:
+        return list(map(self.make_layer, shapes))
+
+    def build(self, shape: ModelShape, backend: str) -> Gnn:
+        encoders, types = self.make_encoders(shape), len(shape.inputs)
+        edges = EdgeEncoder(shape.edges, self.table_width) if shape.edges else None
+        outputs = [self.hidden_channels] * self.num_layers
+        if not shape.history:
+            outputs[-1] = shape.out_channels
+        first = tuple(int(encoder.out_channels) for encoder in encoders)  # type: ignore[arg-type]
+        inputs = [first, *((width,) * types for width in outputs)]
+        edge_channels = edges.out_channels if edges else (0,) * types
+        layers = self.make_layers(
+            [
+                LayerShape(*widths, shape.relations, edge_channels, backend)
+                for widths in zip(inputs, outputs, strict=False)
+            ]
+        )
+        readout = None
+        if shape.history:
+            readout = Readout(shape.history, self.hidden_channels, shape.out_channels, self.dropout)
+        return Gnn(
+            encoders,
+            layers,
+            dropout=(self.dropout, self.output_dropout),
+            input_dropout=self.input_dropout,
+            residual=self.residual,
+            norm=self.norm,
+            edges=edges if layers[0].needs.uses_edges else None,
+            readout=readout,
+            foreign=self.foreign,
+        )
+
+
+@dataclass
+class AggregatorSettings(LayerSettings):
+    aggregators: ClassVar[tuple[str, ...]] = ()
+    aggr: str = setting(
+        "mean",
+        "R-GCN takes mean, sum or max; GraphSAGE mean, max (max-pool), gcn or lstm.",
+        choices=("mean", "sum", "max", "gcn", "lstm"),
+    )
+
+    def check(self) -> None:
+        if self.aggr not in self.aggregators:
+            raise self.error("aggr", f"model={self.kind} takes {', '.join(self.aggregators)}.")

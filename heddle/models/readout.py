@@ -1,0 +1,65 @@
+"""The end of a timed model: a small network on a seed's history and its last layer's output."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from heddle.data.batch import SeedHistory
+from heddle.data.history import HistoryLayout
+from heddle.ops.dropout import dropout
+from heddle.ops.keys import stream_key
+
+MOST_DEVIATIONS = 5
+
+
+class Scaler(nn.Module):
+    """Brings columns with heavy tails and gaps to mean 0 and deviation 1, through asinh."""
+
+    numbers: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("numbers", torch.ones(4, width))
+
+    def fit(self, rows: np.ndarray, is_mean: np.ndarray) -> None:
+        """Means are centred on their median. Counts, sums and ages keep their zero."""
+        for column, (values, centred) in enumerate(zip(rows.T, is_mean, strict=True)):
+            seen = values[np.isfinite(values)].astype(np.float64)
+            centre = np.median(seen) if centred and len(seen) else 0.0
+            sizes = np.abs(seen[seen != centre] - centre)
+            # Amounts become their logarithm early. A mean stays nearly linear over its usual range.
+            scale = np.quantile(sizes, 0.9 if centred else 0.1) if len(sizes) else 1.0
+            tamed = np.arcsinh((seen - centre) / scale) if len(seen) else np.zeros(1)
+            gain = 1 / tamed.std() if tamed.std() > 1e-6 else 0.0
+            self.numbers[:, column] = torch.tensor([centre, scale, tamed.mean(), gain])
+
+    def forward(self, rows: Tensor) -> Tensor:
+        centre, scale, mean, gain = self.numbers
+        scaled = (((rows - centre) / scale).asinh() - mean) * gain
+        return scaled.nan_to_num(0).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+
+
+class Readout(nn.Module):
+    """Two hidden layers with norms. The messages' part starts at zero, so that the model begins as
+    a function of history alone, and takes from the messages what helps."""
+
+    def __init__(self, layout: HistoryLayout, width: int, out_channels: int, p: float) -> None:
+        super().__init__()
+        widths = [len(layout.is_mean(number)) for number in range(len(layout.relations))]
+        self.scalers = nn.ModuleList(map(Scaler, widths))
+        self.weight = nn.ParameterList(
+            torch.randn(k, width) * (3 * max(1, k)) ** -0.5 for k in widths
+        )
+        self.messages = nn.Linear(width, width)
+        nn.init.zeros_(self.messages.weight)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.hidden, self.out, self.p = nn.Linear(width, width), nn.Linear(width, out_channels), p
+
+    def forward(self, rows: Tensor, history: SeedHistory, key: int, hidden: bool) -> Tensor:
+        by_type = zip(self.scalers, history.by_type, self.weight, strict=True)
+        past = torch.cat([scale(own) @ weight for scale, own, weight in by_type])
+        p = self.p if self.training else 0.0
+        x = self.norms[0](past.index_select(0, history.rows) + self.messages(rows))
+        x = self.norms[1](self.hidden(dropout(x, p, stream_key("readout", key, 0), relu=True)))
+        x = dropout(x, p, stream_key("readout", key, 1), relu=True)
+        return x if hidden else self.out(x)

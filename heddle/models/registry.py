@@ -1,0 +1,30 @@
+"""The models, by the name that `model=` gives them."""
+
+from typing import TYPE_CHECKING
+
+from heddle.data.dataset import Dataset
+from heddle.models import custom, graphsage, mlp, pyg, rgcn
+from heddle.models.base import LayerSettings, ModelShape
+from heddle.models.gnn import Gnn
+from heddle.options import all_kinds, own_kind
+
+MODELS: dict[str, type[LayerSettings]] = {
+    "rgcn": rgcn.RgcnSettings,
+    "graphsage": graphsage.SageSettings,
+    "mlp": mlp.MlpSettings,
+    "pyg": pyg.PygSettings,
+    "custom": custom.CustomSettings,
+}
+
+if TYPE_CHECKING:
+    ModelSettings = pyg.PygSettings
+else:
+    ModelSettings = all_kinds(f"{__name__}.ModelSettings", LayerSettings, MODELS, default="rgcn")
+
+
+def build_model(settings: LayerSettings, shape: ModelShape, backend: str = "auto") -> Gnn:
+    return own_kind(settings, MODELS).build(shape, backend)
+
+
+def with_model_inputs(dataset: Dataset, settings: LayerSettings) -> Dataset:
+    return own_kind(settings, MODELS).model_inputs(dataset)

@@ -1,0 +1,74 @@
+"""What the tasks with a label on each example share."""
+
+from abc import abstractmethod
+from functools import cached_property
+
+from torch import Tensor
+
+from heddle.tasks.base import Embed, Metrics, Task
+from heddle.tasks.label_outcomes import label_outcomes
+from heddle.tasks.labels import LabelHead, LabelOptions, describe_labels, label_head
+from heddle.tasks.outcomes import Outcomes
+
+
+class LabelledTask(Task):
+    Options = LabelOptions
+    unit: str  # What an example is, in the plural.
+    labels: LabelHead
+
+    @abstractmethod
+    def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
+        """What `labels` takes, for some rows of the examples."""
+
+    @property
+    def is_forecast(self) -> bool:
+        return self.examples.listed and self.examples.time is not None
+
+    def fitted_labels(self) -> LabelHead:
+        """A forecast that is measured by its absolute error is trained on that."""
+        labels = self.examples.labels
+        assert labels is not None
+        absolute = (
+            labels.kind == "regression" and self.is_forecast and self.job.metric in (None, "mae")
+        )
+        head = label_head(
+            labels.kind, list(labels.classes), **{"absolute": True} if absolute else {}
+        )
+        head.fit(labels.values[self.examples.rows["train"]], self.job.options.class_weights)
+        return head
+
+    @cached_property
+    def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        """Forecasts are compared by ROC AUC and absolute error, so those come first for them."""
+        names = (*self.labels.metric_names, "loss")
+        first = [name for name in names if self.is_forecast and name in ("roc_auc", "mae")]
+        return tuple(dict.fromkeys([*first, *names]))
+
+    @cached_property
+    def values(self) -> Tensor:
+        assert self.examples.labels is not None
+        return (
+            self.labels.adopt(self.examples.labels) if self.stored else self.examples.labels.values
+        )
+
+    @property
+    def threshold(self) -> float | None:
+        return self.labels.threshold_probability
+
+    def evaluate(self, embed: Embed, split: str) -> Metrics:
+        rows = self.examples.rows[split]
+        outputs, values = self.outputs(embed, rows), self.values[rows]
+        if split == "valid" and not self.stored:
+            self.labels.choose_threshold(outputs, values)
+        return self.labels.metrics(outputs, values)
+
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        rows, training = (self.examples.rows[name] for name in (split, "train"))
+        scores = self.labels.scores(self.outputs(embed, rows)).numpy()
+        degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
+        values = self.values[rows], self.values[training]
+        return label_outcomes(self.labels, scores, *values, degree, self.unit)
+
+    def describe_labels(self) -> str:
+        assert self.examples.labels is not None
+        return describe_labels(self.examples.labels, self.examples.rows["train"])

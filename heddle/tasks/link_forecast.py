@@ -1,0 +1,285 @@
+"""Link forecasts: as of a date, which links will appear in the window after it.
+
+Most of what people buy they have bought before, and two embeddings cannot say what that was. So
+a pair that has a history is scored on that history too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.assemble import find_relations
+from heddle.data.dataset import SPLITS, Dataset, Examples
+from heddle.data.history import Summed
+from heddle.data.tables.questions import show_times
+from heddle.errors import HeddleError
+from heddle.ops.keys import stream_key
+from heddle.ops.segments import segment_ids, select_segments
+from heddle.tasks import edges as on_pairs
+from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, table_spans
+from heddle.tasks.lookup import find_nodes, moment_of
+from heddle.tasks.negatives import DrawOptions
+from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.pair_history import DateStep, PairHead, PairHistory, Score, positions_in
+from heddle.tasks.ranking import CHUNK_SCORES
+from heddle.tasks.top_k import TopKOptions, best_targets, top_k_of
+
+DEFAULT_NEGATIVES = 4096
+FEWEST_NEGATIVES = 256  # For each date of a step.
+SOURCES_AT_ONCE = 1024
+
+
+@dataclass
+class LinkForecastOptions(TopKOptions, DrawOptions):
+    pass
+
+
+@dataclass(frozen=True)
+class _Items:
+    """An item is a source at a date, with the destinations of its window."""
+
+    source: Tensor
+    time: Tensor
+    ptr: Tensor
+    answers: Tensor
+
+    @staticmethod
+    def of(examples: Examples, split: str) -> "_Items":
+        rows = examples.rows[split]
+        assert examples.time is not None
+        (source, answers), time = examples.nodes[:, rows], examples.time[rows]
+        starts = torch.ones(len(rows) + 1, dtype=torch.bool)
+        starts[1:-1] = (source.diff() != 0) | (time.diff() != 0)
+        ptr = starts.nonzero().squeeze(1)
+        return _Items(source[ptr[:-1]], time[ptr[:-1]], ptr, answers)
+
+    def answers_of(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        """Each answer, after the position of its item among `items`."""
+        entries, ptr = select_segments(self.ptr, items)
+        return segment_ids(ptr, len(entries)), self.answers[entries]
+
+
+class LinkForecastTask(Task):
+    Options = LinkForecastOptions
+    head: PairHead
+    shuffle_window = 1  # A step then has few dates, and its sources share their candidates.
+
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        (self.relation,), self.k = on_pairs.target_relations(self), job.options.k
+        self.metric_names = f"recall@{self.k}", f"ndcg@{self.k}", f"map@{self.k}"
+        # A source's own edges are those that reach it through the reverse.
+        graph = dataset.graph
+        self.number = graph.relations.index(self.relation)
+        summed = Summed.of(dataset, graph.relations[int(graph.reverses[self.number])])
+        if state:
+            self.head = PairHead(**state.head)
+        else:
+            horizon, repeats = float(self.examples.horizon or 0), self.examples.repeats
+            self.head = PairHead(job.channels, list(summed.of_edge), horizon, repeats)
+        self.pairs = PairHistory(dataset, summed.relation, self.head)
+        self._kept: tuple[float, Tensor, Score] | None = None
+        if not state:
+            items = self._items["train"]
+            some = torch.linspace(0, len(items.source) - 1, SOURCES_AT_ONCE).long().unique()
+            self.pairs.fit_scaler(items.source[some], items.time[some])
+
+    @staticmethod
+    def fits(name: str, examples: Examples) -> bool:
+        return bool(examples.relations) and examples.horizon is not None
+
+    @cached_property
+    def _items(self) -> dict[str, _Items]:
+        return {split: _Items.of(self.examples, split) for split in SPLITS[1:]}
+
+    @cached_property
+    def _order(self) -> Tensor:
+        """The training items by date, and at random within each."""
+        time = self._items["train"].time.numpy()
+        draws = np.random.default_rng(stream_key("items", self.job.seed)).random(len(time))
+        return torch.from_numpy(np.lexsort((draws, time)))
+
+    @property
+    def num_items(self) -> int:
+        return len(self._order)
+
+    @property
+    def seeds_per_step(self) -> int:
+        items, negatives = min(self.job.batch_size, self.num_items), self.job.options.num_negatives
+        answers = items * len(self._items["train"].answers) // self.num_items
+        return items + 2 * min(answers + (negatives or DEFAULT_NEGATIVES), len(self.pairs.targets))
+
+    def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
+        """The candidates of a date are those of all ranks' items together."""
+        train, items = self._items["train"], self._order[items]
+        dates, seeds, times, steps = train.time[items].unique(), [], [], []
+        count = self.job.options.num_negatives or max(
+            FEWEST_NEGATIVES, DEFAULT_NEGATIVES // len(dates)
+        )
+        for number, date in enumerate(dates):
+            own = items[part][train.time[items[part]] == date]
+            if len(own):
+                wanted = train.answers_of(items[train.time[items] == date])[1]
+                key = stream_key("negatives", self.job.seed, step, number)
+                candidates, shift = self._draw(self.pairs.candidates(date), wanted, count, key)
+                steps.append(self._step(own, date, candidates, shift))
+                seeds += [train.source[own], candidates]
+                times.append(date.expand(len(own) + len(candidates)))
+        return Request(torch.cat(seeds), tuple(steps), torch.cat(times))
+
+    @staticmethod
+    def _draw(candidates: Tensor, wanted: Tensor, count: int, key: int) -> tuple[Tensor, Tensor]:
+        """The wanted candidates and `count` others, and the log of how many each stands for."""
+        is_wanted = torch.isin(candidates, wanted)
+        others, shift = (~is_wanted).nonzero().squeeze(1), torch.zeros(len(candidates))
+        if len(others) <= count:
+            return candidates, shift
+        drawn = others[np.random.default_rng(key).choice(len(others), count, replace=False)]
+        is_wanted[drawn], shift[drawn] = True, float(np.log(len(others) / count))
+        return candidates[is_wanted], shift[is_wanted]
+
+    def _step(self, items: Tensor, date: Tensor, candidates: Tensor, shift: Tensor) -> DateStep:
+        """An answer that does not exist yet at the date cannot be learned, and is passed over."""
+        train = self._items["train"]
+        rows, answers = train.answers_of(items)
+        columns, found = positions_in(candidates, answers)
+        shares = 1 / rows.bincount(minlength=len(items))[rows[found]]
+        past = self.pairs.among(train.source[items], date, candidates)
+        return DateStep(len(items), past, shift, (rows * len(candidates) + columns)[found], shares)
+
+    def state(self) -> TaskState:
+        return replace(super().state(), target=on_pairs.pair_target(self))
+
+    def summary(self) -> list[str]:
+        sizes = [
+            f"{len(own.source):,} {split} sources on {len(own.time.unique()):,} dates"
+            for split, own in self._items.items()
+        ]
+        return [f"Split: {', '.join(sizes)}", f"Protocol: {self.protocol}"]
+
+    def _scorer(self, embed: Embed, date: Tensor) -> tuple[Tensor, Score]:
+        candidates = self.pairs.candidates(date)
+        vectors = embed(candidates, time=date.expand(len(candidates)))
+
+        @torch.no_grad()
+        def score(sources: Tensor) -> Tensor:
+            past = self.pairs.among(sources, date, candidates)
+            scores = self.head(embed(sources, time=date.expand(len(sources))), vectors, past).cpu()
+            if scores.isnan().any():
+                raise HeddleError("The scores are not finite. Lower trainer.lr.")
+            return scores
+
+        return candidates, score
+
+    def _top(
+        self, sources: Tensor, candidates: Tensor, score: Score, k: int
+    ) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
+        """In chunks: the position of a source, one of its best candidates, and their columns."""
+        size = min(SOURCES_AT_ONCE, CHUNK_SCORES // max(1, len(candidates)) + 1)
+        for start in range(0, max(1, len(sources)), size):
+            row, column, columns = best_targets(score(sources[start : start + size]), k)
+            yield row + start, candidates[column], columns
+
+    def _hits(self, items: _Items, rows: Tensor, targets: Tensor) -> Tensor:
+        nodes = self.dataset.graph.num_nodes
+        truth = segment_ids(items.ptr, len(items.answers)) * nodes + items.answers
+        return torch.isin(rows * nodes + targets, truth)
+
+    def _values(self, split: str, candidates: Tensor, score: Score) -> dict[str, np.ndarray]:
+        """Each metric for each source."""
+        items, k = self._items[split], min(self.k, len(self.pairs.targets))
+        hits = np.zeros((len(items.source), k))
+        for rows, targets, columns in self._top(items.source, candidates, score, k):
+            hits[rows.numpy(), columns["rank"] - 1] = self._hits(items, rows, targets).numpy()
+        sizes, ranks = items.ptr.diff().numpy(), np.arange(1, k + 1)
+        discounts, reachable = 1 / np.log2(ranks + 1), sizes.clip(max=k)
+        values = (
+            hits.sum(1) / sizes,
+            hits @ discounts / discounts.cumsum()[reachable - 1],
+            (hits * hits.cumsum(1) / ranks).sum(1) / reachable,
+        )
+        return dict(zip(self.metric_names, values, strict=True))
+
+    @cached_property
+    def _baselines(self) -> dict[str, dict[str, Metrics]]:
+        """By split: what was popular in the last window, and each source's own favourites."""
+        found: dict[str, dict[str, Metrics]] = {}
+        for split in self.splits:
+            date = self._items[split].time[0]
+            candidates, scores = self.pairs.baselines(date)
+            values = {
+                name: self._values(split, candidates, score) for name, score in scores.items()
+            }
+            found[split] = {name: _means(own) for name, own in values.items()}
+        return found
+
+    def evaluate(self, embed: Embed, split: str) -> Metrics:
+        recall, baselines = self.metric_names[0], self._baselines[split].items()
+        rivals = {f"{name}_{recall}": own[recall] for name, own in baselines}
+        return self.outcomes(embed, split).overall() | rivals
+
+    def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        items = self._items[split]
+        values = self._values(split, *self._scorer(embed, items.time[0]))
+        name, best = max(self._baselines[split].items(), key=lambda b: b[1][self.metric_names[0]])
+        return Outcomes(
+            "sources",
+            lambda rows: _means({metric: own[rows] for metric, own in values.items()}),
+            self.dataset.graph.in_degree(items.source).numpy(),
+            name.replace("_", " ").capitalize(),
+            lambda: best,
+            list,
+            "relation",
+        )
+
+    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
+        """The top k of each held-out source, and whether each came true."""
+        for split in self.splits:
+            items, date = self._items[split], self._items[split].time[0]
+            for rows, targets, columns in self._top(
+                items.source, *self._scorer(embed, date), self.k
+            ):
+                columns["split"] = pa.repeat(split, len(rows))
+                columns["label"] = self._hits(items, rows, targets).numpy()
+                yield self._table(items.source[rows], targets, date.expand(len(rows)), columns)
+
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        if question.pairs is not None:
+            yield from self._pair_scores(question, embed)
+            return
+        k, date = top_k_of(question), moment_of(self.dataset, question.at)
+        find_relations(
+            [self.relation], [question.relation] if question.relation else [], "relation"
+        )
+        sources = find_nodes(self.dataset, self.relation.src, question.ids)
+        if self._kept is None or self._kept[0] != float(date):
+            self._kept = float(date), *self._scorer(embed, date)
+        for rows, targets, columns in self._top(sources, *self._kept[1:], k):
+            yield self._table(sources[rows], targets, date.expand(len(rows)), columns)
+
+    @torch.no_grad()
+    def _pair_scores(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        """A pair's time is the date of its forecast, so it sees all up to and including it."""
+        pairs = on_pairs.asked_pairs(self, question, by_relation=False)
+        time = moment_of(self.dataset, question.at) if pairs.time is None else pairs.time
+        time = time.expand(pairs.edges.shape[1])
+        for span in table_spans(len(time)):
+            src, _, dst = pairs.edges[:, span]
+            h_src, h_dst = (embed(ends, time=time[span]) for ends in (src, dst))
+            scores = self.head.of_pairs(h_src, h_dst, self.pairs.between(src, dst, time[span]))
+            yield self._table(src, dst, time[span], {"score": scores.cpu().numpy()})
+
+    def _table(self, src: Tensor, dst: Tensor, time: Tensor, columns: dict[str, Any]) -> pa.Table:
+        edges = torch.stack([src, torch.full_like(src, self.number), dst])
+        times = show_times(time.contiguous().numpy(), self.dataset.readings)
+        return pa.table(on_pairs.edge_columns(self.dataset, edges) | {"time": times} | columns)
+
+
+def _means(values: dict[str, np.ndarray]) -> Metrics:
+    return {name: float(own.mean()) for name, own in values.items()}

@@ -1,0 +1,191 @@
+"""The history of each pair of a link forecast, and the head that scores with it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from heddle.data.dataset import Dataset
+from heddle.data.events import is_mean, statistic_names
+from heddle.data.graph import Relation
+from heddle.data.history import Summed, pair_events
+from heddle.data.transfer import map_tensors
+from heddle.models.readout import Scaler
+from heddle.ops.segments import ranges, segment_ids
+from heddle.tasks.base import Head
+
+PAIR_CHANNELS = 64
+# For some sources, their scores against all of a date's candidates.
+Score = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Past:
+    """The cells of a `[sources, candidates]` matrix whose pairs have been linked before."""
+
+    rows: Tensor
+    columns: Tensor
+    statistics: Tensor  # float32 [pairs, statistics]
+    barred: Tensor  # The cells that may not be predicted, as positions in the flat matrix.
+
+
+@dataclass(frozen=True)
+class DateStep:
+    """A training step's part for one date. Its seeds are its sources and then its candidates."""
+
+    sources: int
+    past: Past
+    shift: Tensor  # [candidates], added to the scores of those that stand for others
+    answers: Tensor  # Positions in the flat matrix.
+    shares: Tensor  # Each source's answers share a weight of one.
+
+
+def positions_in(ascending: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each value is, and whether it is there at all."""
+    at = torch.searchsorted(ascending, values.contiguous())
+    found = at < len(ascending)
+    found[found.clone()] = ascending[at[found]] == values[found]
+    return at, found
+
+
+class PairHead(Head):
+    """`score = h_s . h_d / sqrt(width) + w . h_d`, plus for a pair with a past a small network on
+    that past and on both ends. The loss is a softmax over each source's candidates."""
+
+    def __init__(self, channels: int, columns: list[str], horizon: float, repeats: bool) -> None:
+        super().__init__()
+        self.in_channels, self.columns = channels, columns
+        self.horizon, self.repeats = horizon, repeats
+        width = len(statistic_names(columns))
+        self.scaler, self.popularity = Scaler(width), nn.Linear(channels, 1)
+        self.source, self.target = (nn.Linear(channels, PAIR_CHANNELS) for _ in range(2))
+        self.past = nn.Linear(width, PAIR_CHANNELS)
+        self.out = nn.Sequential(
+            nn.ReLU(),
+            nn.Linear(PAIR_CHANNELS, PAIR_CHANNELS),
+            nn.ReLU(),
+            nn.Linear(PAIR_CHANNELS, 1),
+        )
+
+    def describe(self) -> dict[str, Any]:
+        keys = "columns", "horizon", "repeats"
+        return {"channels": self.in_channels} | {key: getattr(self, key) for key in keys}
+
+    def _of_past(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
+        ends = self.source(src).index_select(0, past.rows)
+        ends = ends + self.target(dst).index_select(0, past.columns)
+        return self.out(self.past(self.scaler(past.statistics)) + ends)[:, 0]
+
+    def forward(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
+        """`[sources, candidates]`."""
+        src, dst, past = map_tensors((src, dst, past), lambda part: part.to(self.device))
+        scores = torch.addmm(self.popularity(dst).T, src, dst.T, alpha=self.in_channels**-0.5)
+        flat = scores.flatten().index_add(
+            0, past.rows * len(dst) + past.columns, self._of_past(src, dst, past)
+        )
+        return flat.index_fill(0, past.barred, -torch.inf).view_as(scores)
+
+    def of_pairs(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
+        """The diagonal of `forward`, with no pair barred."""
+        src, dst, past = map_tensors((src, dst, past), lambda part: part.to(self.device))
+        scores = (src * dst).sum(1) * self.in_channels**-0.5 + self.popularity(dst)[:, 0]
+        return scores.index_add(0, past.rows, self._of_past(src, dst, past))
+
+    def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
+        sizes = [size for step in targets for size in (step.sources, len(step.shift))]
+        parts, total = outputs.split(sizes), outputs.new_zeros(())
+        for step, src, dst in zip(targets, parts[::2], parts[1::2], strict=True):
+            # A source may have every candidate barred, and its row must stay finite.
+            scores = (self(src, dst, step.past) + step.shift).clamp(min=-1e9)
+            chosen = scores.log_softmax(1).flatten().index_select(0, step.answers)
+            total = total - (chosen * step.shares).sum()
+        return total
+
+
+class PairHistory:
+    """`relation` is the one through which a source is reached by its own targets."""
+
+    def __init__(self, dataset: Dataset, relation: Relation, head: PairHead) -> None:
+        self.graph, self.relation, self.head = dataset.graph, relation, head
+        summed = Summed(relation, tuple(head.columns), ())
+        self.events, self.keys = pair_events(dataset, summed, head.horizon)
+        self.targets = self.graph.nodes_of(relation.src)
+        self._own_time = dataset.time_of(relation.src, self.targets)
+
+    @cached_property
+    def _known_from(self) -> Tensor:
+        graph, first = self.graph, torch.full((len(self.targets),), torch.inf, dtype=torch.float64)
+        positions, ptr = ranges(
+            graph.edge_ptr[graph.run_ptr[self.targets]], graph.in_degree(self.targets)
+        )
+        if graph.time is not None:
+            time = graph.time[positions].nan_to_num(neginf=torch.inf)
+            first.scatter_reduce_(0, segment_ids(ptr, len(positions)), time, "amin")
+        own = self._own_time
+        return first if own is None else first.minimum(own.nan_to_num(neginf=torch.inf))
+
+    def candidates(self, date: Tensor) -> Tensor:
+        """The targets that have a time or a timed edge by the date. That any other is in the graph
+        at all may be owed to a later link."""
+        return self.targets[self._known_from <= date]
+
+    def _pairs_of(self, sources: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        """Each pair that has an event by its source's time, after the position of that source."""
+        first, last = (
+            torch.searchsorted(self.keys, (sources + i) * self.graph.num_nodes) for i in (0, 1)
+        )
+        pairs, ptr = ranges(first, last - first)
+        rows = segment_ids(ptr, len(pairs))
+        begun = torch.from_numpy(self.events.have_begun(pairs.numpy(), time[rows].numpy()))
+        return rows[begun], pairs[begun]
+
+    def _statistics(self, pairs: Tensor, time: Tensor) -> Tensor:
+        return torch.from_numpy(self.events.statistics(pairs.numpy(), time.contiguous().numpy()))
+
+    def fit_scaler(self, sources: Tensor, time: Tensor) -> None:
+        rows, pairs = self._pairs_of(sources, time)
+        statistics = self._statistics(pairs, time[rows]).numpy()
+        self.head.scaler.fit(statistics, is_mean(len(self.head.columns)))
+
+    def among(self, sources: Tensor, date: Tensor, candidates: Tensor) -> Past:
+        rows, pairs = self._pairs_of(sources, date.expand(len(sources)))
+        columns, found = positions_in(candidates, self.keys[pairs] % self.graph.num_nodes)
+        rows, columns, pairs = rows[found], columns[found], pairs[found]
+        own, is_candidate = positions_in(candidates, sources)
+        barred = (torch.arange(len(sources)) * len(candidates) + own)[is_candidate]
+        if not self.head.repeats:
+            barred = torch.cat([barred, rows * len(candidates) + columns])
+            rows, columns, pairs = rows[:0], columns[:0], pairs[:0]
+        return Past(rows, columns, self._statistics(pairs, date.expand(len(pairs))), barred)
+
+    def between(self, src: Tensor, dst: Tensor, time: Tensor) -> Past:
+        """For `PairHead.of_pairs`."""
+        pairs, found = positions_in(self.keys, src * self.graph.num_nodes + dst)
+        rows = (found & self.head.repeats).nonzero().squeeze(1)
+        rows = rows[self.events.have_begun(pairs[rows].numpy(), time[rows].numpy())]
+        return Past(rows, rows, self._statistics(pairs[rows], time[rows]), rows[:0])
+
+    def baselines(self, date: Tensor) -> tuple[Tensor, dict[str, Score]]:
+        """The candidates, and scores that need no model: each target's links in the last window,
+        and before that, where repeats count, how often the source has linked to it."""
+        candidates, time = self.candidates(date), torch.from_numpy(self.events.time)
+        targets = (self.keys % self.graph.num_nodes).repeat_interleave(
+            torch.from_numpy(self.events.ptr).diff()
+        )
+        recent = targets[(time <= date) & (time > date - self.head.horizon)]
+        counts = recent.bincount(minlength=self.graph.num_nodes)[candidates]
+        popularity = counts / (len(recent) + 1)
+
+        def score(sources: Tensor, own: float) -> Tensor:
+            past, scores = self.among(sources, date, candidates), popularity.repeat(len(sources), 1)
+            scores[past.rows, past.columns] += own * past.statistics[:, 0]
+            scores.view(-1)[past.barred] = -torch.inf
+            return scores
+
+        scores: dict[str, Score] = {"popularity": lambda sources: score(sources, 0)}
+        if self.head.repeats:
+            scores["own_history"] = lambda sources: score(sources, 1)
+        return candidates, scores

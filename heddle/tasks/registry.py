@@ -1,0 +1,56 @@
+"""The tasks, by the name that `task=` gives them."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from heddle.data.dataset import TRAIN, Dataset
+from heddle.errors import HeddleError
+from heddle.options import all_kinds, own_kind
+from heddle.tasks import edge_values, link, link_forecast, node, unsupervised
+from heddle.tasks.base import Job, Task, TaskOptions, TaskState
+
+TASKS: dict[str, type[Task]] = {
+    "node_classification": node.NodeTask,
+    "node_regression": node.NodeTask,
+    "link_prediction": link.LinkTask,
+    "link_forecast": link_forecast.LinkForecastTask,
+    "edge_classification": edge_values.EdgeValueTask,
+    "edge_regression": edge_values.EdgeValueTask,
+    "unsupervised": unsupervised.UnsupervisedTask,
+}
+_OPTIONS = {name: task.Options for name, task in TASKS.items()}
+
+if TYPE_CHECKING:
+    TaskSettings = link.LinkOptions
+else:
+    TaskSettings = all_kinds(f"{__name__}.TaskSettings", TaskOptions, _OPTIONS, default="auto")
+
+
+def build_task(dataset: Dataset, job: Job, state: TaskState | None = None) -> Task:
+    """`job.options` are the `TaskSettings`. A `state` gives a trained model's task again."""
+    name = state.name if state else _name_for(dataset, job.options.kind)
+    options = own_kind(replace(job.options, kind=name), _OPTIONS)
+    return TASKS[name](name, dataset, replace(job, options=options), state)
+
+
+def _name_for(dataset: Dataset, wanted: str) -> str:
+    examples = dataset.examples
+    if wanted == "unsupervised":
+        return wanted
+    if examples is None:
+        raise HeddleError(
+            "The data does not say what to predict. Add `predict: {node: TYPE, column: LABEL}` to "
+            "graph.yaml; for RDF set data.labels.train, .id and .column; for PyG set `y`. "
+            "task=link_prediction and task=unsupervised need no labels."
+        )
+    if not (examples.split == TRAIN).any():
+        raise HeddleError("The train split is empty. Mark some labelled rows as train.")
+    if wanted in TASKS and TASKS[wanted].fits(wanted, examples):
+        return wanted
+    name = next(name for name, task in TASKS.items() if task.fits(name, examples))
+    if wanted != "auto" and (wanted, name) != ("link_prediction", "link_forecast"):
+        raise HeddleError(
+            f"task={wanted} does not fit the data, which calls for {name}. "
+            "Leave `task` out, or change `predict` in graph.yaml."
+        )
+    return name

@@ -1,0 +1,143 @@
+"""The best new targets for each source, from embeddings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.assemble import find_relations
+from heddle.data.dataset import Dataset
+from heddle.data.graph import Relation
+from heddle.data.tables.questions import read_ids
+from heddle.errors import HeddleError
+from heddle.models.messages import linear
+from heddle.ops.segments import segment_ids
+from heddle.options import setting
+from heddle.tasks.base import Embed, Question, TaskOptions
+from heddle.tasks.decoders import LinkHead
+from heddle.tasks.edges import edge_columns
+from heddle.tasks.lookup import find_nodes, moment_of
+from heddle.tasks.ranking import CHUNK_SCORES, Queries
+
+DEFAULT_TOP_K = 10
+
+
+@dataclass
+class TopKOptions(TaskOptions):
+    k: int = setting(20, "Links: the k of recall@k and ndcg@k.", least=1, most=10**6)
+
+
+class NodeVectors:
+    """Some nodes, each embedded once. `times` says up to when each global id may see."""
+
+    def __init__(
+        self, nodes: Tensor, embed: Embed, head: LinkHead, times: Tensor | None = None
+    ) -> None:
+        self.nodes, self.head = nodes.unique(), head
+        self.table = embed(self.nodes, time=None if times is None else times[self.nodes])
+        if not (self.table.isfinite().all() and head.relation.isfinite().all()):
+            raise HeddleError("The embeddings are not finite. Lower trainer.lr.")
+        self._columns: tuple[Tensor, Tensor] | None = None
+
+    def rows(self, nodes: Tensor) -> Tensor:
+        return self.table.index_select(0, torch.searchsorted(self.nodes, nodes.contiguous()))
+
+    @torch.no_grad()
+    def against(
+        self, queries: Queries, candidates: Tensor, anchors: "NodeVectors | None" = None
+    ) -> Tensor:
+        if self._columns is None or self._columns[0] is not candidates:
+            self._columns = candidates, self.rows(candidates).to(self.head.device).T.contiguous()
+        vectors = self.head.query((anchors or self).rows(queries.anchor), queries.role)
+        return linear(vectors, self._columns[1], None, "auto").cpu()
+
+
+def best_targets(scores: Tensor, k: int) -> tuple[Tensor, Tensor, dict[str, object]]:
+    """The row and column of each row's `k` best finite scores, and their `rank` and `score`."""
+    best = scores.topk(min(k, scores.shape[1]))
+    row, place = best.values.isfinite().nonzero().T
+    columns: dict[str, object] = {
+        "rank": (place + 1).numpy(),
+        "score": best.values[row, place].numpy(),
+    }
+    return row, best.indices[row, place], columns
+
+
+def top_k_of(question: Question) -> int:
+    question.allow_only(("ids", "at", "top_k", "relation"), "a link run scores sources or pairs.")
+    if question.top_k is not None and question.top_k < 0:
+        raise HeddleError(f"top_k={question.top_k}: must be at least 1.")
+    return question.top_k or DEFAULT_TOP_K
+
+
+class Recommender:
+    """It keeps the embeddings of the targets, so a later question embeds only its own sources."""
+
+    def __init__(self, dataset: Dataset, relations: tuple[Relation, ...], head: LinkHead) -> None:
+        self.dataset, self.relations, self.head = dataset, relations, head
+        self._targets: dict[str, tuple[float | None, NodeVectors]] = {}
+
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        """For each source, the best destinations that the graph does not join to it yet."""
+        k, name, graph = top_k_of(question), question.relation, self.dataset.graph
+        chosen = (
+            sorted(find_relations(self.relations, [name], "relation")) if name else self.relations
+        )
+        moment = None if question.at is None else moment_of(self.dataset, question.at)
+        sources = self._sources({relation.src for relation in chosen}, question)
+        anchors = {relation: sources[relation.src] for relation in chosen}
+        if len(chosen) > 1:  # Each source is asked only about the relations that it has.
+            anchors = {
+                r: own[self._linked(r, own, moment)[0].unique()] for r, own in anchors.items()
+            }
+        if question.ids is None and not any(map(len, anchors.values())):
+            raise HeddleError("This graph has no source node to find targets for.")
+        times = None if moment is None else moment.expand(graph.num_nodes)
+        vectors = NodeVectors(torch.cat(list(anchors.values())), embed, self.head, times)
+        for relation in sorted(chosen, key=lambda relation: relation.dst):
+            targets = self._targets_of(relation.dst, embed, times)
+            first, number = graph.start_of(relation.dst), graph.relations.index(relation)
+            for anchor in anchors[relation].split(CHUNK_SCORES // max(1, len(targets.nodes)) + 1):
+                queries = Queries(anchor, torch.full_like(anchor, 2 * number), anchor)
+                scores = targets.against(queries, targets.nodes, vectors)
+                row, known = self._linked(relation, anchor, moment)
+                scores[row, known - first] = -torch.inf
+                if relation.src == relation.dst:
+                    scores[torch.arange(len(anchor)), anchor - first] = -torch.inf
+                row, column, columns = best_targets(scores, k)
+                found = torch.stack([anchor[row], torch.full_like(row, number), column + first])
+                yield pa.table(edge_columns(self.dataset, found) | columns)
+
+    def _sources(self, types: set[str], question: Question) -> dict[str, Tensor]:
+        """Where sources have several types, an id stands for its node in each that has one."""
+        if question.ids is None or len(types) == 1:
+            return {name: find_nodes(self.dataset, name, question.ids) for name in types}
+        ids = read_ids(question.ids)
+        known = {name: self.dataset.find(name, ids) >= 0 for name in types}
+        nowhere = ~torch.tensor([*map(list, known.values())], dtype=torch.bool).any(0).numpy()
+        return {
+            name: find_nodes(self.dataset, name, ids.filter(own | nowhere).to_pylist())
+            for name, own in known.items()
+        }
+
+    def _targets_of(self, node_type: str, embed: Embed, times: Tensor | None) -> NodeVectors:
+        moment = None if times is None else float(times[0])
+        if node_type not in self._targets or self._targets[node_type][0] != moment:
+            nodes = self.dataset.graph.nodes_of(node_type)
+            self._targets[node_type] = moment, NodeVectors(nodes, embed, self.head, times)
+        return self._targets[node_type][1]
+
+    def _linked(
+        self, relation: Relation, sources: Tensor, moment: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The position in `sources` and the destination of each of their edges."""
+        graph = self.dataset.graph
+        reverse = int(graph.reverses[graph.relations.index(relation)])
+        positions, ptr = graph.edges_of(reverse, sources)
+        rows = segment_ids(ptr, len(positions))
+        if moment is not None and graph.time is not None:
+            seen = graph.time[positions] <= moment
+            rows, positions = rows[seen], positions[seen]
+        return rows, graph.source[positions].long()

@@ -1,0 +1,108 @@
+"""From settings and data to a trainer."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import Dataset
+from heddle.data.edge_inputs import EdgeLayout
+from heddle.data.history import HistoryLayout
+from heddle.data.load import load_dataset
+from heddle.data.readers.base import Reader, ReadOptions
+from heddle.errors import HeddleError
+from heddle.inference.pipeline import Pipeline, assemble_pipeline, job_of
+from heddle.models.base import ModelShape
+from heddle.models.registry import with_model_inputs
+from heddle.ranks import ALONE, Ranks
+from heddle.settings import Settings
+from heddle.tasks.base import Task
+from heddle.tasks.registry import build_task
+from heddle.training.summary import describe_graph
+from heddle.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+UNITS_IN_THE_PAST = 36  # Without a horizon, the training period counts as this many.
+SCALER_SEEDS = 16_384
+SCALER_STEPS = 16
+
+
+def training_data(settings: Settings, reader: Reader, by_id: bool = True) -> Dataset:
+    options = ReadOptions(
+        settings.data.split_seed,
+        settings.task.kind,
+        by_id=by_id,
+        history=settings.model.history,
+        relative_dates=settings.model.ages,
+    )
+    return load_dataset(reader, settings.data, options)
+
+
+def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:
+    """Summarise the job, refuse one that cannot fit, and build all that its steps need."""
+    if dataset.wants_history:
+        settings = replace(settings, model=replace(settings.model, history=True))
+    dataset = with_model_inputs(dataset, settings.model)
+    for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
+        log.info("%s", line)
+    for warning in dataset.warnings if ranks.leads else ():
+        log.warning("Warning: %s", warning)
+    torch.manual_seed(settings.seed)
+    task = build_task(dataset, job_of(settings, ranks))
+    for line in task.summary():
+        log.info("%s", line)
+    shape = model_shape(settings, dataset, task)
+    pipeline = assemble_pipeline(settings, dataset, shape, task.seeds_per_step, ranks)
+    _fit_history_scalers(pipeline, task)
+    if ranks.size > 1:
+        items, threads = f"{ranks.size * settings.sampler.batch_size:,}", torch.get_num_threads()
+        log.info("Ranks: %d, with %d threads each; %s items a step", ranks.size, threads, items)
+    return Trainer(pipeline, task)
+
+
+def model_shape(settings: Settings, dataset: Dataset, task: Task) -> ModelShape:
+    model, unit, history = settings.model, None, None
+    if model.is_timed:
+        unit = _unit_of_time(dataset, "model.history" if model.history else "model.ages")
+        history = HistoryLayout.of(dataset, sorted(task.seed_types), unit, model.history)
+    edges = EdgeLayout.of(dataset, unit if model.ages else None)
+    return ModelShape.of(dataset, task.head.in_channels, edges, history)
+
+
+def _unit_of_time(dataset: Dataset, key: str) -> float:
+    """Windows and ages are measured in it. No time after the training examples has a say."""
+    time, examples = dataset.graph.time, dataset.examples
+    if time is None or not time.isfinite().any():
+        raise HeddleError(
+            f"{key}=true needs edges with times. Give a `time` to some edges or nodes in "
+            "graph.yaml, or set model.history=false model.ages=false."
+        )
+    if examples and examples.horizon:
+        return examples.horizon
+    time = time[time.isfinite()]
+    last = time.max()
+    if examples and examples.time is not None and len(examples.rows["train"]):
+        last = examples.time[examples.rows["train"]].max()
+    span = float(last - time.min())
+    return span / UNITS_IN_THE_PAST if span > 0 else 1.0
+
+
+def _fit_history_scalers(pipeline: Pipeline, task: Task) -> None:
+    """On seeds as training sees them, from steps that are spread over all of its items."""
+    if not (pipeline.history and pipeline.shape.history and pipeline.model.readout):
+        return
+    count = min(task.num_items, SCALER_SEEDS)
+    items = torch.linspace(0, task.num_items - 1, count, dtype=torch.float64).long()
+    found = []
+    for part in items.chunk(SCALER_STEPS):
+        request = task.request(part, -1)
+        seeds, time = request.seeds, pipeline.seed_time(request.seeds, request.time)
+        assert time is not None
+        some = slice(None, None, len(seeds) * SCALER_STEPS // (4 * SCALER_SEEDS) + 1)
+        found.append(pipeline.history(seeds[some], time[some]).by_type)
+    for number, (scaler, *rows) in enumerate(
+        zip(pipeline.model.readout.scalers, *found, strict=True)
+    ):
+        scaler.fit(np.concatenate(rows), pipeline.shape.history.is_mean(number))
