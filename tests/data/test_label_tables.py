@@ -134,10 +134,10 @@ def random_sales(seed):
     draw = np.random.default_rng(seed)
     sales = pd.DataFrame(
         {
-            "user": draw.choice(USERS, 120),
-            "item": draw.choice(list("xyz"), 120),
-            "t": draw.integers(0, 100, 120),
-            "n": draw.choice([-2, 1, 3, 1e9, np.nan], 120),
+            "user": draw.choice(USERS, 200),
+            "item": draw.choice(list("xyz"), 200),
+            "t": draw.integers(0, 100, 200),
+            "n": draw.choice([-2, 1, 3, 1e9, np.nan], 200),
         }
     )
     items = node({"id": list("xyz"), "price": [1.5, None, 4], "kind": list("aab")})
@@ -167,7 +167,7 @@ def test_a_forecast_equals_a_loop_over_its_definition(seed):
         "active_within": active or None, "split": {"by": "time", "valid": 35, "test": 70},
     }  # fmt: skip
     expected = {}
-    for t in range(70 - 30 * every, 100, every):
+    for t in range(70 % every, 100, every):
         for user, own in rows.groupby("user"):
             past = own[(own.t <= t) & (own.t > t - (active or 999))]
             window = own[(own.t > t) & (own.t <= t + horizon)]

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import heddle
 from heddle.data.tables.parse import load_spec, parse_spec
 from heddle.data.tables.spec import EdgeSpec, ForecastSpec, NodeSpec, PredictSpec
 from heddle.errors import HeddleError
@@ -77,6 +78,16 @@ def test_no_message_shows_a_url(tmp_path, text):
     with pytest.raises(HeddleError) as caught:
         load_spec(tmp_path)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_specs_that_differ_do_not_share_a_cached_graph(tmp_path):
+    (tmp_path / "e.csv").write_text("a,b\n1,2\n")
+    table = ENDS | {"file": tmp_path / "e.csv"}
+    specs = [{"nodes": {"a": {"embedding": e}}, "edges": {"e": table}} for e in (None, True, False)]
+    for keys in ({"where": {"a": 1}}, {"where": {"a": {"not": 1}}}, {"where": {"b": 1}}):
+        specs.append({"edges": {"e": table | keys}})
+    specs += [{"edges": {"e": table | {"features": {name: "numeric"}}}} for name in "ab"]
+    assert len({str(heddle.load_graph(spec).inputs()) for spec in specs}) == len(specs)
 
 
 SPEC = yaml.safe_load("""

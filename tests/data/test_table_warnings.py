@@ -1,3 +1,6 @@
+import sqlite3
+from contextlib import closing
+
 import pandas as pd
 import pytest
 
@@ -32,6 +35,16 @@ def test_a_random_split_names_dates_that_the_spec_ignores(name, cell, warned):
     warnings = read(labelled({name: cell})).warnings
     assert [f"the dates in '{name}'" in warning for warning in warnings] == [True] * warned
     assert not read(labelled({name: cell, "fold": "train"}, split="fold")).warnings
+
+
+@pytest.mark.parametrize("place", [{"table": "my users"}, {"query": 'SELECT * FROM "my users";'}])
+def test_ignored_dates_are_found_in_a_database(tmp_path, place):
+    spec = labelled({"seen": "2024-03-25"})
+    with closing(sqlite3.connect(tmp_path / "shop.sqlite")) as connection:
+        spec["nodes"]["user"].pop("file").to_sql("my users", connection, index=False)
+    spec["nodes"]["user"] |= place
+    (warning,) = read(spec | {"database": tmp_path / "shop.sqlite"}).warnings
+    assert "the dates in 'seen'" in warning
 
 
 def test_a_random_split_names_date_features_and_times():

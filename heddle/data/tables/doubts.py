@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.data.tables import values
+from heddle.data.tables.databases.address import locate
+from heddle.data.tables.databases.connect import connect
+from heddle.data.tables.file_source import find_files
 from heddle.data.tables.joined import Joined
 from heddle.data.tables.origin import Source, fold, same_table
 from heddle.data.tables.sources import read_table
@@ -133,7 +136,7 @@ def random_split_doubts(joined: Joined) -> Iterator[str]:
         sharing = [key for key, other in entries.sources.items() if same_table(source, other)]
         if not any(same_table(source, other) for other in checked):
             checked.append(source)
-            if _is_large(entries.tables[sharing[0]]):
+            if not source.database and _is_large(entries.tables[sharing[0]]):
                 entries.notes.append(f"{source.file} is too large to search for unused dates.")
                 continue
             used = {fold(column) for key in sharing for column in entries.columns[key]}
@@ -149,14 +152,23 @@ def random_split_doubts(joined: Joined) -> Iterator[str]:
 
 def _is_large(table: Table) -> bool:
     """Whether reading the table again, with all its columns, would cost more than a moment."""
-    files = [] if table.source.database else [Path(name) for name in table.files]
-    size = sum(file.stat().st_size for file in files if file.is_file())
+    size = sum(file.stat().st_size for file in find_files(table.source))
     return len(table) > _MAX_SEARCHED_ROWS or size > _MAX_SEARCHED_BYTES
+
+
+def _first_rows(source: Source) -> Source:
+    """Of a database's table or query, so that the columns which the spec ignores stay there."""
+    if source.query:
+        rows = f"(\n{source.query.rstrip().rstrip(';')}\n) AS query"
+    else:
+        with connect(locate(source.database or "", source.folder)) as snapshot:
+            rows = snapshot.find(source.table or "").sql
+    return replace(source, table=None, query=f"SELECT * FROM {rows} LIMIT {_SAMPLE}")
 
 
 def _ignored_dates(source: Source, used: set[str]) -> list[str]:
     with suppress(HeddleError):  # Columns that the spec ignores need not be readable.
-        table = read_table(source, None, [])
+        table = read_table(_first_rows(source) if source.database else source, None, [])
         ignored = [name for name in table.columns.column_names if fold(name) not in used]
         return [name for name in ignored if looks_like_dates(table, name)]
     return []

@@ -43,6 +43,11 @@ class Joined:
             nodes[as_mask(pc.is_in(ids, self.left_out[node_type]))] = LEFT_OUT
         return nodes
 
+    def note_dropped(self, key: str, things: str, nodes: np.ndarray) -> None:
+        for mark, what in ((-1, "an unknown id"), (LEFT_OUT, "a node that `where` left out")):
+            if count := np.count_nonzero(nodes == mark):
+                self.entries.notes.append(f"{key}: dropped {count:,} {things} that name {what}.")
+
     def edge_times(self, name: str) -> np.ndarray | None:
         """From when each edge of a table exists, which is no earlier than its ends do."""
         spec, edges = self.spec.edges[name], self.edges[name]
@@ -139,9 +144,7 @@ class Joined:
                 refuse_dangling(name, table, end, nodes == -1)
             found = pair_up(name, table, both, notes)
             lowest = np.minimum(found.src, found.dst)
-            for mark, what in ((-1, "an unknown id"), (LEFT_OUT, "a node that `where` left out")):
-                if count := np.count_nonzero(lowest == mark):
-                    notes.append(f"edges.{name}: dropped {count:,} edges that name {what}.")
+            self.note_dropped(f"edges.{name}", "edges", lowest)
             edges[name] = found.take(lowest >= 0) if (lowest < 0).any() else found
         return edges
 

@@ -9,7 +9,7 @@ from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels, Node
 from heddle.data.splits import id_keys, mix, random_split, strata_of, time_split
 from heddle.data.tables import values
 from heddle.data.tables.forecast import Events, forecast_times, make_examples
-from heddle.data.tables.joined import LEFT_OUT, Joined
+from heddle.data.tables.joined import Joined
 from heddle.data.tables.labels import read_labels, split_by_column
 from heddle.data.tables.numbers import numbers
 from heddle.data.tables.spec import ForecastSpec, PredictSpec, TimeSplit
@@ -73,9 +73,7 @@ def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> _Rows:
             f"{problem if ids[row].is_valid else 'this row has no id'} ({unknown.sum():,} such "
             "rows). Correct the id, or set `dangling: drop` under predict.",
         )
-    for mark, what in ((-1, "an unknown id"), (LEFT_OUT, "a node that `where` left out")):
-        if count := np.count_nonzero(nodes == mark):
-            entries.notes.append(f"predict: dropped {count:,} rows that name {what}.")
+    joined.note_dropped("predict", "rows", nodes)
     table, nodes = table.take(np.flatnonzero(nodes >= 0)), nodes[nodes >= 0]
     time = entries.clock.read(table, predict.time) if predict.time else None
     rows = _Rows(nodes, time, *read_labels(entries, table, predict), table)

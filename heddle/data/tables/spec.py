@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
 
@@ -113,7 +113,7 @@ class NodeSpec(EntrySpec):
     source: Source | None = Field(default=None, exclude=True, repr=False)
     id: Text = ""
     duplicates: Annotated[str, one_of("error", "first", "last")] = "error"
-    embedding: Annotated[int | None, PlainValidator(_min_degree)] = None
+    embedding: Annotated[int | Literal["auto"] | None, PlainValidator(_min_degree)] = "auto"
     degrees: Flag = False
 
     @classmethod
@@ -122,7 +122,7 @@ class NodeSpec(EntrySpec):
 
     def embedding_min_degree(self, forecast: bool) -> int | None:
         """A forecast learns no embedding unless it is told to: ids do not carry into the future."""
-        if "embedding" in self.model_fields_set:
+        if self.embedding != "auto":
             return self.embedding
         return None if self.features or forecast else 0
 
