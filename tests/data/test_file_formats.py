@@ -56,6 +56,13 @@ def test_damaged_text_is_refused_at_its_line(tmp_path, damaged):
         read_text(tmp_path / "t")
 
 
+def test_unmarked_utf_16_that_cannot_be_told_asks_for_its_name(tmp_path):
+    content = "東京,osaka\n".encode("utf-16-le")
+    with pytest.raises(HeddleError, match="`encoding`"):
+        read(tmp_path, content, ["0"])
+    assert read(tmp_path, content, ["0"], encoding="utf-16-le")[0] == [("東京",)]
+
+
 def test_a_named_encoding_and_a_limit(tmp_path):
     (tmp_path / "t").write_bytes(gzip.compress("Москва".encode("cp1251") * 2**18))
     assert read_text(tmp_path / "t", "cp1251")[:6] == "Москва"

@@ -40,7 +40,7 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
     opening = takewhile(lambda line: line.startswith(source.comment or ("#", "%")), lines)
     size = len([*opening]) + SAMPLE_ROWS
     lines = lines[:size]
-    if "\0" in "".join(lines[:1])[:400]:
+    if 4 * head[:400].count("\0") > len(head[:400]):
         raise HeddleError(f"{path} is not a table of text. If it is one, give its `encoding`.")
     dialect, rows = choose_dialect("".join(lines), source, wanted)
     if len(lines) == size and len(rows) > 1:

@@ -65,8 +65,8 @@ def choose_dialect(
     names = header_names(source, wanted)
     comments = (source.comment,) if source.comment else _opening_comments(sample.lstrip())
     delimiter = source.delimiter or _sniff(sample, source.quoted, comments)
-    several = len(wanted or ()) > 1 or ".dat" in source.file or re.search("::.*::", sample)
-    if delimiter == "::" and not (source.delimiter or several):
+    declared = source.delimiter or ".dat" in source.file or len(wanted or ()) > 1
+    if delimiter == "::" and not declared and not re.search(r"::[^\r\n]*::", sample):
         delimiter = "\t"  # A list of ids, such as Gene::7.
     # Two spaces hold an empty cell only if that makes the rows more even.
     runs = bool(re.search(r"  |\t|(?<![^\r\n]) ", sample))
