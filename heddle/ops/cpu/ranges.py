@@ -25,7 +25,12 @@ class EventColumns(NamedTuple):
 
 
 class BlockSums(NamedTuple):
-    columns: EventColumns
+    """The fields of `EventColumns` come first, since a parallel loop takes no nested tuple."""
+
+    first: Any
+    first_row: Any
+    second: Any
+    second_row: Any
     sums: Any  # float64 [blocks, 2, columns]: of the values, and how many there are
     starts: Any  # int64, the first block of each level from 1 up
 
@@ -41,10 +46,9 @@ def _add_row(values: np.ndarray, row: int, out: np.ndarray, offset: int) -> None
 
 @helper
 def _add_block(blocks: BlockSums, level: int, at: int, out: np.ndarray) -> None:
-    columns = blocks.columns
     if level == 0:
-        _add_row(columns.first, columns.first_row[at], out, 0)
-        _add_row(columns.second, columns.second_row[at], out, columns.first.shape[1])
+        _add_row(blocks.first, blocks.first_row[at], out, 0)
+        _add_row(blocks.second, blocks.second_row[at], out, blocks.first.shape[1])
         return
     for part in range(2):
         for column in range(out.shape[1]):
@@ -95,7 +99,7 @@ def block_sums(columns: EventColumns) -> BlockSums:
     while sizes[-1]:
         sizes.append(sizes[-1] // BLOCK)
     width = columns.first.shape[1] + columns.second.shape[1]
-    blocks = BlockSums(columns, np.zeros((sum(sizes), 2, width)), np.cumsum([0, *sizes]))
+    blocks = BlockSums(*columns, np.zeros((sum(sizes), 2, width)), np.cumsum([0, *sizes]))
     _fill_levels(blocks)
     return blocks
 
