@@ -14,7 +14,7 @@ from heddle.data.tables.databases import changes
 from heddle.data.tables.databases.address import locate
 from heddle.data.tables.databases.connect import connect, naming
 from heddle.data.tables.databases.snapshot import Snapshot
-from heddle.data.tables.file_source import typed_part
+from heddle.data.tables.frames import typed_part
 from heddle.data.tables.origin import Source
 from heddle.data.tables.table import Part, find_columns
 from heddle.errors import HeddleError

@@ -1,0 +1,1 @@
+"""`heddle-init`: a commented `graph.yaml` for a folder of tables or a database."""
