@@ -1,5 +1,6 @@
 """SQLite, DuckDB and PostgreSQL as sources of tables."""
 
+import json
 import os
 import shutil
 import socket
@@ -14,6 +15,7 @@ from datetime import UTC, date, datetime
 import duckdb
 import pytest
 
+import heddle
 from heddle.data.tables.databases import source as database_source
 from heddle.data.tables.databases.address import locate
 from heddle.data.tables.databases.connect import connect
@@ -294,6 +296,39 @@ def test_what_depends_on_the_clock_is_never_cached(database):
     assert fingerprint([database.source("above")]) is None
     assert fingerprint([database.source(query="SELECT random() AS r")]) is None
     assert fingerprint([database.source("steady")]) is not None
+
+
+@pytest.mark.slow
+def test_a_run_follows_its_database_and_keeps_no_password(database, monkeypatch):
+    def rows(table, values):
+        return f"INSERT INTO {table} VALUES {', '.join(map(str, values))}"
+
+    database.run(
+        "CREATE TABLE people (id INT PRIMARY KEY, age INT, label TEXT)",
+        "CREATE TABLE knows (a INT, b INT)",
+        rows("people", [(i, i % 7, "ab"[i % 2]) for i in range(40)]),
+        rows("knows", [(i, (i + 2) % 40) for i in range(40)]),
+    )
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    spec = {
+        "database": database.address.replace("postgres@", "reader@"),
+        "nodes": {"person": {"table": "people", "id": "id", "features": {"age": "numeric"}}},
+        "edges": {
+            "knows": {
+                "query": "SELECT * FROM knows",
+                "src": {"type": "person", "column": "a"},
+                "dst": {"type": "person", "column": "b"},
+            }
+        },
+        "predict": {"node": "person", "column": "label"},
+    }
+    (path := database.folder / "graph.yaml").write_text(json.dumps(spec))
+    folder = database.folder / "run"
+    run = heddle.train(heddle.load_graph(path), run_dir=folder, trainer={"epochs": 1})
+    assert len(run.predict()) == 40
+    database.run(rows("people", [(40, 3, "a")]))
+    assert len(run.predict()) == 41
+    assert not any(b"s3cret" in file.read_bytes() for file in folder.rglob("*") if file.is_file())
 
 
 @only(DUCKDB)

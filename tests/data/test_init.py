@@ -136,6 +136,13 @@ def test_a_key_joins_the_table_that_holds_its_values(propose, own, key, ids):
     assert found.edges["visits"]["features"] == {"stars": "numeric"}
 
 
+@pytest.mark.parametrize("prefix", ["", "n"])
+def test_a_table_that_lists_only_some_nodes_still_joins_them(propose, prefix):
+    ends = {"source": tagged(prefix, PAIRS[:, 0]), "target": tagged(prefix, PAIRS[:, 1])}
+    listed = {"id": tagged(prefix, range(0, N, 4)), "age": draw(3, N // 4)}
+    assert propose({"nodes.csv": listed, "edges.csv": ends}).counts == {"node": N}
+
+
 def test_amounts_that_happen_to_be_ids_join_nothing(propose):
     places = [*map(str, draw(20, 89, 1)), "D"]
     found = propose(

@@ -39,7 +39,8 @@ def edge_lines(edge: Edge, notes: Notes) -> list[str]:
     if draft.relation:
         keys["relation"] = draft.relation.name
     if edge.src in edge.dst:
-        notes.doubt(draft, None, f"it has one key, so each row is a loop on its {edge.src.type}")
+        loop = f"it has one key, so each row is a loop on its {edge.src.type}"
+        notes.doubt(draft, None, f"{loop}. If it holds labels, move it to `predict`")
     if edge.src not in edge.dst or isinstance(draft.time, Column):  # A loop has its node's time.
         keys |= _time(draft)
     return _entry(edge.name, keys, _features(draft, notes))

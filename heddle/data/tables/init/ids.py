@@ -50,20 +50,12 @@ def names_an_end(column: Column) -> bool:
 
 def mark_ends(draft: Draft) -> None:
     """Set `is_end`, and the relation, for a table without an id."""
-    usable = [
-        column
-        for column in draft.columns
-        if column.could_be_key and column not in (draft.label, draft.split, draft.id)
-        if len(column.ids) > 1
-        or column.named_like_an_id
-        or column.tag == "TYPE"
-        or column.says(names.ENDS | names.RELATIONS)
-        if not column.is_index
-    ]
+    taken = draft.label, draft.split, draft.id
+    usable = [column for column in draft.columns if column not in taken and _could_be_end(column)]
     draft.relation = _relation(draft, usable)
     usable = [column for column in usable if column is not draft.relation]
     ends = [column for column in usable if column.named_like_an_id and column.subject]
-    for suggests in (_is_bare_end, _names_a_thing):
+    for suggests in (_is_named_end, _names_a_thing):
         more = [column for column in usable if column not in ends and suggests(column)]
         ends += more if len(ends) < 2 else []
     narrow = len(draft.columns) <= 4 or draft.columns[0].name == "0"
@@ -77,7 +69,14 @@ def mark_ends(draft: Draft) -> None:
         column.is_end = True
 
 
-def _is_bare_end(column: Column) -> bool:
+def _could_be_end(column: Column) -> bool:
+    """Or a relation. A constant is one only if its name says so."""
+    named = column.named_like_an_id or column.says(names.ENDS | names.RELATIONS)
+    varied = len(column.ids) > 1 or named or column.tag == "TYPE"
+    return column.could_be_key and varied and not column.is_index
+
+
+def _is_named_end(column: Column) -> bool:
     return names_an_end(column) and column.noun in {"", *names.ENTITIES} and len(column.ids) > 5
 
 

@@ -1,7 +1,7 @@
 """Finding labels: in tables of their own, or in a column of the graph's tables."""
 
 from heddle.data.tables import values
-from heddle.data.tables.init import joins, names
+from heddle.data.tables.init import evidence, names
 from heddle.data.tables.init.columns import Column
 from heddle.data.tables.init.draft import Draft, Link, Notes
 
@@ -51,6 +51,7 @@ def _mark_label_table(draft: Draft, drafts: list[Draft]) -> None:
     rest = [column for column in rest if column is not label]
     if label is None or (rest and not announced):
         return
+    announced |= draft.noun in names.LABELS - {"class"}  # As in churn.csv.
     if not announced:
         is_pair = label.is_nameless or label.says(names.ENDS) or label.share_found_in(key) > 0.5
         if not draft.label and (not split or (is_pair and len(label.ids) > 10)):
@@ -89,7 +90,7 @@ def join_labels(draft: Draft, graph: list[Draft], notes: Notes) -> bool:
     def fit(holder: Link) -> tuple[bool, float, float]:
         named = bool(key.noun) and key.noun in (holder.column.noun, holder.type.rpartition("_")[2])
         if holder.target:
-            named |= joins.sureness(draft, key, holder.target) >= joins.BY_NAME
+            named |= evidence.sureness(draft, key, holder.target) >= evidence.BY_NAME
         share = key.share_found_in(holder.column)
         return named and share > 0, share, holder.column.share_found_in(key)
 

@@ -77,6 +77,8 @@ def _label_table(draft: Draft, clock: Clock, notes: Notes) -> dict[str, Any]:
         if horizon := _spacing(draft.time, clock):
             question["horizon"] = horizon
             notes.doubt(draft, None, f"the horizon, {horizon}, is taken from the dates' spacing")
+    if unused := [f"'{column.name}'" for column in draft.other_columns if not column.counts_rows]:
+        notes.doubt(draft, None, f"a table of labels gives no features: {', '.join(unused)} unused")
     if draft.excluded:
         question["dangling"] = "drop"
     return question | _label(draft, notes)
