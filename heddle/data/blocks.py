@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from heddle.ops import deduplicate, padded_indices
+from heddle.ops import deduplicate
 from heddle.ops.dedup import Deduplicated
-from heddle.ops.segments import segment_ids
+from heddle.ops.segments import segment_ids, select_segments
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class ByLength:
     @staticmethod
     def of(bag_ptr: Tensor) -> "ByLength":
         lengths, order = bag_ptr.diff().sort(stable=True)
-        entries = padded_indices(bag_ptr).index_select(0, order)
+        entries = select_segments(bag_ptr, order)[0]
         sizes = torch.stack(lengths.unique_consecutive(return_counts=True), dim=1).tolist()
-        return ByLength(entries[entries >= 0], order.argsort(), tuple(map(tuple, sizes)))
+        return ByLength(entries, order.argsort(), tuple(map(tuple, sizes)))
 
 
 @dataclass(frozen=True)

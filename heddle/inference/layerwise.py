@@ -1,9 +1,10 @@
 """Inference: one layer at a time, over only the nodes that the targets need."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from heddle.inference.pipeline import Pipeline
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
+from heddle.tasks.base import table_spans
 
 CHUNK_EDGES = 1 << 19
 ROW_COST = 8  # A destination's own rows take about as much memory as this many edges.
@@ -55,25 +57,56 @@ class Inference:
     def without(self, edges: Tensor) -> "Inference":
         return Inference(self.pipeline.on(without_edges(self.pipeline.dataset, edges)))
 
-    @torch.no_grad()
     def __call__(
         self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
     ) -> Tensor:
         """`[len(nodes), width]` on the host. A model of one layer has only its output to give."""
+        with self._evaluating():
+            return self._rows_of(nodes, hidden, time)(slice(None))
+
+    def in_spans(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        with self._evaluating():
+            rows_of = self._rows_of(nodes, hidden, time)
+        width = self.pipeline.shape.out_channels
+        if hidden and self.model.hidden_layers:
+            width = self.pipeline.settings.model.hidden_channels
+        for span in table_spans(len(nodes), width):
+            with self._evaluating():  # Not across the yield, where the caller's code runs.
+                rows = rows_of(span)
+            yield span, rows
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         was_training = self.model.training
         self.model.eval()
-        depth = max(1, self.model.hidden_layers) if hidden else len(self.fanouts)
-        time = self.pipeline.seed_time(nodes, time)
         try:
-            if time is not None and self.graph.time is not None:
-                return self._seed_by_seed(nodes, time, depth, hidden)
-            targets, rows = deduplicate(nodes.long())
-            few = self.remember and 0 < len(targets) <= FEW_NODES * self.graph.num_nodes
-            compute = self._from_remembered if few else self._layer_by_layer
-            out = compute(targets.to(self.graph.device), depth)
-            return out if torch.equal(targets, nodes.long()) else out.index_select(0, rows)
+            with torch.no_grad():
+                yield
         finally:
             self.model.train(was_training)
+
+    def _rows_of(
+        self, nodes: Tensor, hidden: bool, time: Tensor | None
+    ) -> Callable[[slice], Tensor]:
+        """Do the work that all of the nodes share, and return what finishes it for some."""
+        depth = max(1, self.model.hidden_layers) if hidden else len(self.fanouts)
+        seen_at = self.pipeline.seed_time(nodes, time)
+        if seen_at is not None and self.graph.time is not None:
+            return lambda span: self._seed_by_seed(nodes[span], seen_at[span], depth, hidden)
+        nodes, there = nodes.long(), self.graph.device
+        targets = deduplicate(nodes).unique_nids
+        last_layer: Callable[[Tensor], Tensor] = partial(self._from_remembered, depth=depth)
+        if not (self.remember and 0 < len(targets) <= FEW_NODES * self.graph.num_nodes):
+            last_layer = self._layer_by_layer(targets.to(there), depth)
+
+        def rows_of(span: slice) -> Tensor:
+            own, rows = deduplicate(nodes[span])
+            out = last_layer(own.to(there))
+            return out if torch.equal(own, nodes[span]) else out.index_select(0, rows)
+
+        return rows_of
 
     def _seed_by_seed(self, nodes: Tensor, time: Tensor, depth: int, hidden: bool) -> Tensor:
         sampler = copy.copy(self.sampler)
@@ -95,18 +128,18 @@ class Inference:
             out.append(rows)
         return out.finish()
 
-    def _layer_by_layer(self, nodes: Tensor, depth: int) -> Tensor:
+    def _layer_by_layer(self, nodes: Tensor, depth: int) -> Callable[[Tensor], Tensor]:
+        """Compute the lower layers, and return the last one as a function of some of the nodes."""
         needed = [nodes]
         for layer in range(depth - 1, 0, -1):
             needed.insert(0, self._with_sources(needed[0], layer))
-        devices = [*[self.pipeline.placement.features] * (depth - 1), HOST]
-        out = self._layer(0, needed[0], self.pipeline.features, None, devices[0])
-        for layer in range(1, depth):
-            by_type = self.graph.split_by_type(needed[layer - 1])
-            features = list(map(PlacedFeatures.of_rows, out.split([len(ids) for ids in by_type])))
+        features, positions = self.pipeline.features, None
+        for layer, own in enumerate(needed[:-1]):
+            out = self._layer(layer, own, features, positions, self.pipeline.placement.features)
+            by_type = self.graph.split_by_type(own)
+            features = tuple(map(PlacedFeatures.of_rows, out.split([len(ids) for ids in by_type])))
             positions = list(map(_positions, by_type, self.graph.node_counts))
-            out = self._layer(layer, needed[layer], features, positions, devices[layer])
-        return out
+        return lambda some: self._layer(depth - 1, some, features, positions, HOST)
 
     @cached_property
     def _remembered(self) -> list[tuple[Tensor, Tensor]]:

@@ -20,7 +20,9 @@ from heddle.tasks.outcomes import Metrics as Metrics
 from heddle.tasks.outcomes import Outcomes
 
 LOWER_IS_BETTER = ("loss", "rmse", "mae", "probe_rmse")
-ROWS_PER_TABLE = 65_536  # Outputs are produced in tables of this many rows.
+# Outputs are produced in tables of so many rows, or of fewer where the rows are wide.
+ROWS_PER_TABLE = 65_536
+VALUES_PER_TABLE = 1 << 23
 
 
 @dataclass
@@ -93,6 +95,12 @@ class Embed(Protocol):
 
         With `time`, each node sees only the edges up to its own.
         """
+
+    def in_spans(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The same rows for one of `table_spans` after another, so that they need not all fit in
+        memory. The spans share the work of the lower layers."""
 
     def without(self, edges: Tensor) -> "Embed":
         """The same model, on the graph without `[3, edges]` and their reverses."""
@@ -225,16 +233,15 @@ class Task(ABC):
         time = dataset.time_of(node_type, nodes)
         if question.at is not None:
             time = moment_of(dataset, question.at).expand(len(nodes))
-        outputs = embed(nodes, hidden=self.embeds_hidden, time=time)
-        for rows in table_spans(len(nodes)):
-            flat, width = outputs[rows].numpy().ravel(), outputs.shape[1]
-            vectors = pa.FixedSizeListArray.from_arrays(flat, width)
+        for rows, outputs in embed.in_spans(nodes, hidden=self.embeds_hidden, time=time):
+            vectors = pa.FixedSizeListArray.from_arrays(outputs.numpy().ravel(), outputs.shape[1])
             yield pa.table({"id": ids_column(dataset, nodes[rows]), "embedding": vectors})
 
 
-def table_spans(count: int) -> Iterator[slice]:
+def table_spans(count: int, width: int = 1) -> Iterator[slice]:
     """At least one, so that an empty answer still has its columns."""
-    return (slice(at, at + ROWS_PER_TABLE) for at in range(0, max(1, count), ROWS_PER_TABLE))
+    size = max(1, min(ROWS_PER_TABLE, VALUES_PER_TABLE // width))
+    return (slice(at, at + size) for at in range(0, max(1, count), size))
 
 
 def ids_column(dataset: Dataset, nodes: Tensor) -> pa.Array:

@@ -4,7 +4,6 @@ import numpy as np
 from torch import Tensor
 
 from heddle.tasks.labels import LabelHead, class_counts
-from heddle.tasks.metrics import multiclass
 from heddle.tasks.outcomes import Metrics, Outcomes
 
 MAX_CONFUSION_CLASSES = 50
@@ -15,20 +14,20 @@ def label_outcomes(
 ) -> Outcomes:
     """`scores` are the head's for rows with the labels `values`; `training` sets the baseline."""
     truth, classes, regression = values.numpy(), head.classes, head.kind == "regression"
+    scores = head.condense(scores)
     chosen = scores > float(head.threshold)
-    predicted = scores.argmax(1) if head.kind == "multiclass" else chosen[:, 0].astype(np.int64)
+    predicted = scores if head.kind == "multiclass" else chosen[:, 0].astype(np.int64)
 
     def measure(rows: np.ndarray) -> Metrics:
-        if head.kind == "multiclass":  # Resampling the scores would copy a column for each class.
-            return multiclass(truth[rows], predicted[rows])
         return head.score_metrics(scores[rows], truth[rows])
 
     def baseline() -> Metrics:
         if regression:
-            constant = training.mean().numpy()
+            constant = training.mean().numpy()[None]
         else:
             shares = class_counts(training, len(classes)).numpy() / len(training)
-            constant = shares[-scores.shape[1] :] - 0.5 + float(head.threshold)
+            constant = shares[-head.in_channels :] - 0.5 + float(head.threshold)
+        constant = head.condense(constant[None])
         return head.score_metrics(np.broadcast_to(constant, scores.shape), truth)
 
     def by_class() -> list[tuple[str, int, Metrics]]:

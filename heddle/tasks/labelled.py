@@ -1,11 +1,13 @@
 """What the tasks with a label on each example share."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
-from heddle.tasks.base import Embed, Metrics, Task
+from heddle.tasks.base import Embed, Metrics, Task, table_spans
 from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labels import LabelHead, LabelOptions, describe_labels, label_head
 from heddle.tasks.outcomes import Outcomes
@@ -19,6 +21,11 @@ class LabelledTask(Task):
     @abstractmethod
     def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
         """What `labels` takes, for some rows of the examples."""
+
+    def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """`outputs`, for one span of `rows` after another."""
+        outputs = self.outputs(embed, rows)
+        return ((span, outputs[span]) for span in table_spans(*outputs.shape))
 
     @property
     def is_forecast(self) -> bool:
@@ -55,16 +62,27 @@ class LabelledTask(Task):
     def threshold(self) -> float | None:
         return self.labels.threshold_probability
 
+    def _scored(self, embed: Embed, rows: Tensor) -> tuple[np.ndarray, float]:
+        """The condensed scores of the rows, and their summed loss."""
+        head, scores, loss = self.labels, np.empty(0), 0.0
+        for span, outputs in self.output_spans(embed, rows):
+            own = head.condense(head.scores(outputs).numpy())
+            if span.start == 0:
+                scores = np.empty((len(rows), *own.shape[1:]), own.dtype)
+            scores[span] = own
+            loss += head.summed_loss(outputs, self.values[rows[span]])
+        return scores, loss
+
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         rows = self.examples.rows[split]
-        outputs, values = self.outputs(embed, rows), self.values[rows]
+        (scores, loss), truth = self._scored(embed, rows), self.values[rows].numpy()
         if split == "valid" and not self.stored:
-            self.labels.choose_threshold(outputs, values)
-        return self.labels.metrics(outputs, values)
+            self.labels.choose_threshold(scores, truth)
+        return self.labels.score_metrics(scores, truth) | {"loss": loss / len(rows)}
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         rows, training = (self.examples.rows[name] for name in (split, "train"))
-        scores = self.labels.scores(self.outputs(embed, rows)).numpy()
+        scores, _ = self._scored(embed, rows)
         degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
         values = self.values[rows], self.values[training]
         return label_outcomes(self.labels, scores, *values, degree, self.unit)

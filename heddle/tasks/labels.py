@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -65,16 +66,19 @@ class LabelHead(Head):
         """Logits, or values in the label's own units, on the host."""
         return outputs.cpu().double() * self.scale.cpu() + self.offset.cpu()
 
-    def choose_threshold(self, outputs: Tensor, values: Tensor) -> None:
+    def condense(self, scores: np.ndarray) -> np.ndarray:
+        """As little of some rows' scores as `score_metrics` needs."""
+        return scores
+
+    def choose_threshold(self, scores: np.ndarray, truth: np.ndarray) -> None:
         pass
 
     @property
     def threshold_probability(self) -> float | None:
         return None
 
-    def metrics(self, outputs: Tensor, values: Tensor) -> Metrics:
-        loss = float(self.loss(outputs.to(self.device), values.to(self.device))) / len(values)
-        return self.score_metrics(self.scores(outputs).numpy(), values.numpy()) | {"loss": loss}
+    def summed_loss(self, outputs: Tensor, values: Tensor) -> float:
+        return float(self.loss(outputs.to(self.device), values.to(self.device)))
 
     def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
         raise NotImplementedError
@@ -151,16 +155,20 @@ class _ClassHead(LabelHead):
         """That spares a rare class many steps of learning only its rarity."""
 
     def shown(self, values: Tensor) -> pa.Array:
-        return pa.array(self.classes, pa.string()).take(values.numpy())
+        return self._names.take(values.numpy())
+
+    @cached_property
+    def _names(self) -> pa.Array:
+        return pa.array(self.classes, pa.string())
 
     def _class_columns(self, chosen: Tensor, confidence: Tensor, chances: Tensor) -> dict[str, Any]:
         columns = {"prediction": self.shown(chosen), "confidence": confidence.numpy()}
         if len(self.classes) <= MAX_PROBABILITY_COLUMNS:
             by_class = zip(self.classes, chances.T.contiguous().numpy(), strict=True)
             return columns | {f"probability_{name}": column for name, column in by_class}
-        top, names = chances.topk(TOP_CLASSES), pa.array(self.classes, pa.string())
+        top = chances.topk(TOP_CLASSES)
         for rank in range(TOP_CLASSES):
-            columns[f"class_{rank + 1}"] = names.take(top.indices[:, rank].numpy())
+            columns[f"class_{rank + 1}"] = self._names.take(top.indices[:, rank].numpy())
             columns[f"probability_{rank + 1}"] = top.values[:, rank].numpy()
         return columns
 
@@ -182,14 +190,17 @@ class MulticlassHead(_ClassHead):
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.cpu()
 
-    def metrics(self, outputs: Tensor, values: Tensor) -> Metrics:
+    def condense(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's best class. Scores that are condensed already stay as they are."""
+        return scores.argmax(1) if scores.ndim == 2 else scores
+
+    def summed_loss(self, outputs: Tensor, values: Tensor) -> float:
         """A class that the model lacks counts as an error, and leaves the loss undefined."""
-        if (values < len(self.classes)).all():
-            return super().metrics(outputs, values)
-        return self.score_metrics(outputs.numpy(), values.numpy()) | {"loss": math.nan}
+        known = (values < len(self.classes)).all()
+        return super().summed_loss(outputs, values) if known else math.nan
 
     def score_metrics(self, scores: np.ndarray, truth: np.ndarray) -> Metrics:
-        return metrics.multiclass(truth, scores.argmax(1))
+        return metrics.multiclass(truth, self.condense(scores))
 
     def columns(self, outputs: Tensor) -> dict[str, Any]:
         probabilities = self.scores(outputs).softmax(1)
@@ -202,10 +213,9 @@ class MulticlassHead(_ClassHead):
 
 
 class _ThresholdHead(_ClassHead):
-    def choose_threshold(self, outputs: Tensor, values: Tensor) -> None:
-        if values.any():
-            best = metrics.best_threshold(values.numpy(), self.scores(outputs).numpy())
-            self.threshold.fill_(best)
+    def choose_threshold(self, scores: np.ndarray, truth: np.ndarray) -> None:
+        if truth.any():
+            self.threshold.fill_(metrics.best_threshold(truth.reshape(scores.shape), scores))
 
     @property
     def threshold_probability(self) -> float:
@@ -288,7 +298,7 @@ class MultilabelHead(_ThresholdHead):
         return self._class_columns(*self._decide(self.scores(outputs)))
 
     def shown(self, values: Tensor) -> pa.Array:
-        ptr = offsets(values.sum(1).numpy()).astype(np.int32)
+        ptr = offsets(values.numpy().sum(1)).astype(np.int32)
         return pa.ListArray.from_arrays(ptr, super().shown(values.nonzero()[:, 1]))
 
     def adopt(self, labels: Labels) -> Tensor:
@@ -310,7 +320,9 @@ def label_head(kind: str, classes: list[str], **options: Any) -> LabelHead:
 
 
 def class_counts(values: Tensor, classes: int) -> Tensor:
-    return values.sum(0) if values.dim() == 2 else values.bincount(minlength=classes)
+    if values.dim() == 2:  # torch would first copy all the flags into int64.
+        return torch.from_numpy(values.numpy().sum(0))
+    return values.bincount(minlength=classes)
 
 
 def describe_labels(labels: Labels, rows: Tensor) -> str:

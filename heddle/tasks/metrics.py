@@ -43,16 +43,28 @@ def multilabel(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> 
 
 
 def _ranking(truth: np.ndarray, scores: np.ndarray) -> Metrics:
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
+    """Means over the columns that have both positives and negatives."""
     mixed = np.flatnonzero(truth.any(0) & ~truth.all(0))
-    return {
-        name: float(np.mean([score(truth[:, c], scores[:, c]) for c in mixed] or math.nan))
-        for name, score in (
-            ("average_precision", average_precision_score),
-            ("roc_auc", roc_auc_score),
-        )
-    }
+    found = [_column_ranking(truth[:, c], scores[:, c]) for c in mixed]
+    precision, area = np.mean(found or [(math.nan, math.nan)], axis=0).tolist()
+    return {"average_precision": precision, "roc_auc": area}
+
+
+def _column_ranking(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+    """Average precision and ROC AUC, from where the positives stand among all scores.
+
+    They equal scikit-learn's, whose input checks would take an hour over the report's resamples
+    of some thousand tags.
+    """
+    everyone, positives = np.sort(scores), np.sort(scores[truth])
+    if math.isnan(everyone[-1]):
+        return math.nan, math.nan
+    below, up_to = everyone.searchsorted(positives), everyone.searchsorted(positives, "right")
+    rows, count = len(everyone), len(positives)
+    precisions = (count - positives.searchsorted(positives)) / (rows - below)
+    # A tie counts as half a win. The positives' wins over each other add up to count² / 2.
+    wins = (int((below + up_to).sum()) - count**2) / 2
+    return float(precisions.sum()) / count, wins / (count * (rows - count))
 
 
 def regression(truth: np.ndarray, predicted: np.ndarray) -> Metrics:
@@ -66,10 +78,16 @@ def regression(truth: np.ndarray, predicted: np.ndarray) -> Metrics:
 
 
 def best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The score above which calling a row positive gives the best F1."""
-    from sklearn.metrics import precision_recall_curve
+    """The score above which calling a row positive gives the best F1. Some row must be positive.
 
-    precision, recall, levels = precision_recall_curve(truth.ravel(), scores.ravel())
-    best = int((precision * recall / np.maximum(precision + recall, 1e-12))[:-1].argmax())
+    The lowest score that is called positive is always a positive's, so only those are tried.
+    """
+    everyone, positives = np.sort(scores, axis=None), np.sort(scores[truth.astype(bool)])
+    below, hits = (
+        everyone.searchsorted(positives),
+        len(positives) - positives.searchsorted(positives),
+    )
+    precision, recall = hits / (len(everyone) - below), hits / len(positives)
+    best = below[(precision * recall / (precision + recall)).argmax()]
     # Halfway to the next score below, so that rounding cannot move a row across it.
-    return float(levels[best] + (levels[best - 1] if best else levels[best] - 1)) / 2
+    return float(everyone[best] + (everyone[best - 1] if best else everyone[best] - 1)) / 2

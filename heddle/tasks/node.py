@@ -22,7 +22,6 @@ from heddle.tasks.base import (
     TaskState,
     ids_column,
     split_names,
-    table_spans,
 )
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.labels import label_head
@@ -84,6 +83,10 @@ class NodeTask(LabelledTask):
         time = self.examples.time
         return embed(self.examples.nodes[0, rows], time=None if time is None else time[rows])
 
+    def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        nodes, time = self.examples.nodes[0, rows], self.examples.time
+        return embed.in_spans(nodes, time=None if time is None else time[rows])
+
     def state(self) -> TaskState:
         examples, rows = self.examples, self.examples.split > UNUSED
         return TaskState(
@@ -144,10 +147,10 @@ class NodeTask(LabelledTask):
         self, embed: Embed, nodes: Tensor, time: Tensor | None, born: Tensor | None = None
     ) -> Iterator[pa.Table]:
         """`split` and `label` are those that an example had in training, and otherwise null."""
-        outputs, state = embed(nodes, time=born if time is None else time), self._state
-        for rows in table_spans(len(nodes)):
+        state = self._state
+        for rows, outputs in embed.in_spans(nodes, time=born if time is None else time):
             own = None if time is None else time[rows]
-            known, columns = self._remembered(nodes[rows], own), self.labels.columns(outputs[rows])
+            known, columns = self._remembered(nodes[rows], own), self.labels.columns(outputs)
             table = {"id": ids_column(self.dataset, nodes[rows])}
             if own is not None:
                 table["time"] = show_times(own.contiguous().numpy(), self.dataset.readings)

@@ -1,10 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
-from sklearn.metrics import f1_score
+from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
+from heddle.data.assemble import assemble
+from heddle.data.dataset import Labels
+from heddle.inference.layerwise import Inference
 from heddle.tasks import metrics
 from heddle.tasks.labels import label_head
+from heddle.training.setup import build_trainer
+from tests.graphs import random_raw, settings_of
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -50,3 +59,63 @@ def test_many_classes_give_only_the_top_few():
     )
     assert len(columns) == 12
     assert [columns[f"class_{rank}"][0].as_py() for rank in (1, 5)] == ["c59", "c55"]
+
+
+@pytest.mark.parametrize("decimals", [0, 1, 9])
+def test_ranking_metrics_match_scikit_learn_with_ties(decimals):
+    random = np.random.default_rng(decimals)
+    truth = random.random((80, 5)) < [0.05, 0.5, 0.9, 0, 1]
+    scores = (truth + random.normal(size=truth.shape)).round(decimals)
+    found = metrics.multilabel(truth, scores, scores > 0)
+    for name, score in (("average_precision", average_precision_score), ("roc_auc", roc_auc_score)):
+        assert found[name] == pytest.approx(score(truth[:, :3], scores[:, :3]), abs=1e-12)
+
+
+def trainer_with(kind, **model):
+    random, classes = np.random.default_rng(0), tuple(f"c{number}" for number in range(60))
+    labels = {
+        "multiclass": Labels(kind, classes, torch.from_numpy(random.integers(60, size=14))),
+        "multilabel": Labels(kind, classes, torch.from_numpy(random.random((14, 60)) < 0.4)),
+        "binary": Labels(kind, classes[:2], torch.arange(14) % 2),
+        "regression": Labels(kind, (), torch.from_numpy(random.random(14))),
+    }[kind]
+    raw = random_raw()
+    raw = replace(raw, target=replace(raw.target, labels=labels))
+    if model.get("ages"):
+        timed = {r: replace(own, time=random.random(len(own))) for r, own in raw.edges.items()}
+        raw = replace(raw, edges=timed)
+    settings = settings_of(model={"hidden_channels": 4} | model, devices={"compute": "cpu"})
+    return build_trainer(settings, assemble(raw))
+
+
+@pytest.mark.parametrize("kind", ["multiclass", "multilabel", "binary", "regression"])
+@pytest.mark.parametrize("model", [{}, {"num_layers": 1}, {"ages": True}], ids=str)
+def test_spans_of_rows_give_the_results_of_all_at_once(kind, model, monkeypatch):
+    trainer = trainer_with(kind, **model)
+    task, embed = trainer.task, Inference(trainer.pipeline)
+
+    def results():
+        valid, outcomes = task.evaluate(embed, "valid"), task.outcomes(embed, "test")
+        numbers = (
+            valid | {"threshold": task.threshold or 0},
+            outcomes.overall(),
+            outcomes.baseline(),
+        )
+        return numbers, list(task.predictions(embed))
+
+    whole, (table,) = results()
+    monkeypatch.setattr("heddle.tasks.base.VALUES_PER_TABLE", 2 * task.labels.in_channels)
+    parted, tables = results()
+    assert list(map(len, tables)) == [2] * 7
+    assert list(parted) == [pytest.approx(part, rel=1e-5) for part in whole]
+    pd.testing.assert_frame_equal(pa.concat_tables(tables).to_pandas(), table.to_pandas())
+
+
+def test_spans_share_the_lower_layers(monkeypatch):
+    trainer, rows = trainer_with("multiclass"), {0: [], 1: []}
+    for number, layer in enumerate(trainer.pipeline.model.layers):
+        layer.register_forward_hook(lambda *call, own=rows[number]: own.append(len(call[2])))
+    monkeypatch.setattr("heddle.tasks.base.VALUES_PER_TABLE", 5 * 60)
+    for _ in trainer.task.predictions(Inference(trainer.pipeline)):
+        assert trainer.pipeline.model.training and torch.is_grad_enabled()
+    assert len(rows[0]) == 1 and rows[1] == [5, 5, 4]
