@@ -167,6 +167,13 @@ def test_date_spellings(tmp_path, spelling):
     assert dates(column_of(tmp_path, [spelling]), "v")[0].tolist() == [1711324800]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cells", [["-1e308"], ["-1e308", "1e308"], ["1711324800", "-1e308"]])
+def test_a_huge_number_is_no_date(tmp_path, cells):
+    with pytest.raises(HeddleError, match="is not a date"):
+        dates(column_of(tmp_path, cells * 2), "v")
+
+
 def test_day_or_month_first(tmp_path):
     with pytest.raises(HeddleError, match=r"row 3.*date_order: day_first"):
         dates(column_of(tmp_path, ["01/01/1970", "01/02/1970"]), "v")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,6 +25,7 @@ from heddle.errors import HeddleError
 from heddle.options import Group, setting
 
 _SUFFIXES = (".nt", ".ttl", ".nt.gz", ".ttl.gz")
+_AS_WRITTEN = {"keeps_point": True}  # A term is never a number that gained its `.0` in an export.
 
 
 @dataclass
@@ -78,7 +79,8 @@ class RdfReader(Reader):
         if self.sources and options.with_labels:
             target = self._target(entities.ids, notes)
             self._refuse_labels_in_graph(target, entities.ids, edges)
-        return RawGraph({NODE_TYPE: entities}, edges, target, notes=tuple(notes))
+        readings = {"ids": {NODE_TYPE: dict(_AS_WRITTEN)}}
+        return RawGraph({NODE_TYPE: entities}, edges, target, notes=tuple(notes), readings=readings)
 
     def _triples(self) -> dict[tuple[str, str, str], None]:
         """An RDF graph is a set, so a repeated triple counts once."""
@@ -87,10 +89,11 @@ class RdfReader(Reader):
 
     def _target(self, ids: pa.Array, notes: list[str]) -> NodeTarget:
         id_column, column = str(self.labels.id), str(self.labels.column)
+        as_written = {id_column: dict(_AS_WRITTEN)}
         split = np.zeros(len(ids), np.int8)
         names = np.full(len(ids), None, object)
         for name, source in self.sources.items():
-            table = read_table(source, [id_column, column], notes)
+            table = replace(read_table(source, [id_column, column], notes), readings=as_written)
             terms = pc.utf8_trim(values.ids(table, id_column), "<>")
             nodes, cells = values.codes(terms, ids), values.text(table, column)
             repeated = values.codes(terms, values.whole(terms)) != np.arange(len(nodes))

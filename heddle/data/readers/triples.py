@@ -1,7 +1,7 @@
 """The reader for a knowledge graph: a folder of train, valid and test files of triples."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -88,11 +88,23 @@ class TriplesReader(Reader):
         numbers = np.array([SPLITS.index(name) for name in self.files], np.int8)
         split = numbers.repeat([len(heads) for heads, _, _ in parts])
         columns = [pa.concat_arrays(list(column)) for column in zip(*parts, strict=True)]
+        reading = dict((options.readings or {}).get("ids", {}).get(NODE_TYPE, {}))
+        if options.by_id:
+            columns[::2] = _entity_ids(columns[0], columns[2], reading)
         nodes, edges = triples_graph(columns, split)
         rule = SplitRule("given" if len(parts) > 1 else "random")
         choice = EdgeChoice(tuple(edges), rule, columns=("head", "tail", "relation", None))
         warnings = _doubts(columns) if self.order == "auto" else ()
-        return RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
+        raw = RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
+        return replace(raw, readings={"legacy": not options.by_id, "ids": {NODE_TYPE: reading}})
+
+
+def _entity_ids(heads: pa.Array, tails: pa.Array, reading: dict[str, Any]) -> list[pa.Array]:
+    """The heads and tails of all files read `1.0` alike. `reading` keeps what was decided."""
+    ends = Source(Path(), "triples", frame=pa.table({"head": heads, "tail": tails}))
+    table = replace(read_table(ends, None, []), readings={"head": reading})
+    values.settle_ids([(table, "head", None), (table, "tail", None)])
+    return [values.whole(values.ids(table, name)) for name in ("head", "tail")]
 
 
 def _doubts(triples: list[pa.Array]) -> tuple[str, ...]:
@@ -111,7 +123,7 @@ def _doubts(triples: list[pa.Array]) -> tuple[str, ...]:
 def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
     try:
-        table = read_table(source, None, notes)
+        table = replace(read_table(source, None, notes), legacy=True)  # `1.0` is settled later.
     except UnevenRowError as error:
         raise HeddleError(f"{error.problem} {_FORM}.") from error
     cells = {name: values.whole(values.ids(table, name)) for name in table.columns.column_names}

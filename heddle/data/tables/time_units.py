@@ -72,7 +72,7 @@ def infer_unit(numbers: np.ndarray) -> str | None:
         if share >= (1 if unit == "yyyymmdd" and inside.max() < 1900e4 else 0.5):
             return unit
     alike = least >= 1e8 and _unix_unit(least) == _unix_unit(most)
-    typical = least if alike else float(np.median(np.abs(votes)))
+    typical = least if alike else float(np.median(np.abs(votes).clip(max=1e300)))
     return _unix_unit(typical) if typical >= 1e8 else None
 
 
