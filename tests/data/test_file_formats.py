@@ -12,12 +12,14 @@ import pytest
 from pyarrow import parquet
 
 from heddle.data.readers.base import ReadOptions
+from heddle.data.readers.rdf import LabelFiles, RdfReader
 from heddle.data.readers.triples import TriplesReader
 from heddle.data.tables import encoding, layout, values
 from heddle.data.tables.dates import dates
 from heddle.data.tables.encoding import read_text
 from heddle.data.tables.excel import sheet_names
 from heddle.data.tables.origin import SPLIT_COLUMN, Source, same_table
+from heddle.data.tables.questions import read_ids
 from heddle.data.tables.sources import read_table
 from heddle.errors import HeddleError
 
@@ -56,11 +58,17 @@ def test_damaged_text_is_refused_at_its_line(tmp_path, damaged):
         read_text(tmp_path / "t")
 
 
+@pytest.mark.parametrize("name", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("first", ["東京", "一", "Ада"])
+def test_unmarked_utf_16_may_start_beyond_latin_1(tmp_path, first, name):
+    assert read(tmp_path, f"{first},osaka\n".encode(name), ["0", "1"])[0] == [(first, "osaka")]
+
+
 def test_unmarked_utf_16_that_cannot_be_told_asks_for_its_name(tmp_path):
-    content = "東京,osaka\n".encode("utf-16-le")
+    content = "東京大阪京都,名古屋\n".encode("utf-16-le")
     with pytest.raises(HeddleError, match="`encoding`"):
         read(tmp_path, content, ["0"])
-    assert read(tmp_path, content, ["0"], encoding="utf-16-le")[0] == [("東京",)]
+    assert read(tmp_path, content, ["0"], encoding="utf-16-le")[0] == [("東京大阪京都",)]
 
 
 def test_a_named_encoding_and_a_limit(tmp_path):
@@ -70,14 +78,29 @@ def test_a_named_encoding_and_a_limit(tmp_path):
         read_text(tmp_path / "t", limit=2**20)
 
 
-def test_what_cannot_fit_is_refused(tmp_path, monkeypatch):
-    rows = b"a,b\n" + b"1,2\n" * 2**19
-    monkeypatch.setattr(encoding, "memory_limit", lambda: 2**20)
-    with pytest.raises(HeddleError, match="unpacks to more than the 1 MB of memory"):
-        read(tmp_path, gzip.compress(rows))
-    monkeypatch.setattr(layout, "memory_limit", lambda: 2**20)
+@pytest.fixture
+def little_memory(monkeypatch):
+    for module in (encoding, layout):
+        monkeypatch.setattr(module, "memory_limit", lambda: 2**20)
+
+
+@pytest.mark.usefixtures("little_memory")
+def test_only_the_columns_in_use_must_fit(tmp_path):
+    packed = gzip.compress(b"a,b\n" + (b"1," + b"x" * 500 + b"\n") * 5000)
+    assert read(tmp_path, packed, ["a"])[0] == [("1",)] * 5000
     with pytest.raises(HeddleError, match="the columns in use need more than half"):
-        read(tmp_path, rows)
+        read(tmp_path, packed, ["b"])
+
+
+@pytest.mark.usefixtures("little_memory")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("t.csv", "columns in use need more"), ("t.jsonl", "unpacks to more than the 1 MB of memory")],
+)
+def test_what_cannot_fit_is_refused_before_its_end(tmp_path, name, message):
+    rows = gzip.compress((b'{"a": 1}' + b" " * 55 + b"\n") * 2**18) * 20
+    with pytest.raises(HeddleError, match=message):
+        read(tmp_path, rows + b"the damaged end is never reached", ["0"], name)
 
 
 def test_an_endless_row_is_refused_before_its_end(tmp_path):
@@ -130,6 +153,52 @@ def test_what_only_looks_like_a_comment_or_a_delimiter(tmp_path):
     assert read(tmp_path, "G::1 G::2\n", ["0", "1"])[0] == [("G::1", "G::2")]
     with pytest.raises(HeddleError, match=r'row 3.*`comment: "#"`'):
         read(tmp_path, "a,b\n1,2\n# the end\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted", "expected"),
+    [
+        # Data that starts like a comment.
+        ("% change,5\nrate,3\n% share,4\n", "0", ["% change", "rate", "% share"]),
+        ("# Export\n# of items|ann\nsize|bob\n## h|cy\n", "1", ["ann", "bob", "cy"]),
+        ("# 0.1\n% 0.2\nthe 0.3\n", "0", ["#", "%", "the"]),
+        ("# of items\nrate\n", "0", ["# of items", "rate"]),
+        ("# Export\nid,v\n" + "a,1\n" * 300 + "# of items,2\n# end\n", "v", [*"1" * 300, "2"]),
+        ('# Export\n# of items|"p\nq"|a\nsize|y|b\n', "2", ["a", "b"]),
+        (" #\nx %%\n rate\n", "1", ["#", "%%", "rate"]),
+        # Comments as wide as the data.
+        ("# a,b\n1,2\n# c,d\n3,4\n", "0", ["1", "3"]),
+        ("# Net\n# From\tTo\nann\tbob\n", "0", ["ann"]),
+        ("# my graph\n# made on a Monday\nann knows bob\n", "0", ["ann"]),
+        # Headers that start like a comment.
+        ("% id;v\n8,83;a\n2,69;b\n", "% id", ["8,83", "2,69"]),
+        ("# of id\n2020-01-01 10:00\n", "# of id", ["2020-01-01 10:00"]),
+        ("% id\na|b\nc\nd|e\n", "% id", ["a|b", "c", "d|e"]),
+        ("# Export\nid v\nOslo 7,5\n", "id", ["Oslo"]),
+        # Cells that hold `::`.
+        ("std::vec::len\na::b::c\n", "0", ["std::vec::len", "a::b::c"]),
+        ("Gene::1\nGene::2\n", "0", ["Gene::1", "Gene::2"]),
+        ("id\na::b::c\nd::e::f\n", "id", ["a::b::c", "d::e::f"]),
+        ("See a::b\nG::1\tx\nG::2\ty\n", "1", ["x", "y"]),
+        ("1::F::25\n2::M::56\n", "0", ["1", "2"]),
+        ("id::age\nann::25\n", "id", ["ann"]),
+        # Spaces.
+        ("x  8\ny  9\n", "2", ["8", "9"]),
+        ("x  8\ny  9\n", "1", ["8", "9"]),
+        ("60\nn1 \nn2 \n", "0", ["n1", "n2"]),
+        # Cells of many lines, a delimiter that fits only the first rows, and a row before a gap.
+        ('"' + "l,m\n" * 250 + '";a\nk;b\n', "1", ["a", "b"]),
+        ("a;1,5\n" * 20 + "b;2\n", "1", ["1,5"] * 20 + ["2"]),
+        ("ann,\n\nbob,x\ncy,y\n", "0", ["ann", "bob", "cy"]),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_awkward_files(tmp_path, text, wanted, expected):
+    assert read(tmp_path, text, [wanted], "t.dat")[0] == [(cell,) for cell in expected]
+
+
+def test_a_line_that_may_be_a_comment_is_pointed_out(tmp_path):
+    assert 'set `comment: "%"`' in read(tmp_path, "% change,5\nrate,3\n", ["0"])[2]
 
 
 def test_comments_in_json_lines(tmp_path):
@@ -302,6 +371,33 @@ def triples_of(folder, row, top="", order="auto"):
 def test_triples_in_other_shapes(tmp_path, row, top, order):
     expected = {(f"n{i}", "ab"[i % 2], f"n{i + 1}") for i in range(20)}
     assert triples_of(tmp_path, row, top, order) == (expected, ())
+
+
+@pytest.mark.parametrize(
+    ("test", "options", "expected"),
+    [
+        ("3 r 1", {}, ["1", "2", "3"]),
+        ("1.1 r 2.0", {}, ["1.0", "1.1", "2.0"]),
+        ("3 r 4", {"by_id": False}, ["1.0", "2.0", "3", "4"]),
+        ("1.1 r 2.0", {"readings": {"ids": {"entity": {"keeps_point": False}}}}, ["1", "1.1", "2"]),
+    ],
+)
+def test_all_ends_of_triples_read_a_point_alike(tmp_path, test, options, expected):
+    (tmp_path / "train.txt").write_text("1.0 7.0 2.0\n")
+    (tmp_path / "test.txt").write_text(test)
+    raw = TriplesReader(tmp_path).read(ReadOptions(**options))
+    assert sorted(raw.nodes["entity"].ids.to_pylist()) == expected
+    assert {relation.name for relation in raw.edges} == {"7.0", "r"}
+    assert read_ids(["1.0"], "entity", raw.readings).to_pylist() == expected[:1]
+
+
+def test_rdf_terms_keep_their_point(tmp_path):
+    (tmp_path / "g.nt").write_text("<1.0> <p> <2.0> .\n")
+    (tmp_path / "train.csv").write_text("id,y\n1.0,a\n2.0,b\n")
+    labels = LabelFiles(train="train.csv", id="id", column="y")
+    raw = RdfReader(tmp_path / "g.nt", labels, []).read(ReadOptions())
+    assert raw.target.split.tolist() == [1, 1]
+    assert read_ids(["1.0"], "entity", raw.readings).to_pylist() == ["1.0"]
 
 
 def test_triples_in_a_doubtful_order(tmp_path):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from heddle.data.tables.dialect import Dialect, choose_dialect
-from heddle.data.tables.encoding import MAX_ROW_BYTES, detect_encoding, text_blocks, whole_lines
+from heddle.data.tables.encoding import MAX_ROW_BYTES, TextFile, whole_lines
 from heddle.data.tables.layout import SAMPLE_ROWS, Batch, Layout, find_layout, read_rows
 from heddle.data.tables.origin import Source
 from heddle.data.tables.table import Part, as_mask
@@ -22,7 +22,7 @@ from heddle.errors import HeddleError
 
 # Appended as a last, over-wide row. If it never arrives, an open quote has swallowed the rest.
 _END = "heddle:end-of-file"
-_MOST_OPENING_COMMENTS = 5000
+_MOST_SAMPLE_LINES = 5000
 
 
 class UnevenRowError(HeddleError):
@@ -34,11 +34,13 @@ class UnevenRowError(HeddleError):
 
 
 def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
-    encoding = source.encoding or detect_encoding(path)
-    head = "".join(islice(whole_lines(path, text_blocks(path, encoding)), 2))
-    lines = list(islice(io.StringIO(head, newline=""), _MOST_OPENING_COMMENTS))
+    file = TextFile(path, source.encoding, held=False)
+    head = "".join(islice(whole_lines(path, file.blocks()), 2))
+    lines = list(islice(io.StringIO(head, newline=""), _MOST_SAMPLE_LINES))
     opening = takewhile(lambda line: line.startswith(source.comment or ("#", "%")), lines)
-    size = len([*opening]) + SAMPLE_ROWS
+    # A line with an odd number of quotes up to its end lies within a cell of several lines.
+    row_ends = np.flatnonzero(np.cumsum([line.count('"') for line in lines]) % 2 == 0) + 1
+    size = next(iter(row_ends[len([*opening]) + SAMPLE_ROWS - 1 :]), _MOST_SAMPLE_LINES)
     lines = lines[:size]
     if 4 * head[:400].count("\0") > len(head[:400]):
         raise HeddleError(f"{path} is not a table of text. If it is one, give its `encoding`.")
@@ -50,22 +52,23 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
     sample = "".join(lines[above:])
 
     def batches() -> Iterator[Batch]:
-        blocks = text_blocks(path, encoding, skip=sum(map(len, lines[:above])))
+        blocks = file.blocks(skip=sum(map(len, lines[:above])))
         if dialect.comments or dialect.plain(sample) != sample:
             blocks = map(dialect.plain, whole_lines(path, blocks, source.quoted))
         return _Parser(layout, dialect, source.short_rows == "pad").batches(blocks)
 
     part = read_rows(layout, batches, source, wanted, dialect.delimiter == ";")
     notes = []
-    if encoding == "cp1252" and not source.encoding:
+    if file.encoding == "cp1252" and not source.encoding:
         notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
     if dialect.comments and not source.comment:
         notes.append(f"{path.name}: skipped comments, marked by '{dialect.comments[0][0]}'.")
-    marked = [n for n, row in rows.items() if n > above and row and row[0].startswith("#")]
-    if 0 < 2 * len(marked) < len(rows) and not source.comment:
+    marked = [n for n, row in rows.items() if n > above and row and re.match("#|%( |$)", row[0])]
+    if 0 < 2 * len(marked) <= len(rows) and not source.comment:
+        mark = rows[marked[0]][0][0]
         notes.append(
-            f"{path.name}: line {marked[0]} starts with '#', and was read as data. "
-            'If such lines are comments, set `comment: "#"`.'
+            f"{path.name}: line {marked[0]} starts with '{mark}', and was read as data. "
+            f'If such lines are comments, set `comment: "{mark}"`.'
         )
     return replace(part, notes=(*notes, *part.notes))
 

@@ -128,7 +128,7 @@ def _has(path: Path, source: Source, column: str) -> bool:
 
 def _read_file(path: Path, source: Source, wanted: Sequence[str] | None) -> Part:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    start = next(byte_blocks(path), b"")[:5]
+    start = next(byte_blocks(path, held=False), b"")[:5]
     try:
         if suffix in (".parquet", ".pq") or start == b"PAR1\x15":
             return read_parquet(path, wanted)

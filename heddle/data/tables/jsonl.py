@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.data.tables.encoding import detect_encoding, text_blocks, whole_lines
+from heddle.data.tables.encoding import TextFile, whole_lines
 from heddle.data.tables.engine import select
 from heddle.data.tables.origin import Source, fold
 from heddle.data.tables.table import Part, as_mask, check_cell_sizes, find_columns
@@ -43,7 +43,7 @@ def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
 
 
 def _lines(path: Path, source: Source) -> Iterator[pa.Array]:
-    for block in whole_lines(path, text_blocks(path, source.encoding or detect_encoding(path))):
+    for block in whole_lines(path, TextFile(path, source.encoding).blocks()):
         text = pa.array([block.removesuffix("\n").removesuffix("\r")], pa.large_string())
         yield pc.utf8_trim(
             pc.utf8_trim_whitespace(pc.split_pattern_regex(text, r"\r?\n|\r").values), "\x1a\ufeff"

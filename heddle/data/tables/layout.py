@@ -33,6 +33,16 @@ def commonest_width(rows: Iterable[list[str]]) -> tuple[int, int]:
     return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
 
 
+def stands_out(row: Sequence[str], data: Sequence[Sequence[str]]) -> bool:
+    """Whether the row has a word in a column of numbers, or no digit where all others have one."""
+    columns = ([cell for cell in column if cell.strip()] for column in zip(*data, strict=False))
+    return any(
+        cell.strip() and column and not shape(cell) and all(map(shape, column))
+        for cell, column in zip(row, columns, strict=False)
+        for shape in (re.compile(r"[-+.,\d\s]+").fullmatch, re.compile(r"\d").search)
+    )
+
+
 def header_names(source: Source, wanted: Sequence[str] | None) -> Sequence[str] | None:
     """The names to look for in the header, or None if columns go by position."""
     by_position = source.header is None and wanted and all(name.isdecimal() for name in wanted)
@@ -117,9 +127,11 @@ def find_layout(
 
 
 def _below_padded_title(rows: Sequence[list[str]], filled: list[int]) -> int:
-    """A spreadsheet saves a title as wide as the table. A gap below it tells it from data."""
+    """A spreadsheet saves a title as wide as the table. It stands out, and has a gap below it."""
     first = next((i for i in filled if is_filled(rows[i][1:])), 0)
-    return first if first > filled[0] and first - 1 not in filled and first + 1 in filled else 0
+    apart = first > filled[0] and first - 1 not in filled and first + 1 in filled
+    data, above = [rows[i] for i in filled if i >= first], [rows[i] for i in filled if i < first]
+    return first if apart and all(stands_out(row, data) for row in above) else 0
 
 
 def read_rows(
