@@ -8,6 +8,7 @@ from heddle.data.readers.base import Reader
 from heddle.data.readers.registry import as_reader, open_reader
 from heddle.data.readers.tables import TablesReader
 from heddle.inference.run import Run
+from heddle.models.custom import layer_name
 from heddle.training.run import run_training
 
 
@@ -30,6 +31,7 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
         settings: A group's option (`model="graphsage"`), a group's keys (`trainer={"epochs": 5}`),
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
+    settings = _with_layer_named(settings)
     graph, data_kind = None if graph is None else as_reader(graph), None
     if isinstance(graph, TablesReader) and Path(graph.spec.origin).is_file():
         # A run remembers a graph.yaml, so that `heddle-predict` finds the graph again.
@@ -43,3 +45,11 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
     layer = composed.model.layer if composed.model.kind == "custom" else None
     folder = run_training(composed, reader)["run_dir"]
     return Run(folder, graph, devices=vars(composed.devices), layer=layer)
+
+
+def _with_layer_named(settings: dict[str, Any]) -> dict[str, Any]:
+    """`model.layer` may be the class itself."""
+    named = {key: layer_name(value) for key, value in settings.items()}
+    if isinstance(group := named.get("model"), dict):
+        named["model"] = _with_layer_named(group)
+    return named

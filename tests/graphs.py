@@ -5,6 +5,7 @@ import torch
 
 from heddle.data.assemble import assemble
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
+from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.graph import Edges, Relation
 from heddle.inference.pipeline import Pipeline
 from heddle.models.base import ModelShape
@@ -59,7 +60,7 @@ def pipeline_of(dataset, backend="auto", fanouts=-1, trainer=None, **model):
     model = {"hidden_channels": 4, "dropout": 0.0} | model
     settings = settings_of(model=model, sampler={"fanouts": fanouts}, trainer=trainer or {})
     dataset = with_model_inputs(dataset, settings.model)
-    shape = ModelShape.of(dataset, 4)
+    shape = ModelShape.of(dataset, 4, EdgeLayout.of(dataset, None))
     built = build_model(settings.model, shape, backend)
     for parameter in built.parameters():
         torch.nn.init.normal_(parameter, std=0.5)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import pyarrow as pa
 import torch
@@ -18,6 +17,7 @@ from heddle.inference.checkpoint import Description
 from heddle.inference.layerwise import Inference
 from heddle.inference.pipeline import assemble_pipeline, job_of
 from heddle.models.base import ModelShape
+from heddle.models.custom import layer_name
 from heddle.settings import OpsSettings, Settings
 from heddle.tasks.base import Metrics, Question, Task
 from heddle.tasks.registry import build_task
@@ -38,17 +38,19 @@ class Predictor:
         reader: Reader,
         drop: Sequence[str],
         devices: DeviceSettings,
-        layer: str | None = None,
+        layer: str | type | None = None,
     ) -> None:
         self.description, self.weights, self.reader, self.drop = description, weights, reader, drop
-        self.settings = _for_prediction(description.settings, devices, layer)
+        self.settings = _for_prediction(description.settings, devices, layer_name(layer))
+        self._loaded: tuple[Task, Inference] | None = None
+        self._digest: str | None = None
 
     def answer(self, question: Question) -> Iterator[pa.Table]:
-        task, embed = self._unlabelled
+        task, embed = self._unlabelled(question)
         return task.answer(question, embed)
 
     def embeddings(self, node_type: str, question: Question) -> Iterator[pa.Table]:
-        task, embed = self._unlabelled
+        task, embed = self._unlabelled(question)
         return task.embeddings(node_type, question, embed)
 
     def evaluate(self) -> dict[str, Metrics]:
@@ -61,9 +63,14 @@ class Predictor:
         found = {split: task.evaluate(embed, split) for split in task.splits}
         return {"valid": {}, "test": {}} | found
 
-    @cached_property
-    def _unlabelled(self) -> tuple[Task, Inference]:
-        return self._load(with_labels=False)
+    def _unlabelled(self, question: Question) -> tuple[Task, Inference]:
+        """A question about the whole graph can afford to look for changes in all of its values."""
+        if self._loaded is None or question.ids is None:
+            digest = self.reader.digest()
+            if self._loaded is None or digest != self._digest:
+                self._loaded = None  # So that its memory is free for the new one.
+                self._loaded, self._digest = self._load(with_labels=False), digest
+        return self._loaded
 
     def _load(self, with_labels: bool) -> tuple[Task, Inference]:
         settings, stored = self.settings, self.description

@@ -1,8 +1,10 @@
 """What a layer is."""
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Needs
@@ -35,6 +37,15 @@ class LayerShape:
         return tuple(counts if by_relation else [min(count, 1) for count in counts])
 
 
+class RelationEdges(NamedTuple):
+    """One relation's edges in a block, as a bipartite layer of PyG takes them."""
+
+    src_type: int
+    dst_type: int
+    edge_index: Tensor  # int64 [2, edges]: rows of `sources[src_type]`, and roots of `dst_type`
+    edge_attr: Tensor | None  # [edges, channels], as in `Bags`
+
+
 class Layer(nn.Module):
     """One hop of message passing. The model adds the activation, dropout, norm and residual."""
 
@@ -51,3 +62,19 @@ class Layer(nn.Module):
         a `reduce`, any of them may be `Reduced` bags instead.
         """
         raise NotImplementedError
+
+    def relation_edges(self, block: Block) -> list[RelationEdges]:
+        """The block's edges, for each of `shape.relations`."""
+        if self.needs.reduce or not self.needs.by_relation:
+            raise ValueError("relation_edges goes with Needs(by_relation=True, reduce=None).")
+        firsts = [0, *accumulate(block.dst_counts)]
+        found: list[RelationEdges] = []
+        for src_type, bags in enumerate(block.bags):
+            start = 0
+            for src, dst in block.edge_index(src_type):
+                dst_type, stop = self.shape.relations[len(found)][1], start + len(src)
+                edge_index = torch.stack([src, dst - firsts[dst_type]])
+                edge_attr = None if bags.edge_attr is None else bags.edge_attr[start:stop]
+                found.append(RelationEdges(src_type, dst_type, edge_index, edge_attr))
+                start = stop
+        return found

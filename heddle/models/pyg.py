@@ -1,65 +1,19 @@
 """`model=pyg`: a bipartite layer of PyG for each relation, on Heddle's sampler and loader."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from heddle.data.batch import Needs
-from heddle.data.blocks import Block
 from heddle.errors import HeddleError, suggest
 from heddle.models.base import LayerSettings
+from heddle.models.bipartite import BipartiteLayer, Convolution, misfit, takes_edges
 from heddle.models.layer import Layer, LayerShape
-from heddle.models.messages import TypedLinear, root_rows
 from heddle.options import setting
 
-
-class BipartiteLayer(Layer):
-    """`h'_i = W_0 h_i + b + sum_r conv_r((h_sources, h_destinations), edges of r)_i`.
-
-    Many of PyG's layers take one width for both ends, so inputs of several widths are first
-    projected to `width`. `make` builds a convolution from its input, output and edge widths.
-    """
-
-    def __init__(
-        self,
-        shape: LayerShape,
-        width: int,
-        make: Callable[[int, int, int], nn.Module],
-        takes_edges: bool,
-    ) -> None:
-        super().__init__(shape)
-        self.needs, widths = Needs(each_edge=takes_edges), shape.in_channels
-        alike = len(set(widths)) == 1
-        self.root = TypedLinear(shape)
-        self.project = nn.ModuleList(
-            nn.Identity() if alike else nn.Linear(k, width) for k in widths
-        )
-        self.convs = nn.ModuleList(
-            make(widths[0] if alike else width, shape.out_channels, shape.edge_channels[source])
-            for source, _ in shape.relations
-        )
-
-    def forward(self, sources: list[Any], block: Block) -> Tensor:
-        out = list(self.root(sources, block).split(block.dst_counts))
-        rows = [project(own) for project, own in zip(self.project, sources, strict=True)]
-        roots, relation = list(map(root_rows, rows, block.bags)), 0
-        for source_type, bags in enumerate(block.bags):
-            start = 0
-            for src, dst in block.edge_index(source_type):
-                dst_type = self.shape.relations[relation][1]
-                edge_index = torch.stack([src, dst - sum(block.dst_counts[:dst_type])])
-                extra = {}
-                if bags.edge_attr is not None:
-                    extra["edge_attr"] = bags.edge_attr[start : start + len(src)]
-                if len(roots[dst_type]):
-                    ends = rows[source_type], roots[dst_type]
-                    out[dst_type] = out[dst_type] + self.convs[relation](ends, edge_index, **extra)
-                relation, start = relation + 1, start + len(src)
-        return torch.cat(out)
+EXAMPLES = "Choose one such as GraphConv, GATv2Conv, TransformerConv or GINConv."
 
 
 @dataclass
@@ -82,42 +36,74 @@ class PygSettings(LayerSettings):
 
         names = [name for name in conv.__all__ if name != "MessagePassing"]
         if self.layer not in names:
-            raise self.error("layer", f"PyG has no such layer. {suggest(self.layer, names)}")
-        return getattr(conv, str(self.layer))
+            own = "For a class of your own, use model=custom."
+            hint = own if "." in str(self.layer) else suggest(self.layer, names)
+            raise self.error("layer", f"PyG has no such layer. {hint}")
+        kind = getattr(conv, str(self.layer))
+        if why := _why_not_bipartite(kind):
+            raise self.error("layer", f"{why}. {EXAMPLES}")
+        return kind
+
+    def arguments(self, kind: type) -> dict[str, Any]:
+        """What these settings add to the constructor's call."""
+        if self.heads == 1:
+            return self.layer_options
+        if "heads" not in inspect.signature(kind).parameters:
+            raise self.error("heads", f"{self.layer} has no heads.")
+        return {"heads": self.heads} | self.layer_options
 
     def make_layer(self, shape: LayerShape) -> Layer:
         kind = self.layer_class()
-        takes = inspect.signature(kind).parameters
-        if self.heads > 1 and "heads" not in takes:
-            raise self.error("heads", f"{self.layer} has no heads.")
+        options, each_edge = self.arguments(kind), takes_edges(kind)
 
-        def make(width: int, out: int, edge_width: int) -> nn.Module:
-            # No self-loops: between two node types they would join unrelated nodes.
-            given: dict[str, Any] = {"in_channels": width, "out_channels": out, "heads": self.heads}
-            given |= {"concat": False, "add_self_loops": False, "edge_dim": edge_width or None}
-            if "nn" in takes:
-                hidden = self.hidden_channels
-                first = nn.Linear(width * (2 if self.layer == "EdgeConv" else 1), hidden)
-                given["nn"] = nn.Sequential(first, nn.ReLU(), nn.Linear(hidden, out))
-            return kind(**{k: v for k, v in given.items() if k in takes} | self.layer_options)
+        def make(width: int, out: int, edge_width: int) -> Convolution:
+            widths = width, self.hidden_channels, out
+            return Convolution(kind, widths, edge_width * each_edge, options)
 
-        takes_edges = "edge_dim" in takes
-        self._try(make, max(shape.edge_channels) * takes_edges)
-        return BipartiteLayer(shape, self.hidden_channels, make, takes_edges)
+        for edge_width in {2 * (each_edge and width > 0) for width in shape.edge_channels}:
+            self._try(kind, edge_width)
+        return BipartiteLayer(shape, self.hidden_channels, make, each_edge)
 
-    def _try(self, make: Callable[[int, int, int], nn.Module], edge_width: int) -> None:
-        """On a graph of three sources and two destinations, so that a misfit is refused at once."""
-        with torch.device("cpu"), torch.random.fork_rng([]):
-            ends, edges = (torch.randn(3, 8), torch.randn(2, 8)), torch.tensor([[0, 2], [1, 1]])
-            extra = {"edge_attr": torch.randn(2, edge_width)} if edge_width else {}
-            try:
-                found = tuple(make(8, 4, edge_width)(ends, edges, **extra).shape)
-            except Exception as error:  # Each layer fails in its own way.
-                found = (f"{type(error).__name__}: {error}",)
-        if found != (2, 4):
-            why = found[0] if len(found) == 1 else f"it gives the shape {found} in place of (2, 4)"
+    def check_built(self, module: nn.Module) -> None:
+        """Refuse what only the built module shows."""
+        if any("BatchNorm" in type(part).__name__ for part in module.modules()):
             raise self.error(
-                "layer",
-                f"this does not work as a bipartite layer ({why}). Check model.layer_options, or "
-                "choose one such as GraphConv, GATv2Conv, TransformerConv or GINConv.",
+                "layer_options",
+                "with a batch norm, a node's result depends on the rest of its batch. Leave it "
+                "out, and use model.norm=true.",
             )
+
+    def _try(self, kind: type[nn.Module], edge_width: int) -> None:
+        """On a tiny block, so that a misfit is refused before any training."""
+        width, out = 24, 48  # Many numbers divide these, as a layer's heads or blocks may have to.
+        with torch.device("cpu"), torch.random.fork_rng([]):
+            try:
+                conv = Convolution(kind, (width, width, out), edge_width, self.arguments(kind))
+                self.check_built(conv)
+                why = misfit(conv, width, out, edge_width)
+            except HeddleError:
+                raise
+            except Exception as error:  # Each layer fails in its own way.
+                raise self._unfit(f"{type(error).__name__}: {error}") from error
+        if why:
+            raise self._unfit(why)
+
+    def _unfit(self, why: str) -> HeddleError:
+        advice = "Check model.layer_options." if self.layer_options else EXAMPLES
+        return self.error("layer", f"this does not work as a bipartite layer ({why}). {advice}")
+
+
+def _why_not_bipartite(kind: type[nn.Module]) -> str | None:
+    """By PyG's own annotations, where a pair of tensors for `x` marks a bipartite layer."""
+    call = inspect.signature(kind.forward).parameters
+    if "x" not in call:
+        return "it spans all relations, and Heddle needs a layer for one"
+    if "tuple[" not in str(call["x"].annotation).lower():
+        return "it takes one set of nodes, and a sampled block has sources and destinations"
+    if "edge_index" not in call:
+        return "it takes no edge_index"
+    if "pos" in call:
+        return "it needs positions in space"
+    if kind.__name__ == "SplineConv":
+        return "it needs edge features between 0 and 1"
+    return None

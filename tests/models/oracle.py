@@ -6,7 +6,7 @@ from heddle.models.graphsage import GcnLayer, LstmLayer, MaxPoolLayer, MeanLayer
 from heddle.models.rgcn import RGCNLayer
 
 
-def full_graph(model, dataset):
+def full_graph(model, dataset, residual=False, norm=False):
     graph = dataset.graph
     types = torch.repeat_interleave(torch.tensor(graph.node_counts)).tolist()
     into = [[] for _ in types]
@@ -16,11 +16,21 @@ def full_graph(model, dataset):
     h = None if one_hot else [_input(model, dataset, i, t) for i, t in enumerate(types)]
     for number, layer in enumerate(model.layers):
         if one_hot and number == 0:
-            h = [_one_hot(model, graph, types, i, into[i]) for i in range(len(types))]
+            out = [_one_hot(model, graph, types, i, into[i]) for i in range(len(types))]
         else:
-            h = [_node(layer, graph, types, h, i, into[i]) for i in range(len(types))]
-        h = [row.relu() for row in h] if number < len(model.layers) - 1 else h
-    return torch.stack(h)
+            out = [_node(layer, graph, types, h, i, into[i]) for i in range(len(types))]
+        out = torch.stack(out)
+        if number == len(model.layers) - 1:
+            return out
+        if residual and number > 0:  # The first layer's inputs have other widths.
+            out = out + h
+        h = (_normalised(out, model.norms[number]) if norm else out).relu()
+
+
+def _normalised(rows, norm):
+    centred = rows - rows.mean(1, keepdim=True)
+    spread = (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()
+    return centred / spread * norm.weight + norm.bias
 
 
 def _input(model, dataset, node, t):

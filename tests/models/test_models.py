@@ -11,8 +11,12 @@ from heddle.data.batch import Lookup
 from heddle.data.dataset import TokenBags
 from heddle.errors import HeddleError
 from heddle.inference.layerwise import Inference
+from heddle.models import registry
 from heddle.models.embedding import LearnedTable, dense_parameters, learned_tables
+from heddle.models.registry import ModelSettings
+from heddle.options import own_kind
 from heddle.settings import TrainerSettings
+from heddle.testing import check_model
 from heddle.training.optim import Optimizer
 from tests.graphs import pipeline_of, random_dataset, random_raw
 from tests.helpers import assert_close
@@ -27,6 +31,9 @@ MODELS = {
     "rgcn-blocks": {"num_blocks": 2},
     "rgcn-one-hot": {"input": "one_hot"},
     "rgcn-one-hot-bases": {"input": "one_hot", "num_bases": 3, "aggr": "sum"},
+    "rgcn-residual": {"num_layers": 3, "residual": True},
+    "rgcn-norm": {"norm": True},
+    "sage-residual-norm": {"kind": "graphsage", "num_layers": 3, "residual": True, "norm": True},
     "mlp": {"kind": "mlp"},
 } | {f"sage-{a}": {"kind": "graphsage", "aggr": a} for a in ("mean", "max", "gcn", "lstm")}
 
@@ -38,6 +45,10 @@ def dataset_with_tokens(seed):
     return assemble(
         replace(raw, nodes=raw.nodes | {"tag": replace(raw.nodes["tag"], tokens=tokens)})
     )
+
+
+def oracle(model, dataset, name):
+    return full_graph(model, dataset, MODELS[name].get("residual"), MODELS[name].get("norm"))
 
 
 def gradients(model):
@@ -56,7 +67,7 @@ def test_outputs_and_gradients_match_the_oracle(name, seed, backend):
     # Unsorted and of mixed types, with a repeat, an isolated item and a shop.
     seeds = torch.tensor([25, 3, 13, 3, 15, 0, 18, 7], dtype=torch.int32)
     out = pipeline.model(pipeline.batch(seeds, 0))
-    expected = full_graph(wide, pipeline.dataset)[seeds]
+    expected = oracle(wide, pipeline.dataset, name)[seeds]
     assert_close(out, expected)
     grad = torch.randn_like(out)
     out.backward(grad)
@@ -89,10 +100,15 @@ def test_inference_is_exact_in_chunks_and_on_disk(name, chunk_edges, memory):
         dropout=0.5,
         **MODELS[name],
     )
-    expected = full_graph(deepcopy(pipeline.model).double(), pipeline.dataset)
+    expected = oracle(deepcopy(pipeline.model).double(), pipeline.dataset, name)
     for nodes in (torch.arange(31), torch.tensor([20, 4, 4]), torch.tensor([13])):
         assert_close(Inference(pipeline, chunk_edges)(nodes), expected[nodes])
     assert pipeline.model.training
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_our_models_keep_the_public_contract(name):
+    check_model(own_kind(ModelSettings(**MODELS[name]), registry.MODELS))
 
 
 def test_an_lstm_result_does_not_depend_on_the_other_nodes_asked_for():

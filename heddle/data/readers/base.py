@@ -57,6 +57,23 @@ class Reader(ABC):
         inputs = self.inputs()
         return object() if inputs is None else (type(self), inputs[0], stamps(inputs[1]))
 
+    def digest(self) -> str | None:
+        """Of the values in memory, where some changes to them leave `version` as it was."""
+        return None
+
+
+class Same:
+    """Equal for the very same object. It holds that object, so no other can take its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
 
 @dataclass
 class ReaderSettings(Choice):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -10,8 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
 from heddle.data.dataset import RawGraph
-from heddle.data.readers.base import NameSettings, PathSettings, Reader, ReadOptions
+from heddle.data.readers.base import NameSettings, PathSettings, Reader, ReadOptions, Same
 from heddle.data.readers.pyg_graph import PygImport
 from heddle.errors import HeddleError, suggest
 from heddle.files import cache_root
@@ -45,9 +51,42 @@ class PygReader(Reader):
     def inputs(self) -> None:
         return None
 
+    def version(self) -> Any:
+        marks = [(place, _mark(value)) for place, value in self._attributes()]
+        return marks, self.target, self.normalize, tuple(self.ignore)
+
+    def digest(self) -> str:
+        """torch does not count the writes that go through NumPy or `.data`."""
+        digest = xxhash.xxh3_128()
+        for _, value in self._attributes():
+            if isinstance(value, Tensor) and value.layout == torch.strided:
+                digest.update(_bytes_of(value))
+        return digest.hexdigest()
+
+    def _attributes(self) -> list[tuple[Any, Any]]:
+        stores = self.data.stores
+        return [((own._key, name), value) for own in stores for name, value in own.items()]
+
     def read(self, options: ReadOptions) -> RawGraph:
         data = _from_events(self.data) if hasattr(self.data, "train_val_test_split") else self.data
         return PygImport(data, options, self.ignore).run(self.target, self.normalize)
+
+
+def _mark(value: Any) -> Any:
+    """A tensor counts its own changes in place. Arrays and lists do not, and are hashed."""
+    if isinstance(value, Tensor):
+        if not value.is_inference():
+            return Same(value), value._version
+        value = value.shape, _bytes_of(value.to_dense())
+    try:
+        return xxhash.xxh3_128_hexdigest(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    except (pickle.PicklingError, TypeError, AttributeError):  # Nothing that we read is like this.
+        return Same(value)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    flat = tensor.as_subclass(Tensor).detach().cpu().contiguous().flatten()
+    return flat.view(torch.uint8).numpy() if len(flat) else np.empty(0)
 
 
 def _from_events(events: Any) -> Any:
