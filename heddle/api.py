@@ -1,5 +1,6 @@
 """The Python interface: what the commands do, for notebooks."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
     settings = _with_layer_named(settings)
+    is_path = isinstance(graph, str | os.PathLike)
     graph, data_kind = None if graph is None else as_reader(graph), None
     if isinstance(graph, TablesReader) and Path(graph.spec.origin).is_file():
         # A run remembers a graph.yaml, so that `heddle-predict` finds the graph again.
@@ -44,6 +46,8 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
         composed = compose(settings | {"recipe": reader.recipe}, data_kind)
     layer = composed.model.layer if composed.model.kind == "custom" else None
     folder = run_training(composed, reader)["run_dir"]
+    if is_path and isinstance(reader, TablesReader) and composed.data.path == reader.spec.origin:
+        graph = None  # The run then opens the graph.yaml itself, and notices when it is edited.
     return Run(folder, graph, devices=vars(composed.devices), layer=layer)
 
 

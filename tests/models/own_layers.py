@@ -7,8 +7,8 @@ from torch_geometric.nn import MessagePassing
 from heddle.models import Layer, Needs, root_rows
 
 
-class Summed(Layer):
-    """A sum of messages with dropout, gated by the edge's features where there are any."""
+class Averaged(Layer):
+    """A mean of messages with dropout, gated by the edge's features where there are any."""
 
     needs = Needs(each_edge=True)
 
@@ -26,7 +26,8 @@ class Summed(Layer):
         for linear, edges in zip(self.messages, self.relation_edges(block), strict=True):
             src, dst = edges.edge_index
             rows = self.gated(linear(sources[edges.src_type].index_select(0, src)), edges.edge_attr)
-            out[edges.dst_type] = out[edges.dst_type].index_add(0, dst, self.dropout(rows))
+            shares = self.dropout(rows) / dst.bincount()[dst, None]
+            out[edges.dst_type] = out[edges.dst_type].index_add(0, dst, shares)
         return self.finish(torch.cat(out), block)
 
     def roots(self, rows, bags):

@@ -11,19 +11,21 @@ from heddle.models import Needs
 from heddle.models.rgcn import RGCNLayer
 from heddle.testing import check_layer, main
 from tests.helpers import python
-from tests.models.own_layers import Difference, Summed
+from tests.models.own_layers import Averaged, Difference
 
 
 def finishing(change):
-    return type("Faulty", (Summed,), {"finish": lambda self, out, block: change(self, out, block)})
+    return type(
+        "Faulty", (Averaged,), {"finish": lambda self, out, block: change(self, out, block)}
+    )
 
 
-class FirstRowsAsRoots(Summed):
+class FirstRowsAsRoots(Averaged):
     def roots(self, rows, bags):
         return rows[: len(bags.roots)]
 
 
-class ReadsOrder(Summed):
+class ReadsOrder(Averaged):
     def finish(self, out, block):
         return out + self.firsts
 
@@ -34,19 +36,19 @@ class ReadsOrder(Summed):
         return super().forward(sources, block)
 
 
-class DetachesSources(Summed):
+class DetachesSources(Averaged):
     def forward(self, sources, block):
         return super().forward([rows.detach() for rows in sources], block)
 
 
-class ChangesSources(Summed):
+class ChangesSources(Averaged):
     def forward(self, sources, block):
         out = super().forward([rows.clone() for rows in sources], block)
         sources[0].data.zero_()
         return out
 
 
-class LooseTensor(Summed):
+class LooseTensor(Averaged):
     def __init__(self, shape):
         super().__init__(shape)
         self.shift = torch.randn(shape.out_channels)
@@ -55,18 +57,18 @@ class LooseTensor(Summed):
         return out + self.shift
 
 
-class ReadsValuesWhenBuilt(Summed):
+class ReadsValuesWhenBuilt(Averaged):
     def __init__(self, shape):
         super().__init__(shape)
         self.scale = torch.ones(1).item()
 
 
-class IgnoresEdgeAttr(Summed):
+class IgnoresEdgeAttr(Averaged):
     def gated(self, rows, edge_attr):
         return rows
 
 
-class FailsOnEdgeAttr(Summed):
+class FailsOnEdgeAttr(Averaged):
     def gated(self, rows, edge_attr):
         return rows if edge_attr is None else rows * edge_attr
 
@@ -105,7 +107,7 @@ def test_a_planted_fault_is_named(message):
         check_layer(FAULTS[message])
 
 
-@pytest.mark.parametrize("layer", [Summed, Difference])
+@pytest.mark.parametrize("layer", [Averaged, Difference])
 def test_sound_layers_pass_and_the_callers_generator_stays(layer):
     before = torch.get_rng_state()
     check_layer(layer, dropout=0.3)
@@ -117,7 +119,7 @@ def test_a_layer_that_says_it_reads_order_may():
 
 
 def test_lazy_weights_and_unknown_options_are_refused():
-    class Lazy(Summed):
+    class Lazy(Averaged):
         def __init__(self, shape):
             super().__init__(shape)
             self.last = nn.LazyLinear(shape.out_channels)
@@ -125,13 +127,13 @@ def test_lazy_weights_and_unknown_options_are_refused():
     with pytest.raises(HeddleError, match="lazy weights"):
         check_layer(Lazy)
     with pytest.raises(HeddleError, match="unexpected keyword argument 'drop'"):
-        check_layer(Summed, drop=0.1)
+        check_layer(Averaged, drop=0.1)
 
 
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
-        ("tests.models.own_layers.Summed dropout=0.2", 0, "passes all"),
+        ("tests.models.own_layers.Averaged dropout=0.2", 0, "passes all"),
         ("tests.models.test_contract.LooseTensor", 1, "- state_dict: the output changes"),
         ("tests.models.test_contract.FailsOnEdgeAttr", 1, "in gated"),  # With the traceback.
         ("tests.models.own_layers.Nothing", 2, "cannot be imported"),

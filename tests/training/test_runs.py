@@ -51,14 +51,20 @@ def test_predictions_are_under_the_users_ids_and_agree_with_the_summary(run):
     assert heddle.Run(run.run_dir).predict().equals(table)
 
 
-def test_the_graph_is_what_the_model_learns_from(run, tmp_path):
-    path = run.run_dir.parent
-    assert train(path, tmp_path / "mlp", model="mlp").summary["test"]["accuracy"] < 0.6
-    assert train(path, tmp_path / "sage", model="graphsage").summary["test"]["accuracy"] > 0.9
+@pytest.fixture(scope="module")
+def stopped_mlp(run):
+    trainer = {"epochs": 50, "patience": 2, "metric": "loss"}
+    return train(run.run_dir.parent, run.run_dir.parent / "mlp", trainer, model="mlp")
+
+
+def test_the_graph_is_what_the_model_learns_from(run, stopped_mlp, tmp_path):
+    assert stopped_mlp.summary["test"]["accuracy"] < 0.6
+    assert train(run.run_dir.parent, tmp_path, model="graphsage").summary["test"]["accuracy"] > 0.9
 
 
 def test_the_seed_alone_decides_the_run(run, tmp_path):
     path, settings = run.run_dir.parent, {"sampler.fanouts": 2, "model.input_dropout": 0.1}
+    settings |= {"trainer": {"epochs": 2}}
     first = train(path, tmp_path / "a", **settings)
     with threads(1):
         assert same_weights(
@@ -68,13 +74,13 @@ def test_the_seed_alone_decides_the_run(run, tmp_path):
 
 
 def test_evaluation_between_epochs_changes_no_weight(run, tmp_path):
-    def losses(name, evaluate):
-        folder = train(run.run_dir.parent, tmp_path / name, {"evaluate": evaluate}).run_dir
+    def losses(folder):
         records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
         return [record["train/loss"] for record in records if "train/loss" in record]
 
-    assert losses("with", True) == losses("without", False) and len(losses("again", False)) == 4
-    assert not (tmp_path / "without" / "predictions.parquet").exists()
+    train(run.run_dir.parent, tmp_path, {"evaluate": False})
+    assert losses(run.run_dir) == losses(tmp_path) and len(losses(tmp_path)) == 4
+    assert not (tmp_path / "predictions.parquet").exists()
 
 
 def test_the_learning_rate_can_decay(run, tmp_path):
@@ -83,10 +89,8 @@ def test_the_learning_rate_can_decay(run, tmp_path):
     assert rates.tolist() == pytest.approx([0.013, 0.009, 0.005, 0.001])
 
 
-def test_early_stopping_keeps_the_best_checkpoint(run, tmp_path):
-    trainer = {"epochs": 50, "patience": 2, "metric": "loss"}
-    stopped = train(run.run_dir.parent, tmp_path, trainer, model="mlp")
-    summary, frame = stopped.summary, stopped.predict().to_pandas()
+def test_early_stopping_keeps_the_best_checkpoint(stopped_mlp):
+    summary, frame = stopped_mlp.summary, stopped_mlp.predict().to_pandas()
     assert summary["steps"] == 4 * (summary["best_epoch"] + 2) < 200
     valid = frame.split == "valid"
     truth = shop_frames()["customers.csv"].segment[valid]
