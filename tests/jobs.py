@@ -1,5 +1,6 @@
 """One small job for each task and model, to run under each placement and number of ranks."""
 
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -7,7 +8,18 @@ import numpy as np
 import torch
 
 from heddle.data.assemble import assemble
-from heddle.data.dataset import EdgeChoice, Labels, NodeTarget, RawGraph, RawNodes, TokenBags
+from heddle.data.dataset import (
+    Columns,
+    EdgeChoice,
+    Features,
+    Labels,
+    NodeTarget,
+    RawEdgeTable,
+    RawGraph,
+    RawNodes,
+    SplitRule,
+    TokenBags,
+)
 from heddle.data.graph import Edges, Relation
 from heddle.ranks import ALONE
 from heddle.training.setup import build_trainer
@@ -38,13 +50,40 @@ MODELS = {
     f"node_classification-{aggr}": {"model": {"kind": "graphsage", "aggr": aggr}}
     for aggr in ("mean", "max", "gcn", "lstm")
 }
+TIMED = {"history": True, "ages": True, "residual": True, "norm": True}
+RECENT = {"strategy": "recent", "fanout_scope": "relation"}
+TASKS |= {
+    "node_classification-forecast": {
+        "timed": True,
+        "rich": True,
+        "model": TIMED,
+        "sampler": RECENT,
+    },
+    "link_forecast": {"timed": True, "rich": True, "model": TIMED, "task": {"num_negatives": 5}},
+}
+MODELS |= {
+    "node_classification-edge-features": {"rich": True},
+    "node_regression-forecast-sage": {
+        "timed": True,
+        "rich": True,
+        "model": TIMED | {"kind": "graphsage"},
+    },
+    "edge_classification-own-features": {"rich": True, "model": {"kind": "graphsage"}},
+    "link_prediction-history": {
+        "timed": True,
+        "rich": True,
+        "model": TIMED,
+        "task": {"num_negatives": 9},
+    },
+}
 JOBS = TASKS | MODELS
 
 
 @cache
-def dataset_for(task, timed=False):
+def dataset_for(task, timed=False, rich=False):
     """Users have fixed features; items those, tokens and embeddings; tags only embeddings. One
-    user alone follows a tag, so most batches lack that relation."""
+    user alone follows a tag, so most batches lack that relation. A `rich` graph also has edge
+    features, dates, and with times a table of labels."""
     random, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
     kind = "regression" if "regression" in task else "multiclass"
 
@@ -85,7 +124,28 @@ def dataset_for(task, timed=False):
     target = NodeTarget("user", labels(users), split)
     if task.startswith(("link", "edge")):
         target = EdgeChoice((BUYS,), labels=on_edges if task.startswith("edge") else None)
-    return assemble(RawGraph(nodes, relations, target))
+    if not rich:
+        return assemble(RawGraph(nodes, relations, target))
+
+    def columns(rows, names, dtype):
+        values = 20 * torch.rand(rows, len(names), generator=generator, dtype=dtype)
+        return Columns(tuple(names), values.masked_fill(values < 2, torch.nan))
+
+    for name in ("user", "item"):
+        count = nodes[name].count
+        facts, dates = columns(count, "x", torch.float32), columns(count, "d", torch.float64)
+        nodes[name] = replace(nodes[name], facts=facts, dates=dates, time=None)
+    relations[BUYS] = replace(relations[BUYS], row=np.arange(160))
+    notes = TokenBags(torch.arange(161), torch.arange(160).int() % 4, torch.ones(160), 4)
+    own = Features(torch.randn(160, 3, generator=generator), notes)
+    extras = columns(160, "ab", torch.float32), columns(160, "e", torch.float64)
+    table = RawEdgeTable((BUYS,), 160, own.dense, own.tokens, *extras, own)
+    if task == "link_forecast":
+        target = EdgeChoice((BUYS,), SplitRule("time", False, 12, 15), horizon=3, repeats=True)
+    elif timed and task.startswith("node"):
+        who, when = FIRST_ID + torch.arange(41) % 30, torch.arange(41).double() // 3 + 5
+        target = NodeTarget("user", labels(41), split[FIRST_ID:], who, when, horizon=3)
+    return assemble(RawGraph(nodes, relations, target, edge_tables={"buys": table}))
 
 
 # With Adam's own epsilon, a gradient's scale would not matter, and its rounding errors would.
@@ -104,7 +164,8 @@ def trainer_for(job, ranks=ALONE, **groups):
         "ops": {},
     }
     merged = {k: own | options.get(k, {}) | groups.get(k, {}) for k, own in defaults.items()}
-    return build_trainer(settings_of(**merged), dataset_for(task, options.get("timed")), ranks)
+    dataset = dataset_for(task, options.get("timed"), options.get("rich"))
+    return build_trainer(settings_of(**merged), dataset, ranks)
 
 
 @gentle_adam

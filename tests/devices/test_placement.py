@@ -13,6 +13,7 @@ from heddle.data import batch as batches
 from heddle.data.transfer import SideStream
 from heddle.errors import HeddleError
 from heddle.inference.layerwise import Inference
+from heddle.models.embedding import learned_tables
 from tests.helpers import tensors_in
 from tests.jobs import FIRST_ID, JOBS, MODELS, TASKS, trainer_for, weights_after
 from tests.shop import SPEC, write_shop
@@ -65,10 +66,12 @@ def on_the_host(job):
 def test_the_same_batches_weights_and_metrics(job, placement):
     trainer = placed(job, placement)
     (batch, weights, metrics), expected = results(trainer), on_the_host(job)
-    torch.testing.assert_close(batch, expected[0])
+    torch.testing.assert_close(batch, expected[0], equal_nan=True)
     torch.testing.assert_close(weights, expected[1], atol=1e-5, rtol=0)
     assert metrics == pytest.approx(expected[2], abs=2e-3, nan_ok=True)
-    tables = [*(table.weight for table in trainer.optimizer.tables), *trainer.optimizer.moments]
+    tables = [
+        t for own in learned_tables(trainer.pipeline.model) for t in (own.weight, own.moments)
+    ]
     assert {tensor.is_cpu for tensor in tables} == {placement[1] != "cuda"}
     assert trainer.pipeline.sampler.graph.source.is_cpu == (placement[0] == "cpu")
     assert next(trainer.pipeline.model.layers.parameters()).is_cpu == (placement[2] == "cpu")
