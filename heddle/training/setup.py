@@ -24,7 +24,7 @@ from heddle.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-UNITS_IN_THE_PAST = 36  # Without a horizon, the training period counts as this many.
+UNITS_IN_THE_PAST = 36  # Without a horizon, the training period is at most this many units.
 SCALER_SEEDS = 16_384
 SCALER_STEPS = 16
 
@@ -82,11 +82,11 @@ def _unit_of_time(dataset: Dataset, key: str) -> float:
     if examples and examples.horizon:
         return examples.horizon
     time = time[time.isfinite()]
-    last = time.max()
+    last, step = time.max(), 0.0
     if examples and examples.time is not None and len(examples.rows["train"]):
-        last = examples.time[examples.rows["train"]].max()
-    span = float(last - time.min())
-    return span / UNITS_IN_THE_PAST if span > 0 else 1.0
+        dates = examples.time[examples.rows["train"]].unique()
+        last, step = dates[-1], float(dates.diff().median().nan_to_num(0, 0))
+    return max(step, float(last - time.min()) / UNITS_IN_THE_PAST) or 1.0
 
 
 def _fit_history_scalers(pipeline: Pipeline, task: Task) -> None:

@@ -126,6 +126,7 @@ def test_no_row_after_a_time_changes_a_prediction_at_it(tmp_path, seed, settings
     assert np.abs(later - before).max() > 1e-3
 
 
+QUICK = {"model.num_layers": 1, "sampler.batch_size": 64}
 RULES = {
     "an event in the last 30 days": lambda ages: (ages < 30 * DAY).any(),
     "at least three events": lambda ages: len(ages) >= 3,
@@ -143,7 +144,7 @@ def test_counting_and_recency_are_learned(tmp_path, rule, model, horizon):
         int(RULES[rule](t - days[user][days[user] <= t])) for user, t in labels.itertuples(False)
     ]
     predict = {"node": "user", "file": labels, "id": "user", "time": "when", "column": "y"}
-    run = train(graph_of(sales, predict | horizon), tmp_path, 15, model=model)
+    run = train(graph_of(sales, predict | horizon), tmp_path, 10, model=model, **QUICK)
     assert run.summary["test"]["roc_auc"] >= 0.99
 
 
