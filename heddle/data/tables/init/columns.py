@@ -33,7 +33,7 @@ class Guess:
 
 class Column:
     def __init__(self, table: Table, name: str) -> None:
-        self.table, self.name = table, name
+        self.table, self.name = replace(table, columns=table.columns.select([name])), name
         typed = _TYPED.fullmatch(name) if not _COUNTER.fullmatch(name) else None
         self.tag = typed[2].upper() if typed else ""
         plain = name
