@@ -86,15 +86,15 @@ def compare() -> None:
 
 def init() -> None:
     parser = argparse.ArgumentParser(
-        "heddle-init", description="Propose a graph.yaml for a folder of tables."
+        "heddle-init", description="Propose a graph.yaml for a folder of tables or a database."
     )
-    parser.add_argument("folder", type=Path, help="holds CSV, TSV, Parquet or JSON Lines files")
-    parser.add_argument("-o", "--output", type=Path, help="default: FOLDER/graph.yaml")
+    parser.add_argument("source", help="a folder, a SQLite or DuckDB file, or a PostgreSQL URL")
+    parser.add_argument("-o", "--output", type=Path, help="default: graph.yaml beside the tables")
     arguments = parser.parse_args()
     with _command():
-        from heddle.data.tables.propose import write_proposal
+        from heddle.data.tables.init.proposal import write_proposal
 
-        print(printable(write_proposal(arguments.folder, arguments.output)))
+        print(printable(write_proposal(arguments.source, arguments.output)))
 
 
 class _AboveTheBar(logging.Handler):

@@ -18,6 +18,8 @@ from heddle.data.tables.init.yaml_text import comment, flow
 from heddle.data.tables.parse import load_spec
 from heddle.errors import HeddleError
 from tests.data.test_file_formats import workbook
+from tests.helpers import python
+from tests.shop import shop_frames, write_shop
 
 N = 40
 PAIRS = np.array([(i, (i + step) % N) for i in range(N) for step in (1, 3)])
@@ -534,7 +536,7 @@ def test_no_file_is_replaced(propose, tmp_path):
     assert not (tmp_path / "absent").exists()
 
 
-def test_the_command_takes_a_url_and_never_repeats_a_password(tmp_path, monkeypatch, capsys):
+def test_the_command_never_repeats_a_password(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["heddle-init", "postgresql://me:hunter2@127.0.0.1:1/shop"])
     monkeypatch.setattr(cli, "log", logging.getLogger("unused"))
@@ -543,3 +545,40 @@ def test_the_command_takes_a_url_and_never_repeats_a_password(tmp_path, monkeypa
     said = capsys.readouterr().err
     assert "PGPASSWORD" in said and "hunter2" not in said
     assert not list(Path().iterdir())
+
+
+def test_init_proposes_the_spec_and_never_overwrites(tmp_path):
+    frames = shop_frames()
+    odd = 'a: "b" #c'
+    frames["customers.csv"] = frames["customers.csv"].rename(
+        columns={"segment": "label", "age": odd}
+    )
+    write_shop(tmp_path, frames).unlink()
+    spec = load_spec(write_proposal(tmp_path, None))
+    assert {n: {f.column: f.type for f in node.features} for n, node in spec.nodes.items()} == {
+        "customer": {odd: "numeric", "country": "category", "joined": "date"},
+        "product": {"title": "text", "tags": "tags"},
+        "maker": {},
+    }
+    ends = {(edge.src.type, edge.dst.type) for edge in spec.edges.values()}
+    assert ends == {("customer", "product"), ("product", "maker")}
+    assert Proposal.read(Path(spec.origin)).target.labels.classes == ("garden", "kitchen", "sport")
+    with pytest.raises(HeddleError, match="exists already"):
+        write_proposal(tmp_path, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+def test_the_command_proposes_for_a_server(database):
+    database.run(
+        "CREATE SCHEMA net",
+        f"CREATE TABLE net.links AS SELECT i AS src, (i + 1) % {N} AS dst "
+        f"FROM generate_series(0, {N - 1}) AS i",
+    )
+    assert (
+        python(
+            "-c", "from heddle.cli import init; init()", database.address, cwd=database.folder
+        ).returncode
+        == 0
+    )
+    assert Proposal.read(database.folder / "graph.yaml").nodes["node"].count == N

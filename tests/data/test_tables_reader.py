@@ -1,6 +1,5 @@
 import random
 from copy import deepcopy
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ import yaml
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, VALID
 from heddle.data.tables.parse import load_spec, parse_spec
-from heddle.data.tables.propose import write_proposal
 from heddle.errors import HeddleError
 from tests.helpers import tensors_in
 from tests.shop import SPEC, shop_frames, write_shop
@@ -257,23 +255,3 @@ def test_frames_give_the_same_graph_as_files(tmp_path):
     a, b = assemble(read(spec)), assemble(read(write_shop(tmp_path)))
     assert a.ids == b.ids
     assert all(torch.equal(*pair) for pair in zip(tensors_in(a), tensors_in(b), strict=True))
-
-
-def test_init_proposes_the_spec_and_never_overwrites(tmp_path):
-    frames = shop_frames()
-    odd = 'a: "b" #c'
-    frames["customers.csv"] = frames["customers.csv"].rename(
-        columns={"segment": "label", "age": odd}
-    )
-    write_shop(tmp_path, frames).unlink()
-    spec = load_spec(write_proposal(tmp_path, None))
-    assert {n: {f.column: f.type for f in node.features} for n, node in spec.nodes.items()} == {
-        "customer": {odd: "numeric", "country": "category", "joined": "date"},
-        "product": {"title": "text", "tags": "tags"},
-        "maker": {},
-    }
-    ends = {(edge.src.type, edge.dst.type) for edge in spec.edges.values()}
-    assert ends == {("customer", "product"), ("product", "maker")}
-    assert read(Path(spec.origin)).target.labels.classes == ("garden", "kitchen", "sport")
-    with pytest.raises(HeddleError, match="exists already"):
-        write_proposal(tmp_path, None)
