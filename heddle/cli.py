@@ -22,6 +22,7 @@ from tqdm import tqdm
 from heddle import config, launcher
 from heddle.data.readers.registry import open_reader
 from heddle.errors import HeddleError, exit_status
+from heddle.inference.out_of_memory import memory_advice
 from heddle.reporting import compare as comparison
 from heddle.settings import Settings
 from heddle.sweep import current_sweep, with_sweep_callback
@@ -34,7 +35,7 @@ def train() -> None:
     sweep = current_sweep()
 
     def run(composed: DictConfig) -> dict[str, Any]:
-        return _train(config.to_settings(composed, "train"), list(HydraConfig.get().overrides.task))
+        return _train(config.to_settings(composed, "train"))
 
     def job(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -54,12 +55,14 @@ def train() -> None:
             sys.exit(next(filter(None, statuses.values()), 0))
 
 
-def _train(settings: Settings, overrides: list[str]) -> dict[str, Any]:
-    from heddle.training.run import run_training
+@memory_advice("training")
+def _train(settings: Settings) -> dict[str, Any]:
+    from heddle.training.run import check_run_dir, run_training
 
+    check_run_dir(settings)
     tune_process()
     reader = open_reader(settings.data)
-    return run_training(config.with_recipe(settings, reader.recipe, overrides), reader)
+    return run_training(config.with_recipe(settings, reader.recipe), reader)
 
 
 def predict() -> None:
@@ -113,7 +116,8 @@ def _show_log() -> None:
 def _command() -> Iterator[None]:
     _show_log()
     try:
-        yield
+        with memory_advice("reading"):
+            yield
     except (HeddleError, OSError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(exit_status(error))

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import MISSING, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -18,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from heddle.data.readers.registry import DataSettings
 from heddle.errors import HeddleError, suggest
 from heddle.options import walk
-from heddle.overrides import quoted
+from heddle.overrides import literal, quoted
 from heddle.settings import PredictSettings, Settings
 
 # A wheel carries a copy of conf/ inside the package.
@@ -26,6 +27,14 @@ _PACKAGE = Path(__file__).resolve().parent
 CONF = next(p for p in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if p.is_dir())
 GROUPS = ("model", "data", "task", "devices", "tracking", "experiment", "recipe")
 SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings}
+# These hold paths, ids and users' names, in which `${...}` is text. Other keys may interpolate.
+_AS_TYPED = {
+    key
+    for schema in SCHEMAS.values()
+    for key, entry in walk(schema)
+    if entry.type in (str | None, list[str], list[str] | None) or key.endswith("options")
+    if not key.startswith("tracking.")
+}
 
 for _name, _schema in SCHEMAS.items():
     ConfigStore.instance().store(name=f"{_name}_schema", node=_schema)
@@ -70,8 +79,14 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
                 value = ",".join(map(quoted, value.split(",") if multirun else [value]))
             elif name == "task.class_weights":
                 name = "++" + name
-        prepared.append(name + equals + value)
+        prepared.append(name + equals + _as_typed(name, value))
     return prepared
+
+
+def _as_typed(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _as_typed(f"{key}.{name}", item) for name, item in value.items()}
+    return literal(value) if ".".join(key.lstrip("+").split(".")[:2]) in _AS_TYPED else value
 
 
 def to_settings(config: DictConfig, command: str) -> Any:
@@ -81,14 +96,26 @@ def to_settings(config: DictConfig, command: str) -> Any:
         return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(SCHEMAS[command]), values))
 
 
-def with_recipe(settings: Settings, recipe: str | None, overrides: list[str]) -> Settings:
-    """Inside a Hydra job: the same overrides again, on top of the defaults of a recipe."""
-    if not recipe or any(text.startswith("recipe=") for text in overrides):
+def job_overrides() -> list[str]:
+    """Inside a Hydra job: its overrides, as they were given."""
+    return cast(list[str], OmegaConf.to_container(HydraConfig.get().overrides.task))
+
+
+def with_recipe(settings: Settings, recipe: str | None) -> Settings:
+    """Inside a Hydra job: its overrides again, on top of the defaults of the data's recipe."""
+    job = HydraConfig.get()
+    if not recipe or job.runtime.choices.get("recipe", "absent"):  # The user's configs chose.
         return settings
     with explained("train"):
-        config = hydra.compose("train", [*overrides, f"recipe={recipe}"])
-        config.run_dir = settings.run_dir  # A sweep sets this and the tracking group.
+        config = hydra.compose(job.job.config_name, [*job_overrides(), f"recipe={recipe}"])
+        config.run_dir = literal(settings.run_dir)  # A sweep sets this and the tracking group.
     return replace(to_settings(config, "train"), tracking=settings.tracking)
+
+
+def recipe_values(recipe: str) -> dict[str, Any]:
+    """What a recipe sets, by key."""
+    groups = yaml.safe_load((CONF / "recipe" / f"{recipe}.yaml").read_text("utf-8"))
+    return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
 
 
 def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings:
@@ -102,7 +129,7 @@ def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings
         for key, value in values.items():
             if key not in chosen:
                 plain = str(value) if isinstance(value, Path) else value
-                OmegaConf.update(config, key, plain, force_add=True)
+                OmegaConf.update(config, key, _as_typed(key, plain), force_add=True)
     return to_settings(config, "train")
 
 

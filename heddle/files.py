@@ -12,6 +12,8 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
+from heddle.errors import HeddleError
+
 LARGE_FILE = 1 << 26
 
 
@@ -47,6 +49,15 @@ def atomic_write(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path, setting: str) -> None:
+    """Refuse, before any work, a folder that can neither be made nor written in."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise HeddleError(f"{setting}: {nearest} is not a folder. Choose another place.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise HeddleError(f"{setting}: you may not write in {nearest}. Choose another place.")
 
 
 def file_digest(path: Path) -> str:

@@ -1,8 +1,10 @@
 """Settings spelt as command-line overrides."""
 
 import json
+import os
 import re
 import shlex
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -16,19 +18,37 @@ def quoted(text: str) -> str:
     return f"'{escaped}'"
 
 
-def as_command(settings: Settings, has_recipe: bool = False) -> str:
-    """The shell command that gives these settings, apart from where the run is kept and tracked."""
-    words, defaults = ["heddle-train", f"model={settings.model.kind}"], Settings()
-    words += ["recipe=none"] * has_recipe  # The recipe's values are spelt out with the others.
+def literal(value: Any) -> Any:
+    """With each `${` in its texts escaped, so that OmegaConf gives them back as they are."""
+    if isinstance(value, list | tuple):
+        return list(map(literal, value))
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return value
+
+
+def as_command(settings: Settings, recipe: Mapping[str, Any] | None = None) -> str:
+    """The shell command that gives these settings, apart from where the run is kept and tracked.
+
+    `recipe` holds, by key, the defaults that the data brings with it.
+    """
+    words = _differences(settings, recipe or {})
+    if recipe:
+        words = min(words, ["recipe=none", *_differences(settings, {})], key=len)
+    return shlex.join(["heddle-train", f"model={settings.model.kind}", *words])
+
+
+def _differences(settings: Settings, recipe: Mapping[str, Any]) -> list[str]:
+    words, defaults = [], Settings()
     for key, _ in walk(Settings):
         value = attrgetter(key)(settings)
-        if value != attrgetter(key)(defaults) and not key.startswith(
+        if value != recipe.get(key, attrgetter(key)(defaults)) and not key.startswith(
             ("model.kind", "run_dir", "resume", "tracking.")
         ):
             name = "data" if key == "data.kind" else f"++{key}" if key.endswith("options") else key
             plain = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and value != "null"
             words.append(f"{name}={value if plain else _override_value(value)}")
-    return shlex.join(words)
+    return words
 
 
 def _override_value(value: Any) -> str:

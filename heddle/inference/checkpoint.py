@@ -5,15 +5,17 @@ that it names is imported or called.
 """
 
 import json
-import pickle
+import os
 import zipfile
+from collections.abc import Iterator
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import torch
+import xxhash
 from pydantic import TypeAdapter
 from torch import Tensor
 
@@ -25,6 +27,7 @@ from heddle.data.schema import GraphSchema, TypeSchema
 from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError
 from heddle.files import atomic_write
+from heddle.inference.out_of_memory import lacks_memory
 from heddle.options import from_dict
 from heddle.settings import Settings
 from heddle.tasks.base import TaskState
@@ -44,7 +47,9 @@ class Description:
     history: HistoryLayout | None
 
 
-def save_checkpoint(path: Path, description: Description, weights: dict[str, Tensor]) -> None:
+def save_checkpoint(
+    path: Path, description: Description, weights: dict[str, Tensor], step: int
+) -> None:
     schema, task = description.schema, description.task
     meta = {
         "settings": asdict(description.settings),
@@ -70,6 +75,7 @@ def save_checkpoint(path: Path, description: Description, weights: dict[str, Ten
         {
             "meta": json.dumps(meta),
             "weights": weights,
+            "step": step,
             "embedding_ids": {name: _text_tensors(ids) for name, ids in embedded.items()},
             "split_ids": _text_tensors(task.ids),
             "split": task.split,
@@ -115,10 +121,11 @@ def load_checkpoint(path: Path) -> tuple[Description, dict[str, Tensor]]:
 
 def write_tensors(path: Path, contents: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    contents = {"format_version": FORMAT_VERSION, **contents}
     contents = map_tensors(contents, lambda tensor: tensor.cpu())
     try:
         with atomic_write(path) as scratch, scratch.open("wb") as file:
-            torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+            torch.save(contents | {"digest": _digest(contents)}, file)
     except (OSError, RuntimeError) as error:
         raise HeddleError(
             f"{path} could not be written, and any earlier version of it is intact. "
@@ -127,13 +134,14 @@ def write_tensors(path: Path, contents: dict[str, Any]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch does not check the checksums that it wrote.
-            if broken := archive.testzip():
-                raise zipfile.BadZipFile(broken)
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise HeddleError(f"{path} is damaged, or is not a Heddle checkpoint.") from error
+    with path.open("rb") as file:
+        try:
+            _check_archive(file)
+            stored = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # Damaged bytes can raise an error of any kind.
+            if lacks_memory(error):
+                raise
+            raise HeddleError(f"{path} is damaged, or is not a Heddle checkpoint.") from error
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise HeddleError(f"{path} is not a Heddle checkpoint.")
@@ -142,7 +150,43 @@ def read_tensors(path: Path) -> dict[str, Any]:
             f"{path} has format version {version}, and this Heddle reads up to {FORMAT_VERSION}. "
             "Upgrade Heddle."
         )
+    digest = stored.pop("digest", None)
+    if (digest or version > 1) and digest != _digest(stored):
+        raise HeddleError(f"{path} is damaged: by its digest, it is not a whole Heddle checkpoint.")
     return stored
+
+
+def _check_archive(file: BinaryIO) -> None:
+    """torch does not check the checksums that it wrote, and format 1 has nothing else."""
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            # torch takes an entry with DOS's mark for a folder, and leaves its tensor unread.
+            if entry.external_attr & 0x10 or entry.compress_size > os.fstat(file.fileno()).st_size:
+                raise zipfile.BadZipFile(entry.filename)
+            with archive.open(entry) as content:
+                while content.read(1 << 20):
+                    pass
+    file.seek(0)
+
+
+def _digest(contents: dict[str, Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for piece in _pieces(contents):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def _pieces(value: Any) -> Iterator[bytes | memoryview]:
+    if isinstance(value, Tensor):
+        yield f"{value.dtype}{list(value.shape)}".encode()
+        flat = value.detach().contiguous().as_strided([value.numel()], [1])
+        yield flat.view(torch.uint8).numpy().data
+    elif isinstance(value, dict | list | tuple):
+        yield f"[{len(value)}]".encode()
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _pieces(item)
+    else:
+        yield ascii(value).encode()
 
 
 def _text_tensors(text: pa.Array) -> list[Tensor]:

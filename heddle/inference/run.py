@@ -1,6 +1,5 @@
 """`Run`, and the `heddle-predict` command on top of it."""
 
-import itertools
 import json
 import os
 import threading
@@ -10,13 +9,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
+from torch import Tensor
 
 from heddle.data.placement import DeviceSettings
 from heddle.data.readers.base import Reader
 from heddle.data.readers.registry import DataSettings, as_reader, open_reader
 from heddle.errors import HeddleError
 from heddle.files import stamps
-from heddle.inference.checkpoint import BEST, load_checkpoint
+from heddle.inference.checkpoint import BEST, Description, load_checkpoint
+from heddle.inference.out_of_memory import memory_advice
+from heddle.inference.output import choose_output
 from heddle.inference.predictor import Predictor
 from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import to_json
@@ -67,8 +69,12 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
-        return json.loads((self.run_dir / "summary.json").read_text())
+        path = self.run_dir / "summary.json"
+        if not path.is_file():
+            raise HeddleError(f"There is no {path}. Finish the run with resume=true.")
+        return json.loads(path.read_text())
 
+    @memory_advice("prediction")
     def predict(
         self,
         graph: Reader | None = None,
@@ -87,6 +93,7 @@ class Run:
         with self._lock:
             return pa.concat_tables(self._predictor(graph, drop_relations).answer(question))
 
+    @memory_advice("prediction")
     def embed(
         self,
         node_type: str,
@@ -101,6 +108,7 @@ class Run:
             predictor = self._predictor(graph, drop_relations)
             return pa.concat_tables(predictor.embeddings(node_type, Question(ids, at)))
 
+    @memory_advice("prediction")
     def evaluate(
         self, graph: Reader | None = None, *, drop_relations: Sequence[str] = ()
     ) -> dict[str, dict[str, float | None]]:
@@ -124,7 +132,7 @@ class Run:
     def _predictor(self, graph: Any, drop: Sequence[str], path: str | None = None) -> Predictor:
         best = self._checkpoint_path()
         written = stamps([best])
-        description, weights = self._keep("checkpoint", written, lambda: load_checkpoint(best))
+        description, weights = self._keep("checkpoint", written, lambda: _load(best))
         graph = self._graph if graph is None else graph
         if graph is None:
             data = _data_at(description.settings.data, path)
@@ -140,6 +148,16 @@ class Run:
         )
 
 
+def _load(path: Path) -> tuple[Description, dict[str, Tensor]]:
+    """A run may predict on another machine, or in another folder, where its cache is not."""
+    description, weights = load_checkpoint(path)
+    data = description.settings.data
+    if data.cache_dir and not os.access(Path(data.cache_dir).expanduser(), os.W_OK):
+        settings = replace(description.settings, data=replace(data, cache_dir=None))
+        description = replace(description, settings=settings)
+    return description, weights
+
+
 def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
     """A newer graph has the format of the one trained on, or else is a graph.yaml."""
     if path is None:
@@ -150,12 +168,14 @@ def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
     return replace(trained, path=path)
 
 
+@memory_advice("prediction")
 def run_prediction(settings: PredictSettings) -> str:
     """Do what the settings ask for. Returns the file that was written, or the metrics as JSON."""
     run = Run(str(settings.run_dir), devices=vars(settings.devices), layer=settings.model.layer)
     predictor = run._predictor(None, settings.data.drop_relations, settings.data.path)
     if settings.evaluate:
         return to_json(predictor.evaluate())
+    output = choose_output(settings, predictor.reader)
     question = Question(
         settings.ids,
         settings.at,
@@ -168,11 +188,5 @@ def run_prediction(settings: PredictSettings) -> str:
         tables = predictor.embeddings(settings.embeddings, question)
     else:
         tables = predictor.answer(question)
-    if settings.output:
-        output = Path(settings.output).expanduser()
-    else:  # Never over the predictions of training, or of an earlier call.
-        stem = "embeddings" if settings.embeddings else "predictions"
-        names = (f"{stem}{f'_{n}' if n > 1 else ''}.parquet" for n in itertools.count(1))
-        output = next(run.run_dir / name for name in names if not (run.run_dir / name).exists())
-    write_tables(output, tables)
+    write_tables(output, tables, Path(settings.output or "").suffix)
     return str(output)

@@ -1,7 +1,8 @@
 """Writing results as Parquet or CSV."""
 
+import re
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,13 +13,18 @@ from heddle.files import atomic_write
 # What a spreadsheet would start a formula with, in either width. A plain number is no formula.
 _FORMULA = r"^(?:[\t\r\n]|[\s\p{Z}]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"
 _NUMBER = r"^-\d+(\.\d+)?$"
+# Arrow quotes every name. A spreadsheet or pandas that saves the file again does not.
+_HEADER = re.compile(rb'(?:"[^"]*")++(?:,(?:"[^"]*")++)*+\n')
 
 
-def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Write the tables one after another. The file appears only when it is whole."""
+def write_tables(path: Path, tables: Iterable[pa.Table], suffix: str = "") -> None:
+    """Write the tables one after another. The file appears only when it is whole.
+
+    Its format goes by `suffix`, or else by its own.
+    """
     from pyarrow import csv, parquet
 
-    as_csv = path.suffix.lower() == ".csv"
+    as_csv = (suffix or path.suffix).lower() == ".csv"
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as scratch, ExitStack() as stack:
         writer = None
@@ -27,6 +33,23 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
                 kind = csv.CSVWriter if as_csv else parquet.ParquetWriter
                 writer = stack.enter_context(kind(str(scratch), table.schema))
             writer.write_table(table)
+
+
+def written_columns(path: Path) -> list[str]:
+    """The names in a file that `write_tables` may have written. For any other, none."""
+    from pyarrow import csv, parquet
+
+    with suppress(pa.ArrowInvalid, OSError, UnicodeDecodeError):
+        with path.open("rb") as file:
+            start = file.read(1 << 20)
+        if start.startswith(b"PAR1"):
+            stored = parquet.read_metadata(path)
+            plain = set(stored.metadata or ()) == {b"ARROW:schema"}  # pandas adds its own.
+            ours = plain and stored.created_by.startswith("parquet-cpp-arrow")
+            return stored.schema.to_arrow_schema().names if ours else []
+        if header := _HEADER.match(start):
+            return csv.read_csv(pa.BufferReader(header[0])).column_names
+    return []
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:

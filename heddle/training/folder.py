@@ -1,4 +1,4 @@
-"""The run folder."""
+"""The run folder. A run never takes one that holds other files, or a finished model."""
 
 import itertools
 import json
@@ -14,26 +14,72 @@ import yaml
 from filelock import FileLock, Timeout
 
 from heddle.errors import HeddleError
-from heddle.files import atomic_write
+from heddle.files import atomic_write, require_writable
+from heddle.inference.checkpoint import BEST
 from heddle.launcher import process_name
 from heddle.reporting.trackers import to_json
 from heddle.settings import Settings
 
-LOCK, LAUNCH = ".lock", ".launch"
+LOCK, LAUNCH, SUMMARY = ".lock", ".launch", "summary.json"
+STATES = Path("checkpoints", "last.pt"), Path("checkpoints", "previous.pt")  # To resume from.
+RIVAL = "mlp"  # The folder, inside a run's, of the model that `report.mlp` trains.
 
 
 def check_usable(settings: Settings) -> None:
-    path = Path(settings.run_dir or "").expanduser()
-    if not settings.run_dir or not path.exists():
+    if not settings.run_dir:
         return
-    if path.is_dir() and all(_is_ours(entry.name) for entry in path.iterdir()):
-        return
-    if not (path / "config.yaml").is_file():
-        raise HeddleError(f"run_dir={path} is in use, and not by a run. Choose a new folder.")
-    if not settings.resume:
+    path = Path(settings.run_dir).expanduser()
+    _check_folder(path, settings.resume)
+    if settings.report.mlp and settings.report.enabled:
+        _check_folder(path / RIVAL, settings.resume)
+    cache = settings.data.cache_dir and Path(settings.data.cache_dir).expanduser().resolve()
+    if cache and cache.is_relative_to(path.resolve()) and is_free(path):
         raise HeddleError(
-            f"run_dir={path} is already in use. Choose a new folder, or continue with resume=true."
+            f"data.cache_dir={settings.data.cache_dir} is inside run_dir={path}, which a new run "
+            "needs for itself. Keep the cache elsewhere."
         )
+
+
+def _check_folder(spelt: Path, resume: bool) -> None:
+    path = spelt.resolve()
+    if not is_free(path):
+        if not stored_config(path):
+            raise HeddleError(f"run_dir={spelt} is in use, and not by a run. Choose a new folder.")
+        if not resume:
+            raise HeddleError(
+                f"run_dir={spelt} is already in use. Choose a new folder, or continue with "
+                "resume=true."
+            )
+        if is_finished(path) and not any((path / state).exists() for state in STATES):
+            raise HeddleError(
+                f"resume=true: the run in {spelt} is finished, and cannot go on without its "
+                f"{STATES[0]}. Starting again would replace its model. Choose a new run_dir."
+            )
+    require_writable(path, f"run_dir={spelt}")
+
+
+def is_free(folder: Path) -> bool:
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(_is_ours(entry.name) for entry in folder.iterdir())
+
+
+def stored_config(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run in a folder. None if it holds no run, but perhaps a config.yaml that
+    is the user's own, or a copy of a run's."""
+    with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+        config = yaml.safe_load((folder / "config.yaml").read_text("utf-8"))
+        trained = any((folder / name).is_file() for name in (BEST, *STATES))
+        written_here = Path(config["run_dir"]).resolve().name == folder.resolve().name
+        if config["model"]["kind"] and config["trainer"]["epochs"] and (trained or written_here):
+            return config
+    return None
+
+
+def is_finished(folder: Path) -> bool:
+    """A model that was kept without its log counts as finished too."""
+    alone = (folder / BEST).exists() and not (folder / "metrics.jsonl").exists()
+    return alone or (folder / SUMMARY).exists()
 
 
 def _is_ours(name: str) -> bool:
@@ -79,8 +125,8 @@ def _create(settings: Settings) -> Path:
     """The folder that the settings name, or a new one under runs/."""
     if settings.run_dir:
         folder = Path(settings.run_dir).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        folder.resolve().mkdir(parents=True, exist_ok=True)
+        return folder if folder.exists() else folder.resolve()
     name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{settings.model.kind}"
     for attempt in itertools.count(1):
         folder = Path("runs", name if attempt == 1 else f"{name}_{attempt}")
@@ -99,5 +145,5 @@ def write_config(folder: Path, settings: Settings) -> None:
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    with atomic_write(folder / "summary.json") as scratch:
+    with atomic_write(folder / SUMMARY) as scratch:
         scratch.write_text(to_json(summary, indent=2) + "\n")

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,11 @@ import torch
 
 from heddle.data.transfer import map_tensors
 from heddle.errors import HeddleError, Stopped
-from heddle.inference.checkpoint import read_tensors, write_tensors
+from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
 from heddle.options import from_dict, walk
 from heddle.settings import Settings
 from heddle.training.digests import data_digests
+from heddle.training.folder import STATES, SUMMARY, stored_config
 from heddle.training.trainer import Progress, Trainer
 
 log = logging.getLogger(__name__)
@@ -39,25 +40,27 @@ class Resumer:
     """
 
     def __init__(self, trainer: Trainer, folder: Path) -> None:
-        self.trainer, self.metrics = trainer, folder / "metrics.jsonl"
-        self.paths = [folder / "checkpoints" / name for name in ("last.pt", "previous.pt")]
+        self.trainer, self.folder, self.metrics = trainer, folder, folder / "metrics.jsonl"
+        self.paths = [folder / state for state in STATES]
         self.data = data_digests(trainer.pipeline.dataset)
         self.ranks, self.saved_at, self.signal = trainer.ranks, time.monotonic(), 0
         if any(theirs != self.data for theirs in self.ranks.gather(self.data)):
             raise HeddleError("The ranks have read different data. Give every host the same files.")
 
     def save(self) -> None:
-        self.ranks.lead(self._write)
+        losses = self.ranks.gather(float(self.trainer.progress.loss_sum))
+        self.ranks.lead(lambda: self._write(losses))
         self.saved_at = time.monotonic()
 
-    def _write(self) -> None:
+    def _write(self, losses: list[float]) -> None:
         trainer, (last, previous) = self.trainer, self.paths
         meta = {
             "settings": asdict(trainer.pipeline.settings),
             "data": self.data,
             "by_id": trainer.pipeline.dataset.by_id,
             "ranks": self.ranks.size,
-            "progress": asdict(trainer.progress),
+            "progress": asdict(replace(trainer.progress, loss_sum=0.0)),
+            "loss_sums": losses,
             "metrics_bytes": self.metrics.stat().st_size,
         }
         state = {
@@ -71,32 +74,53 @@ class Resumer:
     def restore(self) -> None:
         """Take up the newest sound state. With none, the run starts afresh."""
         trainer, optimizer = self.trainer, self.trainer.optimizer
-        state = self.ranks.lead(self._read)
+        progress, losses, steps, dense = self.ranks.lead(self._read)
+        trainer.progress = replace(progress, loss_sum=losses[self.ranks.rank])
         if not self.ranks.leads:
-            trainer.progress, optimizer.steps, dense = state
+            optimizer.steps = steps
             optimizer.dense.load_state_dict(dense)
         self.ranks.copy_lead_(
             [*trainer.module.state_dict().values(), *optimizer.moments, *optimizer.averages]
         )
 
-    def _read(self) -> tuple[Progress, int, dict[str, Any]]:
+    def _read(self) -> tuple[Progress, list[float], int, dict[str, Any]]:
         """Returns the small parts of the state, for the other ranks."""
-        for scratch in self.paths[0].parent.glob(".*.tmp"):  # Left by a kill during a write.
-            scratch.unlink()
-        stored, length = self._newest(), 0
+        optimizer, stored = self.trainer.optimizer, self._newest()
+        meta = json.loads(stored["meta"]) if stored else {}
+        progress, length = Progress(**meta.get("progress", {})), meta.get("metrics_bytes", 0)
         if stored:
-            meta = json.loads(stored["meta"])
             self._refuse_differences(meta)
+            self._refuse_going_back(progress.step)
             self.trainer.module.load_state_dict(stored["weights"])
-            self.trainer.optimizer.load_state_dict(stored["optimizer"])
-            self.trainer.progress, length = Progress(**meta["progress"]), meta["metrics_bytes"]
-        log.info("Continuing from step %d.", self.trainer.progress.step)
+            optimizer.load_state_dict(stored["optimizer"])
+        elif (self.folder / BEST).exists():
+            before = {"settings": stored_config(self.folder), "data": {}, "ranks": self.ranks.size}
+            self._refuse_differences(before)
+        if progress.best:
+            try:
+                read_tensors(self.folder / BEST)
+            except (HeddleError, FileNotFoundError) as error:
+                log.warning("Warning: %s The best model is chosen anew from here on.", error)
+                progress.best, progress.stale = None, 0
+        log.info("Continuing from step %d.", progress.step)
+        for scratch in self.paths[0].parent.glob(".*.pt.*.tmp"):  # Left by a kill during a write.
+            scratch.unlink()
         if self.metrics.exists() and self.metrics.stat().st_size > length:
             with self.metrics.open("r+") as file:  # The later steps are about to be taken again.
                 file.truncate(length)
-        optimizer = self.trainer.optimizer
         dense = map_tensors(optimizer.dense.state_dict(), lambda tensor: tensor.cpu())
-        return self.trainer.progress, optimizer.steps, dense
+        return progress, meta.get("loss_sums", [0.0] * self.ranks.size), optimizer.steps, dense
+
+    def _refuse_going_back(self, step: int) -> None:
+        """From a state older than its end, a shorter run would replace a finished run's model."""
+        with suppress(FileNotFoundError, ValueError):
+            ended = json.loads((self.folder / SUMMARY).read_text())["steps"]
+            if max(step, self.trainer.total_steps) < ended:
+                raise HeddleError(
+                    f"resume=true: the run in {self.folder} finished at step {ended}, and its "
+                    f"state is that of step {step}. Let it run as long again, or choose a new "
+                    "run_dir."
+                )
 
     def _newest(self) -> dict[str, Any] | None:
         failures = []
@@ -131,7 +155,7 @@ class Resumer:
         ]
         if changed:
             raise HeddleError(
-                f"resume=true: this is not the run in {self.metrics.parent}: {'; '.join(changed)}. "
+                f"resume=true: this is not the run in {self.folder}: {'; '.join(changed)}. "
                 "Repeat its command on its data, or choose another run_dir."
             )
 
@@ -146,7 +170,7 @@ class Resumer:
             self.save()
         if number:
             raise Stopped(
-                f"Stopped at step {step}. Add resume=true run_dir={self.metrics.parent} to go on.",
+                f"Stopped at step {step}. Add resume=true run_dir={self.folder} to go on.",
                 number,
             )
 
@@ -177,9 +201,7 @@ class Resumer:
 
 def follows_ids(folder: Path) -> bool:
     """`ReadOptions.by_id` of the run in a folder. A run keeps the splits that it started with."""
-    for name in ("last.pt", "previous.pt"):
+    for state in STATES:
         with suppress(HeddleError, OSError):
-            return json.loads(read_tensors(folder / "checkpoints" / name)["meta"]).get(
-                "by_id", False
-            )
+            return json.loads(read_tensors(folder / state)["meta"]).get("by_id", False)
     return True

@@ -8,15 +8,15 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from heddle.config import recipe_values
 from heddle.data.readers.base import Reader
 from heddle.data.readers.registry import open_reader
 from heddle.data.schema import GraphSchema
 from heddle.errors import HeddleError, Stopped
-from heddle.inference.checkpoint import BEST, Description, load_checkpoint, save_checkpoint
+from heddle.inference.checkpoint import BEST, Description, read_tensors, save_checkpoint
 from heddle.inference.layerwise import Inference
-from heddle.inference.memory import ADVICE
+from heddle.inference.out_of_memory import memory_advice
+from heddle.inference.output import joins_a_table
 from heddle.launcher import launcher, process_name, world_size
 from heddle.models.base import LayerSettings
 from heddle.models.registry import ModelSettings
@@ -36,6 +36,13 @@ from heddle.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
+def check_run_dir(settings: Settings) -> None:
+    """Call this before any slow work. Under torchrun, the first rank checks the folder later."""
+    if world_size() == 1 and not launcher():
+        run_folder.check_usable(settings)
+
+
+@memory_advice("training")
 def run_training(settings: Settings, reader: Reader | None = None) -> dict[str, Any]:
     """Returns the summary. `reader` stands in for the data that the settings name."""
     try:
@@ -43,18 +50,15 @@ def run_training(settings: Settings, reader: Reader | None = None) -> dict[str, 
     except BaseException as error:
         if not isinstance(error, Stopped):  # The ranks agree on that one.
             abandon_ranks()
-        if isinstance(error, torch.OutOfMemoryError):
-            advice = f"Try devices=host_features. {ADVICE['batch']}"
-            raise HeddleError(f"The GPU ran out of memory. {advice}") from error
         raise
 
 
 def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:
     started, parent = time.perf_counter(), launcher()
-    if world_size() == 1 and not parent:
-        run_folder.check_usable(settings)
+    check_run_dir(settings)
     # Before the process group starts, so that no collective waits for a long build.
     reader, folder = reader or open_reader(settings.data), Path(settings.run_dir or "").expanduser()
+    _keep_out_of_tables(settings, reader)
     by_id = follows_ids(folder) if settings.resume else True
     dataset = training_data(settings, reader, by_id)
     ranks = join_ranks()
@@ -78,6 +82,17 @@ def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:
         return _run(settings, trainer, reader, started)
 
 
+def _keep_out_of_tables(settings: Settings, reader: Reader) -> None:
+    """A table that is a folder or a glob would take in the files of the run, or of the cache."""
+    written = {
+        "run_dir": (settings.run_dir, "predictions.parquet"),
+        "data.cache_dir": (settings.data.cache_dir, "graph.lock"),
+    }
+    for key, (folder, name) in written.items():
+        if folder and (reason := joins_a_table(Path(folder, name).expanduser(), reader)):
+            raise HeddleError(f"{key}={folder}: {reason}. Choose another folder.")
+
+
 def _run(settings: Settings, trainer: Trainer, reader: Reader, started: float) -> dict[str, Any]:
     folder, ranks, module = Path(str(settings.run_dir)), trainer.ranks, trainer.module
     if settings.trainer.evaluate:
@@ -86,29 +101,27 @@ def _run(settings: Settings, trainer: Trainer, reader: Reader, started: float) -
     if settings.resume:
         resumer.restore()
     ranks.lead(lambda: run_folder.write_config(folder, settings))
-    description, best = _describe(settings, trainer), folder / BEST
+    description = _describe(settings, trainer)
     steps = range(trainer.progress.step, trainer.total_steps)
 
-    def save_best() -> None:
-        ranks.lead(lambda: save_checkpoint(best, description, module.state_dict()))
+    def write_best() -> None:
+        save_checkpoint(folder / BEST, description, module.state_dict(), trainer.progress.step)
+        (folder / run_folder.SUMMARY).unlink(missing_ok=True)  # It was that of another model.
 
-    def load_best() -> None:
-        module.load_state_dict(load_checkpoint(best)[1])
-
-    with closing(
-        open_trackers(folder, asdict(settings), steps, trainer.metric)
-        if ranks.leads
-        else Trackers()
-    ) as trackers:
+    trackers = Trackers()
+    if ranks.leads:
+        trackers = open_trackers(folder, asdict(settings), steps, trainer.metric)
+    with closing(trackers), memory_advice("training"):  # Trackers get the real exit status.
         seconds = {"start_up": time.perf_counter() - started}
         with resumer.catching_signals():
-            trainer.fit(trackers, save_best, resumer.after_step)
+            trainer.fit(trackers, lambda: ranks.lead(write_best), resumer.after_step)
         resumer.save()
-        if trainer.progress.best_step != trainer.progress.step or settings.trainer.average:
-            ranks.lead(load_best)
-            ranks.copy_lead_(list(module.state_dict().values()))
+        is_last = trainer.progress.best_step == trainer.progress.step
+        if settings.resume or settings.trainer.average or not is_last:
+            _take_up_best(trainer, folder)
         trained = time.perf_counter()
-        summary = _finish(trainer, folder) | {"command": as_command(settings, bool(reader.recipe))}
+        command = as_command(settings, recipe_values(reader.recipe) if reader.recipe else None)
+        summary = _finish(trainer, folder) | {"command": command}
         seconds |= trainer.progress.seconds | {
             "test_and_predictions": time.perf_counter() - trained
         }
@@ -116,6 +129,24 @@ def _run(settings: Settings, trainer: Trainer, reader: Reader, started: float) -
         ranks.lead(lambda: run_folder.write_summary(folder, summary))
         trackers.summarise(summary | _report(settings, trainer, summary, reader))
     return json.loads(to_json(summary))
+
+
+def _take_up_best(trainer: Trainer, folder: Path) -> None:
+    """Give every rank the weights of best.pt, and make the progress describe those.
+
+    After a kill, best.pt may be from a later step than the state that the run resumed from.
+    """
+    module, progress = trainer.module, trainer.progress
+
+    def load() -> int | None:
+        stored = read_tensors(folder / BEST)
+        module.load_state_dict(stored["weights"])
+        return stored.get("step")  # Format 1 does not say.
+
+    step = trainer.ranks.lead(load)
+    trainer.ranks.copy_lead_(list(module.state_dict().values()))
+    if trainer.validates and step != progress.best_step:
+        progress.best, progress.best_step = trainer.measure(), step or progress.best_step
 
 
 def _report(
@@ -130,7 +161,8 @@ def _report(
         shared: Any = {key.name: getattr(settings.model, key.name) for key in fields(LayerSettings)}
         model = replace(ModelSettings(**shared | {"kind": "mlp"}), history=False)
         quiet = replace(settings, tracking=TrackingSettings(), report=ReportSettings(enabled=False))
-        rival = run_training(replace(quiet, model=model, run_dir=str(folder / "mlp")), reader)
+        place = str(folder / run_folder.RIVAL)
+        rival = run_training(replace(quiet, model=model, run_dir=place), reader)
         analysis["mlp"] = {k: v for k, v in rival[analysis["split"]].items() if v is not None}
     trainer.ranks.lead(lambda: write_report(folder, summary, analysis))
     log.info("Report: %s", folder / "report.html")

@@ -46,6 +46,10 @@ class Progress:
     best: Metrics | None = None
     stale: int = 0  # Validations since the best one.
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PARTS, 0.0))
+    # Since the last logged loss. The sum is this rank's, and stays on its device until it is read.
+    loss_sum: Tensor | float = 0.0
+    loss_items: int = 0
+    loss_steps: int = 0
 
 
 class Trainer:
@@ -123,12 +127,16 @@ class Trainer:
             ):
                 step, started = next(steps), time.perf_counter()
                 loss = self.train_step(step)
-                interval.add(loss, step, time.perf_counter() - started)
+                interval.add(step, time.perf_counter() - started)
+                progress.loss_sum = loss + progress.loss_sum
+                progress.loss_items += step.items
+                progress.loss_steps += 1
                 progress.step += 1
                 tracker.count_step()
                 last = progress.step == self.total_steps
-                position = {"step": progress.step, "epoch": progress.step / per_epoch}
-                if last or progress.step % per_epoch == 0 or interval.steps == settings.log_every:
+                position = self._position()
+                due = progress.loss_steps >= settings.log_every
+                if last or due or progress.step % per_epoch == 0:
                     tracker.log(
                         position
                         | {"train/lr": self.optimizer.lr}
@@ -144,6 +152,13 @@ class Trainer:
             progress.best_step = progress.step
             with self.optimizer.averaged():
                 save_best()
+        elif progress.best is None:  # It resumed with no step left, before its first validation.
+            with self.optimizer.averaged():
+                tracker.log(self._position() | self._validate(save_best))
+
+    def _position(self) -> dict[str, float]:
+        step = self.progress.step
+        return {"step": step, "epoch": step / self.loader.steps_per_epoch}
 
     def require_finite_weights(self) -> None:
         """Before saving, so that a diverged model never replaces a sound one."""
@@ -152,13 +167,17 @@ class Trainer:
                 f"The weights are not finite by step {self.progress.step}. Lower trainer.lr."
             )
 
-    def _validate(self, save_best: Callable[[], None]) -> Metrics:
-        progress, started = self.progress, time.perf_counter()
+    def measure(self) -> Metrics:
+        """The validation metrics of the present weights."""
+        started = time.perf_counter()
         self.require_finite_weights()
         self.ranks.copy_lead_(list(self.pipeline.model.layers.buffers()))  # Such as a batch norm's.
         metrics = self.task.evaluate(Inference(self.pipeline), "valid")
-        metrics = self.ranks.gather(metrics)[0]  # So that no rounding makes ranks decide apart.
-        progress.seconds["validation"] += time.perf_counter() - started
+        self.progress.seconds["validation"] += time.perf_counter() - started
+        return self.ranks.gather(metrics)[0]  # So that no rounding makes ranks decide apart.
+
+    def _validate(self, save_best: Callable[[], None]) -> Metrics:
+        progress, metrics = self.progress, self.measure()
         value, sign = metrics[self.metric], -1 if self.metric in LOWER_IS_BETTER else 1
         if math.isnan(value):
             raise HeddleError(
@@ -180,25 +199,24 @@ def _rank(metrics: Metrics, metric: str, sign: int) -> tuple[float, float]:
 
 
 class _Interval:
-    """The steps between two log records. The loss is read from its device once, at the end."""
+    """The work and time of this process between two log records."""
 
     def __init__(self) -> None:
-        self.loss: Tensor | float = 0.0
         self.steps = self.items = self.edges = 0
         self.started = time.perf_counter()
         self.seconds: Counter[str] = Counter()
 
-    def add(self, loss: Tensor, step: Step, compute: float) -> None:
+    def add(self, step: Step, compute: float) -> None:
         self.seconds.update(step.seconds | {"compute": compute})
-        self.loss = loss + self.loss
         self.steps += 1
         self.items += step.items
         self.edges += step.batch.sample.num_edges
 
     def record(self, progress: Progress, ranks: Ranks) -> Metrics:
-        sums = torch.tensor([float(self.loss), self.edges], dtype=torch.float64)
+        sums = torch.tensor([float(progress.loss_sum), self.edges], dtype=torch.float64)
         total, edges = ranks.sum_(sums).tolist()
-        loss = total / self.items
+        loss = total / progress.loss_items
+        progress.loss_sum, progress.loss_items, progress.loss_steps = 0.0, 0, 0
         if not math.isfinite(loss):
             raise HeddleError(
                 f"The loss is {loss} by step {progress.step}. Try a lower trainer.lr."

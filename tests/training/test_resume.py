@@ -1,4 +1,6 @@
+import functools
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,10 +9,11 @@ import time
 import pytest
 import torch
 from filelock import FileLock
+from pyarrow import parquet
 
 import heddle
 from heddle.errors import HeddleError
-from heddle.inference.checkpoint import read_tensors
+from heddle.inference.checkpoint import BEST, read_tensors
 from heddle.training.trainer import Trainer
 from tests.helpers import ROOT
 from tests.shop import shop_frames, write_shop
@@ -18,12 +21,22 @@ from tests.shop import shop_frames, write_shop
 SETTINGS = {
     "tracking": "none",
     "report.enabled": False,
+    "model.hidden_channels": 8,
     "sampler.batch_size": 64,
     "sampler.fanouts": 2,
     "sampler.prefetch": 2,
     "trainer.epochs": 5,
     "trainer.checkpoint_steps": 3,
 }
+VARIANTS = {
+    "nodes": {},
+    "links": {"task": "link_prediction", "sampler.batch_size": 256},
+    "averaged": {"trainer.average": 0.9, "trainer.log_every": 3},
+}
+
+
+class Crash(Exception):
+    pass
 
 
 def train(path, folder, **settings):
@@ -35,10 +48,10 @@ def crash_at(step, monkeypatch, *arguments, **settings):
 
     def failing(trainer, batch):
         if trainer.progress.step == step:
-            raise MemoryError
+            raise Crash
         return real(trainer, batch)
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Trainer, "train_step", failing)
         train(*arguments, **settings)
 
@@ -47,27 +60,137 @@ def assert_same_run(a, b):
     for name in ("last.pt", "best.pt"):
         first, second = (read_tensors(run / "checkpoints" / name)["weights"] for run in (a, b))
         assert all(torch.equal(first[key], second[key]) for key in first)
-    logs = [map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) for run in (a, b)]
-    first, second = ([r for r in log if "train/loss" not in r] for log in logs)
+    first, second = map(logged, (a, b))
     assert first == second and first
 
 
-@pytest.mark.parametrize("task", ["auto", "link_prediction"])
-@pytest.mark.parametrize(("step", "damaged"), [(1, False), (11, False), (11, True)])
-def test_a_crashed_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, task, step, damaged):
-    path = write_shop(tmp_path)
-    train(path, tmp_path / "whole", task=task)
-    crash_at(step, monkeypatch, path, tmp_path / "parts", task=task)
+def logged(folder):
+    """Without what depends on the clock or the machine."""
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    passing = ("time/", "speed/", "memory/")
+    return [{k: v for k, v in record.items() if not k.startswith(passing)} for record in records]
+
+
+def contents(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return write_shop(tmp_path_factory.mktemp("shop"))
+
+
+@pytest.fixture(scope="module")
+def whole(path):
+    """The folder of an unbroken run of each of VARIANTS, trained once."""
+    return functools.cache(lambda name: train(path, path.parent / name, **VARIANTS[name]).run_dir)
+
+
+@pytest.fixture
+def finished(whole, tmp_path):
+    return shutil.copytree(whole("nodes"), tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("variant", "step", "damaged"),
+    [
+        ("nodes", 1, False),
+        ("nodes", 5, False),
+        ("nodes", 11, False),
+        ("nodes", 11, True),
+        ("links", 1, False),
+        ("links", 11, False),
+        ("links", 11, True),
+        ("averaged", 11, False),
+    ],
+)
+def test_a_crashed_run_ends_as_an_unbroken_one(
+    path, whole, tmp_path, monkeypatch, variant, step, damaged
+):
+    crash_at(step, monkeypatch, path, tmp_path, **VARIANTS[variant])
     if damaged:
-        last = tmp_path / "parts" / "checkpoints" / "last.pt"
+        last = tmp_path / "checkpoints" / "last.pt"
         last.write_bytes(last.read_bytes()[:5000])
-    train(path, tmp_path / "parts", task=task, resume=True)
-    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    train(path, tmp_path, resume=True, **VARIANTS[variant])
+    assert_same_run(whole(variant), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("crash", "every", "epochs", "released"),
+    [(15, 9, 2, False), (15, 9, 2, True), (11, 6, 1, False), (5, 100, 1, False)],
+)
+def test_the_summary_describes_a_best_model_that_was_ahead_of_the_state(
+    path, tmp_path, monkeypatch, crash, every, epochs, released
+):
+    settings = {"trainer.checkpoint_steps": every, "trainer.metric": "loss"}
+    crash_at(crash, monkeypatch, path, tmp_path, **settings)
+    stored = read_tensors(tmp_path / BEST)
+    assert stored["step"] == crash // 4 * 4 > crash // every * every
+    if released:
+        del stored["step"]
+        torch.save(stored | {"format_version": 1}, tmp_path / BEST)
+    run = train(path, tmp_path, resume=True, **settings, **{"trainer.epochs": epochs})
+    assert run.predict().equals(parquet.read_table(tmp_path / "predictions.parquet"))
+    for split, measured in run.evaluate().items():
+        assert run.summary[split] == pytest.approx(measured)
+    assert released or run.summary["best_epoch"] * 4 == read_tensors(tmp_path / BEST)["step"]
+
+
+def test_a_run_that_resumes_with_no_step_left_is_validated(path, tmp_path, monkeypatch):
+    crash_at(3, monkeypatch, path, tmp_path)
+    run = train(path, tmp_path, resume=True, **{"trainer.max_steps": 2})
+    assert run.summary["valid"] == pytest.approx(run.evaluate()["valid"])
+
+
+@pytest.mark.parametrize("gone", [(), ("summary.json", "metrics.jsonl")])
+@pytest.mark.parametrize("settings", [{}, {"model": "mlp"}])
+def test_a_finished_run_without_its_state_is_not_trained_again(path, finished, gone, settings):
+    for name in ("checkpoints/last.pt", "checkpoints/previous.pt", *gone):
+        (finished / name).unlink()
+    before = contents(finished)
+    with pytest.raises(HeddleError, match="is finished"):
+        train(path, finished, resume=True, **settings)
+    assert contents(finished) == before
+
+
+def test_an_older_state_cannot_undo_a_finished_run(path, whole, finished):
+    (finished / "checkpoints" / "last.pt").unlink()
+    before = contents(finished)
+    with pytest.raises(HeddleError, match="finished at step 20"):
+        train(path, finished, resume=True, **{"trainer.epochs": 1})
+    with pytest.raises(HeddleError, match=r"model\.kind was rgcn"):
+        train(path, finished, resume=True, model="mlp")
+    assert contents(finished) == before
+    train(path, finished, resume=True)
+    assert_same_run(whole("nodes"), finished)
+
+
+def test_only_the_same_run_starts_again_over_an_unfinished_model(path, tmp_path, monkeypatch):
+    crash_at(5, monkeypatch, path, tmp_path, **{"trainer.checkpoint_steps": None})
+    before = contents(tmp_path)
+    with pytest.raises(HeddleError, match=r"model\.kind was rgcn"):
+        train(path, tmp_path, resume=True, model="mlp")
+    assert contents(tmp_path) == before
+
+
+def test_no_summary_outlives_its_model(path, finished, monkeypatch):
+    crash_at(25, monkeypatch, path, finished, resume=True, **{"trainer.epochs": 9})
+    assert read_tensors(finished / BEST)["step"] == 24
+    with pytest.raises(HeddleError, match="Finish the run"):
+        _ = heddle.Run(finished).summary
+
+
+def test_a_lost_best_model_is_chosen_anew(path, finished, caplog):
+    (finished / BEST).write_bytes(b"PK")
+    run = train(path, finished, resume=True)
+    assert "chosen anew" in caplog.text
+    assert run.summary["valid"] == pytest.approx(run.evaluate()["valid"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_state(tmp_path, number):
-    path, folder = write_shop(tmp_path), tmp_path / "parts"
+def test_a_signal_saves_the_state(path, tmp_path, number):
+    folder = tmp_path / "parts"
     long = {"trainer.patience": None, "trainer.checkpoint_steps": None, "trainer.epochs": 10_000}
     overrides = [f"{k}={json.dumps(v).strip(chr(34))}" for k, v in (SETTINGS | long).items()]
     command = [sys.executable, ROOT / "train.py", "data=tables", f"data.path={path}", *overrides]
@@ -89,9 +212,8 @@ def test_a_signal_saves_the_state(tmp_path, number):
     assert_same_run(tmp_path / "whole", folder)
 
 
-def test_another_model_other_data_and_a_live_run_are_refused(tmp_path):
-    path, folder, frames = write_shop(tmp_path), tmp_path / "run", shop_frames()
-    train(path, folder)
+def test_another_model_other_data_and_a_live_run_are_refused(path, finished, tmp_path):
+    folder, frames = finished, shop_frames()
     with pytest.raises(HeddleError, match=r"model\.dropout was 0\.5 and is now 0\.1"):
         train(path, folder, resume=True, **{"model.dropout": 0.1})
     with FileLock(folder / ".lock"), pytest.raises(HeddleError, match="still going"):
@@ -103,8 +225,8 @@ def test_another_model_other_data_and_a_live_run_are_refused(tmp_path):
         train(write_shop(tmp_path, frames), folder, resume=True)
 
 
-def test_a_full_disk_costs_no_checkpoint(tmp_path, monkeypatch):
-    path, folder = write_shop(tmp_path), tmp_path / "run"
+def test_a_full_disk_costs_no_checkpoint(path, whole, tmp_path, monkeypatch):
+    folder = tmp_path / "run"
     crash_at(7, monkeypatch, path, folder)
 
     def fail(_, file):
@@ -115,5 +237,4 @@ def test_a_full_disk_costs_no_checkpoint(tmp_path, monkeypatch):
         patch.setattr(torch, "save", fail)
         train(path, folder, resume=True)
     train(path, folder, resume=True)
-    train(path, tmp_path / "whole")
-    assert_same_run(tmp_path / "whole", folder)
+    assert_same_run(whole("nodes"), folder)

@@ -1,0 +1,78 @@
+"""Where `heddle-predict` writes. The only file that it replaces is an earlier output of its own."""
+
+import itertools
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from heddle.data.readers.base import Reader
+from heddle.data.readers.tables import TablesReader
+from heddle.data.tables.origin import Source
+from heddle.data.tables.reach import would_read
+from heddle.errors import HeddleError
+from heddle.files import require_writable
+from heddle.reporting.export import written_columns
+from heddle.settings import PredictSettings
+
+# A CSV file has no room for a mark, so an output is known by its columns, here joined by NUL.
+_CLASSES = r"(\0probability)?(\0confidence(\0(probability_[^\0]*|class_\d+))+)?"
+_OUTPUTS = re.compile(
+    rf"id(\0time)?\0(prediction\0split|split\0label\0prediction){_CLASSES}"
+    rf"|src\0dst(\0time)?\0prediction{_CLASSES}"
+    r"|src\0relation\0dst(\0time)?(\0rank)?\0score"
+    r"|id(\0embedding|(\0embedding_\d+)+)"
+)
+
+
+def choose_output(settings: PredictSettings, reader: Reader) -> Path:
+    """The real path of the file to write, with links followed."""
+    path = Path(settings.output).expanduser() if settings.output else _new_name(settings)
+    real = path.resolve()
+    asked = [Source(Path(), file) for file in (settings.pairs, settings.examples) if file]
+    if reason := joins_a_table(real, reader, *asked) or _why_kept(real, reader):
+        raise HeddleError(f"output={path}: {reason}. Choose another output.")
+    require_writable(real.parent, f"output={path}")
+    return real if path.is_symlink() or ".." in path.parts else path
+
+
+def joins_a_table(file: Path, reader: Reader, *others: Source) -> str | None:
+    """A sentence on the table that this file is, or would become a part of."""
+    sources = list(others)
+    if isinstance(reader, TablesReader):
+        predict = reader.spec.predict
+        sources += reader.spec.sources + ([predict.source] if predict and predict.source else [])
+    found = (f"the table '{s.file}' is read from there" for s in sources if would_read(s, file))
+    return next(found, None)
+
+
+def _new_name(settings: PredictSettings) -> Path:
+    stem = "embeddings" if settings.embeddings else "predictions"
+    names = (f"{stem}{f'_{n}' if n > 1 else ''}.parquet" for n in itertools.count(1))
+    paths = (Path(str(settings.run_dir)).expanduser() / name for name in names)
+    return next(path for path in paths if not (path.exists() or path.is_symlink()))
+
+
+def _why_kept(file: Path, reader: Reader) -> str | None:
+    if not file.exists():
+        return None
+    if not file.is_file():
+        return "this is not a file"
+    if any(map(file.samefile, (reader.inputs() or (None, []))[1])):
+        return "the graph is read from this file"
+    if _is_a_runs_own(file):
+        return "training wrote this file, and its run's summary describes it"
+    # An empty file, as mktemp makes it, holds nothing to lose.
+    if file.stat().st_size and not _OUTPUTS.fullmatch("\0".join(written_columns(file))):
+        return "this file exists, and is not as heddle-predict wrote it, so it is not replaced"
+    return None
+
+
+def _is_a_runs_own(file: Path) -> bool:
+    """Training writes its table before its summary, and only if it evaluates."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        summary = json.loads((file.parent / "summary.json").read_text())
+        own = "embeddings" if summary["task"] == "unsupervised" else "predictions"
+        evaluated = "trainer.evaluate=false" not in summary["command"].split()
+        return evaluated and file.samefile(file.with_name(f"{own}.parquet"))
+    return False
