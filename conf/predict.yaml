@@ -10,7 +10,13 @@ hydra:
       Write predictions or embeddings from a trained run, under your own ids.
 
         heddle-predict run_dir=runs/shop data.path=newer/graph.yaml output=scores.csv
+        heddle-predict run_dir=runs/shop 'ids=[007,Ann Lee]' at=2024-06-30
+        heddle-predict run_dir=runs/shop examples=ids_and_times.csv
         heddle-predict run_dir=runs/shop embeddings=customer
+        heddle-predict run_dir=runs/shop data.path=newer/graph.yaml evaluate=true
+
+      It prints the name of the file that it wrote, or with evaluate=true the metrics as JSON.
+      The only file that `output` may replace is an earlier output of this command.
 
       Keys (key=value) with their defaults:
 

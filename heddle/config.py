@@ -27,6 +27,7 @@ _PACKAGE = Path(__file__).resolve().parent
 CONF = next(p for p in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if p.is_dir())
 GROUPS = ("model", "data", "task", "devices", "tracking", "experiment", "recipe")
 SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings}
+_ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*(?=,|$)|([^,]+)""")
 # These hold paths, ids and users' names, in which `${...}` is text. Other keys may interpolate.
 _AS_TYPED = {
     key
@@ -71,16 +72,23 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
         kind = kinds.get(name.lstrip("+"))
         if kind and value == "None":  # As a wandb sweep passes null.
             value = "null"
-        if equals and value[:1] not in ("'", '"') and value != "null":
-            if kind in (list[str], list[str] | None) and not re.search("['\"]", value):
-                items = value.removeprefix("[").removesuffix("]").split(",")
-                value = f"[{','.join(quoted(item.strip()) for item in items if item.strip())}]"
-            elif kind == str | None:
+        if equals and kind in (list[str], list[str] | None) and value != "null":
+            lists = re.split(r"(?<=\]),(?=\[)", value) if multirun else [value]
+            value = ",".join(map(_text_list, lists))
+        elif equals and value[:1] not in ("'", '"') and value != "null":
+            if kind == str | None:
                 value = ",".join(map(quoted, value.split(",") if multirun else [value]))
             elif name == "task.class_weights":
                 name = "++" + name
         prepared.append(name + equals + _as_typed(name, value))
     return prepared
+
+
+def _text_list(typed: str) -> str:
+    """Its brackets are optional, and so are the quotes around an item without a comma."""
+    items = _ITEM.findall(typed.removeprefix("[").removesuffix("]"))
+    words = [own or quoted(bare.strip()) for own, bare in items if own or bare.strip()]
+    return f"[{','.join(words)}]"
 
 
 def _as_typed(key: str, value: Any) -> Any:

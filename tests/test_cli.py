@@ -114,6 +114,12 @@ def test_a_users_own_config_still_interpolates(tmp_path, monkeypatch):
     assert (stored["path"], stored["split_seed"]) == (str(tmp_path / "shop" / "graph.yaml"), 3)
 
 
+def test_a_sweep_over_lists():
+    typed = "data.drop_relations=[],[a,7],['b,c']"
+    expected = "data.drop_relations=[],['a','7'],['b,c']"
+    assert config.prepare_overrides([typed], "train", multirun=True) == [expected]
+
+
 def test_lists_and_mappings_on_the_command_line():
     settings = settings_from("data.drop_relations=[http://a.org/o#b,7]", "task.class_weights={x:2}")
     assert settings.data.drop_relations == ["http://a.org/o#b", "7"]

@@ -14,7 +14,7 @@ from tests.commands import command, quick
 from tests.helpers import ROOT, python
 from tests.training.test_resume import assert_same_run
 
-IDS = ["007", "7", "Ann Lee", "a,b", "${x}", "1e3", "true", *(f"c{n}" for n in range(23))]
+IDS = ["007", "7", "Ann Lee", "a,b", "${x}", "1e3", "true", "O'Neil", *(f"c{n}" for n in range(22))]
 RECIPE = config.recipe_values("forecast")
 
 
@@ -68,6 +68,7 @@ def ask(run, tmp_path):
         ("[true, Ann Lee, 1e3,${x}]", ["true", "Ann Lee", "1e3", "${x}"]),
         ("['a,b',007,1e3, \"7\"]", ["a,b", "007", "1e3", "7"]),
         ("'a,b'", ["a,b"]),
+        ("[O'Neil,'O\\'Neil']", ["O'Neil", "O'Neil"]),
     ],
 )
 def test_ids_are_text_as_typed(ask, typed, ids):
@@ -125,9 +126,18 @@ def test_pairs_are_read_on_the_clock_of_training(ask, tmp_path):
         (tmp_path / "pairs.csv").write_text(f"customer,product,day\n007,1,{day}\n")
         return ask("pairs=pairs.csv", run="links").score[0]
 
-    assert score("05/01/2024") == score("2024-01-05") != score("2024-05-01")
-    with pytest.raises(AssertionError, match=r"Error: .*pairs\.csv.*day"):
-        score("45296")
+    spreadsheet_day = 45296
+    assert score("05/01/2024") == score(spreadsheet_day) == score("2024-01-05")
+    assert score("2024-01-05") != score("2024-05-01")
+
+
+def test_a_users_layer_is_imported_only_when_it_is_named_again(ask, path, tmp_path):
+    (tmp_path / "named_again.py").write_text("from torch_geometric.nn import SAGEConv as Mine")
+    layer = "model.layer=named_again.Mine"
+    own = "model=custom", layer, "model.ages=false", "run_dir=own"
+    command("train", *quick(path), *own, cwd=tmp_path)
+    assert "name it again" in command("predict", "run_dir=own", cwd=tmp_path, status=2).stderr
+    assert len(ask(layer, run="own")) == len(ask())
 
 
 def stored(folder):

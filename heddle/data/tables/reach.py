@@ -36,14 +36,19 @@ def _reaches(folder: Path, pattern: str, file: Path) -> bool:
 
 def _is_within(table: Path, file: Path) -> bool:
     """The table's one file, or a file of its folder or of a partition such as year=2024."""
-    return file.is_relative_to(table) and all(
-        "=" in name for name in file.relative_to(table).parts[:-1]
-    )
+    return file.is_relative_to(table) and _are_partitions(file.relative_to(table).parts[:-1])
+
+
+def _are_partitions(folders: Sequence[str]) -> bool:
+    return all("=" in name for name in folders)
 
 
 def _fits(names: Sequence[str], patterns: Sequence[str]) -> bool:
-    if not names or not patterns:
-        return not names and not patterns
-    if patterns[0] == "**":
-        return len(patterns) == 1 or _fits(names, patterns[1:]) or _fits(names[1:], patterns)
-    return fnmatch(names[0], patterns[0]) and _fits(names[1:], patterns[1:])
+    if not names:
+        return False
+    first, *rest = patterns
+    if first == "**":
+        return not rest or _fits(names, rest) or _fits(names[1:], patterns)
+    if not fnmatch(names[0], first):
+        return False
+    return _fits(names[1:], rest) if rest else _are_partitions(names[:-1])
