@@ -19,9 +19,10 @@ from heddle.ops.cpu.runtime import core_budget
 SIDES = Path(__file__).parent / "sides"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 # pyg-lib is not on PyPI. DGL's last release there needs an old torch.
+# relbench 2.1.2 is the last release that builds its F1 database from the raw files.
 CONDA = {"pyg": ["pyg-lib", "pytorch=*=cpu*"], "dgl": []}
 PIP = {
-    "pyg": "torch-geometric==2.8.1",
+    "pyg": "torch-geometric==2.8.1 relbench==2.1.2 pytorch-frame==0.3.0 pandas==2.3.3",
     "dgl": "torch==2.2.1 numpy<2 dgl==2.1.0 torchdata==0.7.1 pandas pydantic pyyaml setuptools",
 }
 
@@ -30,21 +31,31 @@ def python_of(library: str) -> str:
     if library not in PIP:
         return sys.executable
     folder = cache_root() / "peers" / library
-    python = str(folder / "bin" / "python")
-    if not (folder / "ready").exists():
+    python, ready = str(folder / "bin" / "python"), folder / "ready"
+    if not ready.exists() or ready.read_text() != PIP[library]:
         if not shutil.which("micromamba"):
             sys.exit("The peers are installed with micromamba, which is not on the PATH.")
         create = ["micromamba", "create", "-qy", "-p", str(folder), "-c", "conda-forge"]
         subprocess.run([*create, "python=3.11", "pip", *CONDA[library]], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", *PIP[library].split()], check=True)
-        (folder / "ready").touch()
+        ready.write_text(PIP[library])
     return python
 
 
-def run_side(library: str, script: str, *arguments: Any, tuned: bool = False) -> Any:
-    """The JSON that the script prints last. `tuned` gives a peer Heddle's allocator settings."""
+def run_side(
+    library: str,
+    script: str | Path,
+    *arguments: Any,
+    tuned: bool = False,
+    tree: Path | None = None,
+) -> Any:
+    """The JSON that the script prints last.
+
+    `tuned` gives a peer Heddle's allocator settings. `tree` is the checkout to import Heddle from.
+    """
     command = [python_of(library), str(SIDES / script), *map(str, arguments)]
     env = os.environ | {"DGLBACKEND": "pytorch"} | (KEEP_FREED_MEMORY if tuned else {})
+    env |= {"PYTHONPATH": str(tree)} if tree else {}
     job = subprocess.run(command, env=env, capture_output=True, text=True)
     if job.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{job.stderr}")

@@ -1,0 +1,118 @@
+"""This tree beside a released one: the same numbers for a seed, and a MAG step no slower.
+
+python scripts/benchmarks/release.py [--revision c01e6f3] [--only numbers|steps]
+
+It fails if a number differs by more than rounding.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from peers import SIDES, machine, run_side, table
+
+from heddle.files import cache_root
+from heddle.ops.cpu.runtime import core_budget
+
+HERE = Path(__file__).resolve().parents[2]
+MODELS = {"rgcn": "MAG R-GCN", "graphsage": "MAG GraphSAGE"}
+ROUNDING = 1e-4
+
+
+def unpack(revision: str, folder: Path) -> Path:
+    archive = folder.with_suffix(".tar")
+    subprocess.run(["git", "archive", "-o", str(archive), revision], cwd=HERE, check=True)
+    folder.mkdir()
+    subprocess.run(["tar", "-xf", str(archive)], cwd=folder, check=True)
+    return folder
+
+
+def difference(old: list[Any], new: list[Any]) -> float:
+    """The largest: relative for values above 1, and infinite where only one side has a value."""
+    if [value is None for value in old] != [value is None for value in new]:
+        return np.inf
+    pairs = [(a, b) for a, b in zip(old, new, strict=True) if a is not None]
+    return float(np.max([abs(a - b) / max(abs(a), 1) for a, b in pairs], initial=0))
+
+
+def short_runs(tree: Path, folder: Path) -> dict[str, Any]:
+    found = run_side("heddle", "short_runs.py", folder, tree=tree)
+    if not tree.samefile(found["tree"]):
+        sys.exit(f"Heddle was imported from {found['tree']}, and not from {tree}.")
+    return found["cases"]
+
+
+def numbers(trees: dict[str, Path], scratch: Path) -> tuple[str, bool]:
+    """The table, and whether all agree. A metric that the release lacks is not compared."""
+    old, new = (short_runs(tree, scratch / f"runs-{n}") for n, tree in enumerate(trees.values()))
+    rows, gaps = [], []
+    for case, was in old.items():
+        losses, metrics = was["losses"], was["metrics"]
+        gaps += [
+            difference(losses, new[case]["losses"]),
+            difference(list(metrics.values()), list(map(new[case]["metrics"].get, metrics))),
+        ]
+        rows.append([case, len(losses), f"{gaps[-2]:.1e}", len(metrics), f"{gaps[-1]:.1e}"])
+    header = "case|losses|largest difference|metrics|largest difference"
+    return table(header, rows), all(gap <= ROUNDING for gap in gaps)
+
+
+def steps(trees: dict[str, Path], scratch: Path, scale: float, turns: int) -> str:
+    folders = {name: scratch / f"mag-{number}" for number, name in enumerate(trees)}
+
+    def timed(name: str, model: str) -> dict[str, float]:
+        script = trees[name] / SIDES.resolve().relative_to(HERE) / "heddle_side.py"
+        return run_side("heddle", script, folders[name], model, "step", tree=trees[name])
+
+    for name, folder in folders.items():
+        folder.mkdir()
+        (folder / "meta.json").write_text(
+            json.dumps({"name": "mag", "scale": scale, "task": "auto"})
+        )
+        timed(name, "rgcn")  # It builds the graph and compiles the kernels, so it does not count.
+    rows = []
+    for model, title in MODELS.items():
+        results: dict[str, list[dict[str, float]]] = {name: [] for name in trees}
+        for turn in range(turns):
+            for name in reversed(trees) if turn % 2 else trees:
+                results[name].append(timed(name, model))
+        old, new = ([run["ms"] for run in runs] for runs in results.values())
+        cells = [f"{statistics.median(ms):.1f} ({min(ms):.1f}-{max(ms):.1f})" for ms in (old, new)]
+        edges = " / ".join(f"{runs[0]['edges']:,.0f}" for runs in results.values())
+        rows.append(
+            [title, *cells, f"{statistics.median(new) / statistics.median(old):.2f}", edges]
+        )
+    return table(f"ms a step (range of {turns} turns)|{'|'.join(trees)}|ratio|edges a step", rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--revision", default="c01e6f3")
+    parser.add_argument("--only", choices=["numbers", "steps"])
+    parser.add_argument("--scale", type=float, default=1.0, help="of the timed graph")
+    parser.add_argument("--turns", type=int, default=4, help="of each tree, for each model")
+    arguments = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = str(core_budget())
+    print(f"{machine()}.\n")
+    agree = True
+    with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
+        scratch, revision = Path(folder), arguments.revision
+        trees = {revision: unpack(revision, scratch / "release"), "this tree": HERE}
+        if arguments.only != "steps":
+            text, agree = numbers(trees, scratch)
+            print(text, flush=True)
+        if arguments.only != "numbers":
+            print(steps(trees, scratch, arguments.scale, arguments.turns))
+    if not agree:
+        sys.exit(f"Some numbers differ by more than {ROUNDING}.")
+
+
+if __name__ == "__main__":
+    main()
