@@ -21,7 +21,7 @@ from heddle.data.graph import Edges, Graph, Relation, build_graph
 from heddle.data.holdout import hold_out
 from heddle.data.link_windows import link_windows
 from heddle.data.mapped import first_not_finite, join_columns
-from heddle.data.ordering import in_id_order, node_keys
+from heddle.data.ordering import in_id_order, node_keys, row_keys
 from heddle.errors import HeddleError, suggest
 from heddle.ops.segments import segment_ids
 
@@ -51,7 +51,7 @@ def assemble(
     _refuse_future_degrees(raw)
     edges: dict[Relation, Edges] = {}
     for relation, pairs in own.items():
-        edges[relation] = _symmetrised(relation, pairs) if relation in both_ways else pairs
+        edges[relation] = _symmetrised(relation, pairs, by_id) if relation in both_ways else pairs
         if relation not in both_ways and relation not in raw.mirrored:
             edges[relation.flipped()] = pairs.flipped()
     graph = build_graph({name: nodes.count for name, nodes in raw.nodes.items()}, edges)
@@ -64,11 +64,16 @@ def assemble(
         inputs = (t.own for t in raw.edge_tables.values() if t.own is not None)
         examples = held_out.examples(graph, next(inputs, None), starts, by_id)
     elif isinstance(target, EdgeChoice):
-        examples = link_windows(graph, edges, target, warnings)
+        examples = link_windows(graph, edges, target)
     elif target:
         examples = _node_examples(graph, target, raw.nodes[target.node_type], by_id)
         warnings += _isolated(graph, examples)
     by_type = {name: raw.nodes[name] for name in graph.node_types}
+    last_time = _last_time([graph.time, *(nodes.time for nodes in by_type.values())])
+    if examples and last_time is not None:
+        warnings += _ignored_times(examples, warnings)
+    # A link forecast's graph holds the held-out windows too, which `min_degree` must not count.
+    until = target.rule.valid if isinstance(target, EdgeChoice) and target.horizon else None
     timed_pairs = by_id and examples and examples.relations and examples.time is not None
     if counted := [name for name, nodes in by_type.items() if nodes.degrees and timed_pairs]:
         by_type |= {name: replace(by_type[name], degrees=False) for name in counted}
@@ -78,7 +83,7 @@ def assemble(
         )
     return Dataset(
         graph,
-        tuple(_features(graph, name, nodes) for name, nodes in by_type.items()),
+        tuple(_features(graph, name, nodes, until) for name, nodes in by_type.items()),
         tuple(nodes.ids for nodes in by_type.values()),
         tuple(nodes.time for nodes in by_type.values()),
         examples,
@@ -89,7 +94,7 @@ def assemble(
         tables,
         raw.readings,
         tuple(file_order.get(name) for name in by_type),
-        _last_time([graph.time, *(nodes.time for nodes in by_type.values())]),
+        last_time,
         by_id,
         wants_history=bool(counted),
     )
@@ -110,9 +115,8 @@ def _node_examples(graph: Graph, target: NodeTarget, nodes: RawNodes, by_id: boo
     if time is None and nodes.time is not None:
         time = nodes.time[rows]
     if by_id and target.nodes is not None:
-        labels = target.labels.values.view(len(rows), -1).T
-        keys = [*labels[:16], rows, *([] if time is None else [time])]
-        order = torch.from_numpy(np.lexsort([key.numpy() for key in keys]))
+        keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
+        order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
     return Examples(
         (rows + graph.start_of(target.node_type))[None],
         target.split,
@@ -121,9 +125,9 @@ def _node_examples(graph: Graph, target: NodeTarget, nodes: RawNodes, by_id: boo
         target.horizon,
         target.protocol,
         order,
+        target.split_at_random,
         target.node_type,
         listed=target.nodes is not None,
-        split_at_random=target.split_at_random,
     )
 
 
@@ -136,6 +140,19 @@ def _isolated(graph: Graph, examples: Examples) -> list[str]:
         f"{isolated:,} of the {len(labelled):,} labelled {examples.node_type} nodes have no edge, "
         "so the graph says nothing about them. Check that the edges name this node type, and that "
         "they spell its ids as its own table does."
+    ]
+
+
+def _ignored_times(examples: Examples, warnings: list[str]) -> list[str]:
+    """A warning of a random split of timed data, unless the reader has given one of its own."""
+    at_one_time = examples.time is not None and len(examples.time.unique()) == 1
+    told = any(warning.startswith("The split is random") for warning in warnings)
+    if not examples.split_at_random or at_one_time or told:
+        return []
+    return [
+        "The split is random although the graph has times, so the model may see what came after "
+        "the rows that it is tested on, and the scores may be too good. If those rows have times, "
+        "give them too, and split by time."
     ]
 
 
@@ -209,10 +226,12 @@ def find_relations(
     return found
 
 
-def _symmetrised(relation: Relation, edges: Edges) -> Edges:
+def _symmetrised(relation: Relation, edges: Edges, by_id: bool) -> Edges:
     """Each pair once in each direction, whether the data lists one direction or both."""
     if relation.src != relation.dst:
         raise HeddleError(f"{relation} cannot be symmetric: its two ends have different types.")
+    if by_id and edges.weight is not None:  # Of several copies, the heaviest stays.
+        edges = edges.take((-edges.weight).argsort(kind="stable"))
     both = edges.take(np.tile(np.arange(len(edges)), 2))
     src, dst = np.concatenate([edges.src, edges.dst]), np.concatenate([edges.dst, edges.src])
     keys = [src.astype(np.int64) * (int(src.max(initial=0)) + 1) + dst]
@@ -223,12 +242,15 @@ def _symmetrised(relation: Relation, edges: Edges) -> Edges:
     return replace(both, src=src, dst=dst).take(order[first])
 
 
-def _features(graph: Graph, name: str, nodes: RawNodes) -> Features:
+def _features(graph: Graph, name: str, nodes: RawNodes, until: float | None) -> Features:
+    """`min_degree` counts the edges up to `until`."""
     dense, rows, num_embeddings = nodes.dense, None, 0
     if nodes.degrees:
         degrees = _log_degrees(graph, name, nodes.count)
         dense = join_columns([t.numpy() for t in (dense, degrees) if t is not None], nodes.count)
     if nodes.embedding_min_degree is not None:
+        if nodes.embedding_min_degree and until is not None and graph.time is not None:
+            graph = graph.keeping(graph.time <= until)
         degree = graph.in_degree(torch.arange(nodes.count) + graph.start_of(name))
         chosen = degree >= nodes.embedding_min_degree
         rows = torch.where(chosen, chosen.cumsum(0) - 1, -1).int()

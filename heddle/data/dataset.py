@@ -127,11 +127,11 @@ class Examples:
     horizon: float | None = None  # A label is about this long a while after its time.
     protocol: str = ""  # How the rows were split, and what the graph holds.
     order: Tensor | None = None  # The rows in an order that does not depend on their file's.
+    split_at_random: bool = False
 
     # Of nodes.
     node_type: str | None = None
     listed: bool = False  # Whether they have a table of their own, and not one row for each node.
-    split_at_random: bool = False
 
     # Of pairs.
     relations: tuple[Relation, ...] = ()

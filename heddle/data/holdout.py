@@ -8,6 +8,7 @@ import torch
 
 from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, Examples, Features, SplitRule
 from heddle.data.graph import Edges, Graph, Relation
+from heddle.data.ordering import row_keys
 from heddle.data.splits import mix, random_split, require_all_splits, strata_of, time_split
 from heddle.errors import HeddleError
 from heddle.ops.keys import stream_key
@@ -20,16 +21,23 @@ class HeldOut:
     relation: np.ndarray  # Each edge's position in `choice.relations`.
     messages: dict[Relation, Edges]  # What the graph may hold.
     protocol: str
+    at_random: bool
 
     def examples(
         self, graph: Graph, inputs: Features | None, starts: Mapping[Relation, int], by_id: bool
     ) -> Examples:
         """`inputs` are the edges' own features, and `starts` the first edge id of each table."""
-        edges, choice = self.edges, self.choice
-        numbered = graph.number_edges(choice.relations, self.relation, edges.src, edges.dst)
-        keys = [edges.weight, edges.dst, edges.src, edges.time, self.relation]
-        if edges.label is not None:
-            keys[:0] = edges.label.reshape(len(edges), -1).T[:16]
+        edges, relation, choice, order = self.edges, self.relation, self.choice, None
+        if by_id:
+            # Copies of an edge come in the order of their features, which settles the last ties.
+            label = None if edges.label is None else row_keys(edges.label)
+            keys = [label, edges.weight, edges.dst, edges.src, edges.time, relation]
+            order = np.lexsort([key for key in keys if key is not None])
+            if edges.row is not None:
+                as_in_file = edges.row.argsort(kind="stable")
+                edges, relation = edges.take(as_in_file), relation[as_in_file]
+                order = as_in_file.argsort()[order]
+        numbered = graph.number_edges(choice.relations, relation, edges.src, edges.dst)
         rows = None
         if inputs is not None and choice.labels and edges.row is not None:
             rows = torch.from_numpy(edges.row - starts[choice.relations[0]])
@@ -39,9 +47,8 @@ class HeldOut:
             None if edges.time is None else torch.from_numpy(edges.time),
             choice.labels and replace(choice.labels, values=torch.as_tensor(edges.label)),
             protocol=self.protocol,
-            order=torch.from_numpy(np.lexsort([k for k in keys if k is not None]))
-            if by_id
-            else None,
+            order=None if order is None else torch.from_numpy(order),
+            split_at_random=self.at_random,
             relations=choice.relations,
             columns=choice.columns,
             inputs=None if rows is None else inputs,
@@ -62,8 +69,8 @@ def hold_out(
     parts = [edges[relation] for relation in choice.relations]
     if not sum(map(len, parts)):
         raise HeddleError("No edges to predict. Check predict.edge and data.drop_relations.")
-    if keys and any(part.time is not None for part in parts):
-        parts = [replace(p, time=np.full(len(p), -np.inf)) if p.time is None else p for p in parts]
+    if keys:
+        parts = _filled(_filled(parts, "time", -np.inf), "row", -1)
     columns = {key: [getattr(part, key) for part in parts] for key in vars(parts[0])}
     chosen = Edges(
         **{key: np.concatenate(c) for key, c in columns.items() if all(v is not None for v in c)}
@@ -96,7 +103,18 @@ def hold_out(
     for name, part, own in zip(choice.relations, parts, by_relation, strict=True):
         messages[name] = part.take(own == TRAIN)
     protocol += "; held-out edges carry no messages, in validation or in test"
-    return HeldOut(choice, replace(chosen, split=split), relation, messages, protocol)
+    at_random = chosen.time is None and choice.rule.by != "given"
+    return HeldOut(choice, replace(chosen, split=split), relation, messages, protocol, at_random)
+
+
+def _filled(parts: list[Edges], name: str, value: float) -> list[Edges]:
+    """If any part has this field, those that lack it get `value` for each edge."""
+    if all(getattr(part, name) is None for part in parts):
+        return parts
+    return [
+        replace(part, **{name: np.full(len(part), value)}) if getattr(part, name) is None else part
+        for part in parts
+    ]
 
 
 def _identities(edges: Edges, relation: np.ndarray, both_ways: np.ndarray) -> np.ndarray:

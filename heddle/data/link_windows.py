@@ -10,11 +10,10 @@ from heddle.data.graph import Edges, Graph, Relation
 from heddle.errors import HeddleError
 
 MAX_DATES = 10_000
+_ROUNDING = 1e-9  # As a share of the horizon: 0.7 - 0.1 + 0.1 need not be 0.7.
 
 
-def link_windows(
-    graph: Graph, edges: Mapping[Relation, Edges], choice: EdgeChoice, warnings: list[str]
-) -> Examples:
+def link_windows(graph: Graph, edges: Mapping[Relation, Edges], choice: EdgeChoice) -> Examples:
     """Every edge stays in the graph, where its time hides it from all earlier dates."""
     relations = [relation for relation in choice.relations if relation in edges]
     if len(relations) != 1 or (time := edges[relations[0]].time) is None:
@@ -34,16 +33,13 @@ def link_windows(
     if (valid - first) / every > MAX_DATES:
         raise HeddleError(f"predict.every gives more than {MAX_DATES:,} dates. Make it longer.")
     earlier = valid - every * np.arange((valid - first) // every, 0, -1)
-    dates = [*((date, TRAIN) for date in earlier if date + horizon <= valid), (valid, VALID)]
-    dates.append((test, TEST))
-    if test + horizon > time.max(initial=-np.inf):
-        warnings.append(
-            "The data ends before the test window does, so some test links are missing."
-        )
+    dates = [(date, TRAIN) for date in earlier if _apart(date, valid, horizon)]
+    dates += [(valid, VALID), (test, TEST)]
 
     found = []
-    for date, _ in dates:
-        low, high = np.searchsorted(time, [date, date + horizon], side="right")
+    for date, part in dates:
+        end = min(date + horizon, {TRAIN: valid, VALID: test}.get(part, np.inf))
+        low, high = np.searchsorted(time, [date, end], side="right")
         linked = np.unique(pair[low:high])
         found.append(distinct[linked if choice.repeats else linked[firsts[linked] >= low]])
     moments, split = np.repeat(dates, list(map(len, found)), axis=0).T
@@ -68,9 +64,13 @@ def link_windows(
     )
 
 
+def _apart(earlier: float, later: float, horizon: float) -> bool:
+    return earlier + horizon <= later + _ROUNDING * horizon
+
+
 def _dates(choice: EdgeChoice) -> tuple[float, float]:
     valid, test = choice.rule.valid, choice.rule.test
-    if valid is None or test is None or valid + (choice.horizon or 0) > test:
+    if valid is None or test is None or not _apart(valid, test, choice.horizon or 0):
         raise HeddleError(
             "predict.split: a link forecast needs a `valid` date, and a `test` date that is at "
             "least one horizon later, so that validation does not see the test window."

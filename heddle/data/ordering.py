@@ -88,6 +88,17 @@ def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:
     )
 
 
+def row_keys(values: np.ndarray) -> np.ndarray:
+    """A uint64 hash of each number of a vector, or of each row of a matrix."""
+    matrix = values[:, None] if values.ndim == 1 else values
+    places = mix(np.arange(matrix.shape[1], dtype=np.uint64))
+    parts = [
+        mix(np.nan_to_num(block.astype(np.float64), nan=1e300).view(np.uint64) ^ places).sum(1)
+        for block in row_blocks(matrix)
+    ]
+    return np.concatenate([places[:0], *parts])
+
+
 def content_keys(table: RawEdgeTable) -> np.ndarray | None:
     """A hash of each row's features, if it has any."""
     matrices = [own.values for own in (table.facts, table.dates) if own is not None]
@@ -96,12 +107,7 @@ def content_keys(table: RawEdgeTable) -> np.ndarray | None:
         return None
     keys = np.zeros(table.count, np.uint64)
     for matrix in matrices:
-        places = mix(np.arange(matrix.shape[1], dtype=np.uint64))
-        parts = [
-            mix(np.nan_to_num(block.astype(np.float64), nan=1e300).view(np.uint64) ^ places).sum(1)
-            for block in row_blocks(matrix.numpy())
-        ]
-        keys = mix(keys) + np.concatenate(parts)
+        keys = mix(keys) + row_keys(matrix.numpy())
     if bags := table.tokens:
         rows = segment_ids(bags.ptr, len(bags.tokens)).numpy()
         np.add.at(keys, rows, mix(bags.tokens.numpy().astype(np.uint64)))

@@ -1,7 +1,7 @@
 """Classification and regression on edges, such as ratings."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -71,6 +71,20 @@ class EdgeValueTask(LabelledTask):
             return False
         return (examples.labels.kind == "regression") == (name == "edge_regression")
 
+    @cached_property
+    def examples(self) -> Examples:
+        return on_pairs.without_trained(self, super().examples)
+
+    @cached_property
+    def _items(self) -> Tensor:
+        """An edge without a time has always existed, so its label would be in its own history."""
+        rows, time = self.examples.rows["train"], self.examples.time
+        return rows[time[rows].isfinite()] if self.job.timed_model and time is not None else rows
+
+    @property
+    def num_items(self) -> int:
+        return len(self._items)
+
     @property
     def seeds_per_step(self) -> int:
         return 2 * min(self.job.batch_size, self.num_items)
@@ -80,7 +94,7 @@ class EdgeValueTask(LabelledTask):
         return self.examples.edges[1].unique()
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
-        examples, rows = self.examples, self.examples.rows["train"].index_select(0, items)
+        examples, rows = self.examples, self._items.index_select(0, items)
         edges, rows = examples.edges.index_select(1, rows), rows[part]
         time = (
             None if examples.time is None else on_pairs.just_before(examples.time[rows]).repeat(2)
@@ -118,7 +132,7 @@ class EdgeValueTask(LabelledTask):
         return torch.cat([outputs for _, outputs in self._example_outputs(embed, rows)])
 
     def state(self) -> TaskState:
-        return replace(super().state(), target=on_pairs.pair_target(self))
+        return on_pairs.pair_state(self)
 
     def summary(self) -> list[str]:
         audit = on_pairs.audit(self.dataset, self.examples, self.protocol)

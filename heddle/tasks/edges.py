@@ -1,8 +1,9 @@
 """What the tasks on pairs share: their stored target, embedding both ends, and the audit."""
 
+import logging
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ from torch import Tensor
 
 from heddle.data.dataset import SPLITS, TEST, TRAIN, Dataset, Examples, Features
 from heddle.data.graph import Relation
+from heddle.data.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
+from heddle.data.splits import mix
 from heddle.data.tables.questions import read_pairs
-from heddle.tasks.base import Embed, Question, Task, ids_column, table_spans
+from heddle.tasks.base import Embed, Question, Task, TaskState, ids_column, table_spans
 from heddle.tasks.lookup import moment_of
+
+log = logging.getLogger(__name__)
 
 
 def just_before(time: Tensor) -> Tensor:
@@ -38,6 +43,39 @@ def target_relations(task: Task) -> tuple[Relation, ...]:
     return tuple(Relation(*parts) for parts in pair_target(task)["relations"])
 
 
+def pair_state(task: Task) -> TaskState:
+    """Its `labels` are a hash of each training edge, for `without_trained`."""
+    trained = _edge_hashes(task, task.examples, task.examples.split == TRAIN)
+    keys = None if trained is None else torch.from_numpy(np.unique(trained))
+    return TaskState(task.name, task.head.describe(), pair_target(task), labels=keys)
+
+
+def without_trained(task: Task, examples: Examples) -> Examples:
+    """Newer data is split afresh, and that must not test a trained model on what it learned."""
+    if task.stored is None or task.stored.labels is None:
+        return examples
+    held = (examples.split > TRAIN).nonzero().squeeze(1)
+    seen = held[np.isin(_edge_hashes(task, examples, held), task.stored.labels.numpy())]
+    if len(seen):
+        log.warning("Left out %s held-out edges that the model trained on.", f"{len(seen):,}")
+    return replace(examples, split=examples.split.index_fill(0, seen, TRAIN))
+
+
+def _edge_hashes(task: Task, examples: Examples, rows: Tensor) -> Any:
+    """Of the ends' ids, the time, and the relation unless that may be the label. None for a run
+    of checkpoint format 1, whose nodes have no keys."""
+    graph, edges = task.dataset.graph, examples.edges[:, rows]
+    if graph.node_key is None:
+        return None
+    src, dst = graph.node_key[edges[::2]].numpy().view(np.uint64)
+    keys = mix(src + np.where((graph.reverses[edges[1]] == edges[1]).numpy(), dst, mix(dst)))
+    if examples.labels is None:
+        keys = mix(keys + edges[1].numpy().astype(np.uint64))
+    if examples.time is not None and pair_target(task)["timed"]:
+        keys += mix((examples.time[rows] + 0.0).numpy().view(np.uint64))
+    return keys.view(np.int64)
+
+
 @dataclass(frozen=True)
 class AskedPairs:
     edges: Tensor  # [3, pairs]
@@ -48,16 +86,14 @@ class AskedPairs:
 def asked_pairs(task: Task, question: Question, by_relation: bool) -> AskedPairs:
     question.allow_only(("pairs", "at"), "this goes without pairs.")
     dataset, relations = task.dataset, target_relations(task)
-    columns = pair_target(task)["columns"]
-    pairs = read_pairs(
-        question.pairs, relations, columns, by_relation, dataset.find, dataset.readings
-    )
+    columns, readings = pair_target(task)["columns"], asking_for_edge_attr(dataset)
+    pairs = read_pairs(question.pairs, relations, columns, by_relation, dataset.find, readings)
     edges = dataset.graph.number_edges(relations, pairs.relation, pairs.src, pairs.dst)
     if pairs.time is not None:
         question.allow_only(
             ("pairs",), "these pairs have times of their own. Give one or the other."
         )
-    return AskedPairs(edges, pairs.time, pairs.own)
+    return AskedPairs(edges, pairs.time, own_edge_attr(dataset, pairs.own))
 
 
 def hidden_from_themselves(

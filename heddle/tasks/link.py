@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -54,6 +54,10 @@ class LinkTask(Task):
         return bool(examples.relations) and not examples.labels and examples.horizon is None
 
     @cached_property
+    def examples(self) -> Examples:
+        return on_pairs.without_trained(self, super().examples)
+
+    @cached_property
     def batches(self) -> LinkBatches:
         examples, train = self.examples, self.examples.rows["train"]
         time = None if examples.time is None else examples.time[train]
@@ -76,7 +80,7 @@ class LinkTask(Task):
         return self.batches.request(items, step, part)
 
     def state(self) -> TaskState:
-        return replace(super().state(), target=on_pairs.pair_target(self))
+        return on_pairs.pair_state(self)
 
     def summary(self) -> list[str]:
         return list(on_pairs.audit(self.dataset, self.examples, self.protocol))

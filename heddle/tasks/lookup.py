@@ -1,7 +1,9 @@
 """From the ids and dates of a user's question to nodes and times."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,16 +14,31 @@ from heddle.errors import HeddleError
 
 def find_nodes(dataset: Dataset, node_type: str, ids: Any) -> Tensor:
     """The global ids of these nodes in the order given, or of all in the order of their table."""
+    return find_in_types(dataset, [node_type], ids)[node_type]
+
+
+def find_in_types(dataset: Dataset, types: Sequence[str], ids: Any) -> dict[str, Tensor]:
+    """As `find_nodes`. An id stands for its node in each of the types that has one."""
     if ids is None:
-        return dataset.listed(node_type)
-    wanted = read_ids(ids, node_type, dataset.readings)
-    found = dataset.find(node_type, wanted)
-    if (found < 0).any():
+        return {name: dataset.listed(name) for name in types}
+    wanted = [read_ids(ids, name, dataset.readings) for name in types]
+    found = np.stack(list(map(dataset.find, types, wanted)))
+    if (unknown := (found < 0).all(axis=0)).any():
+        first = wanted[0][int(unknown.argmax())].as_py()
         raise HeddleError(
-            f"ids: the graph has no {node_type} {wanted[int(found.argmin())].as_py()!r} "
-            f"({(found < 0).sum():,} such ids). Remove it, or give a newer graph that has it."
+            f"ids: the graph has no {' or '.join(types)} {first!r} "
+            f"({unknown.sum():,} such ids). Remove it, or give a newer graph that has it."
         )
-    return torch.from_numpy(found) + dataset.graph.start_of(node_type)
+    return {
+        name: torch.from_numpy(own[own >= 0]) + dataset.graph.start_of(name)
+        for name, own in zip(types, found, strict=True)
+    }
+
+
+def existing(dataset: Dataset, node_type: str, nodes: Tensor, moment: Tensor | None) -> Tensor:
+    """Those of the nodes whose own time, if they have one, is no later than `moment`."""
+    born = dataset.time_of(node_type, nodes)
+    return nodes if born is None or moment is None else nodes[born <= moment]
 
 
 def moment_of(dataset: Dataset, at: Any) -> Tensor:

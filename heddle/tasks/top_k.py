@@ -10,7 +10,6 @@ from torch import Tensor
 from heddle.data.assemble import find_relations
 from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
-from heddle.data.tables.questions import read_ids
 from heddle.errors import HeddleError
 from heddle.models.messages import linear
 from heddle.ops.segments import segment_ids
@@ -18,7 +17,7 @@ from heddle.options import setting
 from heddle.tasks.base import Embed, Question, TaskOptions
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.edges import edge_columns
-from heddle.tasks.lookup import find_nodes, moment_of
+from heddle.tasks.lookup import existing, find_in_types, moment_of
 from heddle.tasks.ranking import CHUNK_SCORES, Queries
 
 DEFAULT_TOP_K = 10
@@ -80,13 +79,15 @@ class Recommender:
         self._targets: dict[str, tuple[float | None, NodeVectors]] = {}
 
     def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        """For each source, the best destinations that the graph does not join to it yet."""
+        """For each source, the best destinations that exist and are not joined to it yet."""
         k, name, graph = top_k_of(question), question.relation, self.dataset.graph
         chosen = (
             sorted(find_relations(self.relations, [name], "relation")) if name else self.relations
         )
         moment = None if question.at is None else moment_of(self.dataset, question.at)
-        sources = self._sources({relation.src for relation in chosen}, question)
+        sources = find_in_types(self.dataset, sorted({r.src for r in chosen}), question.ids)
+        if question.ids is None:
+            sources = {t: existing(self.dataset, t, own, moment) for t, own in sources.items()}
         anchors = {relation: sources[relation.src] for relation in chosen}
         if len(chosen) > 1:  # Each source is asked only about the relations that it has.
             anchors = {
@@ -94,40 +95,34 @@ class Recommender:
             }
         if question.ids is None and not any(map(len, anchors.values())):
             raise HeddleError("This graph has no source node to find targets for.")
-        times = None if moment is None else moment.expand(graph.num_nodes)
-        vectors = NodeVectors(torch.cat(list(anchors.values())), embed, self.head, times)
+        vectors = self._vectors(torch.cat(list(anchors.values())), embed, moment)
         for relation in sorted(chosen, key=lambda relation: relation.dst):
-            targets = self._targets_of(relation.dst, embed, times)
+            targets = self._targets_of(relation.dst, embed, moment)
             first, number = graph.start_of(relation.dst), graph.relations.index(relation)
+            born = self.dataset.time_of(relation.dst, targets.nodes)
             for anchor in anchors[relation].split(CHUNK_SCORES // max(1, len(targets.nodes)) + 1):
                 queries = Queries(anchor, torch.full_like(anchor, 2 * number), anchor)
                 scores = targets.against(queries, targets.nodes, vectors)
                 row, known = self._linked(relation, anchor, moment)
                 scores[row, known - first] = -torch.inf
+                if born is not None and moment is not None:
+                    scores[:, born > moment] = -torch.inf
                 if relation.src == relation.dst:
                     scores[torch.arange(len(anchor)), anchor - first] = -torch.inf
                 row, column, columns = best_targets(scores, k)
                 found = torch.stack([anchor[row], torch.full_like(row, number), column + first])
                 yield pa.table(edge_columns(self.dataset, found) | columns)
 
-    def _sources(self, types: set[str], question: Question) -> dict[str, Tensor]:
-        """Where sources have several types, an id stands for its node in each that has one."""
-        if question.ids is None or len(types) == 1:
-            return {name: find_nodes(self.dataset, name, question.ids) for name in types}
-        ids = read_ids(question.ids)
-        known = {name: self.dataset.find(name, ids) >= 0 for name in types}
-        nowhere = ~torch.tensor([*map(list, known.values())], dtype=torch.bool).any(0).numpy()
-        return {
-            name: find_nodes(self.dataset, name, ids.filter(own | nowhere).to_pylist())
-            for name, own in known.items()
-        }
-
-    def _targets_of(self, node_type: str, embed: Embed, times: Tensor | None) -> NodeVectors:
-        moment = None if times is None else float(times[0])
-        if node_type not in self._targets or self._targets[node_type][0] != moment:
+    def _targets_of(self, node_type: str, embed: Embed, moment: Tensor | None) -> NodeVectors:
+        key = None if moment is None else float(moment)
+        if node_type not in self._targets or self._targets[node_type][0] != key:
             nodes = self.dataset.graph.nodes_of(node_type)
-            self._targets[node_type] = moment, NodeVectors(nodes, embed, self.head, times)
+            self._targets[node_type] = key, self._vectors(nodes, embed, moment)
         return self._targets[node_type][1]
+
+    def _vectors(self, nodes: Tensor, embed: Embed, moment: Tensor | None) -> NodeVectors:
+        times = None if moment is None else moment.expand(self.dataset.graph.num_nodes)
+        return NodeVectors(nodes, embed, self.head, times)
 
     def _linked(
         self, relation: Relation, sources: Tensor, moment: Tensor | None

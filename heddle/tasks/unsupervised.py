@@ -85,7 +85,12 @@ class UnsupervisedTask(Task):
         probe = (
             f"a linear probe on {self.examples.node_type} labels" if self.labels else "no labels"
         )
-        return [f"Unsupervised: {self.num_items:,} positive pairs; {probe} to measure them"]
+        lines = [f"Unsupervised: {self.num_items:,} positive pairs; {probe} to measure them"]
+        if self.labels and self.examples.time is not None:
+            lines.append(
+                "Note: the weights learn from edges of all times, so the probe is no forecast."
+            )
+        return lines
 
     def measure_untrained(self, embed: Embed) -> None:
         for split, metrics in self.baselines.items():

@@ -144,7 +144,7 @@ def test_history_is_frozen_across_all_timed_relations(split, expected, kept):
         (
             {"time": "t"},
             {"split": {"by": "time", "test": "2020-01-01"}},
-            "cannot be put in one order",
+            "is not a number. The times are plain numbers",
         ),
         ({"time": "t"}, {"split": {"by": "time", "test": 9999}}, "test split empty"),
         ({"weight": "t"}, {}, "above zero"),
