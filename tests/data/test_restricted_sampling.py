@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -155,10 +156,11 @@ def test_a_window_keeps_a_batch_together_and_loses_no_item():
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("scope", ["total", "relation"])
+@pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize("seed", range(12))
-def test_the_kernels_draw_what_the_code_for_any_device_draws(strategy, scope, seed):
+def test_the_kernels_draw_what_the_code_for_any_device_draws(strategy, scope, fixed, seed):
     """With tied times, repeated edges, isolated nodes, and more edges to a node than the bitmap of
-    a draw holds."""
+    a draw holds. Each edge's id is its position."""
     nodes, size = [(8, 60), (50, 30), (2, 9000), (30, 900)][seed % 4]
     graph = random_graph(seed, seed % 3 > 0 or strategy == "recent", nodes, size)
     if graph.time is not None and seed % 2:
@@ -169,8 +171,37 @@ def test_the_kernels_draw_what_the_code_for_any_device_draws(strategy, scope, se
     if exclude is not None:
         exclude[1, ::4] = 3  # Mostly edges that the graph lacks.
     options = {"by_relation": seed % 2 == 0, "oldest_first": seed % 4 == 1, "seed": seed}
+    options |= {"fixed": fixed, "with_edges": fixed or seed % 2 == 1}
+    keys = torch.randint(-(2**63), 2**63 - 1, (2 * nodes,))
+    graph = replace(graph, node_key=keys, edge_id=torch.arange(len(graph.source)))
     sampler = NeighborSampler(graph, fanouts, scope=scope, strategy=strategy, **options)
     fast = sampler.sample(seeds, 3, times, exclude)
     sampler._code = sampling
     plain = sampler.sample(seeds, 3, times, exclude)
     torch.testing.assert_close(list(tensors_in(plain)), list(tensors_in(fast)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("scope", ["total", "relation"])
+@pytest.mark.parametrize("code", [None, sampling])
+def test_a_fixed_draw_follows_neither_node_numbers_nor_later_edges(strategy, scope, code):
+    """The newer graph has a node before all others, and later edges. Some of those give a node its
+    first edge of a relation."""
+    random, nodes, size, drawn = np.random.default_rng(0), 30, 300, []
+    keys, tables = torch.randint(2**62, (nodes + 1,)), {}
+    for number, name in enumerate("qrs"):
+        time = random.integers(20 if name == "q" else 5, size=size).astype(float)
+        values = {"time": time, "weight": random.random(size) ** 4}
+        values["row"] = number * size + np.arange(size)
+        tables[Relation("n", name, "n")] = Edges(*random.integers(nodes, size=(2, size)), **values)
+    tables[Relation("n", "untimed", "n")] = replace(tables[Relation("n", "s", "n")], time=None)
+    older = {r: own if own.time is None else own.take(own.time <= 2) for r, own in tables.items()}
+    newer = {r: replace(own, src=own.src + 1, dst=own.dst + 1) for r, own in tables.items()}
+    for edges, first in ((older, 0), (newer, 1)):
+        graph = replace(build_graph({"n": nodes + first}, edges), node_key=keys[1 - first :])
+        options = {"scope": scope, "strategy": strategy, "fixed": True, "with_edges": True}
+        sampler = NeighborSampler(graph, [2, 2], **options)
+        sampler._code = code or sampler._code
+        sample = sampler.sample(torch.arange(nodes) + first, 0, torch.full((nodes,), 2.0))
+        drawn.append([block.bags[0].edges.ids.tolist() for block in sample.blocks])
+    assert drawn[0] == drawn[1] and len(drawn[0][1]) >= 2 * nodes

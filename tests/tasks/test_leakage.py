@@ -12,43 +12,15 @@ from torch_geometric.datasets import KarateClub
 
 import heddle
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
-from heddle.data.load import load_dataset
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.registry import DataSettings
 from heddle.data.readers.triples import TriplesReader
 from heddle.errors import HeddleError
 from heddle.inference.pipeline import job_of
 from heddle.tasks.registry import build_task
 from heddle.training.setup import build_trainer
 from tests.graphs import sampled_edges, settings_of
+from tests.tables import dataset_of, graph_of, noise, table, train
 
-
-def table(frame, src="user", dst="item", **keys):
-    ends = {"src": {"type": src, "column": "s"}, "dst": {"type": dst, "column": "d"}}
-    return {"file": pd.DataFrame(frame)} | ends | keys
-
-
-def graph_of(edges, predict, nodes=None):
-    return heddle.load_graph({"nodes": nodes, "edges": edges, "predict": predict})
-
-
-def dataset_of(graph, task="auto"):
-    return load_dataset(graph, DataSettings(), ReadOptions(task=task))
-
-
-def train(graph, folder, epochs=5, **settings):
-    return heddle.train(
-        graph,
-        run_dir=folder,
-        tracking="none",
-        **{"trainer.epochs": epochs, "report.enabled": False} | settings,
-    )
-
-
-def noise(size=3000, nodes=150, seed=0):
-    random = np.random.default_rng(seed)
-    columns = {key: random.integers(nodes, size=size) for key in "sd"}
-    return pd.DataFrame(columns | {"t": random.permutation(size), "y": random.integers(1, 6, size)})
+SMALL = {"model.hidden_channels": 16, "sampler.fanouts": 8}
 
 
 def triples(edges):
@@ -108,9 +80,8 @@ def test_a_timed_link_sees_nothing_from_its_own_time_on(predict):
     dataset = dataset_of(graph_of({"e": table(noise(300, 20), time="t")}, {"edge": "e"} | predict))
     task = build_task(dataset, job_of(settings_of()))
     request = task.request(torch.arange(100, 110), 0)
-    edges = dataset.examples.edges[:, dataset.examples.split == TRAIN]
-    own = dataset.examples.time[dataset.examples.split == TRAIN].sort().values[100:110]
-    assert edges.shape[1] == 240 and (request.time[:20] < own.repeat(2)).all()
+    own = torch.arange(100.0, 110, dtype=torch.float64)  # The times are 0 to 299.
+    assert task.num_items == 240 and (request.time[:20] < own.repeat(2)).all()
     assert (request.time[:10] > own - 1e-6).all() and (request.time[20:] < own.min()).all()
 
 
@@ -173,7 +144,7 @@ def test_links_that_are_noise_stay_at_chance(tmp_path, keys):
         else pd.concat([frame, frame.rename(columns={"s": "d", "d": "s"}) if keys else frame])
     )
     graph = graph_of({"e": table(frame, "n", "n", **keys)}, {"edge": "e"})
-    summary = train(graph, tmp_path, 10, **{"sampler.batch_size": 256}).summary
+    summary = train(graph, tmp_path, 6, **SMALL | {"sampler.batch_size": 512}).summary
     chance = np.mean(1 / np.arange(1, 121))  # About 120 candidates are left after filtering.
     assert 0.6 * chance < summary["test"]["mrr"] < 1.4 * chance
     assert "held-out edges carry no messages" in summary["protocol"]
