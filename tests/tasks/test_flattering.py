@@ -108,7 +108,7 @@ def random_splits():
         "timed edges": lambda: graph_of(timed, on_users, {"user": listed}),
         "timed nodes": lambda: graph_of(other, on_users, {"user": listed | {"time": "t"}}),
         "timed labels": lambda: graph_of(
-            other, on_users | listed | {"time": "t", "split": "random"}
+            {"e": table(rows)}, on_users | listed | {"time": "t", "split": "random"}
         ),
         "another timed table": lambda: graph_of(timed | other, {"edge": "f"}),
         "ends without times": lambda: graph_of(
@@ -116,7 +116,7 @@ def random_splits():
         ),
         "unused dates": lambda: graph_of({"e": table(dated)}, {"edge": "e"}),
         "dates as features": lambda: graph_of(
-            {"e": table(dated, features={"day": "date"})}, {"edge": "e", "column": "y"}
+            {"e": table(dated, features={"day": "date"})}, {"edge": "e"}
         ),
         "PyG nodes": lambda: timed_pyg("nodes"),
         "PyG edges": lambda: timed_pyg("edges"),
@@ -144,7 +144,9 @@ def test_mostly_isolated_labelled_nodes_warn(joined, warned):
     assert found == [warned] * bool(warned)
 
 
-@pytest.mark.parametrize("predict", [{}, {"column": "y", "type": "numeric"}, {"horizon": 20}])
+@pytest.mark.parametrize(
+    "predict", [{}, {"column": "y", "type": "numeric"}, {"horizon": 20, "repeats": True}]
+)
 def test_degrees_of_timed_links_count_nothing_from_the_future(predict):
     """Moving the later training edges to one item changes nothing about an early seed."""
     rows, outputs = noise(300, 10), []

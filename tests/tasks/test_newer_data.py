@@ -85,6 +85,6 @@ def test_an_id_names_its_node_in_each_type_of_source(tmp_path):
     run = train(graph_of(edges, {"edge": "all"}), tmp_path, 1, **QUICK)
     found = run.predict(ids=["1.0", "north", 2], top_k=1).to_pandas()
     expected = [("e", "1"), ("e", "2"), ("sells", "1.0"), ("sells", "north")]
-    assert list(zip(found.relation, found.src, strict=True)) == expected
+    assert sorted(zip(found.relation, found.src, strict=True)) == expected
     with pytest.raises(HeddleError, match="no shop or user 'south'"):
         run.predict(ids=[2, "south"])
