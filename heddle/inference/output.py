@@ -3,13 +3,16 @@
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from heddle.data.readers.base import Reader
 from heddle.data.readers.tables import TablesReader
+from heddle.data.readers.triples import TriplesReader
 from heddle.data.tables.origin import Source
 from heddle.data.tables.reach import would_read
+from heddle.data.tables.table_spec import SPLIT_NAMES
 from heddle.errors import HeddleError
 from heddle.files import require_writable
 from heddle.reporting.export import written_columns
@@ -25,12 +28,16 @@ _OUTPUTS = re.compile(
 )
 
 
-def choose_output(settings: PredictSettings, reader: Reader) -> Path:
-    """The real path of the file to write, with links followed."""
+def choose_output(settings: PredictSettings, readers: Sequence[Reader]) -> Path:
+    """The file to write. A link stays, and the file that it leads to is written.
+
+    `readers` are that of the graph to score, and any others whose tables must stay as they are.
+    """
     path = Path(settings.output).expanduser() if settings.output else _new_name(settings)
     real = path.resolve()
     asked = [Source(Path(), file) for file in (settings.pairs, settings.examples) if file]
-    if reason := joins_a_table(real, reader, *asked) or _why_kept(real, reader):
+    joined = next(filter(None, (joins_a_table(real, reader, *asked) for reader in readers)), None)
+    if reason := joined or _why_kept(real, readers[0]):
         raise HeddleError(f"output={path}: {reason}. Choose another output.")
     require_writable(real.parent, f"output={path}")
     return real if path.is_symlink() or ".." in path.parts else path
@@ -38,12 +45,19 @@ def choose_output(settings: PredictSettings, reader: Reader) -> Path:
 
 def joins_a_table(file: Path, reader: Reader, *others: Source) -> str | None:
     """A sentence on the table that this file is, or would become a part of."""
-    sources = list(others)
+    if isinstance(reader, TriplesReader) and file.name.lower().partition(".")[0] in SPLIT_NAMES:
+        sources = [Source(Path(), str(reader.files["train"].parent)), *others]
+    else:
+        sources = list(others)
     if isinstance(reader, TablesReader):
         predict = reader.spec.predict
         sources += reader.spec.sources + ([predict.source] if predict and predict.source else [])
     found = (f"the table '{s.file}' is read from there" for s in sources if would_read(s, file))
     return next(found, None)
+
+
+def is_an_output(file: Path) -> bool:
+    return bool(_OUTPUTS.fullmatch("\0".join(written_columns(file))))
 
 
 def _new_name(settings: PredictSettings) -> Path:
@@ -63,7 +77,7 @@ def _why_kept(file: Path, reader: Reader) -> str | None:
     if _is_a_runs_own(file):
         return "training wrote this file, and its run's summary describes it"
     # An empty file, as mktemp makes it, holds nothing to lose.
-    if file.stat().st_size and not _OUTPUTS.fullmatch("\0".join(written_columns(file))):
+    if file.stat().st_size and not is_an_output(file):
         return "this file exists, and is not as heddle-predict wrote it, so it is not replaced"
     return None
 

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -175,7 +176,11 @@ def run_prediction(settings: PredictSettings) -> str:
     predictor = run._predictor(None, settings.data.drop_relations, settings.data.path)
     if settings.evaluate:
         return to_json(predictor.evaluate())
-    output = choose_output(settings, predictor.reader)
+    readers, trained = [predictor.reader], predictor.description.settings.data
+    if settings.data.path and trained.kind == "tables":
+        with suppress(HeddleError, OSError):  # The graph of training may be gone.
+            readers.append(open_reader(trained))
+    output = choose_output(settings, readers)
     question = Question(
         settings.ids,
         settings.at,

@@ -8,11 +8,18 @@ import pyarrow as pa
 import pytest
 from pyarrow import csv, parquet
 
+import heddle
 from heddle.data.tables.file_source import find_files
 from heddle.data.tables.origin import Source
 from heddle.data.tables.reach import would_read
+from heddle.inference.output import is_an_output
+from heddle.reporting.export import write_tables
 from tests.commands import command, quick
+from tests.helpers import ROOT
+from tests.released import cases
 from tests.shop import SPEC, write_shop
+
+RELEASED = ROOT / "tests" / "released"
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +79,33 @@ def test_inputs_and_runs_are_kept_however_they_are_spelt(home, output, message):
     (home / "folder.csv").mkdir()
     shutil.copytree("run", "copy")
     assert_refused(home, message, f"output={output}")
+
+
+def test_the_tables_of_training_are_kept_while_a_newer_graph_is_scored(home, trained):
+    output = trained / "shop" / "orders" / "scores.csv"
+    assert_refused(home, "the table 'orders'", f"output={output}")
+    assert not output.exists()
+
+
+def test_an_output_does_not_become_a_split_of_triples(home):
+    shutil.unpack_archive(RELEASED / "runs" / "triples.zip", "links")
+    shutil.copytree(RELEASED / "tables" / "triples", "triples")
+    keys = "run_dir=links", "data.path=triples"
+    assert_refused(home, "the table 'triples'", *keys, "output=triples/test.csv")
+    predict(*keys, "output=triples/scores.csv")
+
+
+@pytest.mark.parametrize(
+    "name", ["node_tags_mlp", "link_prediction_timed", "edge_classification", "unsupervised"]
+)
+def test_every_answer_is_known_again_as_an_output(tmp_path, name):
+    shutil.unpack_archive(RELEASED / "runs" / f"{name}.zip", tmp_path)
+    run = heddle.Run(tmp_path, heddle.load_graph(RELEASED / "tables" / f"{name}.yaml"))
+    for keys in cases.questions(name, RELEASED / "tables").values():
+        table = run.embed(keys["embeddings"]) if "embeddings" in keys else run.predict(**keys)
+        for file in (tmp_path / "out.csv", tmp_path / "out.parquet"):
+            write_tables(file, [table])
+            assert is_an_output(file), table.column_names
 
 
 @pytest.mark.parametrize("key", ["pairs", "examples"])

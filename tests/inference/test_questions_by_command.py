@@ -131,6 +131,18 @@ def test_pairs_are_read_on_the_clock_of_training(ask, tmp_path):
     assert score("2024-01-05") != score("2024-05-01")
 
 
+def test_a_link_forecast_has_its_recipe_and_replaces_its_outputs(ask, tmp_path):
+    split = {"by": "time", "valid": "2024-03-20", "test": "2024-04-03"}
+    path = write_graph(
+        tmp_path, {"edge": "bought", "horizon": "1w", "repeats": True, "split": split}
+    )
+    command("train", *quick(path), "run_dir=links", cwd=tmp_path)
+    assert stored(tmp_path / "links")["model.history"]
+    (tmp_path / "pairs.csv").write_text("customer,product\n007,1\n")
+    questions = "ids=007 top_k=3 at=2024-03-01", "pairs=pairs.csv", "ids=[007,7] top_k=1"
+    assert [len(ask(*keys.split(), run="links")) for keys in questions] == [3, 1, 2]
+
+
 def test_a_users_layer_is_imported_only_when_it_is_named_again(ask, path, tmp_path):
     (tmp_path / "named_again.py").write_text("from torch_geometric.nn import SAGEConv as Mine")
     layer = "model.layer=named_again.Mine"
