@@ -47,6 +47,23 @@ def learning_curves(records: list[dict[str, Any]], metric: str, best_epoch: floa
     return _svg((9, 2.6), draw)
 
 
+def calibration(bins: list[list[float]], kind: str) -> str:
+    """Each bin's mean outcome against its mean prediction."""
+    predicted, observed, _ = zip(*bins, strict=True)
+    names = {
+        "regression": ("mean prediction", "mean label"),
+        "multiclass": ("confidence", "share that is right"),
+    }.get(kind, ("predicted probability", "share that is positive"))
+
+    def draw(figure: Any) -> None:
+        axes = figure.add_subplot(xlabel=names[0], ylabel=names[1])
+        ends = min(*predicted, *observed), max(*predicted, *observed)
+        axes.plot(ends, ends, color=INK, linestyle=":", linewidth=1)
+        axes.plot(predicted, observed, color=ACCENT, marker="o", markersize=4)
+
+    return _svg((4.3, 2.6), draw)
+
+
 def schema_drawing(types: dict[str, int], relations: list[tuple[str, str, str, int]]) -> str:
     """The largest types on a ring, with one arrow for all relations between two of them."""
     shown = sorted(sorted(types, key=types.__getitem__, reverse=True)[:MAX_TYPES])

@@ -20,8 +20,11 @@ def write_report(folder: Path, summary: dict[str, Any], analysis: dict[str, Any]
     page = pages.get_template("report.html.jinja").render(
         name=folder.resolve().name,
         summary=summary,
-        verdict=_verdict(analysis),
+        verdict=_verdict(summary, analysis),
         curves=plots.learning_curves(records, summary["metric"], summary["best_epoch"]),
+        reliability=plots.calibration(analysis["calibration"], analysis["kind"])
+        if "calibration" in analysis
+        else None,
         drawing=plots.schema_drawing(**analysis["schema"]),
         **analysis,
     )
@@ -32,29 +35,49 @@ def write_report(folder: Path, summary: dict[str, Any], analysis: dict[str, Any]
 def _number(value: Any, sign: str = "") -> str:
     if not isinstance(value, int | float) or math.isnan(value):
         return "\u2013"
+    if abs(value) < 0.0005:  # Amounts in small units must not all read as zero.
+        return f"{value:{sign}.1g}" if abs(value) > 1e-12 else "0.000"
     return f"{value:{sign},.0f}" if abs(value) >= 1000 else f"{value:{sign}.3f}"
 
 
-def _verdict(analysis: dict[str, Any]) -> str | None:
-    interval = analysis.get("intervals", {}).get("gain")
-    if interval is None:
+def _verdict(summary: dict[str, Any], analysis: dict[str, Any]) -> tuple[str, str, str] | None:
+    """Who won, as `won`, `lost` or `tied`; that in a sentence; and the figures behind it.
+
+    The first rival is the one that the model does worst against.
+    """
+    if "rivals" not in analysis:
         return None
     metric, sign = analysis["metric"], -1 if analysis["lower_is_better"] else 1
-    value = analysis["model"][metric]
-    low, high = sorted(sign * end for end in interval)
-    verdict = (
-        "The edges help"
-        if low > 0
-        else "The edges hurt"
-        if high < 0
-        else "The edges make no clear difference"
+    rival, value = analysis["rivals"][0], analysis["model"][metric]
+    if rival["interval"] is None:
+        why = f"{metric} is undefined on the {analysis['split']} rows, whose labels are all alike."
+        return "tied", "The model cannot be compared with anything.", why
+    name = rival["name"][0].lower() + rival["name"][1:]
+    name = f"the {name} baseline" if rival["is_baseline"] else name
+    low, high = sorted(sign * end for end in rival["interval"])
+    other, ends = rival["metrics"][metric], (_number(end, "+") for end in rival["interval"])
+    figures = (
+        f"The model's {metric} is {_number(value)} against {_number(other)}, a difference of "
+        f"{_number(value - other, '+')} (95% interval {' to '.join(ends)})."
     )
-    change = _number(value - analysis["no_edges"][metric], "+")
-    ends = " to ".join(_number(end, "+") for end in interval)
-    text = f"{verdict}: with them, {metric} changes by {change} (95% interval {ends})."
-    rivals = {f"the {analysis['baseline_name'].lower()} baseline": analysis["baseline"]}
-    rivals["an MLP trained without the graph"] = analysis.get("mlp") or {}
-    for name, rival in rivals.items():
-        if sign * rival.get(metric, math.nan) >= sign * value:
-            text += f" The model does not beat {name}."
-    return text
+    # These have no results item by item, and so no interval.
+    others = {
+        "an MLP trained without the graph": (analysis.get("mlp") or {}).get(metric),
+        "the same probe on the raw features": summary[analysis["split"]].get(
+            f"raw_features_{metric}"
+        ),
+    }
+    unbeaten = [
+        key for key, own in others.items() if own is not None and sign * own >= sign * value
+    ]
+    but = f" does not beat {' or '.join(unbeaten)}."
+    if low > 0 and unbeaten:
+        return "tied", f"The model beats {name}, but{but}", figures
+    figures += f" The model{but}" if unbeaten else ""
+    if high < 0:
+        return "lost", f"The model loses to {name}.", figures
+    if low <= 0:
+        return "tied", f"No clear difference between the model and {name}.", figures
+    if len(analysis["rivals"]) > 1:
+        return "won", f"The model beats every rival below. The closest is {name}.", figures
+    return "won", f"The model beats {name}.", figures

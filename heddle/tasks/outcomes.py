@@ -23,6 +23,8 @@ class Outcomes:
     cost: int = 1  # How many columns one measurement ranks.
     confusion: tuple[list[str], np.ndarray] | None = None  # Classes, and [true, predicted] counts.
     ranks: np.ndarray | None = None
+    # The baseline item by item. With it, the report resamples model and baseline in pairs.
+    baseline_measure: Measure | None = None
 
     def overall(self) -> Metrics:
         return self.measure(np.arange(len(self.degree)))

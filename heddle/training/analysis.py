@@ -1,52 +1,131 @@
 """What the report says of a trained model, as plain records."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from heddle.data.dataset import Dataset
-from heddle.data.graph import Relation
 from heddle.inference.layerwise import Inference
 from heddle.inference.pipeline import Pipeline
 from heddle.tasks.base import LOWER_IS_BETTER
-from heddle.tasks.outcomes import Metrics, Outcomes
+from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.outcomes import Measure, Metrics, Outcomes
+from heddle.training import breakdowns, importance
+from heddle.training.label_analysis import LabelAnalysis
+from heddle.training.resampling import bootstrap, interval
 from heddle.training.trainer import Trainer
 
 Record = dict[str, Any]
 
 
 def analyse(trainer: Trainer) -> Record:
-    """Results are on the test split where there is one. Relations are weighed on validation."""
+    """Results are on the test split where there is one. Relations and columns are weighed on
+    validation. Every rank calls this, and gets the same record."""
     task, pipeline = trainer.task, trainer.pipeline
     record: Record = {"schema": _schema(pipeline.dataset)}
     if not task.splits:
         return record
     split = task.splits[-1]
     metric = task.metric_names[0] if trainer.metric == "loss" else trainer.metric
-    full = task.outcomes(Inference(pipeline), split)
-    relations = [r for r in pipeline.dataset.graph.relations if not r.reverse]
-    uses_edges = pipeline.model.needs.uses_edges
-    bare = task.outcomes(_without(pipeline, relations), split) if uses_edges else None
+    labels = (
+        LabelAnalysis(task, pipeline, split, metric) if isinstance(task, LabelledTask) else None
+    )
+    full = labels.outcomes() if labels else task.outcomes(Inference(pipeline), split)
+    bare, baseline = None, full.baseline()
+    if importance.relations_in_reach(pipeline):
+        edgeless = importance.without(pipeline, pipeline.dataset.graph.relations)
+        bare = (
+            labels.measure(edgeless)
+            if labels
+            else task.outcomes(Inference(edgeless), split).measure
+        )
     record |= {
         "split": split,
         "unit": full.unit,
         "count": len(full.degree),
         "metric": metric,
         "lower_is_better": metric in LOWER_IS_BETTER,
-        "model": full.overall(),
-        "baseline_name": full.baseline_name,
-        "baseline": full.baseline(),
-        "no_edges": bare and bare.overall(),
+        "splits": breakdowns.split_dates(pipeline.dataset, task.examples),
+        "no_edges": bare(np.arange(len(full.degree))) if bare else None,
         "breakdown_name": full.breakdown_name,
         "breakdown": sorted(full.breakdown(), key=lambda row: -row[1]),
-        "by_degree": _by_degree(full, bare, metric),
-        **_bootstrap(full, bare, metric),
+        **_distributions(full),
     }
-    if uses_edges and "valid" in task.splits:
-        record["ablations"] = _ablations(trainer, relations, metric)
-    return record | _distributions(full)
+    if "valid" in task.splits:
+        record |= _importance(trainer, labels, metric)
+    return record | trainer.ranks.lead(lambda: _comparison(full, baseline, bare, labels, metric))
+
+
+def _comparison(
+    full: Outcomes,
+    baseline: Metrics,
+    bare: Measure | None,
+    labels: LabelAnalysis | None,
+    metric: str,
+) -> Record:
+    """The model beside its rivals. This runs no model, so one rank can do it alone."""
+    guesses, notes = labels.rivals() if labels else ({}, [])
+    measures = {name: labels.measure_of(guess) for name, guess in guesses.items() if labels}
+    measures[full.baseline_name] = full.baseline_measure or (lambda rows: baseline)
+    items, model = np.arange(len(full.degree)), full.overall()
+    groups = labels.groups() if labels else items
+    draws = bootstrap(measures | {"": full.measure}, groups, full.cost)
+    rivals = [
+        {
+            "name": name,
+            "is_baseline": name == full.baseline_name,
+            "metrics": measure(items),
+            "interval": interval(draws[""][metric] - draws[name][metric]),
+        }
+        for name, measure in measures.items()
+    ]
+    sign = -1 if metric in LOWER_IS_BETTER else 1
+    rivals.sort(key=lambda rival: _threat(rival, metric, sign), reverse=True)
+    first = str(rivals[0]["name"])
+    compared = {"model": full.measure}
+    if full.baseline_measure:
+        compared["strongest rival"] = measures[first]
+    by_degree = compared | ({"edges removed": bare} if bare else {})
+    return {
+        "model": model,
+        "intervals": {key: interval(values) for key, values in draws[""].items()},
+        "resamples": len(draws[""][metric]),
+        "paired": full.baseline_measure is not None,
+        "grouped": bool(groups.max() + 1 < len(groups)),
+        "rivals": rivals,
+        "rival_notes": notes,
+        "by_degree": breakdowns.by_group(breakdowns.octaves(full.degree), by_degree, metric),
+        **(labels.sections(compared, guesses.get(first)) if labels else {}),
+    }
+
+
+def _threat(rival: Record, metric: str, sign: int) -> tuple[bool, bool, float]:
+    """Rivals that clearly beat the model rank highest, and then those that it does not clearly
+    beat. So the model wins against the first only if it wins against all."""
+    low, high = sorted(sign * end for end in rival["interval"] or (0, 0))
+    return high < 0, low <= 0, sign * rival["metrics"][metric]
+
+
+def _importance(trainer: Trainer, labels: LabelAnalysis | None, metric: str) -> Record:
+    task, pipeline, sign = trainer.task, trainer.pipeline, -1 if metric in LOWER_IS_BETTER else 1
+
+    def value(of: Pipeline) -> float:
+        if labels:
+            return labels.valid_value(of)
+        return task.outcomes(Inference(of), "valid").overall()[metric]
+
+    def change(altered: Pipeline) -> float:
+        """The first rank's, so that no rounding makes ranks choose different passes."""
+        return trainer.ranks.gather(value(altered) - whole)[0]
+
+    whole, record = value(pipeline), dict[str, Any](hops=len(pipeline.model.layers))
+    if importance.relations_in_reach(pipeline):
+        record["ablations"] = importance.weigh_relations(pipeline, change, sign)
+    if labels:
+        record["columns"], record["unweighed"] = importance.weigh_columns(pipeline, change, sign)
+        if len(labels.weighing_rows) < len(task.examples.rows["valid"]):
+            record["weighed_rows"] = len(labels.weighing_rows)
+    return record
 
 
 def _distributions(outcomes: Outcomes) -> Record:
@@ -54,76 +133,9 @@ def _distributions(outcomes: Outcomes) -> Record:
         classes, counts = outcomes.confusion
         return {"confusion": {"classes": classes, "counts": counts.tolist()}}
     if outcomes.ranks is not None:
-        bins = _octaves(outcomes.ranks.astype(np.int64))
+        bins = breakdowns.octaves(outcomes.ranks.astype(np.int64))
         return {"rank_histogram": [(name, len(rows)) for name, rows in bins]}
     return {}
-
-
-def _without(pipeline: Pipeline, relations: list[Relation]) -> Inference:
-    """The same model, on the graph without these relations and their reverses."""
-    dataset, gone = pipeline.dataset, {*relations, *(r.flipped() for r in relations)}
-    graph = dataset.graph.only(torch.tensor([r not in gone for r in dataset.graph.relations]))
-    return Inference(pipeline.on(replace(dataset, graph=graph)))
-
-
-def _bootstrap(full: Outcomes, bare: Outcomes | None, metric: str) -> Record:
-    """95% intervals. The gain from the edges is resampled in pairs, on the same items."""
-    count, random = len(full.degree), np.random.default_rng(0)
-    resamples = int(np.clip(2e7 / (full.cost * (count + 20_000)), 40, 200))
-    draws: list[Metrics] = []
-    for _ in range(resamples):
-        rows = random.integers(count, size=count)
-        draws.append(full.measure(rows))
-        draws[-1]["gain"] = draws[-1][metric] - bare.measure(rows)[metric] if bare else np.nan
-    intervals = {}
-    for name in draws[0]:
-        if defined := [draw[name] for draw in draws if not np.isnan(draw[name])]:
-            intervals[name] = np.quantile(defined, [0.025, 0.975]).tolist()
-    return {"intervals": intervals, "resamples": resamples}
-
-
-def _octaves(values: np.ndarray) -> list[tuple[str, np.ndarray]]:
-    """The positions of the values in 0, 1, 2-3, 4-7, ..."""
-    bits = np.frexp(values)[1]
-    return [
-        (f"{2 ** (b - 1):,}\u2013{2**b - 1:,}" if b > 1 else str(b), np.flatnonzero(bits == b))
-        for b in np.unique(bits).tolist()
-    ]
-
-
-def _by_degree(
-    full: Outcomes, bare: Outcomes | None, metric: str
-) -> list[tuple[str, int, Metrics]]:
-    models = {metric: full} | ({"without edges": bare} if bare else {})
-    return [
-        (name, len(rows), {label: model.measure(rows)[metric] for label, model in models.items()})
-        for name, rows in _octaves(full.degree)
-    ]
-
-
-def _ablations(
-    trainer: Trainer, relations: list[Relation], metric: str
-) -> list[tuple[str, int, float]]:
-    """The change in the validation metric without each of the largest relations, and the rest."""
-    pipeline, limit = trainer.pipeline, trainer.pipeline.settings.report.max_ablations
-    sizes = dict(
-        zip(pipeline.dataset.graph.relations, pipeline.dataset.graph.edge_counts, strict=True)
-    )
-    ordered = sorted(relations, key=lambda relation: -sizes[relation])
-    alone = ordered if len(ordered) <= limit else ordered[: limit - 1]
-    groups = [(str(relation), [relation]) for relation in alone]
-    if rest := ordered[len(alone) :]:
-        groups.append((f"the {len(rest):,} other relations together", rest))
-
-    def value(embed: Inference) -> float:
-        return trainer.task.outcomes(embed, "valid").overall()[metric]
-
-    whole = value(Inference(pipeline))
-    changes = [
-        (name, sum(sizes[r] for r in group), value(_without(pipeline, group)) - whole)
-        for name, group in groups
-    ]
-    return sorted(changes, key=lambda row: row[2], reverse=metric in LOWER_IS_BETTER)
 
 
 def _schema(dataset: Dataset) -> Record:

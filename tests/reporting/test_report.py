@@ -1,16 +1,20 @@
 """The report, in a real browser."""
 
+import math
 import shlex
 import shutil
 from copy import deepcopy
 
+import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
+from sklearn.metrics import roc_auc_score
 
 import heddle
 from heddle.config import compose
 from heddle.overrides import as_command
 from tests.helpers import settings_from
+from tests.reporting.graphs import analysed, visits
 from tests.shop import SPEC, shop_frames, write_shop
 
 MARKUP = "<img src=x onerror=alert(1)>$^$&amp;"
@@ -35,7 +39,8 @@ def opened(browser, run):
 
 
 def rows_under(page, heading):
-    rows = page.locator(f"xpath=//h2[starts-with(., '{heading}')]/following::table[1]//tr").all()
+    title = f"//*[self::h2 or self::summary][starts-with(., '{heading}')]"
+    rows = page.locator(f"xpath={title}/following::table[1]//tr").all()
     return [row.locator("td, th").all_text_contents() for row in rows]
 
 
@@ -47,15 +52,20 @@ def train(folder, frames=None, spec=SPEC, **settings):
 def test_a_node_report(browser, tmp_path):
     frames, spec = shop_frames(), deepcopy(SPEC)
     frames["customers.csv"] = frames["customers.csv"].replace("sport", MARKUP)
+    frames["customers.csv"][MARKUP] = frames["customers.csv"].pop("age")
+    features = spec["nodes"]["customer"]["features"]
+    features[MARKUP] = features.pop("age")
     spec["edges"][MARKUP] = spec["edges"].pop("bought")
     spec["edges"]["made_by"]["dst"]["type"] = "</svg><script>$^$"
     run = train(tmp_path, frames, spec, **{"report.mlp": True})
     page = opened(browser, run)
-    header, accuracy, _ = rows_under(page, "Results on 30 test nodes")
-    assert header[3:] == ["Majority", "Edges removed", "Trained MLP"]
-    assert accuracy[:2] == ["accuracy", f"{run.summary['test']['accuracy']:.3f}"]
-    assert accuracy[3] == "0.333" and float(accuracy[4]) < 0.7 > float(accuracy[5])
-    assert page.inner_text(".verdict").startswith("The edges help")
+    accuracy = {row[0]: row[1] for row in rows_under(page, "Results on 30 test nodes")[1:]}
+    assert accuracy.pop("The model") == f"{run.summary['test']['accuracy']:.3f}"
+    assert accuracy["Majority"] == "0.333" and max(map(float, accuracy.values())) < 0.7
+    assert {"Gradient boosting on own columns", "An MLP trained without the graph"} < set(accuracy)
+    assert page.inner_text(".verdict").startswith("The model beats every rival")
+    columns = [row[:2] for row in rows_under(page, "Which columns")[1:]]
+    assert len(columns) == 5 and [MARKUP, "customer"] in columns and ["tags", "product"] in columns
     first = rows_under(page, "Which relations")[1]
     assert first[:2] == [f"customer -{MARKUP}-> product", "1,200"] and float(first[2]) < -0.3
     assert MARKUP in [row[0] for row in rows_under(page, "By class")]
@@ -64,14 +74,54 @@ def test_a_node_report(browser, tmp_path):
     assert page.inner_text("pre") == run.summary["command"]
 
 
+def test_a_forecast_report(browser, tmp_path):
+    run, _ = analysed(tmp_path, visits(), **{"trainer.epochs": 3})
+    page = opened(browser, run)
+    table = pd.read_parquet(run.run_dir / "predictions.parquet")
+    test = table[table.split == "test"].assign(truth=lambda rows: rows.label == "1")
+    dates = {
+        name: [f"{rows.time.min():%F} to {rows.time.max():%F}", f"{len(rows):,}"]
+        for name, rows in table.groupby("split")
+    }
+    assert {row[0]: row[1:3] for row in rows_under(page, "The split")[1:]} == dates
+    assert [row[:3] for row in rows_under(page, "By date")[1:]] == [
+        [f"{time:%F}", str(len(rows)), f"{roc_auc_score(rows.truth, rows.probability):.3f}"]
+        for time, rows in test.groupby("time")
+    ]
+    for row, share in zip(rows_under(page, "Lift")[1:], (0.01, 0.05, 0.1), strict=True):
+        top = test.nlargest(math.ceil(share * len(test)), "probability").truth
+        assert row[1:4] == [
+            str(len(top)),
+            f"{top.mean():.3f}",
+            f"{top.mean() / test.truth.mean():.2f}",
+        ]
+    threshold = page.inner_text(".threshold")
+    assert f"{run.summary['threshold']:.3f}" in threshold
+    assert f"flags {(test.prediction == '1').mean():.1%}" in threshold
+    assert "predicted probability" in page.locator("svg text").all_text_contents()
+
+
+def test_warnings_come_first_and_a_far_relation_is_out_of_reach(browser, tmp_path):
+    frames = shop_frames()
+    frames["orders.csv"] = frames["orders.csv"].head(400)
+    run = train(tmp_path, frames, **{"model.num_layers": 1, "trainer.epochs": 1})
+    page = opened(browser, run)
+    assert "200 of the 300 labelled customer nodes have no edge" in run.summary["warnings"][0]
+    assert page.inner_text(".warning, .verdict") == f"Warning: {run.summary['warnings'][0]}"
+    near, far = rows_under(page, "Which relations")[1:]
+    assert near[0] == "customer -bought-> product" and math.isfinite(float(near[2]))
+    assert far[:3] == ["product -made_by-> maker", "30", "out of reach"]
+
+
 def test_a_link_report_with_bounded_ablations(browser, tmp_path):
     run = train(tmp_path, task="link_prediction", **{"report.max_ablations": 1})
     page, test = opened(browser, run), run.summary["test"]
-    rows = {row[0]: row for row in rows_under(page, "Results on")}
+    columns = {column[0]: column for column in zip(*rows_under(page, "All metrics"), strict=True)}
     for name in ("mrr", "recall@20"):
-        assert rows[name][1::2] == [f"{test[key]:.3f}" for key in (name, f"popularity_{name}")]
-        low, high = map(float, rows[name][2].split(" to "))
-        assert low - 1e-3 <= test[name] <= high + 1e-3
+        _, model, low, high, popularity, _ = columns[name]
+        assert [model, popularity] == [f"{test[key]:.3f}" for key in (name, f"popularity_{name}")]
+        assert float(low) - 1e-3 <= test[name] <= float(high) + 1e-3
+    assert "the popularity baseline" in page.inner_text(".verdict")
     assert [row[0] for row in rows_under(page, "Which")[1:]] == ["the 2 other relations together"]
     assert {row[0] for row in rows_under(page, "By relation")[1:]} == {"bought", "made_by"}
 
@@ -99,7 +149,7 @@ def test_every_task_has_a_report_that_agrees_with_its_summary(
     run = train(tmp_path, frames, SPEC | {"predict": predict}, **settings, **{"trainer.epochs": 1})
     page, metric = (run.run_dir / "report.html").read_text(), run.summary["metric"]
     assert baseline in page
-    assert not predict or f"<td>{metric}</td><td>{run.summary['test'][metric]:.3f}</td>" in page
+    assert not predict or f"<td>The model</td><td>{run.summary['test'][metric]:.3f}</td>" in page
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,228 @@
+"""Examples as one flat table, which is what a person without a GNN would learn from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import Columns, Dataset, Examples, Features
+from heddle.data.graph import Graph
+from heddle.data.history import History, HistoryLayout
+from heddle.inference.pipeline import Pipeline
+from heddle.ops.segments import segment_ids, select_segments
+from heddle.tasks.edges import just_before
+from heddle.training.named_inputs import NamedInput, edge_inputs, example_inputs, node_inputs
+
+MAX_PLAIN = 64  # A column of more fixed values than this is wide.
+MAX_VECTOR = 2048
+MAX_DEGREES = 128
+MAX_FACTS = 32
+MAX_EVENTS = 50_000_000  # For a history that only the rivals would use.
+ROWS_AT_ONCE = 8192
+UNITS_IN_THE_PAST = 36
+
+
+@dataclass
+class FlatTable:
+    """Each column has a value for every chosen example, with NaN where there is none."""
+
+    own: dict[str, np.ndarray] = field(default_factory=dict)
+    # Own columns that are matrices: text, tags, large categories and long vectors.
+    wide: dict[str, Any] = field(default_factory=dict)
+    history: dict[str, np.ndarray] = field(default_factory=dict)  # With the degrees.
+    timed: bool = False  # Whether `history` holds more than degrees.
+    notes: list[str] = field(default_factory=list)
+
+
+def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTable:
+    """Nothing in it is later than its example, and no edge counts itself."""
+    dataset, table, ends = pipeline.dataset, FlatTable(), examples.nodes[:, rows]
+    graph, time = dataset.graph, _as_of(dataset, examples, rows)
+    types = _end_types(examples)
+    history = _history(pipeline, examples, types, table.notes)
+    timed = _timed(graph)
+    for end, (name, nodes) in enumerate(zip(types, ends, strict=True)):
+        number, local = graph.node_types.index(name), nodes - graph.start_of(name)
+        prefix = ""
+        if examples.relations:
+            prefix = f"{name if types[0] != types[1] else ('source', 'destination')[end]} "
+        _add_own(table, prefix, dataset.features[number], node_inputs(dataset, name), local, time)
+        columns = _degrees(graph, examples, name, nodes, ends[end - 1], timed)
+        if history and history.layout.relations[number]:
+            columns |= _past(history, number, local.numpy(), time, bool(examples.relations))
+            table.timed = True
+        table.history |= {prefix + key: values for key, values in columns.items()}
+    if examples.inputs:
+        own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
+        _add_own(table, "", examples.inputs, example_inputs(dataset), own_rows, time)
+    return table
+
+
+def _end_types(examples: Examples) -> list[str]:
+    if examples.relations:
+        return [examples.relations[0].src, examples.relations[0].dst]
+    return [str(examples.node_type)]
+
+
+def _as_of(dataset: Dataset, examples: Examples, rows: Tensor) -> np.ndarray:
+    if examples.time is None:
+        return np.full(len(rows), dataset.last_time or 0.0)
+    if examples.relations and dataset.graph.time is not None and len(dataset.graph.time):
+        # The graph ends where the held-out edges begin, so later windows would all be empty.
+        return just_before(examples.time[rows]).clamp(max=dataset.graph.time.max()).numpy()
+    return examples.time[rows].numpy()
+
+
+def _add_own(
+    table: FlatTable,
+    prefix: str,
+    features: Features,
+    inputs: list[NamedInput],
+    rows: Tensor,
+    time: np.ndarray,
+) -> None:
+    from scipy import sparse
+
+    for own in inputs:
+        name = prefix + own.name
+        if own.dates and features.dates:
+            dates = features.dates.values[rows, own.dates[0]].numpy()
+            table.own[f"{prefix}time since {own.name}"] = _finite(time - dates)
+        if own.dense and features.dense is not None:
+            if len(own.dense) > MAX_VECTOR:
+                table.notes.append(f"The rivals read the first {MAX_VECTOR:,} values of {name}.")
+            stop = min(own.dense.stop, own.dense.start + MAX_VECTOR)
+            values = features.dense[:, own.dense.start : stop][rows].float().numpy()
+            if len(own.dense) > MAX_PLAIN:
+                is_sparse = np.count_nonzero(values) < values.size / 10
+                table.wide[name] = sparse.csr_array(values) if is_sparse else values
+                continue
+            if own.categories:
+                table.own[name] = values.argmax(1).astype(np.float32)
+            table.own |= zip(_value_names(name, own), values.T, strict=True)
+        if own.tokens and (bags := features.tokens):
+            entries, ptr = select_segments(bags.ptr, rows)
+            parts = bags.weights[entries].numpy(), bags.tokens[entries].numpy(), ptr.numpy()
+            matrix = sparse.csr_array(parts, shape=(len(rows), bags.vocabulary_size))
+            table.wide[f"{name} (tokens)" if own.dense else name] = matrix[
+                :, own.tokens.start : own.tokens.stop
+            ]
+
+
+def _value_names(name: str, own: NamedInput) -> list[str]:
+    """The first value of a number or a date is its amount."""
+    if own.categories:
+        return [f"{name}={value}" for value in own.categories]
+    if own.name == "features":
+        return [f"{name}[{at}]" for at in range(len(own.dense))]
+    return [name, *(f"{name}[{at}]" for at in range(1, len(own.dense)))]
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _timed(graph: Graph) -> set[int]:
+    """The relations that have an edge with a time. A run is sorted by time."""
+    if graph.time is None:
+        return set()
+    return set(graph.run_relation[graph.time[graph.edge_ptr[1:] - 1].isfinite()].unique().tolist())
+
+
+def _degrees(
+    graph: Graph, examples: Examples, node_type: str, nodes: Tensor, others: Tensor, timed: set[int]
+) -> dict[str, np.ndarray]:
+    """Under each relation without times. `others` are the other ends of labelled edges."""
+    numbers = [n for n, r in enumerate(graph.relations) if r.dst == node_type and n not in timed]
+    numbers = sorted(numbers, key=lambda number: -graph.edge_counts[number])[:MAX_DEGREES]
+    place = torch.full((len(graph.relations),), len(numbers))
+    place[numbers] = torch.arange(len(numbers))
+    runs, ptr = select_segments(graph.run_ptr, nodes)
+    degrees = torch.zeros(len(numbers) + 1, len(nodes))
+    lengths = graph.edge_ptr[runs + 1] - graph.edge_ptr[runs]
+    degrees[place[graph.run_relation[runs]], segment_ids(ptr, len(runs))] = lengths.float()
+    columns = {}
+    for number, degree in zip(numbers, degrees.numpy(), strict=False):
+        relation = graph.relations[number]
+        if {relation, relation.flipped()} & set(examples.relations):
+            degree = degree - _copies(graph, number, nodes, others)
+        name = f"{relation.name}: count"
+        if relation.src == relation.dst and relation.flipped() in graph.relations:
+            name += " of outgoing edges" if relation.reverse else " of incoming edges"
+        columns[f"{relation}: count" if name in columns else name] = degree
+    if len(columns) > 1:
+        columns["count of all edges without times" if timed else "count of all edges"] = np.sum(
+            list(columns.values()), axis=0
+        )
+    return columns
+
+
+def _copies(graph: Graph, relation: int, nodes: Tensor, others: Tensor) -> np.ndarray:
+    """How often the graph joins each pair. A training edge is in the graph, and a held-out one is
+    not, and its relation may be its label."""
+    distinct = nodes.unique()
+    positions, ptr = graph.edges_of(relation, distinct)
+    keys = distinct[segment_ids(ptr, len(positions))] * graph.num_nodes + graph.source[positions]
+    known, pairs = np.sort(keys.numpy()), (nodes * graph.num_nodes + others).numpy()
+    return np.searchsorted(known, pairs, "right") - np.searchsorted(known, pairs)
+
+
+def _history(
+    pipeline: Pipeline, examples: Examples, types: list[str], notes: list[str]
+) -> History | None:
+    """The model's own where it has one."""
+    dataset, time = pipeline.dataset, pipeline.dataset.graph.time
+    if pipeline.history and any(pipeline.history.layout.relations):
+        return pipeline.history
+    if time is None or not (known := time[time.isfinite()]).numel():
+        return None
+    if len(known) > MAX_EVENTS:
+        notes.append("The graph is too large to work out history for the rivals alone.")
+        return None
+    last = known.max() if examples.time is None else examples.time[examples.rows["train"]].max()
+    span = float(last - known.min())
+    unit = examples.horizon or (span / UNITS_IN_THE_PAST if span > 0 else 1.0)
+    by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
+    dataset = replace(
+        dataset,
+        features=tuple(_with_facts(own, node_inputs(dataset, name)) for name, own in by_type),
+        edge_tables=tuple(
+            replace(table, features=_with_facts(table.features, edge_inputs(dataset, table)))
+            for table in dataset.edge_tables
+        ),
+    )
+    return History(dataset, HistoryLayout.of(dataset, types, unit))
+
+
+def _with_facts(features: Features, inputs: list[NamedInput]) -> Features:
+    """Tables that were read without history have no facts, so their scaled inputs are summed."""
+    named = [
+        (name, at)
+        for own in inputs
+        if 0 < len(own.dense) <= MAX_FACTS
+        for name, at in zip(_value_names(own.name, own), own.dense, strict=True)
+        if own.categories or at == own.dense.start
+    ]
+    if features.facts or features.dense is None or not named:
+        return features
+    names, positions = zip(*named[:MAX_FACTS], strict=True)
+    return replace(features, facts=Columns(names, features.dense[:, positions].float()))
+
+
+def _past(
+    history: History, node_type: int, nodes: np.ndarray, time: np.ndarray, of_edges: bool
+) -> dict[str, np.ndarray]:
+    names = history.layout.names(node_type)
+    values = np.empty((len(names), len(nodes)), np.float32)
+    for start in range(0, len(nodes), ROWS_AT_ONCE):
+        span = slice(start, start + ROWS_AT_ONCE)
+        values[:, span] = _finite(history.of_type(node_type, nodes[span], time[span])).T
+    if of_edges:  # An edge without a time would see itself.
+        values[:, ~np.isfinite(time)] = np.nan
+    columns: dict[str, np.ndarray] = {}
+    events = len(names) - len(history.layout.dates[node_type])  # Its dates are own columns.
+    for name, column in zip(names[:events], values, strict=False):
+        columns[f"{name} (reversed)" if name in columns else name] = column
+    return columns

@@ -1,0 +1,211 @@
+"""Which relations and columns matter: how the validation metric changes without each."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from heddle.data.batch import SeedHistory
+from heddle.data.dataset import Dataset, Features
+from heddle.data.events import statistic_names
+from heddle.data.graph import Relation
+from heddle.host import memory_limit
+from heddle.inference.pipeline import Pipeline
+from heddle.training.named_inputs import (
+    NamedInput,
+    edge_inputs,
+    example_inputs,
+    node_inputs,
+    shuffled,
+)
+
+# The change in the validation metric under an altered pipeline, the same on every rank.
+Change = Callable[[Pipeline], float]
+
+
+def relations_in_reach(pipeline: Pipeline) -> list[Relation]:
+    """Those whose edges can change a result, nearest first, in the direction that they do."""
+    examples, layout = pipeline.dataset.examples, pipeline.shape.history
+    assert examples is not None
+    types = {end for r in examples.relations for end in (r.src, r.dst)} or {examples.node_type}
+    by_type = layout.relations if layout else ()
+    found = [own.relation for summed in by_type for own in summed if own.relation.dst in types]
+    for _ in range(len(pipeline.model.layers) * pipeline.model.needs.uses_edges):
+        found += [r for r in pipeline.dataset.graph.relations if r.dst in types]
+        types |= {r.src for r in found}
+    return list(dict.fromkeys(found))
+
+
+def without(pipeline: Pipeline, relations: Sequence[Relation]) -> Pipeline:
+    """The same model, on the graph without these relations and their reverses."""
+    dataset, gone = pipeline.dataset, {*relations, *(r.flipped() for r in relations)}
+    graph = dataset.graph.only(torch.tensor([r not in gone for r in dataset.graph.relations]))
+    return pipeline.on(replace(dataset, graph=graph))
+
+
+def weigh_relations(
+    pipeline: Pipeline, change: Change, sign: int
+) -> list[tuple[str, int, float | None]]:
+    """Names, edges and changes, the greatest loss first. A relation out of reach has None."""
+    graph, limit = pipeline.dataset.graph, pipeline.settings.report.max_ablations
+    sizes = dict(zip(graph.relations, graph.edge_counts, strict=True))
+    reached = {r.flipped() if r.reverse else r for r in relations_in_reach(pipeline)}
+    ordered = sorted((r for r in graph.relations if not r.reverse), key=lambda r: -sizes[r])
+
+    def groups(relations: list[Relation]) -> list[tuple[str, int, list[Relation]]]:
+        alone = relations if len(relations) <= limit else relations[: limit - 1]
+        named = [(str(relation), [relation]) for relation in alone]
+        if rest := relations[len(alone) :]:
+            named.append((f"the {len(rest):,} other relations together", rest))
+        return [(name, sum(sizes[r] for r in group), group) for name, group in named]
+
+    changes = [
+        (name, size, change(without(pipeline, group)))
+        for name, size, group in groups([r for r in ordered if r in reached])
+    ]
+    beyond = groups([r for r in ordered if r not in reached])
+    changes.sort(key=lambda row: sign * row[2])
+    return [*changes, *((name, size, None) for name, size, _ in beyond)]
+
+
+@dataclass(frozen=True)
+class _Column:
+    kind: str  # node, edge, example or history
+    table: str
+    inputs: NamedInput  # For history, `dense` has positions in that of the node type.
+    node_type: int = 0
+
+    @property
+    def source(self) -> str:
+        forms = {"node": "{}", "edge": "{} (edges)", "example": "{} (the edge itself)"}
+        return forms.get(self.kind, "{} (history)").format(self.table)
+
+
+def weigh_columns(
+    pipeline: Pipeline, change: Change, sign: int
+) -> tuple[list[tuple[str, list[str], float]], list[str]]:
+    """Tables, columns and the change when they are shuffled; and the tables left unweighed.
+
+    Where there are more columns than passes, each table is shuffled whole, and then the group that
+    matters most is halved, again and again.
+    """
+    columns, skipped = _columns(pipeline)
+    passes = 2 * pipeline.settings.report.max_ablations
+    groups = [[column] for column in columns]
+    if len(groups) > passes:
+        groups = [list(own) for _, own in groupby(columns, lambda column: column.source)]
+        skipped += [group[0].source for group in groups[passes // 2 :]]
+        groups = groups[: passes // 2]
+
+    def weighed(parts: list[list[_Column]]) -> list[tuple[list[_Column], float]]:
+        return [(part, change(_shuffled(pipeline, part))) for part in parts]
+
+    def loss(entry: tuple[list[_Column], float]) -> float:
+        return math.inf if math.isnan(entry[1]) else sign * entry[1]
+
+    found, passes = weighed(groups), passes - len(groups)
+    while passes >= 2 and (several := [entry for entry in found if len(entry[0]) > 1]):
+        found.remove(largest := min(several, key=loss))
+        half = len(largest[0]) // 2
+        found, passes = found + weighed([largest[0][:half], largest[0][half:]]), passes - 2
+    rows = [
+        (g[0].source, [c.inputs.name for c in g], value) for g, value in sorted(found, key=loss)
+    ]
+    return rows, skipped
+
+
+def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
+    """Those that the model can see, nearest first; and the tables that are too large to copy."""
+    dataset, relations = pipeline.dataset, relations_in_reach(pipeline)
+    examples, types = dataset.examples, dataset.graph.node_types
+    assert examples is not None
+    seeds = [end for r in examples.relations for end in (r.src, r.dst)] or [str(examples.node_type)]
+    found = [
+        _Column("example", examples.relations[0].name.split(":")[0], own)
+        for own in example_inputs(dataset)
+    ]
+    skipped: list[str] = []
+
+    def add(kind: str, name: str, features: Features, inputs: list[NamedInput]) -> None:
+        if features.dense is not None and features.dense.nbytes > memory_limit() // 16:
+            skipped.append(name)
+        else:
+            found.extend(_Column(kind, name, own) for own in inputs)
+
+    def add_nodes(names: Sequence[str]) -> None:
+        for name in dict.fromkeys(names):
+            add("node", name, dataset.features[types.index(name)], node_inputs(dataset, name))
+
+    add_nodes(seeds)
+    found += _history_columns(pipeline)
+    for table in dataset.edge_tables:
+        if {*table.relations, *(r.flipped() for r in table.relations)} & set(relations):
+            add("edge", table.name, table.features, edge_inputs(dataset, table))
+    add_nodes([r.src for r in relations if r.src not in seeds])
+    # Hosts may differ in memory, and all ranks must make the same passes.
+    return pipeline.ranks.gather((found, skipped))[0]
+
+
+def _history_columns(pipeline: Pipeline) -> list[_Column]:
+    """Counts and times. The sums and means of a column are shuffled along with that column."""
+    found, layout = [], pipeline.shape.history
+    plain = statistic_names([])
+    counts = sum(not name.startswith("time since") for name in plain)
+    for number, relations in enumerate(layout.relations if layout else ()):
+        start, table = 0, pipeline.dataset.graph.node_types[number]
+        for summed in relations:
+            name = summed.relation.name
+            if summed.relation.src == summed.relation.dst:
+                name += ", outgoing" if summed.relation.reverse else ", incoming"
+            for what, positions in (
+                ("counts", range(start, start + counts)),
+                ("time since the first and last", range(start + counts, start + len(plain))),
+            ):
+                found.append(
+                    _Column("history", table, NamedInput(f"{name}: {what}", positions), number)
+                )
+            start += len(statistic_names(summed.columns))
+    return found
+
+
+def _shuffled(pipeline: Pipeline, columns: list[_Column]) -> Pipeline:
+    """`columns` are of one table."""
+    first, inputs = columns[0], [column.inputs for column in columns]
+    if first.kind != "history":
+        other = pipeline.on(_with_shuffled(pipeline.dataset, first.kind, first.table, inputs))
+        vars(other)["sampler"] = pipeline.sampler
+        if not any(own.facts or own.dates for own in inputs):
+            vars(other)["history"] = pipeline.history
+        return other
+    other, positions = copy.copy(pipeline), [at for own in inputs for at in own.dense]
+
+    def history(seeds: Tensor, time: Tensor) -> SeedHistory:
+        """The seeds come in a random order, so each takes its neighbour's."""
+        assert pipeline.history is not None
+        found = pipeline.history(seeds, time)
+        rows = found.by_type[first.node_type]
+        rows[:, positions] = rows[:, positions].roll(1, 0)
+        return found
+
+    vars(other)["history"] = history
+    return other
+
+
+def _with_shuffled(dataset: Dataset, kind: str, name: str, inputs: list[NamedInput]) -> Dataset:
+    if kind == "node":
+        by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
+        features = (shuffled(own, inputs) if key == name else own for key, own in by_type)
+        return replace(dataset, features=tuple(features))
+    if kind == "edge":
+        tables = (
+            replace(own, features=shuffled(own.features, inputs)) if own.name == name else own
+            for own in dataset.edge_tables
+        )
+        return replace(dataset, edge_tables=tuple(tables))
+    examples = dataset.examples
+    assert examples is not None and examples.inputs is not None
+    return replace(dataset, examples=replace(examples, inputs=shuffled(examples.inputs, inputs)))
