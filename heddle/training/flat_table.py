@@ -14,6 +14,7 @@ from heddle.inference.pipeline import Pipeline
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks.edges import just_before
 from heddle.training.named_inputs import NamedInput, edge_inputs, example_inputs, node_inputs
+from heddle.training.setup import _unit_of_time
 
 MAX_PLAIN = 64  # A column of more fixed values than this is wide.
 MAX_VECTOR = 2048
@@ -21,7 +22,6 @@ MAX_DEGREES = 128
 MAX_FACTS = 32
 MAX_EVENTS = 50_000_000  # For a history that only the rivals would use.
 ROWS_AT_ONCE = 8192
-UNITS_IN_THE_PAST = 36
 
 
 @dataclass
@@ -41,7 +41,7 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
     dataset, table, ends = pipeline.dataset, FlatTable(), examples.nodes[:, rows]
     graph, time = dataset.graph, _as_of(dataset, examples, rows)
     types = _end_types(examples)
-    history = _history(pipeline, examples, types, table.notes)
+    history = _history(pipeline, types, table.notes)
     timed = _timed(graph)
     for end, (name, nodes) in enumerate(zip(types, ends, strict=True)):
         number, local = graph.node_types.index(name), nodes - graph.start_of(name)
@@ -169,21 +169,17 @@ def _copies(graph: Graph, relation: int, nodes: Tensor, others: Tensor) -> np.nd
     return np.searchsorted(known, pairs, "right") - np.searchsorted(known, pairs)
 
 
-def _history(
-    pipeline: Pipeline, examples: Examples, types: list[str], notes: list[str]
-) -> History | None:
+def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History | None:
     """The model's own where it has one."""
     dataset, time = pipeline.dataset, pipeline.dataset.graph.time
     if pipeline.history and any(pipeline.history.layout.relations):
         return pipeline.history
-    if time is None or not (known := time[time.isfinite()]).numel():
+    if time is None or not (events := int(time.isfinite().sum())):
         return None
-    if len(known) > MAX_EVENTS:
+    if events > MAX_EVENTS:
         notes.append("The graph is too large to work out history for the rivals alone.")
         return None
-    last = known.max() if examples.time is None else examples.time[examples.rows["train"]].max()
-    span = float(last - known.min())
-    unit = examples.horizon or (span / UNITS_IN_THE_PAST if span > 0 else 1.0)
+    unit = _unit_of_time(dataset, "report.enabled")
     by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
     dataset = replace(
         dataset,

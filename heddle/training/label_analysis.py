@@ -1,6 +1,7 @@
 """A task with labels, measured on a bounded number of rows and set beside its rivals."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,39 +25,51 @@ MAX_TRAINING_ROWS = 50_000
 MAX_TRAINING_ROWS_BY_CLASS = 15_000  # Where each round of boosting grows several trees.
 MAX_VALID_ROWS = 10_000
 MAX_WEIGHING_ROWS = 4000
-MAX_SCORES = {"multiclass": 1 << 26, "multilabel": 1 << 22}  # Rows times classes.
+# Rows times classes. Every tag's score is kept and resampled, and every class's is computed.
+MAX_TAG_SCORES = 1 << 22
+MAX_WEIGHING_SCORES = 1 << 25
 FEWEST_GROUPS = 30
 
 
 class LabelAnalysis:
-    """Every rank must call what runs the model: `outcomes`, `measure` and `valid_value`."""
+    """Every rank must make one, and call what else runs the model: `measure` and `valid_value`."""
 
     def __init__(self, task: LabelledTask, pipeline: Pipeline, split: str, metric: str) -> None:
         self.task, self.pipeline, self.split, self.metric = task, pipeline, split, metric
         self.head, self.examples, self.kind = task.labels, task.examples, task.labels.kind
         self.rows = self.sample(split, MAX_TEST_ROWS)
         self.truth = task.values[self.rows].numpy()
+        self.scores, self.promised = self._predict()
 
     def sample(self, split: str, most: int, scored: bool = True) -> Tensor:
         """In a random order, so that any first part of it is a sample too."""
-        if scored and self.kind in MAX_SCORES:
-            most = min(most, max(1, MAX_SCORES[self.kind] // len(self.head.classes)))
+        if scored and self.kind == "multilabel":
+            most = min(most, MAX_TAG_SCORES // self.head.in_channels)
         rows = self.examples.rows[split]
         return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
-    def _scores(self, pipeline: Pipeline, rows: Tensor) -> np.ndarray:
+    def _spans(self, pipeline: Pipeline, rows: Tensor) -> Iterator[Tensor]:
         task = copy.copy(self.task)
         task.dataset = pipeline.dataset  # An edge's own columns are read by the task.
-        return self.head.scores(task.outputs(Inference(pipeline), rows)).numpy()
+        return (self.head.scores(part) for _, part in task.output_spans(Inference(pipeline), rows))
 
-    def _measure(self, scores: np.ndarray, rows: Tensor) -> Measure:
-        scores = scores.argmax(1) if self.kind == "multiclass" else scores
+    def _measure(self, pipeline: Pipeline, rows: Tensor) -> Measure:
+        scores = np.concatenate(
+            [self.head.condense(p.numpy()) for p in self._spans(pipeline, rows)]
+        )
         truth = self.task.values[rows].numpy()
         return label_measure(self.kind, truth, scores, float(self.head.threshold))
 
-    @cached_property
-    def scores(self) -> np.ndarray:
-        return self._scores(self.pipeline, self.rows)
+    def _predict(self) -> tuple[np.ndarray, np.ndarray]:
+        """The condensed scores, and what they promise: an amount, or a probability."""
+        scores, promised = [], []
+        for part in self._spans(self.pipeline, self.rows):
+            scores.append(self.head.condense(part.numpy()))
+            if self.kind == "multiclass":
+                promised.append(part.softmax(1).amax(1))
+            else:
+                promised.append(part if self.kind == "regression" else part.sigmoid())
+        return np.concatenate(scores), torch.cat(promised).numpy()
 
     def outcomes(self) -> Outcomes:
         task, rows = self.task, self.rows
@@ -70,25 +83,26 @@ class LabelAnalysis:
         baseline = self.measure_of(guess)
         return replace(
             found,
-            measure=self._measure(self.scores, rows),
             baseline_name=name,
             baseline=lambda: baseline(np.arange(len(rows))),
             baseline_measure=baseline,
         )
 
     def measure(self, pipeline: Pipeline) -> Measure:
-        return self._measure(self._scores(pipeline, self.rows), self.rows)
+        return self._measure(pipeline, self.rows)
 
     def measure_of(self, guess: Guess) -> Measure:
         return label_measure(self.kind, self.truth, guess.scores, guess.threshold)
 
     @cached_property
     def weighing_rows(self) -> Tensor:
-        return self.sample("valid", MAX_WEIGHING_ROWS)
+        return self.sample(
+            "valid", min(MAX_WEIGHING_ROWS, MAX_WEIGHING_SCORES // self.head.in_channels)
+        )
 
     def valid_value(self, pipeline: Pipeline) -> float:
         rows = self.weighing_rows
-        return self._measure(self._scores(pipeline, rows), rows)(np.arange(len(rows)))[self.metric]
+        return self._measure(pipeline, rows)(np.arange(len(rows)))[self.metric]
 
     def groups(self) -> np.ndarray:
         """The rows of one node resemble each other, so the bootstrap draws them together."""
@@ -147,11 +161,6 @@ class LabelAnalysis:
         return record
 
     def _calibration(self) -> list[list[float]]:
-        scores, observed = torch.from_numpy(self.scores), self.truth
-        if self.kind == "multiclass":
-            observed = self.scores.argmax(1) == observed
-            scores = torch.cat([part.softmax(1).amax(1) for part in scores.split(256)])
-        elif self.kind != "regression":
-            scores = scores.sigmoid()
+        observed = self.scores == self.truth if self.kind == "multiclass" else self.truth
         even = self.kind == "multilabel"  # Nearly all of its cells are close to zero.
-        return breakdowns.calibration(scores.numpy().ravel(), observed.ravel(), even)
+        return breakdowns.calibration(self.promised.ravel(), observed.ravel(), even)

@@ -83,7 +83,7 @@ class Problem:
         """
         own, threshold = scores[: len(self.valid)], 0.5
         if self.kind in ("binary", "multilabel") and self.valid.any():
-            threshold = best_threshold(self.valid, own)
+            threshold = best_threshold(self.valid.reshape(own.shape), own)
         value = label_measure(self.kind, self.valid, own, threshold)(np.arange(len(own)))
         merit = value[self.metric] * (-1 if self.metric in LOWER_IS_BETTER else 1)
         return -math.inf if math.isnan(merit) else merit, Guess(scores[len(own) :], threshold)

@@ -106,8 +106,9 @@ def test_warnings_come_first_and_a_far_relation_is_out_of_reach(browser, tmp_pat
     frames["orders.csv"] = frames["orders.csv"].head(400)
     run = train(tmp_path, frames, **{"model.num_layers": 1, "trainer.epochs": 1})
     page = opened(browser, run)
-    assert "200 of the 300 labelled customer nodes have no edge" in run.summary["warnings"][0]
-    assert page.inner_text(".warning, .verdict") == f"Warning: {run.summary['warnings'][0]}"
+    *warnings, _ = page.locator(".warning, .verdict").all_text_contents()
+    assert warnings == [f"Warning: {warning}" for warning in run.summary["warnings"]]
+    assert "200 of the 300 labelled customer nodes have no edge" in warnings[-1]
     near, far = rows_under(page, "Which relations")[1:]
     assert near[0] == "customer -bought-> product" and math.isfinite(float(near[2]))
     assert far[:3] == ["product -made_by-> maker", "30", "out of reach"]

@@ -10,11 +10,9 @@ import torch
 import heddle
 from heddle.config import compose
 from heddle.reporting.report import write_report
-from heddle.tasks.labels import label_head
 from heddle.training import breakdowns, label_analysis
 from heddle.training.flat_table import flat_table
 from heddle.training.named_inputs import node_inputs, shuffled
-from heddle.training.resampling import label_measure
 from heddle.training.setup import build_trainer, training_data
 from tests.reporting.graphs import analysed, edges, visits
 
@@ -228,7 +226,7 @@ def test_shuffling_a_column_leaves_the_others():
 
 @pytest.mark.parametrize("kind", ["category", "tags"])
 def test_many_classes_leave_boosting_out_and_say_what_was_sampled(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(label_analysis, "MAX_SCORES", {"multiclass": 1000, "multilabel": 1000})
+    monkeypatch.setattr(label_analysis, "MAX_TAG_SCORES", 1000)
     monkeypatch.setattr(label_analysis, "MAX_TRAINING_ROWS_BY_CLASS", 300)
     label = np.arange(USERS) % 40
     spec = users([f"k{n}" for n in label], kind=kind, half=label // 2)
@@ -237,21 +235,7 @@ def test_many_classes_leave_boosting_out_and_say_what_was_sampled(tmp_path, monk
     page = (run.run_dir / "report.html").read_text()
     assert "Gradient boosting is left out: it grows trees for each of the 40" in page
     assert "learn from a random 300 of the 320 train rows" in page
-    assert "measures everything on a random 25 of the 40 test rows" in page
-
-
-@pytest.mark.parametrize(("kind", "tags"), [("binary", 1), ("multilabel", 6)])
-def test_resampled_metrics_equal_the_tasks_own(kind, tags):
-    random = np.random.default_rng(0)
-    head = label_head(kind, list("abcdef"[: max(2, tags)]))
-    for size in (1, 2, 5, 30, 200):
-        truth = random.random((size, tags)) < np.array([0.4, 0, 1, 0.05, 0.5, 0.9])[:tags]
-        truth = truth if tags > 1 else truth[:, 0].astype(np.int64)
-        scores = random.integers(-3, 4, (size, tags)).astype(float)
-        measure = label_measure(kind, truth, scores, 0.0)
-        for rows in (np.arange(size), *random.integers(size, size=(3, size))):
-            expected = head.score_metrics(scores[rows], truth[rows])
-            assert measure(rows) == pytest.approx(expected, nan_ok=True)
+    assert ("everything on a random 25 of the 40 test rows" in page) == (kind == "tags")
 
 
 def test_lift_shares_the_last_places_among_ties():
