@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ARGS ?=
+# Two processes share the cores, so their idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install train test lint wheel-check bench bench-scale
+.PHONY: install train test test-slow lint wheel-check bench bench-scale
 
 install: $(VENV)/.installed
 
@@ -16,7 +18,10 @@ train: install
 	$(BIN)/python train.py model=rgcn $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -24,6 +24,8 @@ from tests.jobs import JOBS
 from tests.shop import SPEC, shop_frames, write_shop
 from tests.training.test_resume import assert_same_run
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = ROOT / "tests" / "distributed" / "rank_program.py"
 LOOPBACK = (
     "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --rdzv-conf=is_host=1 --local-addr=127.0.0.1"

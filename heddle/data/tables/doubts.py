@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from heddle.data.tables import values
 from heddle.data.tables.databases.address import locate
 from heddle.data.tables.databases.connect import connect
+from heddle.data.tables.databases.source import select_statement
 from heddle.data.tables.file_source import find_files
 from heddle.data.tables.joined import Joined
 from heddle.data.tables.origin import Source, fold, same_table
@@ -159,7 +160,7 @@ def _is_large(table: Table) -> bool:
 def _first_rows(source: Source) -> Source:
     """Of a database's table or query, so that the columns which the spec ignores stay there."""
     if source.query:
-        rows = f"(\n{source.query.rstrip().rstrip(';')}\n) AS query"
+        rows = f"(\n{select_statement(source.file, source.query)}\n) AS query"
     else:
         with connect(locate(source.database or "", source.folder)) as snapshot:
             rows = snapshot.find(source.table or "").sql

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from heddle.data.dataset import TEST, TRAIN, VALID
+from heddle.data.tables.databases.address import refuse_password
 from heddle.data.tables.fields import Flag, Section, SpecError, Text, choose, listed, one_of, text
 from heddle.data.tables.origin import TIME_UNITS, Source
 
@@ -88,6 +89,7 @@ class TableSpec(Section):
             keys["file"] = self.table or f"the query of {key}"
             if not keys["database"]:
                 raise SpecError(f"{key}.{given[0]}", "name the `database`, here or at the top.")
+            refuse_password(keys["database"])
         elif self.database:
             raise SpecError(f"{key}.database", "this key goes with `table` or `query`, not `file`.")
         elif isinstance(self.file, tuple):

@@ -58,7 +58,7 @@ def _read(
     snapshot: Snapshot, name: str, table: str, query: str, wanted: Sequence[str] | None
 ) -> pa.Table:
     if query:
-        rows, key = f"(\n{_statement(name, query)}\n) AS query", tuple[str, ...]()
+        rows, key = f"(\n{select_statement(name, query)}\n) AS query", tuple[str, ...]()
     else:
         stored = snapshot.find(table)
         rows, key = stored.sql, snapshot.primary_key(stored)
@@ -92,7 +92,7 @@ def _code(query: str) -> str:
     )
 
 
-def _statement(name: str, query: str) -> str:
+def select_statement(name: str, query: str) -> str:
     """Without its last semicolon. The database refuses to write; this only explains it better."""
     code = _code(query).rstrip("; \t\r\n")
     if not re.match(r"(?i)[\s(]*(select|with|from|values|table|pivot|unpivot)\b", code):
