@@ -175,12 +175,19 @@ def test_what_only_looks_like_a_comment_or_a_delimiter(tmp_path):
         ("# of id\n2020-01-01 10:00\n", "# of id", ["2020-01-01 10:00"]),
         ("% id\na|b\nc\nd|e\n", "% id", ["a|b", "c", "d|e"]),
         ("# Export\nid v\nOslo 7,5\n", "id", ["Oslo"]),
+        ("% made by x\n#id\n8,64\n", "#id", ["8,64"]),
+        # Titles that look like a header.
+        ("#id\nid\n175\n", "id", ["175"]),
+        ("#name,v\nid,name\n1,ann\n", "name", ["ann"]),
+        ("name:all\nid,name\n1,ann\n", "name", ["ann"]),
+        ("person:ID,:LABEL\n1,Person\n", "person", ["1"]),
         # Cells that hold `::`.
         ("std::vec::len\na::b::c\n", "0", ["std::vec::len", "a::b::c"]),
         ("Gene::1\nGene::2\n", "0", ["Gene::1", "Gene::2"]),
         ("id\na::b::c\nd::e::f\n", "id", ["a::b::c", "d::e::f"]),
         ("See a::b\nG::1\tx\nG::2\ty\n", "1", ["x", "y"]),
         ("1::F::25\n2::M::56\n", "0", ["1", "2"]),
+        ("7::Up::x\n2::Heat::a|b\n3::Big::c|d\n", "1", ["Up", "Heat", "Big"]),
         ("id::age\nann::25\n", "id", ["ann"]),
         # Spaces.
         ("x  8\ny  9\n", "2", ["8", "9"]),
@@ -188,6 +195,7 @@ def test_what_only_looks_like_a_comment_or_a_delimiter(tmp_path):
         ("60\nn1 \nn2 \n", "0", ["n1", "n2"]),
         # Cells of many lines, a delimiter that fits only the first rows, and a row before a gap.
         ('"' + "l,m\n" * 250 + '";a\nk;b\n', "1", ["a", "b"]),
+        ("Title\n" + 'a;1,5;"p\nq"\n' * 230, "1", ["1,5"] * 230),
         ("a;1,5\n" * 20 + "b;2\n", "1", ["1,5"] * 20 + ["2"]),
         ("ann,\n\nbob,x\ncy,y\n", "0", ["ann", "bob", "cy"]),
     ],

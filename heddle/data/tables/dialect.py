@@ -87,7 +87,8 @@ def choose_dialect(
     if not source.delimiter:
         choices = _likeliest(choices[0], sample)
         if comments and (source.comment or not _even_width(choices[0], sample)):
-            choices.insert(0, _likeliest(replace(choices[0], comments=comments), sample)[0])
+            without_comments = _likeliest(replace(choices[0], comments=comments), sample)[0]
+            choices.insert(1 if names else 0, without_comments)
         choices[0] = _or_colons(choices[0], sample, wanted)
         choices.append(replace(choices[0], delimiter="::"))
     choices = [_or_runs(replace(d, comments=comments), sample, wanted) for d in choices]
@@ -162,11 +163,11 @@ def _likeliest(dialect: Dialect, sample: str) -> list[Dialect]:
     """With each delimiter, the likeliest first. A space is one only where no other is."""
     sniffed = _sniff(dialect, sample)
 
-    def rank(choice: Dialect) -> tuple[bool, bool, bool, int]:
+    def rank(choice: Dialect) -> tuple[int, ...]:
         # The sniffer judges by as few as ten lines. It gives up under a title, and on spaces.
-        sure = choice.delimiter == sniffed and _even_width(choice, sample) > 0
         several, count = _evenness(choice, sample)
-        return sure, several, choice.delimiter != " ", count
+        even = several and count > 1 and _even_width(choice, sample) > 0
+        return even and choice.delimiter == sniffed, several, choice.delimiter != " ", even, count
 
     choices = [replace(dialect, delimiter=delimiter) for delimiter in (*DELIMITERS, " ")]
     first, *others = sorted(choices, key=rank, reverse=True)
@@ -188,8 +189,9 @@ def _sniff(dialect: Dialect, sample: str) -> str | None:
 def _or_colons(dialect: Dialect, sample: str, wanted: Sequence[str] | None) -> Dialect:
     """`1::F::25` is a row, but a lone column may hold ids such as `std::vector::size`."""
     lone = wanted and len(wanted) == 1 and not re.fullmatch("[1-9][0-9]*", wanted[0])
-    sign = r"(?m)^\d+::.*::" if lone else "::" if wanted else "::.*::"
-    if not re.search(sign, sample.replace("\r", "\n")) or _even_width(dialect, sample):
+    numbered = re.search(r"(?<![^\r\n])\d+::[^\r\n]*::", sample)
+    present = re.search("::" if wanted else r"::[^\r\n]*::", sample)
+    if not numbered and (lone or not present or _even_width(dialect, sample)):
         return dialect
     return max(
         dialect, replace(dialect, delimiter="::"), key=lambda choice: _evenness(choice, sample)

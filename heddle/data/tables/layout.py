@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -55,16 +56,20 @@ def _short_names(cell: str) -> set[str]:
     return {fold(typed[1]), fold(typed[1] + typed[2])} if typed else {fold(cell.lstrip("#% "))}
 
 
-def find_header(rows: Iterable[list[str]], names: Sequence[str]) -> tuple[int, int]:
-    """The most of `names` that a row holds, and the first such row."""
+def find_header(rows: Sequence[list[str]], names: Sequence[str]) -> tuple[int, int]:
+    """The most of `names` that a row holds, and the first such row that is not a title."""
     wanted = set(map(fold, names))
-    best = 0, 0
-    for at, row in enumerate(rows):
+    most, at = 0, 0
+    for i, row in enumerate(rows):
         found = len(wanted & {name for cell in row for name in (fold(cell), *_short_names(cell))})
-        best = (found, at) if found > best[0] else best
+        most, at = (found, i) if found > most else (most, at)
         if found == len(wanted):
             break
-    return best
+    if most and (not is_filled(rows[at][1:]) or rows[at][0].startswith(("#", "%"))):
+        # A title such as `#id` gives way to a header below it that has the very names.
+        pair = islice((i for i in range(at, len(rows)) if is_filled(rows[i])), 2)
+        at = next((i for i in pair if len(wanted & {*map(fold, rows[i])}) == most), at)
+    return most, at
 
 
 @dataclass(frozen=True)
