@@ -100,11 +100,14 @@ def _host_storage(
     wanted: str, estimate: MemoryEstimate, on_gpu: list[str], ranks: Ranks
 ) -> str | None:
     """Refuses what the host cannot hold. Mapped files need not fit, and ranks share them."""
-    parts = {"tables": estimate.tables * ("features" not in on_gpu)}
+    parts = {"process": estimate.process, "examples": estimate.examples}
+    parts |= {"tables": estimate.tables * ("features" not in on_gpu)}
+    turns = {"evaluation": estimate.evaluation}
     if "compute" not in on_gpu:
-        parts |= {"layers": estimate.layers, "batch": estimate.batch}
+        parts["layers"], turns["batch"] = estimate.layers, estimate.batch
     if wanted == "pinned":
         parts["pinned"] = estimate.features
+    parts |= [max(turns.items(), key=lambda turn: turn[1])]
     total, limit = sum(parts.values()) * ranks.local_size, memory_limit()
     if total > limit:
         each = f" on each of {ranks.local_size} ranks" * (ranks.local_size > 1)

@@ -17,6 +17,8 @@ from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.mapped import RowWriter
 from heddle.data.placement import HOST
 from heddle.host import memory_limit
+from heddle.inference.footprint import most_drawn
+from heddle.inference.memory import CHUNK_BYTES, inference_fanouts
 from heddle.inference.pipeline import Pipeline
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
@@ -48,9 +50,7 @@ class Inference:
         self.pipeline, self.ranks, self.model = pipeline, pipeline.ranks, pipeline.model
         self.sampler = copy.copy(pipeline.sampler)
         self.sampler.fixed, self.graph = True, self.sampler.graph
-        self.chunk_edges, needs = chunk_edges, self.model.needs
-        takes_all = self.sampler.strategy == "uniform" and needs.uses_edges and not needs.ordered
-        self.fanouts = [-1 if takes_all else n for n in reversed(self.sampler.fanouts)]
+        self.chunk_edges, self.fanouts = chunk_edges, inference_fanouts(self.sampler, self.model)
         hidden_bytes = 4 * self.graph.num_nodes * pipeline.settings.model.hidden_channels
         self.remember = remember and hidden_bytes * len(self.fanouts) < memory_limit() // 4
 
@@ -172,8 +172,14 @@ class Inference:
         return self._layer(layer, nodes, features, None, HOST)
 
     def _chunks(self, nodes: Tensor, layer: int) -> tuple[Tensor, ...]:
-        """Of about `chunk_edges` edges, or fewer so that each rank gets one. A hub is never cut."""
-        cost = self.graph.in_degree(nodes) * (self.fanouts[layer] != 0) + ROW_COST
+        """Of about `chunk_edges` edges, or fewer so that they fit in `CHUNK_BYTES` and each rank
+        gets one. A hub is never cut."""
+        fanout = self.fanouts[layer]
+        cost = self.graph.in_degree(nodes) * (fanout != 0) + ROW_COST
+        if self.pipeline.costs:
+            drawn = most_drawn(self.graph, nodes, fanout, self.sampler.scope)
+            share = self.pipeline.costs[layer].of(drawn) / CHUNK_BYTES
+            cost = cost.maximum((share * CHUNK_EDGES).long())
         size = min(self.chunk_edges, int(cost.sum()) // self.ranks.size + 1)
         sizes = (cost.cumsum(0) // size).unique_consecutive(return_counts=True)[1]
         return nodes.split(sizes.tolist() or [0])

@@ -1,93 +1,250 @@
-"""An estimate of a job's memory, made before anything large is allocated."""
+"""An estimate of a job's peak memory, made before anything large is allocated.
 
-from dataclasses import dataclass, replace
+scripts/benchmarks/memory.py sets it beside the measured peak. The factors here come from that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 
-from heddle.data.dataset import Dataset
-from heddle.host import size
+from heddle.data.dataset import Dataset, Examples
+from heddle.data.sampler import NeighborSampler
+from heddle.data.transfer import map_tensors
+from heddle.host import memory_limit, size
+from heddle.inference.footprint import BlockSize, LayerCost, block_sizes, most_drawn
+from heddle.models.base import ModelShape
 from heddle.models.embedding import dense_parameters, learned_tables
+from heddle.models.gnn import Gnn
 from heddle.settings import Settings
+from heddle.tasks.base import ROWS_PER_TABLE, VALUES_PER_TABLE
+
+PROCESS_BYTES = 550_000_000  # Python, the libraries and the compiled kernels.
+CHUNK_BYTES = 1 << 27  # Of one chunk of inference.
+MOST_SEEDS = 1 << 16  # In a trial. A larger batch is judged from so many of its seeds.
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """In bytes."""
+    """In bytes, for one rank."""
 
+    process: int
     graph: int
     features: int
-    tables: int  # Learned tables, with Adam's two moments.
-    layers: int  # With their gradients and moments.
-    batch: int
+    examples: int  # With their labels, and the events that history sums.
+    tables: int  # Learned tables, in training with Adam's two moments.
+    layers: int  # In training with their gradients and moments.
+    spilled: int  # The layers' outputs in inference, where they are mapped from files.
+    batch: int  # The most that the model computes at once: a step, or all edges of a hub.
+    evaluation: int  # The other outputs of inference, and the scores that metrics need.
 
     @property
     def total(self) -> int:
-        return self.graph + self.features + self.tables + self.layers + self.batch
-
-    def for_prediction(self) -> "MemoryEstimate":
-        """Without gradients and moments."""
-        return replace(self, tables=self.tables // 3, layers=self.layers // 4)
+        """Steps and evaluation take turns."""
+        return sum(vars(self).values()) - min(self.batch, self.evaluation)
 
     def __str__(self) -> str:
-        parts = ", ".join(f"{name} {size(value)}" for name, value in vars(self).items())
-        return f"{size(self.total)} ({parts})"
+        shown = {name: f"{name} {size(n)}" for name, n in vars(self).items() if n >= 10**6}
+        turns = " or ".join(shown.pop(name) for name in ("batch", "evaluation") if name in shown)
+        return f"{size(self.total)} ({', '.join(filter(None, [*shown.values(), turns]))})"
 
 
 def estimate_memory(
-    settings: Settings, dataset: Dataset, model: nn.Module, seeds: int
+    settings: Settings,
+    dataset: Dataset,
+    shape: ModelShape,
+    model: Gnn,
+    costs: Sequence[LayerCost],
+    sampler: NeighborSampler,
+    seeds: int | None,
 ) -> MemoryEstimate:
-    """`model` may be on the meta device. `seeds` is the most that one step has."""
-    graph = dataset.graph
-    fixed = [f.dense for f in dataset.features if f.dense is not None]
-    tokens = [f.tokens for f in dataset.features if f.tokens is not None]
-    tables = learned_tables(model)
-    width = max(
-        [settings.model.hidden_channels, *(t.shape[1] for t in fixed), *(t.width for t in tables)]
-    )
+    """`model` may be on the meta device. `seeds` is the most that one step has, or None where the
+    model only predicts."""
+    job = _Job(settings, dataset, shape, model, costs, sampler)
+    trains, evaluates = seeds is not None, seeds is None or settings.trainer.evaluate
+    weights = sum(p.nbytes for p in dense_parameters(model)) + job.edge_head()
+    outputs, spilled = job.layer_outputs() if evaluates else (0, 0)
     return MemoryEstimate(
-        graph=sum(t.nbytes for t in vars(graph).values() if isinstance(t, torch.Tensor)),
-        features=sum(t.nbytes for t in fixed)
-        + sum(t.ptr.nbytes + 2 * t.tokens.nbytes for t in tokens),
-        tables=3 * sum(table.nbytes for table in tables),
-        layers=4 * sum(p.nbytes for p in dense_parameters(model)),
-        batch=_batch_bytes(settings, dataset, seeds, width),
+        process=PROCESS_BYTES,
+        graph=_bytes(dataset.graph),
+        features=_bytes((*dataset.features, *(table.features for table in dataset.edge_tables))),
+        examples=_bytes(dataset.examples) + job.events(),
+        tables=(3 if trains else 1) * sum(table.nbytes for table in learned_tables(model)),
+        layers=(4 + bool(settings.trainer.average) if trains else 1) * weights,
+        spilled=spilled,
+        batch=int(max(job.step(seeds) if seeds else 0, job.largest_piece() if evaluates else 0)),
+        evaluation=int(outputs + job.chunks() + job.metrics()) if evaluates else 0,
     )
 
 
-def _batch_bytes(settings: Settings, dataset: Dataset, seeds: int, width: int) -> int:
-    graph, target = dataset.graph, dataset.examples
-    scores_links = settings.task.kind == "unsupervised" or (
-        target is not None and not target.labels
-    )
-    if graph.num_nodes == 0:
-        return 0
-    some = torch.from_numpy(np.linspace(0, graph.num_nodes - 1, 4096).astype(np.int64))
-    degrees = graph.in_degree(some).double()
-    runs = (graph.run_ptr[some + 1] - graph.run_ptr[some]).double()
-    # A neighbour is met in proportion to its degree.
-    chance = (degrees + 1e-9) / (degrees + 1e-9).sum()
-    nodes, total = float(seeds), 0.0
-    for fanout in settings.sampler.for_layers(settings.model.num_layers):
-        most = fanout * (runs if settings.sampler.fanout_scope == "relation" else runs.sign())
-        drawn = degrees if fanout < 0 else degrees.minimum(most)
-        edges = min(nodes * float(drawn @ chance), len(graph.source))
-        bags = min(nodes * float(runs.minimum(drawn) @ chance), len(graph.run_relation))
-        # A row for each bag and destination, in and out, and as many for the gradients.
-        total += 24 * edges + 8 * (bags + nodes) * (width + settings.model.hidden_channels)
-        nodes = min(nodes + edges, graph.num_nodes)
-    if settings.task.negatives != "uniform" and scores_links:
-        edges = min(settings.sampler.batch_size, seeds // 2)
-        total += 13 * 2 * edges * max(seeds - 2 * edges, 2 * edges)  # Three score matrices, a mask.
-    return int(total)
+def _bytes(record: object) -> int:
+    tensors: dict[int, int] = {}
+    map_tensors(record, lambda tensor: tensors.update({id(tensor): tensor.nbytes}) or tensor)
+    return sum(tensors.values())
+
+
+class _Job:
+    """Each public method gives the bytes of one part."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        shape: ModelShape,
+        model: Gnn,
+        costs: Sequence[LayerCost],
+        sampler: NeighborSampler,
+    ) -> None:
+        self.settings, self.shape, self.model = settings, shape, model
+        self.costs, self.sampler = costs, sampler
+        self.graph, self.examples = dataset.graph, dataset.examples
+        self.unsupervised = settings.task.kind == "unsupervised"
+        self.labels = self.examples.labels if self.examples else None
+        self.on_pairs = self.unsupervised or bool(self.examples and self.examples.relations)
+        self.ranks_links = self.unsupervised or (self.on_pairs and not self.labels)
+        self.classes = len(self.labels.classes) if self.labels else 0
+        self.last_time = dataset.last_time or 0.0
+        timed_nodes = any(time is not None for time in dataset.times)
+        if self.examples:
+            timed_nodes = self.examples.time is not None and not self.examples.relations
+        self.infers_by_seed = self.graph.time is not None and bool(shape.history or timed_nodes)
+
+    def edge_head(self) -> int:
+        width = self.shape.out_channels
+        return 4 * width * (3 * width + self.classes) * (self.on_pairs and not self.ranks_links)
+
+    def events(self) -> int:
+        edges = dict(zip(self.graph.relations, self.graph.edge_counts, strict=True))
+        summed = self.shape.history.relations if self.shape.history else ()
+        return 40 * sum(edges.get(one.relation, 0) for own in summed for one in own)
+
+    def step(self, seeds: int) -> float:
+        """The forward pass, as much again for the gradients, and the loss."""
+        task, outputs = self.settings.task, 4 * seeds * self.shape.out_channels
+        loss = 3 * outputs
+        if self.ranks_links and task.negatives != "uniform":
+            edges = min(self.settings.sampler.batch_size, seeds // 2)
+            loss += 13 * 2 * edges * max(seeds - 2 * edges, 2 * edges)  # Three matrices, a mask.
+        elif self.on_pairs and not self.ranks_links:
+            loss += 2 * outputs + 8 * seeds * self.classes
+        return 2 * sum(self._forward(seeds, *self._some_seeds(seeds))) + loss
+
+    def largest_piece(self) -> float:
+        """Inference cuts neither a batch of timed seeds nor a hub."""
+        if self.infers_by_seed:
+            seeds = min(self.settings.sampler.batch_size, ROWS_PER_TABLE)
+            nodes, time = self._some_seeds(seeds)
+            return 2 * max(self._forward(seeds, nodes, time if self.examples else None))
+        fanouts = inference_fanouts(self.sampler, self.model)
+        return max(map(self._hub, self.costs, fanouts))
+
+    def layer_outputs(self) -> tuple[int, int]:
+        """In memory, and in files. Inference holds two layers' at once, and then the embeddings of
+        a task on pairs, with copies to rank against."""
+        one = 4 * self.graph.num_nodes * self.settings.model.hidden_channels
+        layers = (
+            min(2, len(self.costs) - 1 + self.on_pairs)
+            if not self.infers_by_seed
+            else self.on_pairs
+        )
+        copies = 2 * one * (self.ranks_links and not self.unsupervised)
+        budget = min(self.settings.trainer.inference_memory_gb * 2**30, memory_limit() // 8)
+        return (copies, layers * one) if one > budget else (copies + layers * one, 0)
+
+    def chunks(self) -> float:
+        """A chunk of a layer, and a span of results on their way to a table."""
+        graph = self.graph
+        whole = BlockSize(graph.num_nodes, len(graph.run_relation), len(graph.source), 0)
+        chunk = min(CHUNK_BYTES, max(cost.of(whole) for cost in self.costs))
+        values = min(graph.num_nodes, ROWS_PER_TABLE) * self.shape.out_channels
+        return 1.5 * chunk + 20 * min(VALUES_PER_TABLE, values)
+
+    def metrics(self) -> float:
+        if not self.examples:
+            return 0
+        rows = {name: len(own) for name, own in self.examples.rows.items()}
+        held, labels = max(rows["valid"], rows["test"]), self.labels
+        if labels is None:  # Every known answer of a link, in both directions, being sorted.
+            return 150 * len(self.examples.split)
+        if self.unsupervised:  # The probe, in float64.
+            return 24 * (rows["train"] + held) * (self.shape.out_channels + self.classes)
+        # Tags keep their scores in float64: the model's, those without edges, and a resample.
+        cells = 28 * held * self.classes + rows["train"] * self.classes
+        return cells * (labels.kind == "multilabel") + 12 * held * self.classes * self.on_pairs
+
+    def _hub(self, cost: LayerCost, fanout: int) -> float:
+        graph = self.graph
+        hub = graph.edge_ptr[graph.run_ptr].diff().topk(min(1, graph.num_nodes)).indices
+        return float(cost.of(most_drawn(graph, hub, fanout, self.sampler.scope)).sum())
+
+    def _forward(self, seeds: int, nodes: Tensor, time: Tensor | None) -> list[float]:
+        """For each layer, and for the history. A hop that takes all neighbours may meet the hub."""
+        if not len(nodes):
+            return [0]
+        if time is None and self.shape.history:
+            time = torch.full((len(nodes),), self.last_time, dtype=torch.float64)
+        time = None if self.graph.time is None else time
+        sizes = block_sizes(self.sampler, nodes, time, seeds / len(nodes))
+        by_hop = zip(reversed(self.costs), sizes, self.sampler.fanouts, strict=True)
+        parts = [max(cost.of(own), self._hub(cost, -1) if n < 0 else 0) for cost, own, n in by_hop]
+        if history := self.shape.history:
+            columns = max(len(history.is_mean(number)) for number in range(len(history.relations)))
+            parts.append(seeds * 24 * (columns + self.settings.model.hidden_channels))
+        return parts
+
+    def _some_seeds(self, seeds: int) -> tuple[Tensor, Tensor | None]:
+        """Seeds like those of a step, with their times."""
+        random, count = np.random.default_rng(0), min(seeds, MOST_SEEDS)
+        examples = self._some_edges() if self.unsupervised else self.examples
+        if examples is None or not len(train := examples.rows["train"]):
+            count = min(count, self.graph.num_nodes)
+            return torch.from_numpy(random.choice(self.graph.num_nodes, count, False)), None
+        items = max(1, self.settings.sampler.batch_size * count // seeds)
+        items = min(items, len(train), max(1, count // len(examples.nodes)))
+        rows = train[random.choice(len(train), items, replace=False)]
+        if self.ranks_links and examples.time is not None:  # The latest links see the most.
+            rows = train[examples.time[train].topk(items).indices]
+        nodes = examples.nodes[:, rows].flatten()
+        time = None if examples.time is None else examples.time[rows].repeat(len(examples.nodes))
+        if not self.ranks_links:
+            return nodes, time
+        # Negatives have the types of the ends. With times, only sources have their own.
+        like = random.choice(nodes if time is None else nodes[items:], max(0, count - len(nodes)))
+        starts = np.array(self.graph.type_starts)
+        types = starts.searchsorted(like, side="right") - 1
+        negatives = torch.from_numpy(random.integers(starts[types], starts[types + 1]))
+        if time is not None:
+            time = torch.cat([time[:items], time.min().expand(items + len(negatives))])
+        return torch.cat([nodes, negatives]), time
+
+    def _some_edges(self) -> Examples:
+        """What the unsupervised task learns from."""
+        graph = self.graph
+        at = torch.linspace(0, len(graph.source) - 1, MOST_SEEDS, dtype=torch.float64).long()
+        runs = torch.searchsorted(graph.edge_ptr, at, right=True) - 1
+        dst = torch.searchsorted(graph.run_ptr, runs, right=True) - 1
+        edges = torch.stack([graph.source[at].long(), graph.run_relation[runs].long(), dst])
+        time = None if graph.time is None else graph.time[at]
+        return Examples(edges, torch.ones(len(at), dtype=torch.int8), time)
+
+
+def inference_fanouts(sampler: NeighborSampler, model: Gnn) -> list[int]:
+    """By layer. All neighbours, unless the choice of neighbours is part of the model."""
+    takes_all = sampler.strategy == "uniform" and model.needs.uses_edges and not model.needs.ordered
+    return [-1 if takes_all else n for n in reversed(sampler.fanouts)]
 
 
 ADVICE = {
+    "process": "Most of it is Python and its libraries. Raise the limit, or use fewer ranks.",
+    "examples": "Keep fewer examples or only the commoner tags, or set model.history=false.",
     "tables": "Lower model.embedding_channels, or in graph.yaml set `embedding: false` or "
     "`embedding: {min_degree: 5}` on the large node types.",
     "layers": "Lower model.hidden_channels, or share weights with model.num_bases.",
     "batch": "Lower sampler.batch_size, sampler.fanouts or "
     "model.hidden_channels; for links, use fewer negatives.",
+    "evaluation": "Hold out fewer rows, keep only the commoner classes, or lower "
+    "trainer.inference_memory_gb.",
     "pinned": "Use devices.features=cpu or disk, which the ranks share.",
 }

@@ -12,13 +12,15 @@ from heddle.data.blocks import Sample
 from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeFetcher
 from heddle.data.feature_tables import PlacedFeatures
+from heddle.data.graph import Graph
 from heddle.data.history import History
 from heddle.data.placement import Placement
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors, send
 from heddle.errors import HeddleError
 from heddle.inference.devices import choose_matmul, choose_placement
-from heddle.inference.memory import estimate_memory
+from heddle.inference.footprint import LayerCost, layer_costs
+from heddle.inference.memory import ADVICE, estimate_memory
 from heddle.models.base import ModelShape
 from heddle.models.embedding import place_module
 from heddle.models.gnn import Gnn
@@ -41,6 +43,7 @@ class Pipeline:
     model: Gnn
     placement: Placement = field(default_factory=Placement)
     ranks: Ranks = ALONE
+    costs: tuple[LayerCost, ...] = ()  # Of each layer. Inference sizes its chunks by them.
 
     @cached_property
     def features(self) -> tuple[PlacedFeatures, ...]:
@@ -48,18 +51,7 @@ class Pipeline:
 
     @cached_property
     def sampler(self) -> NeighborSampler:
-        settings, needs = self.settings.sampler, self.model.needs
-        fanouts = settings.for_layers(len(self.model.layers))
-        return NeighborSampler(
-            self.placement.place_graph(self.dataset.graph),
-            fanouts if needs.uses_edges else [0] * len(fanouts),
-            scope=settings.fanout_scope,
-            strategy=settings.strategy,
-            oldest_first=needs.ordered,
-            by_relation=needs.by_relation,
-            with_edges=self.model.edges is not None,
-            seed=self.settings.seed,
-        )
+        return _sampler(self.settings, self.model, self.placement.place_graph(self.dataset.graph))
 
     @cached_property
     def edges(self) -> EdgeFetcher | None:
@@ -120,6 +112,20 @@ class Pipeline:
         return self.fetch(self.sample(seeds, step, time, exclude), step)
 
 
+def _sampler(settings: Settings, model: Gnn, graph: Graph) -> NeighborSampler:
+    fanouts, needs = settings.sampler.for_layers(len(model.layers)), model.needs
+    return NeighborSampler(
+        graph,
+        fanouts if needs.uses_edges else [0] * len(fanouts),
+        scope=settings.sampler.fanout_scope,
+        strategy=settings.sampler.strategy,
+        oldest_first=needs.ordered,
+        by_relation=needs.by_relation,
+        with_edges=model.edges is not None,
+        seed=settings.seed,
+    )
+
+
 def job_of(settings: Settings, ranks: Ranks = ALONE) -> Job:
     return Job(
         settings.task,
@@ -143,13 +149,17 @@ def assemble_pipeline(
 ) -> Pipeline:
     """Refuse a job that cannot fit, choose its devices, and build its model: a new one to train, or
     with `weights` a trained one."""
-    with torch.device("meta"):
-        outline = build_model(settings.model, shape)
-    estimate = estimate_memory(settings, dataset, outline, seeds_per_step)
-    estimate = estimate if weights is None else estimate.for_prediction()
-    log.info("Memory: about %s", estimate)
+    outline = _outline(settings, shape)
+    costs = layer_costs(outline, dataset.graph.node_counts)
+    sampler = _sampler(settings, outline, dataset.graph)
+    seeds = seeds_per_step if weights is None else None
+    estimate = estimate_memory(settings, dataset, shape, outline, costs, sampler, seeds)
     precision = settings.trainer.precision
     placement = choose_placement(settings.devices, estimate, precision, ranks)
+    log.info(
+        "Memory: about %s",
+        replace(estimate, features=0) if placement.storage == "disk" else estimate,
+    )
     backend = choose_matmul(settings.ops.segment_matmul, placement, precision)
     parameters = f"{sum(p.numel() for p in outline.parameters()):,}"
     log.info(
@@ -165,4 +175,15 @@ def assemble_pipeline(
         except RuntimeError as error:
             raise HeddleError(f"The checkpoint's weights do not fit its model: {error}") from error
     place_module(model, placement.features, placement.compute)
-    return Pipeline(settings, dataset, shape, model, placement, ranks).prepared()
+    return Pipeline(settings, dataset, shape, model, placement, ranks, costs).prepared()
+
+
+def _outline(settings: Settings, shape: ModelShape) -> Gnn:
+    """The model without memory for its weights."""
+    try:
+        with torch.device("meta"):
+            return build_model(settings.model, shape)
+    except RuntimeError as error:
+        if "overflow" not in str(error).lower():
+            raise
+        raise HeddleError(f"The model has too many weights to count. {ADVICE['layers']}") from error
