@@ -12,7 +12,6 @@ from torch import Tensor
 
 from heddle.data.graph import Edges, Graph, Relation, build_graph
 from heddle.data.sampler import NeighborSampler
-from heddle.host import memory_limit
 from heddle.models.embedding import learned_tables
 from heddle.models.gnn import Gnn
 from heddle.models.layer import Layer
@@ -22,6 +21,7 @@ from heddle.ops.segments import segment_ids
 MOST_EDGES = 1 << 19  # Of one hop, in a trial. A larger hop is judged from some of its rows.
 INDEX_BYTES = 40  # For an edge: the sampler's arrays, and the sorting of its sources.
 TRIAL_ROWS, TRIAL_DEGREE = 8, 8
+TRIAL_BYTES = 1 << 28
 
 
 class BlockSize(NamedTuple):
@@ -134,11 +134,13 @@ def layer_costs(model: Gnn, node_counts: tuple[int, ...]) -> tuple[LayerCost, ..
 def _kept_for_backward(layer: Layer) -> tuple[float, float]:
     """The bytes for each edge and each source, of a layer that does not start by reducing its bags.
 
-    Only its code knows them, so a copy of it runs on tiny blocks. Where that cannot be done, the
-    job is about to be refused for its weights, or to fail at its first step with a better message.
+    Only its code knows them, so a copy of it runs on tiny blocks. Where that fails or is itself
+    too large, an edge is taken to keep four rows as wide as the widest weight.
     """
-    if 8 * sum(p.nbytes for p in layer.parameters()) > memory_limit():
-        return 0, 0
+    edges = TRIAL_ROWS * TRIAL_DEGREE * max(1, len(layer.shape.relations))
+    guess = 4 * 4 * max((width for p in layer.parameters() for width in p.shape), default=0)
+    if sum(p.nbytes for p in layer.parameters()) + 2 * edges * guess > TRIAL_BYTES:
+        return guess, 0
     try:
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             trial = copy.deepcopy(layer).to_empty(device="cpu").train()
@@ -146,9 +148,8 @@ def _kept_for_backward(layer: Layer) -> tuple[float, float]:
                 tensor.zero_()
             sizes = (1, 1), (2, 1), (1, 2)
             plain, more_edges, more_sources = (_trial(trial, *size) for size in sizes)
-    except Exception:  # A user's layer fails in its own way.
-        return 0, 0
-    edges = TRIAL_ROWS * TRIAL_DEGREE * max(1, len(layer.shape.relations))
+    except Exception:  # A user's layer fails in its own way, which its first step will show.
+        return guess, 0
     sources = TRIAL_ROWS * len(layer.shape.in_channels)
     return max(0, more_edges - plain) / edges, max(0, more_sources - plain) / sources
 

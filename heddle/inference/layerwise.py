@@ -18,7 +18,7 @@ from heddle.data.mapped import RowWriter
 from heddle.data.placement import HOST
 from heddle.host import memory_limit
 from heddle.inference.footprint import most_drawn
-from heddle.inference.memory import CHUNK_BYTES, inference_fanouts
+from heddle.inference.memory import CHUNK_BYTES, inference_fanouts, output_budget
 from heddle.inference.pipeline import Pipeline
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
@@ -122,8 +122,7 @@ class Inference:
         return self._collect(self.ranks.map(rows, chunks), len(nodes), HOST)
 
     def _collect(self, parts: Iterable[Tensor], count: int, device: torch.device) -> Tensor:
-        budget = int(self.pipeline.settings.trainer.inference_memory_gb * 2**30)
-        out = RowWriter(count, budget, device)
+        out = RowWriter(count, output_budget(self.pipeline.settings), device)
         for rows in parts:
             out.append(rows)
         return out.finish()

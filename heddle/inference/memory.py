@@ -150,8 +150,8 @@ class _Job:
             else self.on_pairs
         )
         copies = 2 * one * (self.ranks_links and not self.unsupervised)
-        budget = min(self.settings.trainer.inference_memory_gb * 2**30, memory_limit() // 8)
-        return (copies, layers * one) if one > budget else (copies + layers * one, 0)
+        spills = one > output_budget(self.settings)
+        return (copies, layers * one) if spills else (copies + layers * one, 0)
 
     def chunks(self) -> float:
         """A chunk of a layer, and a span of results on their way to a table."""
@@ -230,6 +230,11 @@ class _Job:
         return Examples(edges, torch.ones(len(at), dtype=torch.int8), time)
 
 
+def output_budget(settings: Settings) -> int:
+    """The bytes past which a layer's output in inference goes to a file."""
+    return int(min(settings.trainer.inference_memory_gb * 2**30, memory_limit() // 8))
+
+
 def inference_fanouts(sampler: NeighborSampler, model: Gnn) -> list[int]:
     """By layer. All neighbours, unless the choice of neighbours is part of the model."""
     takes_all = sampler.strategy == "uniform" and model.needs.uses_edges and not model.needs.ordered
@@ -241,7 +246,8 @@ ADVICE = {
     "examples": "Keep fewer examples or only the commoner tags, or set model.history=false.",
     "tables": "Lower model.embedding_channels, or in graph.yaml set `embedding: false` or "
     "`embedding: {min_degree: 5}` on the large node types.",
-    "layers": "Lower model.hidden_channels, or share weights with model.num_bases.",
+    "layers": "Lower model.hidden_channels or model.heads, or share weights with a small "
+    "model.num_bases.",
     "batch": "Lower sampler.batch_size, sampler.fanouts or "
     "model.hidden_channels; for links, use fewer negatives.",
     "evaluation": "Hold out fewer rows, keep only the commoner classes, or lower "
