@@ -65,10 +65,12 @@ def test_layers_that_keep_tensors_for_each_edge_are_found_out():
 
 def test_a_layer_too_wide_to_try_is_judged_by_its_weights(monkeypatch):
     monkeypatch.setattr(devices, "memory_limit", lambda: 10**9)
-    monkeypatch.setattr(footprint, "_trial", lambda *_: pytest.fail("a trial takes gigabytes"))
+    tried = set()
+    monkeypatch.setattr(footprint, "_trial", lambda layer, *_: tried.add(layer.shape) or 0)
     model = {"kind": "pyg", "layer": "GATv2Conv", "heads": 1024, "hidden_channels": 4096}
     with pytest.raises(HeddleError, match="This job needs about"):
         build_trainer(settings_of(model=model, devices={"compute": "cpu"}), dataset_of())
+    assert [shape.out_channels for shape in tried] == [1], "only the narrow last layer"
 
 
 LSTM = {"kind": "graphsage", "aggr": "lstm", "hidden_channels": 256}
