@@ -141,7 +141,7 @@ class _Subject:
         model = settings.build(shape, "auto").eval()
         with torch.no_grad():  # A weight that starts at zero would hide its term.
             for weight in filter(Tensor.is_floating_point, model.parameters()):
-                weight += 0.2 * torch.randn_like(weight)
+                weight.add_(torch.randn_like(weight), alpha=0.2)
         job = Settings(model=settings, sampler=SamplerSettings(fanouts=-1))  # type: ignore[arg-type]
         return _Subject(settings, Pipeline(job, dataset, shape, model))
 

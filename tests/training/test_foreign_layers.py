@@ -94,7 +94,7 @@ def test_a_checkpoint_never_imports_what_it_names(command, tmp_path, capsys):
     best = tmp_path / "run" / BEST
     description, weights = load_checkpoint(best)
     posing = replace(description.settings, model=replace(description.settings.model, kind="pyg"))
-    save_checkpoint(tmp_path / "other" / BEST, replace(description, settings=posing), weights)
+    save_checkpoint(tmp_path / "other" / BEST, replace(description, settings=posing), weights, 1)
     with pytest.raises(HeddleError, match="PyG has no such layer"):
         heddle.Run("other").predict()
     assert not (tmp_path / "imported").exists()

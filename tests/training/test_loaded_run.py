@@ -20,6 +20,8 @@ import pytest
 import torch
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData, TemporalData
 from torch_geometric.datasets import KarateClub
 
 import heddle
@@ -223,6 +225,36 @@ def test_a_pyg_graph_stays_loaded_until_it_changes(tmp_path, loads):
         assert found.equals(heddle.Run(tmp_path).predict(deepcopy(data)))
         assert not found.equals(seen[-1])
         seen.append(found)
+
+
+def in_inference_mode():
+    with torch.inference_mode():
+        return torch.ones(2, 3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: EdgeIndex(torch.ones(2, 3, dtype=torch.int64)),
+        lambda: torch.ones(3, 2, dtype=torch.bfloat16).T,
+        lambda: torch.ones(2, 3).to_sparse(),
+        lambda: np.ones((2, 3)),
+        in_inference_mode,
+    ],
+)
+@pytest.mark.parametrize("kind", [Data, HeteroData, TemporalData])
+def test_any_attribute_of_a_pyg_graph_shows_its_changes(kind, make):
+    data, value = kind(), make()
+    store = data["user"] if kind is HeteroData else data
+    store.values_of_any_kind, store.nothing, store.names = value, torch.ones(0), ["a"]
+    reader = heddle.load_graph(data)
+    before = reader.version(), reader.digest()
+    assert before == (reader.version(), reader.digest())
+    with torch.inference_mode(make is in_inference_mode):
+        value *= 2
+    assert before[0] != reader.version()
+    is_dense_tensor = getattr(value, "layout", None) == torch.strided
+    assert (before[1] != reader.digest()) == is_dense_tensor
 
 
 def test_a_run_can_be_pickled_and_shared_by_threads(trained, loads):
