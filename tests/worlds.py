@@ -67,8 +67,8 @@ class World:
 
 def make_world(task, seed):
     """Any 20 seeds in a row give every listing of the table `main` with every protocol."""
-    random, (by_time, split) = np.random.default_rng([seed, TASKS.index(task)]), PROTOCOLS[seed % 5]
-    no_times = task in ("link", "edge_label") and not by_time
+    random = np.random.default_rng([seed, TASKS.index(task)])
+    no_times = task in ("link", "edge_label") and not PROTOCOLS[seed % 5][0]
 
     def pick(*choices):
         return choices[random.integers(len(choices))]
@@ -123,10 +123,10 @@ def make_world(task, seed):
     tables["labels"] = pd.concat([labels, labels[:8]])
     world = World(task, tables, nodes, edges, {})
     world = world.changed(lambda _, table: table.assign(y=np.arange(len(table), dtype=float)))
-    return replace(world, predict=_question(world, by_time, split, pick, random))
+    return replace(world, predict=_question(world, seed, pick, random))
 
 
-def _question(world, timed, split, pick, random):
+def _question(world, seed, pick, random):
     """The spec's `predict`. This also gives the tables their `fold`."""
     task, dates = world.task, {"by": "time", "valid": VALID_AT, "test": TEST_AT}
     label = {"column": "y", "type": "numeric"}
@@ -140,8 +140,9 @@ def _question(world, timed, split, pick, random):
         table["fold"] = _folds(table.t.rank(pct=True), 0.6, 0.8)
         keys = {"id": "id", "time": "t"} if task == "labels" else {}
         return {"node": "user", "split": pick("random", "fold", {"by": "time"})} | label | keys
-    chosen = ["main"] if task == "edge_label" else pick(["main"], ["main", "side"], [*world.edges])
-    chosen = [name for name in chosen if timed or "time" not in world.edges[name]]
+    timed, split = PROTOCOLS[seed % 5]
+    chosen = ["main", "side", "peer"][: 1 + seed % 3 * (task == "link")]
+    chosen = [name for name in sorted(chosen) if timed or "time" not in world.edges[name]]
     latest = max(world.when(name).max() for name in chosen)
     lead = pick(0, 3)  # With a lead, some sources are held out earlier than others.
     for name in chosen:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import (
+    TRAIN,
+    UNUSED,
     Dataset,
     EdgeChoice,
     EdgeTable,
@@ -67,6 +69,8 @@ def assemble(
         examples = link_windows(graph, edges, target)
     elif target:
         examples = _node_examples(graph, target, raw.nodes[target.node_type], by_id)
+        if examples.listed and examples.split_at_random:
+            examples = _without_held_out_copies(examples, notes)
         warnings += _isolated(graph, examples)
     by_type = {name: raw.nodes[name] for name in graph.node_types}
     last_time = _last_time([graph.time, *(nodes.time for nodes in by_type.values())])
@@ -129,6 +133,17 @@ def _node_examples(graph: Graph, target: NodeTarget, nodes: RawNodes, by_id: boo
         target.node_type,
         listed=target.nodes is not None,
     )
+
+
+def _without_held_out_copies(examples: Examples, notes: list[str]) -> Examples:
+    """A random split treats each class apart, so it can part copies that differ in their labels."""
+    keys, split = examples.nodes[0], examples.split
+    if examples.time is not None:
+        keys = keys * len(keys) + examples.time.unique(return_inverse=True)[1]
+    copies = (split == TRAIN) & torch.isin(keys, keys[split > TRAIN])
+    if copies.any():
+        notes.append(f"Left out {copies.sum():,} training examples that repeat a held-out one.")
+    return replace(examples, split=split.masked_fill(copies, UNUSED))
 
 
 def _isolated(graph: Graph, examples: Examples) -> list[str]:

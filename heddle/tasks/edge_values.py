@@ -119,17 +119,17 @@ class EdgeValueTask(LabelledTask):
     def _outputs(
         self, embed: Embed, edges: Tensor, time: Tensor | None, own: Features | None, rows: Tensor
     ) -> Iterator[tuple[slice, Tensor]]:
-        for span, src, dst in on_pairs.embedded_pairs(edges, embed, time):
+        for span, src, dst in on_pairs.embedded_pairs(edges, embed, time, self.labels.in_channels):
             yield span, self.head(src, dst, self._own(own, rows[span]))
 
-    def _example_outputs(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         examples, frozen = self.examples, on_pairs.frozen_times(self)
         time = None if frozen is None else frozen[examples.nodes[:, rows]]
         own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
         return self._outputs(embed, examples.edges[:, rows], time, examples.inputs, own_rows)
 
     def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
-        return torch.cat([outputs for _, outputs in self._example_outputs(embed, rows)])
+        return torch.cat([outputs for _, outputs in self.output_spans(embed, rows)])
 
     def state(self) -> TaskState:
         return on_pairs.pair_state(self)
@@ -141,7 +141,7 @@ class EdgeValueTask(LabelledTask):
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         """Held-out and unlabelled edges. A training edge is in the graph, and would see itself."""
         rows = (self.examples.split != TRAIN).nonzero().squeeze(1)
-        for span, outputs in self._example_outputs(embed, rows):
+        for span, outputs in self.output_spans(embed, rows):
             table = self._table(self.examples.edges[:, rows[span]], outputs)
             yield table.add_column(3, "split", split_names(self.examples.split[rows[span]]))
 

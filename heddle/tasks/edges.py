@@ -55,7 +55,8 @@ def without_trained(task: Task, examples: Examples) -> Examples:
     if task.stored is None or task.stored.labels is None:
         return examples
     held = (examples.split > TRAIN).nonzero().squeeze(1)
-    seen = held[np.isin(_edge_hashes(task, examples, held), task.stored.labels.numpy())]
+    trained = np.isin(_edge_hashes(task, examples, held), task.stored.labels.numpy())
+    seen = held[torch.from_numpy(trained)]
     if len(seen):
         log.warning("Left out %s held-out edges that the model trained on.", f"{len(seen):,}")
     return replace(examples, split=examples.split.index_fill(0, seen, TRAIN))
@@ -132,20 +133,22 @@ def frozen_times(task: Task) -> Tensor | None:
 
 
 def embedded_pairs(
-    edges: Tensor, embed: Embed, time: Tensor | None = None
+    edges: Tensor, embed: Embed, time: Tensor | None = None, width: int = 1
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Spans of `[3, edges]` with the embeddings of their two ends.
 
-    `time` is `[edges]` or `[2, edges]`: up to when each end may see.
+    `time` is `[edges]` or `[2, edges]`: up to when each end may see. The spans are short enough
+    for `width` outputs of each pair.
     """
+    spans = table_spans(edges.shape[1], width)
     if time is None:
         nodes, rows = edges[::2].unique(return_inverse=True)
         table = embed(nodes)
-        for span in table_spans(edges.shape[1]):
+        for span in spans:
             yield span, table[rows[0, span]], table[rows[1, span]]
         return
     src, dst = time.expand(2, -1)
-    for span in table_spans(edges.shape[1]):
+    for span in spans:
         yield span, embed(edges[0, span], time=src[span]), embed(edges[2, span], time=dst[span])
 
 

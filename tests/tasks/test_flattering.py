@@ -85,6 +85,15 @@ def test_a_pair_listed_both_ways_does_not_train_as_the_mirror_of_a_held_out_one(
     assert 0.35 < train(graph, tmp_path, 5, **QUICK).summary["test"]["roc_auc"] < 0.62
 
 
+def test_a_random_split_does_not_train_on_a_copy_of_a_held_out_example():
+    rows = noise(400, 60)
+    predict = {"node": "user", "file": rows[["s", "y"]], "id": "s", "column": "y"}
+    edges = {"e": table(rows[["s", "d"]])}
+    examples = dataset_of(graph_of(edges, predict | {"type": "category"})).examples
+    trained, *held = (set(rows.s[own.numpy()]) for own in examples.rows.values())
+    assert len(trained) > 30 and all(own and not own & trained for own in held)
+
+
 def timed_pyg(labels):
     data = HeteroData()
     data["user"].x, data["item"].x = torch.ones(150, 1), torch.ones(150, 1)

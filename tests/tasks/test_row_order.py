@@ -43,7 +43,7 @@ def cases(seeds):
 
 
 def quick_and_slow(cases):
-    slow = [pytest.param(*case, marks=pytest.mark.slow) for case in cases(range(1, 10))]
+    slow = [pytest.param(*case, marks=pytest.mark.slow) for case in cases(range(1, len(SETUPS)))]
     return pytest.mark.parametrize(("task", "setup", "seed"), [*cases([0]), *slow])
 
 
@@ -60,7 +60,8 @@ def in_order(frame):
 @quick_and_slow(cases)
 def test_shuffled_rows_give_the_same_run(tmp_path, task, setup, seed):
     extra = {"task": task} if task == "unsupervised" else {}
-    world = world_for("node" if extra else task, seed, setup in ("recent", "history"))
+    needs_times = task == "labels" or setup in ("recent", "history")
+    world = world_for("node" if extra else task, seed, needs_times)
     if seed % 2 == 0 and "column" in world.predict:  # Classes make the split stratified.
         world = world.changed(lambda _, table: table.assign(y=(table.y % 3).astype(int)))
         world.predict["type"] = "category"

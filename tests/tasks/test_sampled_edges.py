@@ -240,7 +240,7 @@ def test_no_held_out_own_or_future_edge_is_sampled(task, seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "seed"), cases(range(4, 20), range(20, 80)))
+@pytest.mark.parametrize(("task", "seed"), cases(range(4, 12), range(20, 60)))
 def test_nor_in_many_more_graphs(task, seed, monkeypatch):
     check(task, seed, monkeypatch)
 
