@@ -257,6 +257,19 @@ def test_any_attribute_of_a_pyg_graph_shows_its_changes(kind, make):
     assert (before[1] != reader.digest()) == is_dense_tensor
 
 
+def test_frames_are_copied_and_stay_loaded_beside_files_that_change(tmp_path, loads):
+    spec = yaml.safe_load(write_graph(tmp_path).read_text())
+    frame = spec["nodes"]["customer"]["file"] = pd.read_csv(tmp_path / "customers.csv")
+    spec["edges"]["bought"]["file"] = str(tmp_path / "orders*.csv")
+    run = heddle.train(spec, run_dir=tmp_path / "run", **QUICK)
+    frame.loc[1, "age"] = 30
+    first = run.predict(ids=["c1"])
+    assert run.predict(ids=["c1"]).equals(first) and loads.call_count == 1
+    new_file(tmp_path)
+    second = run.predict(ids=["c1"])
+    assert not second.equals(first) and not run.predict(spec, ids=["c1"]).equals(second)
+
+
 def test_a_run_can_be_pickled_and_shared_by_threads(trained, loads):
     run, ids = trained("node", SMALL), [f"c{i}" for i in range(16)]
     with ThreadPoolExecutor(4) as pool:

@@ -1,15 +1,26 @@
 """The reader for tables that a `graph.yaml` describes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from heddle.data.dataset import RawGraph
-from heddle.data.readers.base import Fingerprint, PathSettings, Reader, ReaderSettings, ReadOptions
+from heddle.data.readers.base import (
+    Fingerprint,
+    PathSettings,
+    Reader,
+    ReaderSettings,
+    ReadOptions,
+    Same,
+)
+from heddle.data.tables.origin import Source
 from heddle.data.tables.parse import load_spec
 from heddle.data.tables.raw_graph import read_graph
 from heddle.data.tables.sources import fingerprint
 from heddle.data.tables.spec import GraphSpec
 from heddle.errors import HeddleError
+from heddle.files import stamps
 
 WORDNET = Path(__file__).parents[2] / "datasets" / "wordnet" / "graph.yaml"
 
@@ -30,16 +41,28 @@ class TablesReader(Reader):
     def __init__(self, spec: GraphSpec) -> None:
         self.spec = spec
         self.recipe = spec.predict.recipe if spec.predict else None
+        labels = [spec.predict.source] if spec.predict and spec.predict.source else []
+        self._tables = spec.sources + labels
 
     def inputs(self) -> Fingerprint | None:
+        return self._fingerprint(lambda source: True)
+
+    def version(self) -> Any:
+        """A frame is a copy that never changes, so only the other tables can."""
+        if all(source.frame is None for source in self._tables):
+            return super().version()
+        found = self._fingerprint(lambda source: source.frame is None)
+        return object() if found is None else (Same(self.spec), found[0], stamps(found[1]))
+
+    def _fingerprint(self, counts: Callable[[Source], bool]) -> Fingerprint | None:
         spec = self.spec
-        labels = [spec.predict.source] if spec.predict and spec.predict.source else []
         try:
-            found = fingerprint(spec.sources + labels)
+            found = fingerprint(list(filter(counts, self._tables)))
         except HeddleError:
-            if not labels:
+            if self._tables == spec.sources:
                 raise
-            found = fingerprint(spec.sources)  # Prediction needs no table of labels.
+            # Prediction needs no table of labels.
+            found = fingerprint(list(filter(counts, spec.sources)))
         if found is None:
             return None
         vectors = [f.file for entry in spec.entries.values() for f in entry.features if f.file]

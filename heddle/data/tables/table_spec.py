@@ -95,8 +95,15 @@ class TableSpec(Section):
         elif isinstance(self.file, tuple):
             keys |= {"file": ", ".join(path for path, _ in self.file), "parts": self.file}
         elif not isinstance(self.file, str):
-            keys |= {"file": f"the frame of {key}", "frame": self.file}
+            keys |= {"file": f"the frame of {key}", "frame": _snapshot(self.file)}
         return Source(folder, **keys)
+
+
+def _snapshot(frame: Any) -> Any:
+    """So that later edits to a frame of pandas or Polars change no graph. Arrow's allow none."""
+    if hasattr(frame, "iloc"):
+        return frame.copy()
+    return frame.clone() if hasattr(frame, "get_columns") else frame
 
 
 def _path(value: Any) -> str:
