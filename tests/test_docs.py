@@ -44,6 +44,7 @@ def names_in(cell):
     return re.findall(r"`(\w+)`", cell)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written(tmp_path):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for language, code in blocks("own-data.md"):
@@ -52,9 +53,14 @@ def test_the_tutorial_runs_as_written(tmp_path):
             command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True
         )
         assert result.returncode == 0, result.stderr
-    scores = pd.read_csv(tmp_path / "scores.csv", dtype=str).set_index("id")
-    assert scores.prediction[["0597", "0598", "0600"]].tolist() == ["garden", "kitchen", "sport"]
-    assert len(pd.read_parquet(tmp_path / "products.parquet")) == 60
+    today, june, scores = (
+        pd.read_csv(tmp_path / f"{name}.csv", dtype={"id": str})
+        for name in ("today", "june", "scores")
+    )
+    assert len(today) == 600 and june.id.tolist() == ["0001", "0002"] and "0600" in set(scores.id)
+    summary = json.loads((tmp_path / "runs" / "shop" / "summary.json").read_text())
+    assert summary["test"]["roc_auc"] > 0.8
+    assert len(pd.read_parquet(tmp_path / "customers.parquet")) == 600
 
 
 def test_the_operator_examples_run():

@@ -6,7 +6,7 @@ slower, and swaps day and month in any cell that does not fit the column's order
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -232,3 +232,22 @@ def _loosened(spellings: pa.Array) -> pa.Array:
 
 def _with_clocks(days: list[str]) -> list[str]:
     return [day + clock for day in days for clock in (*_CLOCKS, *_ZONED)]
+
+
+def seconds_of_day(table: Table, column: str) -> np.ndarray:
+    """From cells such as `14:30`, `14:30:05` or `2:30 PM`, with NaN for an empty one."""
+    cells = without_missing_marks(text(table, column))
+    stamps = pc.binary_join_element_wise(
+        pa.scalar("1970-01-01", cells.type), cells, pa.scalar(" ", cells.type)
+    )
+    # On a day of their own they are read as any time is, with a zone if they have one.
+    alone = replace(table, columns=pa.table({column: stamps}), readings={})
+    alone = replace(alone, source=replace(table.source, date_format=None, time_unit=None))
+    seconds = dates(alone, column, invalid_is_missing=True)[0]
+    invalid = as_mask(cells.is_valid()) & (
+        np.isnan(seconds) | ~as_mask(pc.match_substring(cells, ":"))
+    )
+    if invalid.any():
+        row = int(invalid.argmax())
+        raise table.error(row, column, f"{shown(cells[row])} is not a time of day, such as 14:30.")
+    return seconds

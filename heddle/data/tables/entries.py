@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from heddle.data.readers.base import ReadOptions
 from heddle.data.tables.clock import Clock
+from heddle.data.tables.dates import seconds_of_day
 from heddle.data.tables.origin import Source, fold, same_table
 from heddle.data.tables.sources import read_tables
-from heddle.data.tables.spec import EdgeSpec, ForecastSpec, GraphSpec, NodeSpec, TimeFrom
+from heddle.data.tables.spec import EdgeSpec, EntrySpec, ForecastSpec, GraphSpec, NodeSpec, TimeFrom
 from heddle.data.tables.table import Table, find_columns
+from heddle.data.tables.time_units import DAY
 from heddle.data.tables.where import matching
 from heddle.errors import HeddleError, suggest
 
@@ -57,6 +59,20 @@ class Entries:
         self.notes.append(f"{key}: `where` left out {(~kept).sum():,} of {len(table):,} rows.")
         return kept
 
+    def times(self, entry: EntrySpec, table: Table) -> np.ndarray:
+        """Of an entry whose `time` is a column."""
+        time = self.clock.read(table, str(entry.time_column))
+        if not entry.time_of_day:
+            return time
+        if len(time) and (not self.clock.is_calendar or (time % DAY).any()):
+            problem = f"`time_of_day` needs '{entry.time_column}' to hold dates without a time."
+            raise table.column_error(entry.time_of_day, problem)
+        seconds = seconds_of_day(table, entry.time_of_day)
+        if empty := int(np.isnan(seconds).sum()):
+            where = f"{table.source.file}, '{entry.time_of_day}'"
+            self.notes.append(f"{where}: {empty:,} rows have no time of day, and get midnight.")
+        return time + np.nan_to_num(seconds)
+
     def _columns(self, key: str, source: Source) -> list[str]:
         columns: list[str | None] = []
         if (entry := self.spec.entries.get(key)) is not None:
@@ -66,7 +82,7 @@ class Entries:
                 columns += [*entry.src.columns, *entry.dst.columns, entry.relation, entry.weight]
                 columns += [time_key(self.spec, entry)]
             columns += [*(f.column for f in entry.features if not f.file), entry.time_column]
-            columns += entry.where
+            columns += [*entry.where, entry.time_of_day]
         if (predict := self.predict) and key in predict.entries:
             columns += [predict.id, predict.time, predict.column, predict.split_column(source)]
         return list(dict.fromkeys(filter(None, columns)))

@@ -175,7 +175,7 @@ class Joined:
             if isinstance(time, TimeFrom):
                 found = self._inherited_times(name, time.node_type)
             elif time:
-                found = self.entries.clock.read(self.node_tables[name].table, time)
+                found = self.entries.times(self.spec.nodes[name], self.node_tables[name].table)
                 found = np.pad(
                     found, (0, len(self.ids[name]) - len(found)), constant_values=-np.inf
                 )
@@ -216,7 +216,7 @@ class Joined:
     def _row_times(self, name: str) -> np.ndarray | None:
         spec, table, edges = self.spec.edges[name], self.edge_tables[name], self.edges[name]
         if not isinstance(spec.time, TimeFrom):
-            return self.entries.clock.read(table, spec.time) if spec.time else None
+            return self.entries.times(spec, table) if spec.time else None
         key, giver = f"edges.{name}.time", spec.time.node_type
         if column := time_key(self.spec, spec):
             nodes = self.find(giver, table, column)[edges.rows]

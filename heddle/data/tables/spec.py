@@ -100,7 +100,14 @@ class EntrySpec(TableSpec):
 
     features: Annotated[tuple[FeatureSpec, ...], PlainValidator(_features)] = ()
     time: Annotated[str | TimeFrom | None, PlainValidator(_time)] = None
+    time_of_day: Text | None = None
     where: dict[Name, Condition] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _the_hour_has_a_day(self) -> Self:
+        if self.time_of_day and not self.time_column:
+            raise SpecError("time_of_day", "this goes with a `time` that names a column of dates.")
+        return self
 
     @property
     def time_column(self) -> str | None:

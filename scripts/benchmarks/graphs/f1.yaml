@@ -12,7 +12,9 @@ nodes:
     file: races.csv
     id: raceId
     short_rows: pad
+    missing: ['\N']
     time: date
+    time_of_day: time  # The labels count a race on an example's own day as its future.
     features: {round: numeric}
   result:
     file: results.csv

@@ -35,6 +35,7 @@ class Draft:
     label: Column | None = None
     split: Column | None = None
     time: Column | Link | None = None
+    time_of_day: Column | None = None
     times: np.ndarray | None = None  # For each row; NaN where it has none.
     # Rows with these cells are left out. None is an empty cell.
     excluded: dict[Column, list[str | None]] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class Draft:
     @property
     def other_columns(self) -> list[Column]:
         """Those that have no part to play yet."""
-        taken = [self.id, self.relation, self.label, self.split, self.time]
+        taken = [self.id, self.relation, self.label, self.split, self.time, self.time_of_day]
         taken += [link.column for link in self.links]
         return [column for column in self.columns if column not in taken]
 

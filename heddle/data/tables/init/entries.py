@@ -54,9 +54,10 @@ def _entry(name: str, keys: dict[str, Any], features: list[str]) -> list[str]:
 def _time(draft: Draft) -> dict[str, Any]:
     if draft.time is None:
         return {}
-    return {
-        "time": draft.time.name if isinstance(draft.time, Column) else {"from": draft.time.type}
-    }
+    if not isinstance(draft.time, Column):
+        return {"time": {"from": draft.time.type}}
+    hour = {"time_of_day": draft.time_of_day.name} if draft.time_of_day else {}
+    return {"time": draft.time.name, **hour}
 
 
 def _where(draft: Draft) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """When each row came to be, and which of its columns were probably written later."""
 
+from contextlib import suppress
+
 import numpy as np
 import pyarrow.compute as pc
 
 from heddle.data.tables import values
 from heddle.data.tables.clock import Clock
-from heddle.data.tables.dates import dates
+from heddle.data.tables.dates import dates, seconds_of_day
 from heddle.data.tables.init import names
 from heddle.data.tables.init.columns import Column
 from heddle.data.tables.init.draft import Draft, Link, Notes, links_to
@@ -30,6 +32,7 @@ def find_times(drafts: list[Draft], notes: Notes) -> Clock:
     while any(_inherit(draft, notes) for draft in drafts):
         pass
     for draft in drafts:
+        draft.time_of_day = _time_of_day(draft)
         if isinstance(draft.time, Column) and draft.time.empty_share:
             draft.excluded[draft.time] = [None]
             count = draft.time.cells.null_count
@@ -58,6 +61,22 @@ def _time_column(draft: Draft, dated: bool) -> Column | None:
         return column.says(names.LATER), column.empty_share, not plain
 
     return min(found, key=rank, default=None)
+
+
+def _time_of_day(draft: Draft) -> Column | None:
+    """`time` beside `date`, or `order_time` beside `order_date`. Without it, an example at the
+    start of a day would see all of that day."""
+    if not isinstance(draft.time, Column) or draft.times is None or draft.holds_labels:
+        return None
+    if (np.nan_to_num(draft.times) % DAY).any():
+        return None
+    for column in draft.other_columns:
+        rest = set(column.words) - {"time", "hour", "of", "day", "utc", "local", "start"}
+        if len(column.distinct) and rest <= set(draft.time.words):
+            with suppress(HeddleError):
+                seconds_of_day(column.table, column.name)
+                return column
+    return None
 
 
 def _read_time(draft: Draft, column: Column, clock: Clock, notes: Notes) -> None:
