@@ -122,11 +122,10 @@ class _Job:
 
     def step(self, seeds: int) -> float:
         """The forward pass, as much again for the gradients, and the loss."""
-        task, outputs = self.settings.task, 4 * seeds * self.shape.out_channels
+        outputs = 4 * seeds * self.shape.out_channels
         loss = 3 * outputs
-        if self.ranks_links and task.negatives != "uniform":
-            edges = min(self.settings.sampler.batch_size, seeds // 2)
-            loss += 13 * 2 * edges * max(seeds - 2 * edges, 2 * edges)  # Three matrices, a mask.
+        if self.ranks_links:
+            loss += 13 * self._link_scores(seeds)  # Three matrices and a mask.
         elif self.on_pairs and not self.ranks_links:
             loss += 2 * outputs + 8 * seeds * self.classes
         return 2 * sum(self._forward(seeds, *self._some_seeds(seeds))) + loss
@@ -173,6 +172,19 @@ class _Job:
         # Tags keep their scores in float64: the model's, those without edges, and a resample.
         cells = 28 * held * self.classes + rows["train"] * self.classes
         return cells * (labels.kind == "multilabel") + 12 * held * self.classes * self.on_pairs
+
+    def _link_scores(self, seeds: int) -> int:
+        """The cells of a step's matrix of queries and the candidates that they share."""
+        graph, how = self.graph, self.settings.task.negatives
+        examples = None if self.unsupervised else self.examples
+        links = len(examples.rows["train"]) if examples else len(graph.source) // 2
+        items = min(self.settings.sampler.batch_size, links, seeds)
+        if examples and examples.horizon:
+            return items * min(seeds // 2, len(graph.nodes_of(examples.relations[0].dst)))
+        is_timed = (examples or graph).time is not None
+        queries = items if is_timed else 2 * items
+        candidates = {"uniform": 0, "in_batch": queries}.get(how, max(0, seeds - 2 * items))
+        return queries * min(candidates, graph.num_nodes)
 
     def _hub(self, cost: LayerCost, fanout: int) -> float:
         graph = self.graph

@@ -49,7 +49,6 @@ LINKS, STARS = {"edge": "bought"}, {"edge": "bought", "column": "stars"}
 FORECAST = {"node": "customer", "forecast": {"of": "bought", "aggregate": "any"}, "horizon": 100}
 WIDE = "model.hidden_channels=256 sampler.batch_size=4096 model.num_layers=3"
 STEPS, LSTM = "trainer.evaluate=false", "model=graphsage model.aggr=lstm"
-FEW_RIVALS = "task.eval_negatives=1000"
 CASES = {
     "R-GCN": Case(SHOP, NODES, "", ask=""),
     "R-GCN, wide": Case(SHOP, NODES, WIDE),
@@ -82,17 +81,21 @@ CASES = {
     "forecast, with history and ages": Case(TIMED, FORECAST, "sampler.batch_size=4096", ask=""),
     "edge labels": Case(SHOP, STARS, "model.hidden_channels=256 sampler.batch_size=4096"),
     "links, uniform negatives": Case(
-        SHOP, LINKS, f"{FEW_RIVALS} task.negatives=uniform task.num_negatives=256"
+        SHOP, LINKS, f"{STEPS} task.negatives=uniform task.num_negatives=256"
     ),
-    "links, against all nodes": Case(SMALL, LINKS, "task.negatives=all", ask="top_k=10"),
-    "timed links": Case(TIMED, LINKS, f"{FEW_RIVALS} recipe=none sampler.batch_size=4096"),
+    "links, against all nodes": Case(
+        Shop(20_000, 20_000), LINKS, "task.negatives=all", ask="top_k=10"
+    ),
+    "timed links": Case(TIMED, LINKS, f"{STEPS} recipe=none sampler.batch_size=4096"),
     "link forecast": Case(
         SMALL._replace(timed=True),
         LINKS | {"horizon": 100, "repeats": True},
         "sampler.batch_size=8192",
         ask="top_k=10",
     ),
-    "unsupervised": Case(SHOP, NODES, "task=unsupervised", ask="embeddings=customer"),
+    "unsupervised": Case(
+        SMALL, NODES, "task=unsupervised sampler.batch_size=16384", ask="embeddings=customer"
+    ),
 }
 
 

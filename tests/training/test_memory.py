@@ -99,13 +99,22 @@ LSTM = {"kind": "graphsage", "aggr": "lstm", "hidden_channels": 256}
             "fewer negatives",
         ),
         (
+            {"nodes": 20_000, "edges": 20_000},
+            {"task": {"kind": "unsupervised"}, "sampler": {"batch_size": 8192}},
+            {
+                "task": {"kind": "unsupervised", "negatives": "in_batch"},
+                "sampler": {"batch_size": 8192},
+            },
+            "fewer negatives",
+        ),
+        (
             {"nodes": 9000, "tags": 4000},
             {"trainer": {"evaluate": False}},
             {},
             "Hold out fewer rows",
         ),
     ],
-    ids=["width", "timed depth", "hub", "negatives", "tags"],
+    ids=["width", "timed depth", "hub", "negatives", "scores", "tags"],
 )
 def test_a_job_that_cannot_fit_is_refused(data, fits, too_large, advice, monkeypatch, caplog):
     monkeypatch.setattr(devices, "memory_limit", lambda: 10**9)
