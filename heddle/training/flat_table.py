@@ -43,6 +43,8 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
     types = _end_types(examples)
     history = _history(pipeline, types, table.notes)
     timed = _timed(graph)
+    if pipeline.model.needs.one_hot_rows:
+        table.notes.append("With one-hot input, the rivals get no node's columns either.")
     for end, (name, nodes) in enumerate(zip(types, ends, strict=True)):
         number, local = graph.node_types.index(name), nodes - graph.start_of(name)
         prefix = ""

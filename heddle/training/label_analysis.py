@@ -50,7 +50,8 @@ class LabelAnalysis:
 
     def _spans(self, pipeline: Pipeline, rows: Tensor) -> Iterator[Tensor]:
         task = copy.copy(self.task)
-        task.dataset = pipeline.dataset  # An edge's own columns are read by the task.
+        # An edge's own columns are read by the task. Its times stay those of the whole graph.
+        task.dataset = replace(task.dataset, examples=pipeline.dataset.examples)
         return (self.head.scores(part) for _, part in task.output_spans(Inference(pipeline), rows))
 
     def _measure(self, pipeline: Pipeline, rows: Tensor) -> Measure:
@@ -92,7 +93,12 @@ class LabelAnalysis:
         return self._measure(pipeline, self.rows)
 
     def measure_of(self, guess: Guess) -> Measure:
-        return label_measure(self.kind, self.truth, guess.scores, guess.threshold)
+        """For a rare tag, tied scores have a lower average precision than random ones, so a model
+        that knows nothing would beat a constant. A rival's ties are therefore broken at random."""
+        scores = guess.scores
+        if self.kind == "multilabel" and self.metric == "average_precision":
+            scores = scores - 1e-9 * np.random.default_rng(0).random(scores.shape)
+        return label_measure(self.kind, self.truth, scores, guess.threshold)
 
     @cached_property
     def weighing_rows(self) -> Tensor:

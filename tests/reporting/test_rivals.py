@@ -169,6 +169,22 @@ def test_an_edges_own_column_is_named_and_weighed(tmp_path):
     assert analysis["columns"][0][:2] == ("rated (the edge itself)", ["price"])
 
 
+def test_a_timed_model_of_edges_is_measured_without_any_edge(tmp_path):
+    _, analysis = analysed(tmp_path, ratings(time="step"), **{"model.history": True})
+    assert 0 < analysis["no_edges"]["roc_auc"] < 1
+    assert [row[:2] for row in analysis["ablations"]] == [
+        ("user -rated-> item", analysis["splits"][0]["count"])
+    ]
+    assert "Gradient boosting with history" in results(analysis)
+
+
+def test_a_model_of_random_rare_tags_does_not_win(tmp_path):
+    random = np.random.default_rng(0)
+    tags = ["|".join(f"t{n}" for n in random.integers(200, size=5)) for _ in range(USERS)]
+    run, _ = analysed(tmp_path, users(tags, kind="tags"))
+    assert headline(run)[0] == "tied"
+
+
 def test_the_column_that_matters_is_found_among_many_in_few_passes(tmp_path):
     random = np.random.default_rng(0)
     columns = {f"c{n:02}": random.normal(size=USERS) for n in range(15)}
