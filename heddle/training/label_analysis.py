@@ -51,7 +51,7 @@ class LabelAnalysis:
     def _spans(self, pipeline: Pipeline, rows: Tensor) -> Iterator[Tensor]:
         task = copy.copy(self.task)
         # An edge's own columns are read by the task. Its times stay those of the whole graph.
-        task.dataset = replace(task.dataset, examples=pipeline.dataset.examples)
+        vars(task)["examples"] = pipeline.dataset.examples
         return (self.head.scores(part) for _, part in task.output_spans(Inference(pipeline), rows))
 
     def _measure(self, pipeline: Pipeline, rows: Tensor) -> Measure:

@@ -21,6 +21,7 @@ MAX_TARGETS = 32  # Boosting grows a tree for each class or tag in every round.
 MAX_COLUMNS = 192
 MAX_TREES = 900
 MAX_ROUNDS = 300
+LEAVES = (15, 3)  # Small trees often do better on noisy labels. With one target, both are tried.
 MAX_WIDE = 8
 COMMON_TOKENS = 16
 FOLDS = 4
@@ -136,6 +137,7 @@ def _train_rivals(problem: Problem, table: FlatTable) -> tuple[dict[str, Guess],
     extra = [
         column for name in wide for column in (*fitted[name].T, *_common_tokens(table.wide[name]))
     ]
+    sizes = LEAVES if problem.validates and len(problem.prior) == 1 else LEAVES[:1]
     past = "history" if table.timed else "edge counts"
     mine = [name for name in ranked if name in own][:MAX_COLUMNS]
     both = mine[: MAX_COLUMNS // 2]
@@ -146,7 +148,8 @@ def _train_rivals(problem: Problem, table: FlatTable) -> tuple[dict[str, Guess],
     ):
         if exists:
             matrix = np.column_stack([*(columns[key] for key in chosen), *extra])
-            rivals[name] = problem.judge(problem.scores(_boost(problem, matrix)))[1]
+            tries = (problem.judge(problem.scores(_boost(problem, matrix, n))) for n in sizes)
+            rivals[name] = max(tries, key=lambda entry: entry[0])[1]
         else:
             notes.append(f"{name} is left out: the training rows have {lack}.")
     if len(columns) > MAX_COLUMNS:
@@ -251,7 +254,7 @@ def _from_one_column(problem: Problem, values: np.ndarray) -> Iterator[np.ndarra
     yield np.where(np.isnan(later), means[0], y.mean() + slope * (later - x.mean()))
 
 
-def _boost(problem: Problem, matrix: np.ndarray) -> np.ndarray:
+def _boost(problem: Problem, matrix: np.ndarray, leaves: int) -> np.ndarray:
     """The expected targets of the rows after training."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
@@ -263,7 +266,7 @@ def _boost(problem: Problem, matrix: np.ndarray) -> np.ndarray:
     settings = {
         "max_iter": rounds,
         "learning_rate": max(0.1 if problem.metric == "mae" else 0.07, 8 / rounds),
-        "max_leaf_nodes": 15,
+        "max_leaf_nodes": leaves,
         "min_samples_leaf": int(np.clip(len(train) // 200, 3, 50)),
         "max_features": 0.3 if matrix.shape[1] > 20 else 1.0,
         "l2_regularization": 1.0,
@@ -280,7 +283,9 @@ def _boost(problem: Problem, matrix: np.ndarray) -> np.ndarray:
     if problem.kind == "regression":
         loss = "absolute_error" if problem.metric == "mae" else "squared_error"
         scale = float(np.abs(problem.train - problem.prior).mean()) or 1.0  # `tol` has no unit.
-        amounts = problem.train / scale, problem.valid / scale
+        # The absolute error's gradient is a sign, which stalls where many labels are equal.
+        jitter = np.random.default_rng(0).normal(0, 1e-6 * (loss == "absolute_error"), len(train))
+        amounts = problem.train / scale + jitter, problem.valid / scale
         model = fit(HistGradientBoostingRegressor(loss), *amounts, np.ones(len(valid), bool))
         return model.predict(later)[:, None] * scale
     by_target = (part.reshape(len(part), -1).T for part in (problem.train, problem.valid))
