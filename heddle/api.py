@@ -8,9 +8,10 @@ from heddle.config import compose
 from heddle.data.readers.base import Reader
 from heddle.data.readers.registry import as_reader, open_reader
 from heddle.data.readers.tables import TablesReader
+from heddle.inference.out_of_memory import memory_advice
 from heddle.inference.run import Run
 from heddle.models.custom import layer_name
-from heddle.training.run import run_training
+from heddle.training.run import check_run_dir, run_training
 
 
 def load_graph(source: Any, *, target: str | None = None) -> Reader:
@@ -24,6 +25,7 @@ def load_graph(source: Any, *, target: str | None = None) -> Reader:
     return as_reader(source, target)
 
 
+@memory_advice("training")
 def train(graph: Reader | None = None, /, **settings: Any) -> Run:
     """Train as `train.py` does, and return the run.
 
@@ -41,6 +43,7 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
     elif graph is not None:
         data_kind = "memory"
     composed = compose(settings, data_kind)
+    check_run_dir(composed)
     reader = graph or open_reader(composed.data)
     if reader.recipe and "recipe" not in settings:
         composed = compose(settings | {"recipe": reader.recipe}, data_kind)

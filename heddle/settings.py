@@ -78,7 +78,7 @@ class ReportSettings(Group):
     enabled: bool = setting(True, "Write report.html.")
     mlp: bool = setting(False, "Also train an MLP without the graph, to compare with.")
     max_ablations: int = setting(
-        12, "The most validation passes spent on weighing relations.", least=1
+        12, "The most validation passes for weighing relations. Columns get twice as many.", least=1
     )
 
 

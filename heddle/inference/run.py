@@ -53,7 +53,7 @@ class Run:
         graph: Reader | None = None,
         *,
         devices: Mapping[str, str] | None = None,
-        layer: str | None = None,
+        layer: str | type | None = None,
     ) -> None:
         self._devices, self._layer = DeviceSettings(**devices or {}), layer
         self.run_dir, self._graph = Path(run_dir).expanduser(), graph

@@ -95,7 +95,9 @@ def draw_edges(
         special = (pools.count > 0) & (pools.count < total)
         if rules.strategy == RECENT and (each or not keyed):
             # A relation without times has no latest edges.
-            latest = rules.edge_time[csc.edge_ptr[runs[leader] + 1] - 1]
+            latest = rules.edge_time[
+                (stop[leader] if keyed else csc.edge_ptr[runs[leader] + 1]) - 1
+            ]
             special &= (ptr.diff() > 1) | (latest > -torch.inf)
         if len(chosen := special.nonzero().squeeze(1)):
             drawn = nodes.new_full((len(chosen), fanout), -1)

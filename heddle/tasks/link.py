@@ -18,7 +18,7 @@ from heddle.tasks import ranking
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, split_names
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
-from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.outcomes import Measure, Outcomes
 from heddle.tasks.ranking import Answers, Queries, ScoreQueries
 from heddle.tasks.top_k import NodeVectors, Recommender, TopKOptions
 
@@ -46,7 +46,7 @@ class LinkTask(Task):
         top, relations = (f"recall@{self.k}", f"ndcg@{self.k}"), on_pairs.target_relations(self)
         recommends = len(relations) == 1 and relations[0].src != relations[0].dst
         self.metric_names = (*top, *by_rank) if recommends else (*by_rank, *top)
-        self._popular: dict[str, Metrics] = {}
+        self._popular: dict[str, dict[str, tuple[Tensor, Tensor]]] = {}
         self._recommender = Recommender(dataset, relations, self.head)
 
     @staticmethod
@@ -107,11 +107,13 @@ class LinkTask(Task):
             NodeVectors(nodes, embed, self.head, on_pairs.frozen_times(self)).against, split
         )
 
-    def _popularity_metrics(self, split: str) -> Metrics:
+    def _popularity_values(self, split: str) -> dict[str, tuple[Tensor, Tensor]]:
         if split not in self._popular:
-            values = self.query_values(self._popularity, split)
-            self._popular[split] = {name: float(v.mean()) for name, (v, _) in values.items()}
+            self._popular[split] = self.query_values(self._popularity, split)
         return self._popular[split]
+
+    def _popularity_metrics(self, split: str) -> Metrics:
+        return {name: float(v.mean()) for name, (v, _) in self._popularity_values(split).items()}
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         """An item is a source and a relation, with all of their held-out edges."""
@@ -122,13 +124,17 @@ class LinkTask(Task):
         )
         keys, item = Queries.of(edges, both_directions=False).keys.unique(return_inverse=True)
         source, relation = (torch.zeros_like(keys).scatter_(0, item, part) for part in edges[:2])
-        both, sums = item.repeat(2), {}
-        for name, (value, _) in values.items():
-            owner = both if len(value) == len(both) else torch.arange(len(keys))
-            sums[name] = owner.bincount(value).numpy(), owner.bincount().numpy()
 
-        def measure(rows: np.ndarray) -> Metrics:
-            return {name: float(a[rows].sum() / n[rows].sum()) for name, (a, n) in sums.items()}
+        def measure_of(by_query: dict[str, tuple[Tensor, Tensor]]) -> Measure:
+            both, sums = item.repeat(2), {}
+            for name, (value, _) in by_query.items():
+                owner = both if len(value) == len(both) else torch.arange(len(keys))
+                sums[name] = owner.bincount(value).numpy(), owner.bincount().numpy()
+            return lambda rows: {
+                k: float(a[rows].sum() / n[rows].sum()) for k, (a, n) in sums.items()
+            }
+
+        measure = measure_of(values)
 
         def by_relation() -> list[tuple[str, int, Metrics]]:
             groups = {r: np.flatnonzero(relation.numpy() == r) for r in relation.unique().tolist()}
@@ -145,6 +151,7 @@ class LinkTask(Task):
             by_relation,
             "relation",
             ranks=(1 / values["mrr"][0] + 1e-6).numpy(),
+            baseline_measure=measure_of(self._popularity_values(split)),
         )
 
     def query_values(self, score: ScoreQueries, split: str) -> dict[str, tuple[Tensor, Tensor]]:

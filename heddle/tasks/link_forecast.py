@@ -4,6 +4,7 @@ Most of what people buy they have bought before, and two embeddings cannot say w
 a pair that has a history is scored on that history too.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +24,7 @@ from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, table_spans
-from heddle.tasks.lookup import find_nodes, moment_of
+from heddle.tasks.lookup import existing, find_nodes, moment_of
 from heddle.tasks.negatives import DrawOptions
 from heddle.tasks.outcomes import Outcomes
 from heddle.tasks.pair_history import DateStep, PairHead, PairHistory, Score, positions_in
@@ -33,6 +34,9 @@ from heddle.tasks.top_k import TopKOptions, best_targets, top_k_of
 DEFAULT_NEGATIVES = 4096
 FEWEST_NEGATIVES = 256  # For each date of a step.
 SOURCES_AT_ONCE = 1024
+Values = dict[str, np.ndarray]  # Each metric for each source.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -154,7 +158,18 @@ class LinkForecastTask(Task):
         return DateStep(len(items), past, shift, (rows * len(candidates) + columns)[found], shares)
 
     def state(self) -> TaskState:
-        return replace(super().state(), target=on_pairs.pair_target(self))
+        end = float(self._items["train"].time.max()) + self.head.horizon
+        return replace(super().state(), target=on_pairs.pair_target(self) | {"trained_until": end})
+
+    @cached_property
+    def splits(self) -> tuple[str, ...]:
+        """A trained model is not measured on a window that it learned from."""
+        end = self.stored.target["trained_until"] if self.stored else -np.inf
+        named = super().splits
+        later = tuple(split for split in named if self._items[split].time[0] >= end)
+        for split in set(named) - set(later):
+            log.warning("The model trained on links after the %s date, so that is left out.", split)
+        return later
 
     def summary(self) -> list[str]:
         sizes = [
@@ -191,8 +206,7 @@ class LinkForecastTask(Task):
         truth = segment_ids(items.ptr, len(items.answers)) * nodes + items.answers
         return torch.isin(rows * nodes + targets, truth)
 
-    def _values(self, split: str, candidates: Tensor, score: Score) -> dict[str, np.ndarray]:
-        """Each metric for each source."""
+    def _values(self, split: str, candidates: Tensor, score: Score) -> Values:
         items, k = self._items[split], min(self.k, len(self.pairs.targets))
         hits = np.zeros((len(items.source), k))
         for rows, targets, columns in self._top(items.source, candidates, score, k):
@@ -207,35 +221,37 @@ class LinkForecastTask(Task):
         return dict(zip(self.metric_names, values, strict=True))
 
     @cached_property
-    def _baselines(self) -> dict[str, dict[str, Metrics]]:
+    def _baselines(self) -> dict[str, dict[str, Values]]:
         """By split: what was popular in the last window, and each source's own favourites."""
-        found: dict[str, dict[str, Metrics]] = {}
+        found = {}
         for split in self.splits:
             date = self._items[split].time[0]
             candidates, scores = self.pairs.baselines(date)
-            values = {
+            found[split] = {
                 name: self._values(split, candidates, score) for name, score in scores.items()
             }
-            found[split] = {name: _means(own) for name, own in values.items()}
         return found
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         recall, baselines = self.metric_names[0], self._baselines[split].items()
-        rivals = {f"{name}_{recall}": own[recall] for name, own in baselines}
+        rivals = {f"{name}_{recall}": float(own[recall].mean()) for name, own in baselines}
         return self.outcomes(embed, split).overall() | rivals
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         items = self._items[split]
         values = self._values(split, *self._scorer(embed, items.time[0]))
-        name, best = max(self._baselines[split].items(), key=lambda b: b[1][self.metric_names[0]])
+        name, best = max(
+            self._baselines[split].items(), key=lambda b: b[1][self.metric_names[0]].mean()
+        )
         return Outcomes(
             "sources",
-            lambda rows: _means({metric: own[rows] for metric, own in values.items()}),
+            lambda rows: _means(values, rows),
             self.dataset.graph.in_degree(items.source).numpy(),
             name.replace("_", " ").capitalize(),
-            lambda: best,
+            lambda: _means(best),
             list,
             "relation",
+            baseline_measure=lambda rows: _means(best, rows),
         )
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
@@ -258,6 +274,8 @@ class LinkForecastTask(Task):
             [self.relation], [question.relation] if question.relation else [], "relation"
         )
         sources = find_nodes(self.dataset, self.relation.src, question.ids)
+        if question.ids is None:
+            sources = existing(self.dataset, self.relation.src, sources, date)
         if self._kept is None or self._kept[0] != float(date):
             self._kept = float(date), *self._scorer(embed, date)
         for rows, targets, columns in self._top(sources, *self._kept[1:], k):
@@ -281,5 +299,5 @@ class LinkForecastTask(Task):
         return pa.table(on_pairs.edge_columns(self.dataset, edges) | {"time": times} | columns)
 
 
-def _means(values: dict[str, np.ndarray]) -> Metrics:
-    return {name: float(own.mean()) for name, own in values.items()}
+def _means(values: Values, rows: Any = slice(None)) -> Metrics:
+    return {name: float(own[rows].mean()) for name, own in values.items()}

@@ -14,7 +14,7 @@ from heddle.inference.pipeline import Pipeline
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks.edges import just_before
 from heddle.training.named_inputs import NamedInput, edge_inputs, example_inputs, node_inputs
-from heddle.training.setup import _unit_of_time
+from heddle.training.setup import unit_of_time
 
 MAX_PLAIN = 64  # A column of more fixed values than this is wide.
 MAX_VECTOR = 2048
@@ -181,7 +181,7 @@ def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History 
     if events > MAX_EVENTS:
         notes.append("The graph is too large to work out history for the rivals alone.")
         return None
-    unit = _unit_of_time(dataset, "report.enabled")
+    unit = unit_of_time(dataset, "report.enabled")
     by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
     dataset = replace(
         dataset,

@@ -31,7 +31,7 @@ def relations_in_reach(pipeline: Pipeline) -> list[Relation]:
     """Those whose edges can change a result, nearest first, in the direction that they do."""
     examples, layout = pipeline.dataset.examples, pipeline.shape.history
     assert examples is not None
-    types = {end for r in examples.relations for end in (r.src, r.dst)} or {examples.node_type}
+    types = {end for r in examples.relations for end in (r.src, r.dst)} or {str(examples.node_type)}
     by_type = layout.relations if layout else ()
     found = [own.relation for summed in by_type for own in summed if own.relation.dst in types]
     for _ in range(len(pipeline.model.layers) * pipeline.model.needs.uses_edges):

@@ -65,13 +65,13 @@ def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) ->
 def model_shape(settings: Settings, dataset: Dataset, task: Task) -> ModelShape:
     model, unit, history = settings.model, None, None
     if model.is_timed:
-        unit = _unit_of_time(dataset, "model.history" if model.history else "model.ages")
+        unit = unit_of_time(dataset, "model.history" if model.history else "model.ages")
         history = HistoryLayout.of(dataset, sorted(task.seed_types), unit, model.history)
     edges = EdgeLayout.of(dataset, unit if model.ages else None)
     return ModelShape.of(dataset, task.head.in_channels, edges, history)
 
 
-def _unit_of_time(dataset: Dataset, key: str) -> float:
+def unit_of_time(dataset: Dataset, key: str) -> float:
     """Windows and ages are measured in it. No time after the training examples has a say."""
     time, examples = dataset.graph.time, dataset.examples
     if time is None or not time.isfinite().any():

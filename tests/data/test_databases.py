@@ -185,7 +185,7 @@ def test_rich_types_and_schemas(database):
         "took INTERVAL, opens TIME, doc JSON, raw BYTEA, ok BOOLEAN)",
         f"INSERT INTO sales.t VALUES ('{key}', 12345678901234567890.25, 'glad', "
         f"ARRAY['sad'::mood], ARRAY[0.5, 2], ARRAY[1.5], ARRAY['{key}'::UUID], "
-        "'2024-03-01 09:00+09', '2000-02-29', 'infinity', '90 minutes', '08:30', '[1]', 'ab', "
+        "'2024-03-01 09:00:00+09', '2000-02-29', 'infinity', '90 minutes', '08:30', '[1]', 'ab', "
         "true)",
         "INSERT INTO sales.t (ok) VALUES (NULL)",
     )

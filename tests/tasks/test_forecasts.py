@@ -220,6 +220,8 @@ def test_a_link_forecast_recommends_repeats_and_is_measured_on_its_window(link_r
     scored = link_run.predict(pairs=top[["src", "dst", "time"]])
     np.testing.assert_allclose(scored["score"], top.score, atol=1e-4)
     assert link_run.evaluate()["test"] == pytest.approx(test)
+    earlier = links(repeats=True) | {"split": DATES | {"valid": "2024-06-01"}}
+    assert link_run.evaluate(graph_of(sales, earlier)) == {"valid": {}, "test": pytest.approx(test)}
 
 
 def test_no_later_row_changes_a_link_forecast(link_run):

@@ -121,7 +121,6 @@ def test_later_rows_change_no_earlier_prediction(tmp_path, task, setup, seed):
     questions = {
         "node": [{"ids": world.tables["user"].id}, {"at": END - 1}],
         "link": [{"at": END - 1, "top_k": 50}],
-        "link_forecast": [{"ids": world.tables["user"].id, "at": END - 1}],
         "edge_label": [],
     }.get(task, [{"at": END - 1}])
     if "edge" in world.predict:

@@ -60,7 +60,7 @@ class PygReader(Reader):
         digest = xxhash.xxh3_128()
         for _, value in self._attributes():
             if isinstance(value, Tensor) and value.layout == torch.strided:
-                digest.update(_bytes_of(value))
+                digest.update(_bytes_of(value).data)
         return digest.hexdigest()
 
     def _attributes(self) -> list[tuple[Any, Any]]:

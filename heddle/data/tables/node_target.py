@@ -147,8 +147,10 @@ def _events(joined: Joined, forecast: ForecastSpec, node_type: str) -> tuple[Eve
     if spec.symmetric:  # Each pair once for each of its ends, as the graph holds it.
         ends = nodes[kept], others[kept]
         ways = np.c_[np.r_[ends], np.r_[ends[::-1]], np.tile(events.time, 2)]
-        ways, first = np.unique(ways, axis=0, return_index=True)
-        events = Events(ways[:, 0].astype(np.int64), ways[:, 2], np.tile(events.values, 2)[first])
+        cells = np.tile(events.values, 2)
+        order = cells.argsort()  # Of copies that differ, the least value counts in any row order.
+        ways, first = np.unique(ways[order], axis=0, return_index=True)
+        events = Events(ways[:, 0].astype(np.int64), ways[:, 2], cells[order][first])
     elif spec.src.type == spec.dst.type:
         entries.notes.append(f"The forecast counts each edge of {own} for its `src`.")
     return events, time[np.isfinite(time)].min(), time.max()

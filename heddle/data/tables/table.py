@@ -63,7 +63,10 @@ class Table:
         return HeddleError(f"{self.place(row)}, column '{column}': {message}")
 
     def column_error(self, column: str, message: str) -> HeddleError:
-        return HeddleError(f"{self.source.folder / self.source.file}, column '{column}': {message}")
+        source = self.source
+        is_file = source.frame is None and source.database is None
+        place = source.folder / source.file if is_file else source.file
+        return HeddleError(f"{place}, column '{column}': {message}")
 
 
 def find_columns(file: str, header: Sequence[str], wanted: Sequence[str]) -> list[int]:

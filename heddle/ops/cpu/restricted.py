@@ -239,10 +239,11 @@ def _draw_rows(
             end = at + min(fanout, total)
             stream = mix(own, np.int64(csc.run_relation[run]) * (each or not keyed))
             # A relation without times has no latest edges.
+            stop = _window(csc, rules, run, row)[1] if keyed else csc.edge_ptr[run + 1]
             untimed = (
                 rules.strategy == RECENT
                 and (each if keyed else stride == 1)
-                and rules.edge_time[csc.edge_ptr[run + 1] - 1] == -np.inf
+                and rules.edge_time[stop - 1] == -np.inf
             )
             if rules.strategy == UNIFORM or untimed or end - at in (0, total):
                 choose(stream, np.int64(0), total, end - at, scratch, picked[at:])
