@@ -60,6 +60,7 @@ def reference(command: str) -> Iterator[tuple[str, str, str]]:
         if about.startswith("Set by"):
             continue
         listed = f" One of: {', '.join(choices)}." if choices else ""
+        listed += f" At most {most:,}." if (most := entry.metadata["most"]) else ""
         yield key, json.dumps(default, separators=(",", ":")).strip('"'), about + listed
 
 

@@ -212,7 +212,8 @@ class SamplerSettings(Group):
     prefix: ClassVar[str] = "sampler."
     fanouts: Any = setting(
         [25, 20],
-        "Neighbours for each layer from the seeds outward, or one number for all; -1 takes all.",
+        "Neighbours for each layer from the seeds outward, or one number for all; -1 takes all. "
+        "At most 1,000,000,000.",
     )
     fanout_scope: str = setting(
         "total", "A fanout covers all relations together, or each.", choices=("total", "relation")

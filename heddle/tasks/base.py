@@ -57,7 +57,7 @@ class TaskState:
     ids: pa.Array = field(default_factory=lambda: pa.array([], pa.large_string()))
     split: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int8))
     time: Tensor | None = None
-    labels: Tensor | None = None
+    labels: Tensor | None = None  # A task on pairs keeps a hash of each training edge here.
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,9 @@ class NodeTask(LabelledTask):
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         """Every example of a forecast, and otherwise every node."""
         if self.timed:
-            return self._tables(embed, self.examples.nodes[0], self.examples.time)
+            used = self.examples.split > UNUSED
+            stored = torch.where(used, used.cumsum(0) - 1, -1).numpy()
+            return self._tables(embed, self.examples.nodes[0], self.examples.time, stored=stored)
         return self.answer(Question(), embed)
 
     def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
@@ -144,13 +146,17 @@ class NodeTask(LabelledTask):
         return self._tables(embed, nodes, time, born)
 
     def _tables(
-        self, embed: Embed, nodes: Tensor, time: Tensor | None, born: Tensor | None = None
+        self, embed: Embed, nodes: Tensor, time: Tensor | None, born: Tensor | None = None, stored: np.ndarray | None = None
     ) -> Iterator[pa.Table]:
-        """`split` and `label` are those that an example had in training, and otherwise null."""
+        """`split` and `label` are those that an example had in training, and otherwise null.
+
+        `stored` is each one's row among the stored examples, where that need not be looked up.
+        """
         state = self._state
         for rows, outputs in embed.in_spans(nodes, time=born if time is None else time):
             own = None if time is None else time[rows]
-            known, columns = self._remembered(nodes[rows], own), self.labels.columns(outputs)
+            known = self._remembered(nodes[rows], own) if stored is None else stored[rows]
+            columns = self.labels.columns(outputs)
             table = {"id": ids_column(self.dataset, nodes[rows])}
             if own is not None:
                 table["time"] = show_times(own.contiguous().numpy(), self.dataset.readings)

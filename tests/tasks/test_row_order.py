@@ -72,8 +72,6 @@ def test_shuffled_rows_give_the_same_run(tmp_path, task, setup, seed):
     for split in ("valid", "test"):
         assert runs[0].summary[split] == pytest.approx(runs[1].summary[split])
     outputs = list(map(written, runs))
-    if task == "labels":  # Each copy of an example shows the label and split of the first.
-        outputs = [frame.drop(columns=["label", "split"]) for frame in outputs]
     pd.testing.assert_frame_equal(*map(in_order, outputs), atol=1e-5)
 
     found, tables = outputs[1], shuffled.tables

@@ -66,7 +66,7 @@ SHAPES = {
 
 @dataclass
 class SyntheticSettings(NameSettings):
-    scale: float = setting(1.0, "Synthetic: multiplies the node and edge counts.", above=0)
+    scale: float = setting(1.0, "Synthetic: multiplies the node and edge counts.", above=0, most=1000)
 
     def open(self) -> Reader:
         return SyntheticReader(str(self.name), self.scale)
