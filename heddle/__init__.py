@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 
 if TYPE_CHECKING:
     from heddle.api import Run, load_graph, train

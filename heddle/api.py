@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from heddle.config import compose
-from heddle.data.readers.base import Reader
-from heddle.data.readers.registry import as_reader, open_reader
-from heddle.data.readers.tables import TablesReader
 from heddle.inference.out_of_memory import memory_advice
 from heddle.inference.run import Run
+from heddle.ingest.readers.base import Reader
+from heddle.ingest.readers.registry import as_reader, open_reader
+from heddle.ingest.readers.tables import TablesReader
 from heddle.models.custom import layer_name
 from heddle.training.run import check_run_dir, run_training
 

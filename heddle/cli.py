@@ -19,14 +19,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
-from heddle import config, launcher
-from heddle.data.readers.registry import open_reader
-from heddle.errors import HeddleError, exit_status
+from heddle import config
 from heddle.inference.out_of_memory import memory_advice
+from heddle.ingest.readers.registry import open_reader
 from heddle.reporting import compare as comparison
+from heddle.runtime import launcher
+from heddle.runtime.errors import HeddleError, exit_status
+from heddle.runtime.terminal import printable
 from heddle.settings import Settings
 from heddle.sweep import current_sweep, with_sweep_callback
-from heddle.terminal import printable
 
 log = logging.getLogger("heddle")
 
@@ -95,7 +96,7 @@ def init() -> None:
     parser.add_argument("-o", "--output", type=Path, help="default: graph.yaml beside the tables")
     arguments = parser.parse_args()
     with _command():
-        from heddle.data.tables.init.proposal import write_proposal
+        from heddle.ingest.init.proposal import write_proposal
 
         print(printable(write_proposal(arguments.source, arguments.output)))
 

@@ -16,15 +16,12 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from heddle.data.readers.registry import DataSettings
-from heddle.errors import HeddleError, suggest
-from heddle.options import walk
-from heddle.overrides import literal, quoted
+from heddle.ingest.readers.registry import DataSettings
+from heddle.overrides import CONF, literal, quoted
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.options import walk
 from heddle.settings import PredictSettings, Settings
 
-# A wheel carries a copy of conf/ inside the package.
-_PACKAGE = Path(__file__).resolve().parent
-CONF = next(p for p in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if p.is_dir())
 GROUPS = ("model", "data", "task", "devices", "tracking", "experiment", "recipe")
 SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings}
 _ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*(?=,|$)|([^,]+)""")
@@ -119,12 +116,6 @@ def with_recipe(settings: Settings, recipe: str | None) -> Settings:
         config = hydra.compose(job.job.config_name, [*job_overrides(), f"recipe={recipe}"])
         config.run_dir = literal(settings.run_dir)  # A sweep sets this and the tracking group.
     return replace(to_settings(config, "train"), tracking=settings.tracking)
-
-
-def recipe_values(recipe: str) -> dict[str, Any]:
-    """What a recipe sets, by key."""
-    groups = yaml.safe_load((CONF / "recipe" / f"{recipe}.yaml").read_text("utf-8"))
-    return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
 
 
 def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings:

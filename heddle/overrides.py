@@ -6,10 +6,17 @@ import re
 import shlex
 from collections.abc import Mapping
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
-from heddle.options import walk
+import yaml
+
+from heddle.runtime.options import walk
 from heddle.settings import Settings
+
+# A wheel carries a copy of conf/ inside the package.
+_PACKAGE = Path(__file__).resolve().parent
+CONF = next(p for p in (_PACKAGE / "conf", _PACKAGE.parent / "conf") if p.is_dir())
 
 
 def quoted(text: str) -> str:
@@ -27,15 +34,21 @@ def literal(value: Any) -> Any:
     return value
 
 
-def as_command(settings: Settings, recipe: Mapping[str, Any] | None = None) -> str:
+def as_command(settings: Settings, recipe: str | None = None) -> str:
     """The shell command that gives these settings, apart from where the run is kept and tracked.
 
-    `recipe` holds, by key, the defaults that the data brings with it.
+    `recipe` names the defaults that the data brings with it.
     """
-    words = _differences(settings, recipe or {})
+    words = _differences(settings, _recipe_values(recipe) if recipe else {})
     if recipe:
         words = min(words, ["recipe=none", *_differences(settings, {})], key=len)
     return shlex.join(["heddle-train", f"model={settings.model.kind}", *words])
+
+
+def _recipe_values(recipe: str) -> dict[str, Any]:
+    """What a recipe sets, by key."""
+    groups = yaml.safe_load((CONF / "recipe" / f"{recipe}.yaml").read_text("utf-8"))
+    return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
 
 
 def _differences(settings: Settings, recipe: Mapping[str, Any]) -> list[str]:

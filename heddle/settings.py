@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from heddle.data.placement import DeviceSettings
-from heddle.data.readers.registry import DataSettings
 from heddle.data.sampler import SamplerSettings
-from heddle.errors import HeddleError
+from heddle.ingest.readers.registry import DataSettings
 from heddle.models.registry import ModelSettings
-from heddle.options import Group, setting
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.options import Group, setting
 from heddle.tasks.registry import TaskSettings
 
 

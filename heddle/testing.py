@@ -26,15 +26,15 @@ from heddle.data.dataset import RawEdgeTable, RawGraph, RawNodes
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.graph import Edges, Relation
 from heddle.data.sampler import SamplerSettings
-from heddle.errors import HeddleError, exit_status
 from heddle.inference.layerwise import Inference
 from heddle.inference.pipeline import Pipeline
 from heddle.models.base import LayerSettings, ModelShape
 from heddle.models.custom import CustomSettings, layer_name
 from heddle.models.pyg import PygSettings
 from heddle.ops.segments import segment_ids
+from heddle.runtime.errors import HeddleError, exit_status
+from heddle.runtime.terminal import printable
 from heddle.settings import Settings
-from heddle.terminal import printable
 
 __all__ = ["check_layer", "check_model"]
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from heddle.files import cache_root
+from heddle.runtime.files import cache_root
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is imported, which torch may do first.

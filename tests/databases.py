@@ -14,8 +14,8 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from heddle.data.tables.origin import Source
-from heddle.data.tables.sources import read_table
+from heddle.ingest.cells.origin import Source
+from heddle.ingest.sources import read_table
 
 PASSWORD = "s3cret/of:the@reader"
 KINDS = ["sqlite", "duckdb", pytest.param("postgres", marks=pytest.mark.slow)]

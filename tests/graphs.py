@@ -10,7 +10,7 @@ from heddle.data.graph import Edges, Relation
 from heddle.inference.pipeline import Pipeline
 from heddle.models.base import ModelShape
 from heddle.models.registry import build_model, with_model_inputs
-from heddle.options import from_dict
+from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 
 COUNTS = {"user": 9, "item": 14, "tag": 5, "shop": 3}

@@ -21,7 +21,7 @@ from heddle.data.dataset import (
     TokenBags,
 )
 from heddle.data.graph import Edges, Relation
-from heddle.ranks import ALONE
+from heddle.runtime.ranks import ALONE
 from heddle.training.setup import build_trainer
 from tests.graphs import settings_of
 

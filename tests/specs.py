@@ -4,7 +4,7 @@ import pandas as pd
 
 import heddle
 from heddle.data.dataset import SPLITS
-from heddle.data.readers.base import ReadOptions
+from heddle.ingest.readers.base import ReadOptions
 
 
 def read(spec, **options):

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 import heddle
-from heddle.data.load import load_dataset
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.registry import DataSettings
+from heddle.ingest.load import load_dataset
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.readers.registry import DataSettings
 
 
 def table(frame, src="user", dst="item", **keys):

@@ -8,7 +8,7 @@ import yaml
 
 import heddle
 from heddle.reporting.compare import compare
-from heddle.terminal import printable
+from heddle.runtime.terminal import printable
 from tests.helpers import ROOT, python
 from tests.shop import write_shop
 

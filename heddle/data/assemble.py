@@ -24,8 +24,8 @@ from heddle.data.holdout import hold_out
 from heddle.data.link_windows import link_windows
 from heddle.data.mapped import first_not_finite, join_columns
 from heddle.data.ordering import in_id_order, node_keys, row_keys
-from heddle.errors import HeddleError, suggest
 from heddle.ops.segments import segment_ids
+from heddle.runtime.errors import HeddleError, suggest
 
 
 def assemble(

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from heddle.data.feature_tables import MemoryTable
 from heddle.data.mapped import RowWriter, backing_of, row_blocks
-from heddle.errors import HeddleError
 from heddle.ops import cpu, deduplicate
 from heddle.ops.cpu.read import read_rows
+from heddle.runtime.errors import HeddleError
 
 # Reads in flight. A solid-state disk needs many, and the threads mostly wait.
 READERS = 16

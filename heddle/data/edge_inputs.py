@@ -15,9 +15,9 @@ from heddle.data.dataset import Columns, Dataset, EdgeTable, Features, InputShap
 from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.placement import Placement
 from heddle.data.transfer import send
-from heddle.errors import HeddleError
 from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import offsets, segment_ids
+from heddle.runtime.errors import HeddleError
 
 # In units of time. An age is encoded once for each, and that input is 1/2 at this age.
 AGE_SCALES = (0.25, 1.0, 4.0, 16.0, 64.0, 256.0)

@@ -10,8 +10,8 @@ from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, Examples, Features, S
 from heddle.data.graph import Edges, Graph, Relation
 from heddle.data.ordering import row_keys
 from heddle.data.splits import mix, random_split, require_all_splits, strata_of, time_split
-from heddle.errors import HeddleError
 from heddle.ops.keys import stream_key
+from heddle.runtime.errors import HeddleError
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 
 from heddle.data.dataset import TEST, TRAIN, VALID, EdgeChoice, Examples
 from heddle.data.graph import Edges, Graph, Relation
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 
 MAX_DATES = 10_000
 _ROUNDING = 1e-9  # As a share of the horizon: 0.7 - 0.1 + 0.1 need not be 0.7.

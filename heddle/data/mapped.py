@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.errors import HeddleError
-from heddle.files import cache_root
-from heddle.host import memory_limit
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import cache_root
+from heddle.runtime.host import memory_limit
 
 BLOCK_BYTES = 1 << 24
 

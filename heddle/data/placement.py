@@ -11,7 +11,7 @@ from heddle.data.disk import DiskTable
 from heddle.data.feature_tables import MemoryTable, PlacedFeatures
 from heddle.data.graph import Graph
 from heddle.data.transfer import map_tensors
-from heddle.options import Group, setting
+from heddle.runtime.options import Group, setting
 
 HOST = torch.device("cpu")
 

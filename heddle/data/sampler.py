@@ -10,7 +10,6 @@ from torch import Tensor
 
 from heddle.data.blocks import Bags, Block, ByLength, Sample, SampledEdges
 from heddle.data.graph import Graph
-from heddle.errors import HeddleError
 from heddle.ops import deduplicate
 from heddle.ops import sampling as plain
 from heddle.ops.checks import check_index, require, require_integers
@@ -18,7 +17,8 @@ from heddle.ops.cpu import sampling as kernels
 from heddle.ops.keys import stream_key
 from heddle.ops.sampling_types import STRATEGIES, Csc, Rules
 from heddle.ops.segments import segment_ids
-from heddle.options import Group, setting
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.options import Group, setting
 
 
 class NeighborSampler:

@@ -11,7 +11,7 @@ from heddle.data.assemble import assemble, find_relations, goes_by
 from heddle.data.dataset import Dataset, Features, InputShape, RawGraph, RawNodes, TokenBags
 from heddle.data.graph import Edges, Relation
 from heddle.data.ids import IdIndex
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 
 
 @dataclass(frozen=True)

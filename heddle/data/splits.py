@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from heddle.data.dataset import SPLITS, TEST, TRAIN, VALID, Labels, SplitRule
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 
 HELD_OUT = 0.1  # The share of validation, and of test.
 _FEWEST_ROWS = 8  # From here on, a random split holds out at least one row for each.

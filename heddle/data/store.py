@@ -21,11 +21,12 @@ from heddle.data import dataset as records
 from heddle.data.dataset import Dataset
 from heddle.data.graph import Graph, Relation
 from heddle.data.mapped import as_tensor, map_npy, save_npy
-from heddle.errors import HeddleError
-from heddle.files import file_digest
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import file_digest
 
 log = logging.getLogger(__name__)
 
+PACKAGE = Path(__file__).parents[1]
 _RECORDS = (Dataset, Graph, Relation, records.Features, records.TokenBags)
 _TARGETS = (records.Labels, records.Examples, records.EdgeTable, records.Columns)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
@@ -33,7 +34,7 @@ _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
 
 def cache_key(description: Any, files: Iterable[Path]) -> str:
     """A key over a JSON description, the files' contents and the code that reads them."""
-    code = sorted(Path(__file__).parent.rglob("*.py"))
+    code = sorted(path for part in ("data", "ingest") for path in (PACKAGE / part).rglob("*.py"))
     contents = [file_digest(path) for path in (*files, *code)]
     return xxhash.xxh3_128_hexdigest(json.dumps([description, contents], default=str).encode())
 

@@ -25,10 +25,10 @@ from heddle.data.graph import Relation
 from heddle.data.history import HistoryLayout
 from heddle.data.schema import GraphSchema, TypeSchema
 from heddle.data.transfer import map_tensors
-from heddle.errors import HeddleError
-from heddle.files import atomic_write
 from heddle.inference.out_of_memory import lacks_memory
-from heddle.options import from_dict
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import atomic_write
+from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 from heddle.tasks.base import TaskState
 

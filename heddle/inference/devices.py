@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from heddle.data.placement import HOST, DeviceSettings, Placement
-from heddle.errors import HeddleError
-from heddle.host import memory_limit, size
 from heddle.inference.memory import ADVICE, MemoryEstimate
 from heddle.ops.dispatch import gpu_kernels
 from heddle.ops.matmul import choose_backend
-from heddle.ranks import Ranks
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.host import memory_limit, size
+from heddle.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

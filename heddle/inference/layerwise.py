@@ -16,13 +16,13 @@ from heddle.data.blocks import Block
 from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.mapped import RowWriter
 from heddle.data.placement import HOST
-from heddle.host import memory_limit
 from heddle.inference.footprint import most_drawn
 from heddle.inference.memory import CHUNK_BYTES, inference_fanouts, output_budget
 from heddle.inference.pipeline import Pipeline
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
+from heddle.runtime.host import memory_limit
 from heddle.tasks.base import table_spans
 
 CHUNK_EDGES = 1 << 19
@@ -79,13 +79,14 @@ class Inference:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        was_training = self.model.training
-        self.model.eval()
+        if was_training := self.model.training:
+            self.model.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
-            self.model.train(was_training)
+            if was_training:
+                self.model.train()
 
     def _rows_of(
         self, nodes: Tensor, hidden: bool, time: Tensor | None

@@ -13,11 +13,11 @@ from torch import Tensor
 from heddle.data.dataset import Dataset, Examples
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors
-from heddle.host import memory_limit, size
 from heddle.inference.footprint import BlockSize, LayerCost, block_sizes, most_drawn
 from heddle.models.base import ModelShape
 from heddle.models.embedding import dense_parameters, learned_tables
 from heddle.models.gnn import Gnn
+from heddle.runtime.host import memory_limit, size
 from heddle.settings import Settings
 from heddle.tasks.base import ROWS_PER_TABLE, VALUES_PER_TABLE
 

@@ -9,9 +9,9 @@ from typing import Literal
 
 import torch
 
-from heddle.errors import HeddleError
-from heddle.host import memory_limit, size
 from heddle.inference.memory import ADVICE
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.host import memory_limit, size
 
 # On the host, torch raises a plain RuntimeError.
 _TORCH = re.compile("DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory")

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from heddle.data.readers.base import Reader
-from heddle.data.readers.tables import TablesReader
-from heddle.data.readers.triples import TriplesReader
-from heddle.data.tables.origin import Source
-from heddle.data.tables.reach import would_read
-from heddle.data.tables.table_spec import SPLIT_NAMES
-from heddle.errors import HeddleError
-from heddle.files import require_writable
+from heddle.ingest.cells.origin import Source
+from heddle.ingest.readers.base import Reader
+from heddle.ingest.readers.tables import TablesReader
+from heddle.ingest.readers.triples import TriplesReader
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
+from heddle.ingest.tables.reach import would_read
 from heddle.reporting.export import written_columns
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import require_writable
 from heddle.settings import PredictSettings
 
 # A CSV file has no room for a mark, so an output is known by its columns, here joined by NUL.

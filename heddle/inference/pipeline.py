@@ -17,7 +17,6 @@ from heddle.data.history import History
 from heddle.data.placement import Placement
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors, send
-from heddle.errors import HeddleError
 from heddle.inference.devices import choose_matmul, choose_placement
 from heddle.inference.footprint import LayerCost, layer_costs
 from heddle.inference.memory import ADVICE, estimate_memory
@@ -26,7 +25,8 @@ from heddle.models.embedding import place_module
 from heddle.models.gnn import Gnn
 from heddle.models.registry import build_model
 from heddle.ops.keys import stream_key
-from heddle.ranks import ALONE, Ranks
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Job
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
-from heddle.data.load import load_aligned
 from heddle.data.placement import DeviceSettings
-from heddle.data.readers.base import Reader, ReadOptions
-from heddle.errors import HeddleError
 from heddle.inference.checkpoint import Description
 from heddle.inference.layerwise import Inference
 from heddle.inference.pipeline import assemble_pipeline, job_of
+from heddle.ingest.load import load_aligned
+from heddle.ingest.readers.base import Reader, ReadOptions
 from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
+from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
 from heddle.tasks.base import Metrics, Question, Task
 from heddle.tasks.registry import build_task
@@ -87,6 +87,7 @@ class Predictor:
             task.head.load_state_dict(self._weights_of("head."))
         except RuntimeError as error:
             raise HeddleError(f"The checkpoint's weights do not fit its task: {error}") from error
+        pipeline.model.eval()
         task.head.to(pipeline.placement.compute)
         return task, Inference(pipeline, remember=not with_labels)
 

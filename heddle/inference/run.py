@@ -13,16 +13,16 @@ import pyarrow as pa
 from torch import Tensor
 
 from heddle.data.placement import DeviceSettings
-from heddle.data.readers.base import Reader
-from heddle.data.readers.registry import DataSettings, as_reader, open_reader
-from heddle.errors import HeddleError
-from heddle.files import stamps
 from heddle.inference.checkpoint import BEST, Description, load_checkpoint
 from heddle.inference.out_of_memory import memory_advice
 from heddle.inference.output import choose_output
 from heddle.inference.predictor import Predictor
+from heddle.ingest.readers.base import Reader
+from heddle.ingest.readers.registry import DataSettings, as_reader, open_reader
 from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import to_json
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import stamps
 from heddle.settings import PredictSettings
 from heddle.tasks.base import Question
 

@@ -13,7 +13,7 @@ from heddle.models.gnn import Gnn
 from heddle.models.inputs import InputEncoder
 from heddle.models.layer import Layer, LayerShape
 from heddle.models.readout import Readout
-from heddle.options import Choice, setting
+from heddle.runtime.options import Choice, setting
 
 MAX_WIDTH = 1 << 30
 MAX_LAYERS = 64

@@ -13,7 +13,7 @@ from heddle.data.transfer import send, staging
 from heddle.ops import deduplicate
 from heddle.ops.checks import require
 from heddle.ops.dispatch import kernels_for
-from heddle.ranks import Ranks
+from heddle.runtime.ranks import Ranks
 
 
 def with_huge_pages(table: Tensor) -> Tensor:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from heddle.data.batch import Batch, EdgeInputs, Fetched, OneHot
 from heddle.data.blocks import Block
-from heddle.errors import HeddleError
 from heddle.models.edge_terms import EdgeEncoder, EdgeTerm
 from heddle.models.layer import Layer
 from heddle.models.messages import Source, root_rows
 from heddle.models.readout import Readout
 from heddle.ops.dropout import dropout
 from heddle.ops.keys import stream_key
+from heddle.runtime.errors import HeddleError
 
 
 class Gnn(nn.Module):

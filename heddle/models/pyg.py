@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from heddle.errors import HeddleError, suggest
 from heddle.models.base import LayerSettings
 from heddle.models.bipartite import BipartiteLayer, Convolution, misfit, takes_edges
 from heddle.models.layer import Layer, LayerShape
-from heddle.options import setting
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.options import setting
 
 EXAMPLES = "Choose one such as GraphConv, GATv2Conv, TransformerConv or GINConv."
 

@@ -6,7 +6,7 @@ from heddle.data.dataset import Dataset
 from heddle.models import custom, graphsage, mlp, pyg, rgcn
 from heddle.models.base import LayerSettings, ModelShape
 from heddle.models.gnn import Gnn
-from heddle.options import all_kinds, own_kind
+from heddle.runtime.options import all_kinds, own_kind
 
 MODELS: dict[str, type[LayerSettings]] = {
     "rgcn": rgcn.RgcnSettings,

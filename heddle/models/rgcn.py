@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from heddle.data.batch import Needs, Reduced
 from heddle.data.blocks import Block
 from heddle.data.dataset import Dataset, Features
-from heddle.errors import HeddleError
 from heddle.models.base import MAX_WIDTH, AggregatorSettings, ModelShape
 from heddle.models.inputs import OneHotEncoder
 from heddle.models.layer import Layer, LayerShape
@@ -24,7 +23,8 @@ from heddle.models.messages import (
 )
 from heddle.models.weights import RelationWeights
 from heddle.ops.segments import segment_ids
-from heddle.options import setting
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.options import setting
 
 
 class RGCNLayer(Layer):

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from heddle.errors import HeddleError
-from heddle.terminal import printable
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.terminal import printable
 
 FAILURE = "failure.txt"
 _INCIDENTAL = ("seed", "run_dir", "resume", "tracking.", "report.", "data.cache_dir")

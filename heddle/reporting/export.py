@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.files import atomic_write
+from heddle.runtime.files import atomic_write
 
 # What a spreadsheet would start a formula with, in either width. A plain number is no formula.
 _FORMULA = r"^(?:[\t\r\n]|[\s\p{Z}]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"

@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from heddle.files import atomic_write
 from heddle.reporting import plots
+from heddle.runtime.files import atomic_write
 
 
 def write_report(folder: Path, summary: dict[str, Any], analysis: dict[str, Any]) -> None:

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from heddle.errors import exit_status
 from heddle.reporting.tensorboard_tracker import TensorBoardTracker
 from heddle.reporting.wandb_tracker import WandbTracker
+from heddle.runtime.errors import exit_status
 
 log = logging.getLogger(__name__)
 

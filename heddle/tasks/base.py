@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from heddle.data.batch import Batch
 from heddle.data.dataset import SPLITS, Dataset, Examples
-from heddle.errors import HeddleError, suggest
-from heddle.options import Choice
-from heddle.ranks import ALONE, Ranks
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.options import Choice
+from heddle.runtime.ranks import ALONE, Ranks
 from heddle.tasks.lookup import find_nodes, moment_of
 from heddle.tasks.outcomes import Metrics as Metrics
 from heddle.tasks.outcomes import Outcomes

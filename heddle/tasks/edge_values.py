@@ -13,8 +13,8 @@ from heddle.data.batch import Fetched, fetch_bags
 from heddle.data.dataset import TRAIN, Dataset, Examples, Features, InputShape
 from heddle.data.placement import HOST, Placement
 from heddle.data.transfer import map_tensors
-from heddle.errors import HeddleError
 from heddle.models.inputs import InputEncoder
+from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Embed, Head, Job, Question, Request, TaskState, split_names
 from heddle.tasks.labelled import LabelledTask

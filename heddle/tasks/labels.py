@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from heddle.data.dataset import Labels
-from heddle.errors import HeddleError, suggest
 from heddle.ops.cpu.sampling import offsets
-from heddle.options import setting
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.options import setting
 from heddle.tasks import metrics
 from heddle.tasks.base import Head, Metrics, TaskOptions
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heddle.data.dataset import SPLITS, TRAIN, UNUSED, Dataset, Examples
 from heddle.ops.keys import stream_key
-from heddle.options import setting
+from heddle.runtime.options import setting
 from heddle.tasks import edges as on_pairs
 from heddle.tasks import ranking
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, split_names

@@ -18,10 +18,10 @@ from torch import Tensor
 from heddle.data.assemble import find_relations
 from heddle.data.dataset import SPLITS, Dataset, Examples
 from heddle.data.history import Summed
-from heddle.data.tables.questions import show_times
-from heddle.errors import HeddleError
+from heddle.ingest.tables.questions import show_times
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
+from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, table_spans
 from heddle.tasks.lookup import existing, find_nodes, moment_of

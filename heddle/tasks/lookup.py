@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
-from heddle.data.tables.questions import read_ids, read_moment
-from heddle.errors import HeddleError
+from heddle.ingest.tables.questions import read_ids, read_moment
+from heddle.runtime.errors import HeddleError
 
 
 def find_nodes(dataset: Dataset, node_type: str, ids: Any) -> Tensor:

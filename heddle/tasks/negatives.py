@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heddle.data.dataset import Dataset
 from heddle.ops.keys import stream_key
-from heddle.options import setting
+from heddle.runtime.options import setting
 from heddle.tasks.base import Job, Request, TaskOptions
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.edges import just_before

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import TRAIN, UNUSED, Dataset, Examples
-from heddle.data.tables.questions import read_examples, show_times
-from heddle.errors import HeddleError
+from heddle.ingest.tables.questions import read_examples, show_times
+from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import (
     Embed,
     Job,
@@ -146,7 +146,12 @@ class NodeTask(LabelledTask):
         return self._tables(embed, nodes, time, born)
 
     def _tables(
-        self, embed: Embed, nodes: Tensor, time: Tensor | None, born: Tensor | None = None, stored: np.ndarray | None = None
+        self,
+        embed: Embed,
+        nodes: Tensor,
+        time: Tensor | None,
+        born: Tensor | None = None,
+        stored: np.ndarray | None = None,
     ) -> Iterator[pa.Table]:
         """`split` and `label` are those that an example had in training, and otherwise null.
 

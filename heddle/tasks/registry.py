@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from heddle.data.dataset import TRAIN, Dataset
-from heddle.errors import HeddleError
-from heddle.options import all_kinds, own_kind
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.options import all_kinds, own_kind
 from heddle.tasks import edge_values, link, link_forecast, node, unsupervised
 from heddle.tasks.base import Job, Task, TaskOptions, TaskState
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from heddle.data.assemble import find_relations
 from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
-from heddle.errors import HeddleError
 from heddle.models.messages import linear
 from heddle.ops.segments import segment_ids
-from heddle.options import setting
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.options import setting
 from heddle.tasks.base import Embed, Question, TaskOptions
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.edges import edge_columns

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset, Examples, Features, Labels
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.label_outcomes import label_outcomes

@@ -10,7 +10,7 @@ import xxhash
 
 from heddle.data.dataset import Dataset, Examples
 from heddle.data.mapped import backing_of, row_blocks
-from heddle.files import file_digest
+from heddle.runtime.files import file_digest
 
 
 def data_digests(dataset: Dataset) -> dict[str, str]:

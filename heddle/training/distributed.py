@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from heddle.errors import HeddleError
-from heddle.launcher import variable, world_size
 from heddle.models.embedding import sum_row_gradients
-from heddle.ranks import ALONE, Ranks
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.launcher import variable, world_size
+from heddle.runtime.ranks import ALONE, Ranks
 
 # Long enough for another host to build its cache, or for the first rank to write a large table.
 # A rank that dies is noticed at once, by its closed connections.

@@ -13,11 +13,11 @@ import psutil
 import yaml
 from filelock import FileLock, Timeout
 
-from heddle.errors import HeddleError
-from heddle.files import atomic_write, require_writable
 from heddle.inference.checkpoint import BEST
-from heddle.launcher import process_name
 from heddle.reporting.trackers import to_json
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import atomic_write, require_writable
+from heddle.runtime.launcher import process_name
 from heddle.settings import Settings
 
 LOCK, LAUNCH, SUMMARY = ".lock", ".launch", "summary.json"

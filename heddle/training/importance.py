@@ -13,8 +13,8 @@ from heddle.data.batch import SeedHistory
 from heddle.data.dataset import Dataset, Features
 from heddle.data.events import statistic_names
 from heddle.data.graph import Relation
-from heddle.host import memory_limit
 from heddle.inference.pipeline import Pipeline
+from heddle.runtime.host import memory_limit
 from heddle.training.named_inputs import (
     NamedInput,
     edge_inputs,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Columns, Dataset, EdgeTable, Features, TokenBags
-from heddle.data.tables.features import MAX_ONE_HOT
+from heddle.ingest.tables.features import MAX_ONE_HOT
 from heddle.ops.segments import offsets, segment_ids
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from heddle.models.embedding import AdamStep, dense_parameters, learned_tables
-from heddle.ranks import ALONE, Ranks
+from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import TrainerSettings
 from heddle.training.distributed import mean_row_gradients
 

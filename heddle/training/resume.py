@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from heddle.data.transfer import map_tensors
-from heddle.errors import HeddleError, Stopped
 from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
-from heddle.options import from_dict, walk
+from heddle.runtime.errors import HeddleError, Stopped
+from heddle.runtime.options import from_dict, walk
 from heddle.settings import Settings
 from heddle.training.digests import data_digests
 from heddle.training.folder import STATES, SUMMARY, stored_config

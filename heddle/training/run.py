@@ -8,22 +8,21 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from heddle.config import recipe_values
-from heddle.data.readers.base import Reader
-from heddle.data.readers.registry import open_reader
 from heddle.data.schema import GraphSchema
-from heddle.errors import HeddleError, Stopped
 from heddle.inference.checkpoint import BEST, Description, read_tensors, save_checkpoint
 from heddle.inference.layerwise import Inference
 from heddle.inference.out_of_memory import memory_advice
 from heddle.inference.output import joins_a_table
-from heddle.launcher import launcher, process_name, world_size
+from heddle.ingest.readers.base import Reader
+from heddle.ingest.readers.registry import open_reader
 from heddle.models.base import LayerSettings
 from heddle.models.registry import ModelSettings
 from heddle.overrides import as_command
 from heddle.reporting.export import write_tables
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import Trackers, open_trackers, to_json
+from heddle.runtime.errors import HeddleError, Stopped
+from heddle.runtime.launcher import launcher, process_name, world_size
 from heddle.settings import ReportSettings, Settings, TrackingSettings
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.training import folder as run_folder
@@ -120,7 +119,7 @@ def _run(settings: Settings, trainer: Trainer, reader: Reader, started: float) -
         if settings.resume or settings.trainer.average or not is_last:
             _take_up_best(trainer, folder)
         trained = time.perf_counter()
-        command = as_command(settings, recipe_values(reader.recipe) if reader.recipe else None)
+        command = as_command(settings, reader.recipe)
         summary = _finish(trainer, folder) | {"command": command}
         seconds |= trainer.progress.seconds | {
             "test_and_predictions": time.perf_counter() - trained

@@ -9,13 +9,13 @@ import torch
 from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.history import HistoryLayout
-from heddle.data.load import load_dataset
-from heddle.data.readers.base import Reader, ReadOptions
-from heddle.errors import HeddleError
 from heddle.inference.pipeline import Pipeline, assemble_pipeline, job_of
+from heddle.ingest.load import load_dataset
+from heddle.ingest.readers.base import Reader, ReadOptions
 from heddle.models.base import ModelShape
 from heddle.models.registry import with_model_inputs
-from heddle.ranks import ALONE, Ranks
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task

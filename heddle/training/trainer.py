@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from heddle.data.batch import Batch
 from heddle.data.loader import Loader
 from heddle.data.transfer import map_tensors, send
-from heddle.errors import HeddleError, suggest
-from heddle.host import peak_memory
 from heddle.inference.layerwise import Inference
 from heddle.inference.pipeline import Pipeline
 from heddle.models.embedding import dense_parameters
-from heddle.ranks import Ranks
 from heddle.reporting.trackers import Trackers
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.host import peak_memory
+from heddle.runtime.ranks import Ranks
 from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
 from heddle.training.distributed import with_mean_gradients
 from heddle.training.optim import Optimizer

@@ -18,7 +18,7 @@ from typing import Any
 
 from peers import machine, run_side, spread, table
 
-from heddle.files import cache_root
+from heddle.runtime.files import cache_root
 
 TRAIN = [sys.executable, str(Path(__file__).parents[2] / "train.py")]
 # The harder graph's name and scale, and those of the graph that it is set beside.

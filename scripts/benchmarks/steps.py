@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from peers import machine, run_side, spread, table
 
-from heddle.files import cache_root
+from heddle.runtime.files import cache_root
 
 
 class Workload(NamedTuple):

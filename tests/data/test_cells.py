@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from heddle.data.tables import values
-from heddle.data.tables.clock import Clock
-from heddle.data.tables.dates import dates
-from heddle.data.tables.numbers import numbers
-from heddle.data.tables.origin import TIME_UNITS, Source
-from heddle.data.tables.sources import read_table
-from heddle.errors import HeddleError
+from heddle.ingest.cells import values
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.dates import dates
+from heddle.ingest.cells.numbers import numbers
+from heddle.ingest.cells.origin import TIME_UNITS, Source
+from heddle.ingest.sources import read_table
+from heddle.runtime.errors import HeddleError
 
 DAY = 86_400
 

@@ -16,13 +16,13 @@ import duckdb
 import pytest
 
 import heddle
-from heddle.data.tables.databases import source as database_source
-from heddle.data.tables.databases.address import locate
-from heddle.data.tables.databases.connect import connect
-from heddle.data.tables.databases.snapshot import ForeignKey
-from heddle.data.tables.numbers import numbers
-from heddle.data.tables.sources import fingerprint, read_table, read_tables
-from heddle.errors import HeddleError
+from heddle.ingest.cells.numbers import numbers
+from heddle.ingest.databases import source as database_source
+from heddle.ingest.databases.address import locate
+from heddle.ingest.databases.connect import connect
+from heddle.ingest.databases.snapshot import ForeignKey
+from heddle.ingest.sources import fingerprint, read_table, read_tables
+from heddle.runtime.errors import HeddleError
 from tests.databases import KINDS, PASSWORD, Database
 
 SQLITE, DUCKDB, POSTGRES = KINDS

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 import torch
 
-from heddle.data.tables.facts import MAX_FACTS
-from heddle.errors import HeddleError
+from heddle.ingest.tables.facts import MAX_FACTS
+from heddle.runtime.errors import HeddleError
 from tests.specs import edge, node, read, read_again
 
 

@@ -11,17 +11,18 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.rdf import LabelFiles, RdfReader
-from heddle.data.readers.triples import TriplesReader
-from heddle.data.tables import encoding, layout, values
-from heddle.data.tables.dates import dates
-from heddle.data.tables.encoding import read_text
-from heddle.data.tables.excel import sheet_names
-from heddle.data.tables.origin import SPLIT_COLUMN, Source, same_table
-from heddle.data.tables.questions import read_ids
-from heddle.data.tables.sources import read_table
-from heddle.errors import HeddleError
+from heddle.ingest.cells import values
+from heddle.ingest.cells.dates import dates
+from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, same_table
+from heddle.ingest.files import encoding, layout
+from heddle.ingest.files.encoding import read_text
+from heddle.ingest.files.excel import sheet_names
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.readers.rdf import LabelFiles, RdfReader
+from heddle.ingest.readers.triples import TriplesReader
+from heddle.ingest.sources import read_table
+from heddle.ingest.tables.questions import read_ids
+from heddle.runtime.errors import HeddleError
 
 ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from heddle.data.dataset import TEST, TRAIN, VALID
-from heddle.data.tables import edges
-from heddle.errors import HeddleError
+from heddle.ingest.tables import edges
+from heddle.runtime.errors import HeddleError
 from tests.specs import edge, named_edges, node, read
 
 SALES = {

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from heddle.data.tables.frames import typed_part
-from heddle.data.tables.origin import Source, same_table
-from heddle.data.tables.sources import read_table
-from heddle.errors import HeddleError
+from heddle.ingest.cells.origin import Source, same_table
+from heddle.ingest.files.frames import typed_part
+from heddle.ingest.sources import read_table
+from heddle.runtime.errors import HeddleError
 
 
 def cells(frame, *wanted):

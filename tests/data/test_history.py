@@ -8,9 +8,9 @@ import torch
 import heddle
 from heddle.data.events import Events, is_mean, statistic_names
 from heddle.data.history import History, HistoryLayout
-from heddle.data.load import load_dataset
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.registry import DataSettings
+from heddle.ingest.load import load_dataset
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.readers.registry import DataSettings
 from heddle.ops import cpu, reference
 from heddle.ops.cpu.ranges import EventColumns, block_sums, range_sums
 

@@ -11,12 +11,12 @@ import pytest
 import yaml
 
 from heddle import cli
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.tables import TablesReader
-from heddle.data.tables.init.proposal import write_proposal
-from heddle.data.tables.init.yaml_text import comment, flow
-from heddle.data.tables.parse import load_spec
-from heddle.errors import HeddleError
+from heddle.ingest.init.proposal import write_proposal
+from heddle.ingest.init.yaml_text import comment, flow
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.readers.tables import TablesReader
+from heddle.ingest.spec.parse import load_spec
+from heddle.runtime.errors import HeddleError
 from tests.data.test_file_formats import workbook
 from tests.helpers import python
 from tests.shop import shop_frames, write_shop
@@ -243,7 +243,7 @@ def test_each_file_gets_the_keys_that_it_needs(propose):
 def test_everything_is_read_or_named(propose, caplog):
     visits = {"person_id": draw(N, 60), "shop_id": draw(4, 60)}
     caplog.set_level(logging.INFO, "heddle")
-    logging.getLogger("heddle.data.tables.init").addHandler(caplog.handler)
+    logging.getLogger("heddle.ingest.init").addHandler(caplog.handler)
     found = propose(
         {
             "people.csv": {"id": range(N), "age": draw(9, N)},
@@ -260,7 +260,7 @@ def test_everything_is_read_or_named(propose, caplog):
             "rates.csv": {"currency": ["EUR", "USD"], "rate": [1.0, 1.1]},
         }
     )
-    logging.getLogger("heddle.data.tables.init").removeHandler(caplog.handler)
+    logging.getLogger("heddle.ingest.init").removeHandler(caplog.handler)
     sizes = {relation.name: len(edges.src) for relation, edges in found.graph.edges.items()}
     assert sizes == {"visits": 120, "returns": 60, "calls": 60}
     for name in ("about.txt", "plan.docx", "photos/", "empty.csv", "broken.parquet", "rates.csv"):

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import heddle
-from heddle.data.tables import forecast, labels
-from heddle.errors import HeddleError
+from heddle.ingest.tables import forecast, labels
+from heddle.runtime.errors import HeddleError
 from tests.specs import edge, examples, node, read, read_again
 
 USERS = [f"u{i}" for i in range(10)]

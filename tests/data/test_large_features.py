@@ -11,13 +11,13 @@ import pytest
 import torch
 
 import heddle
-from heddle import files, host
 from heddle.data import mapped
 from heddle.data.disk import DiskTable
-from heddle.data.load import load_dataset
-from heddle.data.readers.registry import DataSettings
-from heddle.errors import HeddleError
+from heddle.ingest.load import load_dataset
+from heddle.ingest.readers.registry import DataSettings
 from heddle.ops import reference
+from heddle.runtime import files, host
+from heddle.runtime.errors import HeddleError
 from tests.helpers import python
 from tests.shop import SPEC, shop_frames, write_shop
 

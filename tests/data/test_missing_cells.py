@@ -5,8 +5,8 @@ from decimal import Decimal
 
 import pyarrow as pa
 
-from heddle.data.tables.origin import Source
-from heddle.data.tables.sources import read_table
+from heddle.ingest.cells.origin import Source
+from heddle.ingest.sources import read_table
 
 
 def test_spellings_are_empty_in_every_column_of_a_file(tmp_path):

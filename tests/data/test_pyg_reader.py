@@ -9,10 +9,10 @@ from torch_geometric.data import Data, HeteroData, TemporalData
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
 from heddle.data.graph import Relation
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.pyg import PygReader
-from heddle.data.tables.clock import Clock
-from heddle.errors import HeddleError
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.readers.pyg import PygReader
+from heddle.runtime.errors import HeddleError
 
 NODES, EDGES = 20, 30
 PAIRS = torch.stack([torch.arange(EDGES) % NODES, (torch.arange(EDGES) * 7 // 3 + 1) % NODES])

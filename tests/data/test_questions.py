@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 import torch
 
-from heddle.data.tables import questions, values
-from heddle.errors import HeddleError
+from heddle.ingest.cells import values
+from heddle.ingest.tables import questions
+from heddle.runtime.errors import HeddleError
 from tests.data.test_entry_inputs import ratings
 from tests.specs import edge, read
 

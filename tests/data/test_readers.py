@@ -10,17 +10,17 @@ from torch_geometric.data import Data, HeteroData
 from heddle.config import compose
 from heddle.data import store
 from heddle.data.assemble import assemble
-from heddle.data.load import load_dataset
-from heddle.data.readers.base import ReadOptions
-from heddle.data.readers.pyg import PygReader
-from heddle.data.readers.rdf import LabelFiles
-from heddle.data.readers.registry import DataSettings, open_reader
-from heddle.data.readers.synthetic import SHAPES, SyntheticReader
-from heddle.data.readers.tables import WORDNET
-from heddle.data.readers.triples import TriplesReader
-from heddle.errors import HeddleError
+from heddle.ingest.load import load_dataset
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.readers.pyg import PygReader
+from heddle.ingest.readers.rdf import LabelFiles
+from heddle.ingest.readers.registry import DataSettings, open_reader
+from heddle.ingest.readers.synthetic import SHAPES, SyntheticReader
+from heddle.ingest.readers.tables import WORDNET
+from heddle.ingest.readers.triples import TriplesReader
 from heddle.models.base import ModelShape
 from heddle.models.registry import build_model
+from heddle.runtime.errors import HeddleError
 from tests.graphs import random_dataset
 from tests.helpers import tensors_in
 from tests.shop import write_shop

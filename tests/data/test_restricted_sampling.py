@@ -12,8 +12,8 @@ from scipy.stats import chisquare
 from heddle.data.graph import Edges, Relation, build_graph
 from heddle.data.loader import Loader
 from heddle.data.sampler import NeighborSampler
-from heddle.errors import HeddleError
 from heddle.ops import sampling
+from heddle.runtime.errors import HeddleError
 from tests.graphs import sampled_edges
 from tests.helpers import tensors_in, threads
 

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 import heddle
-from heddle.data.tables.parse import load_spec, parse_spec
-from heddle.data.tables.spec import EdgeSpec, ForecastSpec, NodeSpec, PredictSpec
-from heddle.errors import HeddleError
+from heddle.ingest.spec.parse import load_spec, parse_spec
+from heddle.ingest.spec.spec import EdgeSpec, ForecastSpec, NodeSpec, PredictSpec
+from heddle.runtime.errors import HeddleError
 from tests.specs import read
 
 ENDS = {"src": {"type": "a", "column": "a"}, "dst": {"type": "b", "column": "b"}}

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from heddle.data.tables import values
-from heddle.data.tables.dates import dates
-from heddle.data.tables.numbers import numbers
-from heddle.data.tables.origin import Source
-from heddle.data.tables.sources import read_table
-from heddle.errors import HeddleError
+from heddle.ingest.cells import values
+from heddle.ingest.cells.dates import dates
+from heddle.ingest.cells.numbers import numbers
+from heddle.ingest.cells.origin import Source
+from heddle.ingest.sources import read_table
+from heddle.runtime.errors import HeddleError
 
 CLEAN = 'id,full_name,price\n007,"Café, €",1.5\nNA,Zoë,1200.25\n'
 SAVED = {

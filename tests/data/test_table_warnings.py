@@ -4,7 +4,7 @@ from contextlib import closing
 import pandas as pd
 import pytest
 
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 from tests.specs import edge, node, read
 
 IDS = [f"u{i}" for i in range(20)]

@@ -9,8 +9,8 @@ import yaml
 
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, VALID
-from heddle.data.tables.parse import load_spec, parse_spec
-from heddle.errors import HeddleError
+from heddle.ingest.spec.parse import load_spec, parse_spec
+from heddle.runtime.errors import HeddleError
 from tests.helpers import tensors_in
 from tests.shop import SPEC, shop_frames, write_shop
 from tests.specs import named_edges, read

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 import heddle
-from heddle.data.readers.base import ReadOptions
-from heddle.data.tables.init.proposal import write_proposal
-from heddle.errors import HeddleError
+from heddle.ingest.init.proposal import write_proposal
+from heddle.ingest.readers.base import ReadOptions
+from heddle.runtime.errors import HeddleError
 
 DAY = pd.Timestamp("2024-03-01").timestamp()
 

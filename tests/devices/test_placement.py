@@ -11,9 +11,9 @@ import torch
 import heddle
 from heddle.data import batch as batches
 from heddle.data.transfer import SideStream
-from heddle.errors import HeddleError
 from heddle.inference.layerwise import Inference
 from heddle.models.embedding import learned_tables
+from heddle.runtime.errors import HeddleError
 from tests.helpers import tensors_in
 from tests.jobs import FIRST_ID, JOBS, MODELS, TASKS, trainer_for, weights_after
 from tests.shop import SPEC, write_shop

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from heddle.inference.layerwise import Inference
-from heddle.ranks import ALONE
+from heddle.runtime.ranks import ALONE
 from heddle.training.distributed import join_ranks
 from tests.jobs import trainer_for, weights_after
 

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import heddle
-from heddle.errors import HeddleError
 from heddle.inference.checkpoint import read_tensors
 from heddle.inference.devices import find_gpu
 from heddle.ops.cpu.runtime import core_budget
-from heddle.ranks import ALONE, Ranks
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.ranks import ALONE, Ranks
 from tests.distributed.rank_program import outcome
 from tests.helpers import ROOT, python
 from tests.jobs import JOBS

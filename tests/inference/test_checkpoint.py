@@ -6,8 +6,8 @@ import zipfile
 import pytest
 import torch
 
-from heddle.errors import HeddleError
 from heddle.inference.checkpoint import read_tensors, write_tensors
+from heddle.runtime.errors import HeddleError
 
 CONTENTS = {
     "meta": '{"name": "Café"}',

@@ -8,10 +8,10 @@ import torch
 
 import heddle
 from heddle import cli
-from heddle.errors import HeddleError
 from heddle.inference.out_of_memory import memory_advice
 from heddle.inference.predictor import Predictor
 from heddle.reporting.trackers import MetricsFile
+from heddle.runtime.errors import HeddleError
 from heddle.training.trainer import Trainer
 from tests.commands import command, quick
 from tests.shop import write_shop

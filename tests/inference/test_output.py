@@ -9,10 +9,10 @@ import pytest
 from pyarrow import csv, parquet
 
 import heddle
-from heddle.data.tables.file_source import find_files
-from heddle.data.tables.origin import Source
-from heddle.data.tables.reach import would_read
 from heddle.inference.output import is_an_output
+from heddle.ingest.cells.origin import Source
+from heddle.ingest.files.file_source import find_files
+from heddle.ingest.tables.reach import would_read
 from heddle.reporting.export import write_tables
 from tests.commands import command, quick
 from tests.helpers import ROOT

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from heddle.errors import HeddleError
 from heddle.models import Needs
 from heddle.models.rgcn import RGCNLayer
+from heddle.runtime.errors import HeddleError
 from heddle.testing import check_layer, main
 from tests.helpers import python
 from tests.models.own_layers import Averaged, Difference

@@ -9,12 +9,12 @@ import torch
 from heddle.data.assemble import assemble
 from heddle.data.batch import Lookup
 from heddle.data.dataset import TokenBags
-from heddle.errors import HeddleError
 from heddle.inference.layerwise import Inference
 from heddle.models import registry
 from heddle.models.embedding import LearnedTable, dense_parameters, learned_tables
 from heddle.models.registry import ModelSettings
-from heddle.options import own_kind
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.options import own_kind
 from heddle.settings import TrainerSettings
 from heddle.testing import check_model
 from heddle.training.optim import Optimizer

@@ -6,8 +6,8 @@ from torch import nn
 from torch_geometric.nn import conv as pyg
 
 from heddle.data.assemble import assemble
-from heddle.errors import HeddleError
 from heddle.inference.layerwise import Inference
+from heddle.runtime.errors import HeddleError
 from heddle.testing import check_layer, example_graph
 from tests.graphs import pipeline_of, random_dataset
 from tests.helpers import assert_close

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from heddle.files import cache_root
 from heddle.ops.cpu import runtime
+from heddle.runtime.files import cache_root
 from tests.helpers import ROOT, python
 
 REDUCE = """

@@ -11,8 +11,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import heddle
-from heddle.errors import HeddleError, Stopped
 from heddle.reporting.trackers import open_trackers
+from heddle.runtime.errors import HeddleError, Stopped
 from heddle.settings import TrackingSettings
 from tests.helpers import python
 from tests.shop import write_shop

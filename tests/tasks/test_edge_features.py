@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 from torch_geometric.data import HeteroData
 
 import heddle
-from heddle.errors import HeddleError
 from heddle.inference.layerwise import Inference
+from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer, training_data
 from tests.graphs import settings_of
 from tests.tables import graph_of, table, train

@@ -10,7 +10,7 @@ from torch_geometric.data import HeteroData
 
 import heddle
 from heddle.data.dataset import TRAIN
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer
 from tests.graphs import settings_of
 from tests.tables import dataset_of, graph_of, noise, table, train

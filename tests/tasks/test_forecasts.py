@@ -9,7 +9,7 @@ from pyarrow import parquet
 from sklearn import metrics
 
 import heddle
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 
 START, DAY = pd.Timestamp("2024-01-01"), pd.Timedelta(days=1)
 ENDS = {"src": {"type": "user", "column": "user"}, "dst": {"type": "item", "column": "item"}}

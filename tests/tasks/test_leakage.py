@@ -12,9 +12,9 @@ from torch_geometric.datasets import KarateClub
 
 import heddle
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
-from heddle.data.readers.triples import TriplesReader
-from heddle.errors import HeddleError
 from heddle.inference.pipeline import job_of
+from heddle.ingest.readers.triples import TriplesReader
+from heddle.runtime.errors import HeddleError
 from heddle.tasks.registry import build_task
 from heddle.training.setup import build_trainer
 from tests.graphs import sampled_edges, settings_of

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from heddle.errors import HeddleError
+from heddle.runtime.errors import HeddleError
 from tests.tables import graph_of, noise, table, train
 
 QUICK = {"model.hidden_channels": 8, "sampler.fanouts": -1}

@@ -9,8 +9,8 @@ from pyarrow import parquet
 
 import heddle
 from heddle import cli
-from heddle.errors import HeddleError
 from heddle.inference.checkpoint import BEST, load_checkpoint, save_checkpoint
+from heddle.runtime.errors import HeddleError
 from tests.models.own_layers import Averaged, Difference
 from tests.shop import write_shop
 from tests.training.test_loaded_run import QUICK, write_graph

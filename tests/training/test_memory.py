@@ -11,9 +11,9 @@ from heddle.data.blocks import ByLength
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.data.sampler import NeighborSampler
-from heddle.errors import HeddleError
 from heddle.inference import devices, footprint, layerwise
 from heddle.inference.layerwise import Inference
+from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer
 from tests.graphs import pipeline_of, random_dataset, settings_of
 

@@ -12,8 +12,8 @@ from filelock import FileLock
 from pyarrow import parquet
 
 import heddle
-from heddle.errors import HeddleError
 from heddle.inference.checkpoint import BEST, read_tensors
+from heddle.runtime.errors import HeddleError
 from heddle.training.trainer import Trainer
 from tests.helpers import ROOT
 from tests.shop import shop_frames, write_shop

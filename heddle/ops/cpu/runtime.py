@@ -19,7 +19,7 @@ import xxhash
 from filelock import FileLock
 from numba.core import event
 
-from heddle.files import cache_root
+from heddle.runtime.files import cache_root
 
 log = logging.getLogger(__name__)
 

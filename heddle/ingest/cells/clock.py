@@ -1,0 +1,290 @@
+"""Time columns, all on one scale: seconds since 1970, or plain numbers such as steps."""
+
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from heddle.ingest.cells import time_units
+from heddle.ingest.cells.dates import DateCells, date_cells, misfit, on_calendar
+from heddle.ingest.cells.origin import TIME_UNITS, Source, fold
+from heddle.ingest.cells.table import Table
+from heddle.ingest.cells.time_units import DAY
+from heddle.ingest.cells.values import shown
+from heddle.runtime.errors import HeddleError
+
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
+_PERIODS = {"years": "year", "yyyymm": "month"}
+# Small numbers stay plain numbers. Nine in ten within one of these ranges suggest a calendar unit.
+_SMALL_UNITS = {"years": (1500, 2200), "spreadsheet_days": (1e4, 8e4), "yyyymm": (18e4, 22e4)}
+
+
+@dataclass(frozen=True)
+class _Column:
+    """What the clock remembers of a time column."""
+
+    name: str
+    file: str
+    reading: dict[str, Any]
+    unit: str | None  # `steps` for plain numbers, and None for written dates.
+    looks_like: str | None  # The calendar unit that plain numbers could be in.
+    period: str | None  # `year` or `month`, where the times are no finer.
+    median: float
+
+    def __str__(self) -> str:
+        return f"'{self.name}' of {self.file}"
+
+    @property
+    def declared(self) -> bool:
+        return "time_unit" in self.reading or (self.unit is None and "date_format" in self.reading)
+
+    @property
+    def holds(self) -> str:
+        if self.unit == "steps":
+            hint = self.looks_like and not self.declared
+            return "plain numbers" + (f" that look like {self.looks_like}" if hint else "")
+        if self.unit:
+            return f"dates as {self.unit}"
+        spelling = self.reading.get("date_format") or self.reading.get("date_order")
+        return f"{self.period or 'date'}s" + (f" ({spelling})" if spelling else "")
+
+
+class Clock:
+    """Reads time columns, and refuses those that cannot be put in one order.
+
+    `state` is kept up to date, as JSON values. A state that is given already filled is a trained
+    model's: it stays as it is, and a column without readings of its own takes those of the state.
+    `warnings` collects doubts about the order of times that are no reason to refuse them.
+    """
+
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        self.state = {} if state is None else state
+        self.warnings: list[str] = []
+        self._columns = [_Column(**column) for column in self.state.get("columns", [])]
+        self._trained = bool(self._columns)
+
+    @property
+    def is_calendar(self) -> bool:
+        """Whether times are seconds since 1970. False until a column has been read."""
+        return bool(self._columns) and all(column.unit != "steps" for column in self._columns)
+
+    def read(self, table: Table, column: str) -> np.ndarray:
+        """float64 times, one for each row."""
+        if self._trained and not table.readings.get(column):
+            table.readings[column] = self._inherited(column)
+        time, found = _read(table, column)
+        if found is None:
+            return time
+        for other in self._columns:
+            conflict = _conflict(other, found, self._trained)
+            if conflict and not table.legacy:
+                raise table.column_error(column, conflict)
+            if (doubt := conflict or _doubt(other, found)) and doubt not in self.warnings:
+                self.warnings.append(doubt)
+        if not self._trained and found not in self._columns:
+            self._columns.append(found)
+            self.state["columns"] = [asdict(known) for known in self._columns]
+        return time
+
+    def _inherited(self, name: str) -> dict[str, Any]:
+        """What the time columns of this name, or else all of them, agree on."""
+        kin = [column for column in self._columns if fold(column.name) == fold(name)]
+        readings = [column.reading for column in kin or self._columns]
+        return {"unit": None} | {
+            key: value
+            for reading in readings
+            for key, value in reading.items()
+            if value is not None and all(other.get(key) in (None, value) for other in readings)
+        }
+
+    def moment(self, text: str) -> float:
+        """One time, spelt as ISO or as the time columns are."""
+        if self._columns and not self.is_calendar:
+            with suppress(HeddleError):
+                return _one_time(text, {"time_unit": "steps"})
+            raise HeddleError(f"{_quoted(text)} is not a number. {self._plain_times()}")
+        found = []
+        for reading in (*(column.reading for column in self._columns), {}):
+            with suppress(HeddleError):
+                calendar = {"steps": False, "unit": None} if self._columns else {}
+                found.append(_one_time(text, calendar | reading))
+        if not found or (len(set(found)) > 1 and not re.fullmatch(r"[\d.eE+-]+", text.strip())):
+            raise HeddleError(
+                f"{_quoted(text)} is not a date, or could be more than one. "
+                "Write it as 2024-03-25, or 2024-03-25 14:30."
+            )
+        # A bare number may fit several units. The one that is meant lands near the data.
+        return min(found, key=lambda time: sum(abs(time - c.median) for c in self._columns))
+
+    def duration(self, text: str) -> float:
+        """A length of time, such as `30d`, on the clock's scale."""
+        match = re.fullmatch(
+            r"(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*(s|min|h|d|w)?", text.strip().lower()
+        )
+        plain = bool(self._columns) and not self.is_calendar
+        if plain and (match is None or match[3]):
+            raise HeddleError(f"{_quoted(text)} is not a number above zero. {self._plain_times()}")
+        if match is None or (self.is_calendar and not match[3]):
+            raise HeddleError(
+                f"{_quoted(text)} is not a duration. Write a number above zero with s, min, h, d "
+                "or w, such as 12h, 30d or 2w."
+            )
+        length = float(match[1] + (match[2] or "")) * _SECONDS.get(match[3], 1)
+        if not 0 < length < np.inf:
+            raise HeddleError(f"{_quoted(text)} is not a duration. It must be above zero.")
+        return length
+
+    def _plain_times(self) -> str:
+        column = next(column for column in self._columns if column.unit == "steps")
+        return (
+            f"The times are plain numbers, as in {column}. Give one too, or make them dates with "
+            f"`time_unit: {column.looks_like or 'unix_s'}`, or another unit, beside `file`."
+        )
+
+    def show(self, times: np.ndarray) -> pa.Array:
+        """Timestamps in UTC, or plain numbers. An infinite time is null."""
+        times = np.asarray(times, np.float64)
+        absent = ~np.isfinite(times)
+        if not self.is_calendar:
+            return pa.array(times, mask=absent)
+        fraction, whole = np.modf(np.where(absent, 0, times))
+        micros = whole.astype(np.int64) * 10**6 + np.round(fraction * 1e6).astype(np.int64)
+        return pa.array(micros, pa.timestamp("us"), mask=absent)
+
+    def describe(self) -> list[str]:
+        """How each time column is read, for the log."""
+        lines = (f"The time {column} is read as {column.holds}." for column in self._columns)
+        return list(dict.fromkeys(lines))
+
+
+def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
+    reading = table.reading(column)
+    cells = date_cells(table, column, table.legacy or "time_unit" in reading)
+    if len(table) == 0:
+        return cells.written, None
+    if declared := reading.get("time_unit"):
+        reading["steps"] = declared == "steps"
+    elif "steps" not in reading:
+        reading["steps"] = _are_steps(cells, table.legacy)
+        if reading["steps"] and not table.legacy and time_units.end_with_years(cells.numbers):
+            raise table.column_error(
+                column,
+                f"{shown(table.columns[column][0])} looks like a date that ends with its year. Set "
+                '`date_format: "%d%m%Y"` or `"%m%d%Y"` beside `file`, or `time_unit: steps`.',
+            )
+    unit: str | None = "steps"
+    time = cells.numbers
+    if not reading["steps"]:
+        time, unit = on_calendar(table, column, cells, declared)
+    if (invalid := ~np.isfinite(time)).any():
+        raise _no_time(table, column, cells, invalid, unit)
+    looks_like = _looks_like(time) if reading["steps"] else None
+    period = _PERIODS.get(unit or "") or cells.period
+    median = float(np.median(time))
+    return time, _Column(column, table.source.file, dict(reading), unit, looks_like, period, median)
+
+
+def _are_steps(cells: DateCells, legacy: bool) -> bool:
+    if np.isfinite(cells.written).any() or not np.isfinite(cells.numbers).any():
+        return False
+    if legacy:
+        largest = np.nanmax(np.abs(cells.numbers))
+        unit = time_units.unit_by_extremes(cells.numbers)
+        return bool(largest < 1e7 or (largest < 1e8 and unit != "yyyymmdd"))
+    return time_units.infer_unit(cells.numbers) in (None, *_SMALL_UNITS)
+
+
+def _looks_like(numbers: np.ndarray) -> str | None:
+    if (unit := time_units.infer_unit(np.floor(numbers))) not in _SMALL_UNITS:
+        return unit
+    low, high = _SMALL_UNITS[unit]
+    known = numbers[~np.isin(numbers, time_units.PLACEHOLDERS)]
+    return unit if ((known >= low) & (known < high)).sum() >= 0.9 * len(known) else None
+
+
+def _no_time(
+    table: Table, column: str, cells: DateCells, invalid: np.ndarray, unit: str | None
+) -> HeddleError:
+    row = int(invalid.argmax())
+    if not cells.filled[row]:
+        return table.error(row, column, "this row has no valid time. Give it one, or remove it.")
+    problem, fix = misfit(table, column, cells, invalid, unit)
+    if unit == "steps":
+        problem = "is not a plain number, as the times of this column are"
+        fix = "train with a `time_unit` beside `file` that makes them dates."
+    cell = shown(table.columns[column][row])
+    return table.error(
+        row, column, f"{cell} {problem} ({invalid.sum():,} such cells). Correct it, or {fix}"
+    )
+
+
+def _conflict(a: _Column, b: _Column, trained: bool) -> str | None:
+    """Why the two columns cannot be put in one order, if they cannot."""
+    both = f"{a} holds {a.holds}, but {b} holds {b.holds}"
+    if _scales_differ(a, b):
+        return (
+            f"{both}, so they cannot be put in one order. Give all times in one form, or say what "
+            f"the numbers count with `time_unit` beside each `file`: {', '.join(TIME_UNITS)}."
+        )
+    if (coarse := _coarser(a, b)) and not (coarse.declared or trained):
+        return (
+            f"{both}, so their order within a {coarse.period} is unknown. Give {coarse} finer "
+            f"times, or set `time_unit: {coarse.unit or 'yyyymm'}` beside its `file` to take each "
+            f"{coarse.period} as its first day."
+        )
+    return None
+
+
+def _scales_differ(a: _Column, b: _Column) -> bool:
+    units, looks = {a.unit, b.unit}, {a.looks_like, b.looks_like}
+    declared = a.declared or b.declared
+    if units == {"steps"}:
+        differ = len(looks) == 2 and (None not in looks or not looks <= {None, *_SMALL_UNITS})
+        return differ and _ratio(a, b) > 3 and not declared
+    if units == {"steps", "unix_s"}:  # One counter may lie on both sides of 100,000,000.
+        return declared or _ratio(a, b) > 10
+    return "steps" in units
+
+
+def _doubt(a: _Column, b: _Column) -> str | None:
+    if coarse := _coarser(a, b):
+        return (
+            f"Each time in {coarse} is taken as the first day of its {coarse.period}. Where "
+            f"{b if coarse is a else a} has an earlier time in that {coarse.period}, it can see "
+            "what had not yet happened."
+        )
+    if a.unit == b.unit == "steps":
+        apart = _ratio(a, b) > 100 and 0 not in (a.median, b.median)
+    else:
+        apart = abs(a.median - b.median) > 40 * 365 * DAY and a.unit != b.unit
+    if apart and any(column.unit and not column.declared for column in (a, b)):
+        return (
+            f"The times in {a} ({a.holds}) and in {b} ({b.holds}) lie far apart, so they may "
+            "count different things. Say what they count with `time_unit` beside each `file`."
+        )
+    return None
+
+
+def _coarser(a: _Column, b: _Column) -> _Column | None:
+    if a.period == b.period:
+        return None
+    return a if a.period == "year" or b.period is None else b
+
+
+def _ratio(a: _Column, b: _Column) -> float:
+    small, large = sorted((abs(a.median), abs(b.median)))
+    return large / small if small else np.inf
+
+
+def _one_time(text: str, reading: dict[str, Any]) -> float:
+    cell = pa.table({"time": [text]})
+    table = Table(Source(Path(), ""), cell, ("",), np.zeros(1, int), np.ones(1, int), False)
+    return float(_read(replace(table, readings={"time": reading}), "time")[0][0])
+
+
+def _quoted(text: str) -> str:
+    return shown(pa.scalar(text))

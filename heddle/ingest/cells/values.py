@@ -1,0 +1,216 @@
+"""Cells as text, ids and lists."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from heddle.ingest.cells.engine import select
+from heddle.ingest.cells.table import Table, as_mask
+
+TEXT = pa.large_string()
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
+# What stands for a missing number or date. As an id or a category, each is itself.
+MISSING = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "\u2013", "\u2014", "?")
+# A whole number as pandas writes it in a column that has gaps. Longer ones may have been rounded.
+_FLOAT_ID = r"^-?(0|[1-9]\d{0,14})\.0$"
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_nested(kind) and hasattr(kind, "value_type")
+
+
+def whole(cells: Cells) -> pa.Array:
+    return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+
+
+def floats(cells: Cells) -> np.ndarray:
+    """A writable float64 array, with NaN for null."""
+    return np.array(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def plain_text(cells: Cells) -> Cells:
+    """Any plain column as text. A float that is a whole number loses its `.0`."""
+    if pa.types.is_floating(cells.type):
+        exact = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53))
+        integers = pc.if_else(exact, cells, None).cast(pa.int64()).cast(TEXT)
+        return pc.coalesce(integers, pc.if_else(pc.is_nan(cells), None, cells).cast(TEXT))
+    return cells.cast(TEXT)
+
+
+def tidy(cells: Cells) -> Cells:
+    """Trimmed, composed text, with null for an empty cell."""
+    if isinstance(cells, pa.ChunkedArray):
+        return pa.chunked_array(map(tidy, cells.chunks), cells.type)
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        cells = pc.utf8_normalize(pc.replace_substring_regex(cells, "[\u200b\ufeff]", ""), "NFC")
+    trimmed = pc.utf8_trim_whitespace(cells)
+    cells = cells if trimmed.equals(cells) else trimmed  # Large tables are mostly tidy already.
+    empty = pc.equal(cells, "")
+    return pc.if_else(empty, None, cells) if pc.any(empty).as_py() else cells
+
+
+def text(table: Table, column: str) -> Cells:
+    cells = table.columns[column]
+    try:
+        return tidy(plain_text(cells))
+    except pa.ArrowException as error:
+        raise table.column_error(column, f"{cells.type} values cannot be read as text.") from error
+
+
+def plain_forms(cells: Cells) -> Cells:
+    """Full-width characters, ligatures and curly quotes as their plain forms. Not for ids."""
+    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        return cells
+    cells = pc.replace_substring_regex(pc.utf8_normalize(cells, "NFKC"), "[\u2018\u2019]", "'")
+    return pc.replace_substring_regex(cells, "[\u201c\u201d]", '"')
+
+
+def without_missing_marks(cells: Cells) -> Cells:
+    cells = plain_forms(cells)
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING, TEXT)), None, cells)
+
+
+def ids(table: Table, column: str) -> Cells:
+    """Text, with `17850.0` as `17850`. Refused where it can no longer be the id that was meant."""
+    return _as_ids(table, column, _id_text(table, column))
+
+
+def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
+    """Make all (table, column, separator) that hold one node type's ids read `1.0` alike.
+
+    Alone, a column that happens to hold only the versions 1.0 and 2.0 would read them as 1 and 2.
+    """
+    readings = [table.reading(column) for table, column, _ in columns]
+    stored = [reading["keeps_point"] for reading in readings if "keeps_point" in reading]
+    cells = (
+        _split(table, column, separator)[1]
+        if separator or is_list(table.columns[column].type)
+        else text(table, column)
+        for table, column, separator in columns
+    )
+    keeps = any(stored or map(_point_matters, cells))
+    for reading in readings:
+        reading["keeps_point"] = keeps
+
+
+def _as_ids(table: Table, column: str, cells: Cells) -> Cells:
+    if table.legacy:
+        return cells
+    reading = table.reading(column)
+    if "keeps_point" not in reading:
+        reading["keeps_point"] = _point_matters(cells)
+    if reading["keeps_point"] or not pc.any(pc.ends_with(cells, ".0")).as_py():
+        return cells
+    return pc.if_else(pc.match_substring_regex(cells, _FLOAT_ID), _less_point(cells), cells)
+
+
+def _point_matters(cells: Cells) -> bool:
+    """Whether the ids are like versions, such as 1.0 and 1.1, or hold both 1 and 1.0."""
+    dotted = cells.filter(pc.match_substring(cells, "."))
+    if len(dotted) == 0:
+        return False
+    dotted = pc.unique(dotted)
+    whole_numbers = pc.match_substring_regex(dotted, _FLOAT_ID)
+    versions = pc.and_not(pc.match_substring_regex(dotted, r"^-?\d+\.\d"), whole_numbers)
+    twins = pc.is_in(cells, _less_point(dotted.filter(whole_numbers)))
+    return pc.any(versions).as_py() or pc.any(twins).as_py()
+
+
+def _less_point(cells: Cells) -> Cells:
+    return pc.utf8_slice_codeunits(cells, 0, -2)
+
+
+def _id_text(table: Table, column: str) -> Cells:
+    cells = table.columns[column]
+    if pa.types.is_floating(cells.type):
+        exact_below = 2.0 ** (53 if cells.type == pa.float64() else 24)
+        rounded = as_mask(pc.greater_equal(pc.abs(cells.cast(pa.float64())), exact_below))
+        if rounded.any():
+            raise table.error(
+                int(rounded.argmax()),
+                column,
+                "this id is stored as a floating-point number too large to be exact. "
+                "Export the column as text or integers.",
+            )
+    cells = text(table, column)
+    broken = as_mask(pc.match_substring(cells, "\n"))
+    if broken.any():
+        raise table.error(
+            int(broken.argmax()),
+            column,
+            "this id spans several lines, so a stray quote has probably joined rows. "
+            "Remove it, or set `quoted: false`.",
+        )
+    return cells
+
+
+def lists(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    """The row and text of each item, from a list column, JSON arrays or separated text.
+
+    Items are read as ids are, so `7.0` is `7`.
+    """
+    rows, items = _split(table, column, separator)
+    return rows, _as_ids(table, column, items)
+
+
+def _split(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    cells = table.columns[column]
+    if not is_list(cells.type):
+        cells = text(table, column)
+        if holds_json_arrays(cells):
+            cells = _json_arrays(table, column, cells)
+        else:
+            cells = pc.split_pattern(cells, separator or "|")
+    cells = whole(cells)
+    try:
+        items = tidy(plain_text(pc.list_flatten(cells)))
+    except pa.ArrowException as error:
+        raise table.column_error(column, f"{cells.type} is not a list of plain values.") from error
+    present = items.is_valid()
+    rows = np.repeat(np.arange(len(cells)), list_lengths(cells))
+    return rows[as_mask(present)], items.filter(present)
+
+
+def list_lengths(cells: Cells) -> np.ndarray:
+    return pc.list_value_length(cells).fill_null(0).to_numpy()
+
+
+def holds_json_arrays(cells: Cells) -> bool:
+    bracketed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
+    return bool(pc.all(bracketed).as_py())
+
+
+def _json_arrays(table: Table, column: str, cells: Cells) -> Cells:
+    # The second form is how pandas writes a list to CSV: ['a', 'b'].
+    parsed = select(
+        "CASE WHEN json_valid(cell) THEN json_extract_string(cell, '$[*]') "
+        "ELSE try_cast(cell AS VARCHAR[]) END",
+        cells,
+    )[0]
+    failed = as_mask(pc.and_(cells.is_valid(), parsed.is_null()))
+    if failed.any():
+        raise table.error(int(failed.argmax()), column, "this list cannot be read as a JSON array.")
+    return parsed
+
+
+def codes(cells: Cells, vocabulary: pa.Array) -> np.ndarray:
+    """Each cell's position in `vocabulary`, or -1."""
+    return np.array(pc.index_in(cells, value_set=vocabulary).fill_null(-1).to_numpy())
+
+
+def distinct(cells: Cells) -> pa.Array:
+    """The distinct values, sorted."""
+    values = pc.unique(cells).drop_null()
+    return values.take(pc.sort_indices(values))
+
+
+def shown(cell: pa.Scalar) -> str:
+    value = str(cell.as_py())
+    return repr(value if len(value) <= 60 else value[:57] + "...")

@@ -1,0 +1,52 @@
+"""What a `database` setting names: a file, or the URL of a server."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from heddle.runtime.errors import HeddleError, suggest
+
+_SCHEME = re.compile(r"^[A-Za-z][\w+.:-]*?:[/\\]+")
+_SECRET_OPTION = re.compile(r"(?i)(password|passwd|pwd|secret|_key)\s*=")
+
+
+def is_url(database: str) -> bool:
+    return "://" in database
+
+
+def refuse_password(database: str) -> None:
+    """Call this before the text is shown or stored anywhere."""
+    # A password may hold any character, so any colon before an @ counts, however a URL would parse.
+    credentials = _SCHEME.sub("", database.strip()).rpartition("@")[0]
+    if ":" in unquote(credentials) or _SECRET_OPTION.search(unquote(database)):
+        raise HeddleError(
+            "The database's URL holds a password, which would end up in logs and run folders. "
+            "Remove it, and put it in the environment variable PGPASSWORD or in ~/.pgpass. "
+            "If it holds none, write each @ after the host as %40."
+        )
+
+
+def locate(database: str, folder: Path) -> Path | str:
+    """The real path of a file that exists, or a PostgreSQL URL."""
+    refuse_password(database)
+    if database.startswith(("postgresql://", "postgres://")):
+        return database
+    if is_url(database):
+        raise HeddleError(
+            f"A database at {database.partition('://')[0]}:// cannot be read. Give the path of a "
+            "SQLite or DuckDB file, or a URL such as postgresql://user@host/name."
+        )
+    path = folder / (Path(database).expanduser() if database.startswith("~/") else database)
+    if not path.is_file():
+        beside = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
+        raise HeddleError(f"There is no database file {path}. {suggest(path.name, beside)}")
+    return path.resolve()
+
+
+def file_kind(path: Path) -> str | None:
+    """`sqlite` or `duckdb`, by the first bytes, since both go by names such as shop.db."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    if start == b"SQLite format 3\0":
+        return "sqlite"
+    return "duckdb" if start[8:12] == b"DUCK" else None

@@ -1,0 +1,121 @@
+"""PostgreSQL, through ADBC. The driver finds the password in PGPASSWORD or ~/.pgpass."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+from adbc_driver_manager import Error
+
+from heddle.ingest.databases.snapshot import (
+    DatabaseError,
+    ForeignKey,
+    Snapshot,
+    StoredTable,
+    identifier,
+    reason,
+    records,
+)
+
+_AS_THEY_ARE = {"boolean", "smallint", "integer", "bigint", "real", "double precision", "text"}
+_LOST = re.compile(
+    "terminating connection|server closed|no connection|could not (send|receive)|SSL (SYSCALL|conn)"
+)
+_COLUMNS = """ARRAY(SELECT a.attname::text FROM unnest(k.{0}) WITH ORDINALITY AS u(number, place)
+    JOIN pg_attribute a ON a.attrelid = k.{1} AND a.attnum = u.number ORDER BY u.place)"""
+_KEYS = f"""SELECT {_COLUMNS.format("conkey", "conrelid")},
+    (SELECT n.nspname || '.' || c.relname FROM pg_class c
+        JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = k.confrelid),
+    {_COLUMNS.format("confkey", "confrelid")}
+    FROM pg_constraint k WHERE k.conrelid = $1::text::regclass AND k.contype::text = $2
+    AND NOT EXISTS (SELECT FROM pg_constraint whole  -- A copy for each partition of the target.
+        WHERE whole.oid = k.conparentid AND whole.conrelid = k.conrelid) ORDER BY k.conkey"""
+
+
+class PostgresSnapshot(Snapshot):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        try:
+            from adbc_driver_postgresql import dbapi  # type: ignore[import-untyped]
+        except ImportError:
+            raise DatabaseError(
+                "its driver is missing. Run: pip install 'heddle-gnn[postgres]'"
+            ) from None
+        if "connect_timeout=" not in url and "PGCONNECT_TIMEOUT" not in os.environ:
+            url += (
+                f"{'&' if '?' in url else '?'}connect_timeout=10"  # By default it never gives up.
+            )
+        try:
+            self._connection = dbapi.connect(url, autocommit=True)
+        except Error as error:
+            hint = ". Put the password in PGPASSWORD or ~/.pgpass" * ("password" in str(error))
+            raise DatabaseError(reason(error) + hint) from None
+
+    def begin(self) -> None:
+        for statement in (
+            "SET client_encoding = 'UTF8'",
+            "SET TimeZone = 'UTC'",
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        ):
+            self.fetch(statement)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def fetch(self, sql: str, *parameters: str) -> pa.Table:
+        try:
+            with self._connection.cursor() as cursor:
+                cursor.execute(sql, parameters or None)
+                return cursor.fetch_arrow_table()
+        except (Error, pa.ArrowException, OSError) as error:
+            if _LOST.search(str(error)):
+                raise DatabaseError(
+                    f"the connection was lost. Check the server, and run again ({reason(error)})"
+                ) from None
+            raise DatabaseError(reason(error)) from None
+
+    def select(self, rows: str, columns: Sequence[str]) -> pa.Table:
+        names = [identifier(column) for column in columns]
+        # The join gives one row of nulls, and coalesce turns a domain into its base type.
+        kinds = ", ".join(f"pg_typeof(coalesce(q.{name}, NULL))::text" for name in names)
+        no_rows = f"(SELECT {', '.join(names)} FROM {rows} LIMIT 0) AS q"
+        (found,) = records(
+            self.fetch(f"SELECT {kinds} FROM (SELECT) one LEFT JOIN {no_rows} ON true")
+        )
+        return self.fetch(f"SELECT {', '.join(map(_reading, names, found))} FROM {rows}")
+
+    def _list_tables(self) -> pa.Table:
+        return self.fetch(
+            """SELECT n.nspname::text, c.relname::text, pg_table_is_visible(c.oid),
+                CASE WHEN c.relispartition THEN 'partition' WHEN c.relkind IN ('v', 'm')
+                THEN 'view' ELSE 'table' END, ''::text
+            FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+            WHERE c.relkind IN ('r', 'p', 'f', 'v', 'm')
+            AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'"""
+        )
+
+    def primary_key(self, table: StoredTable) -> tuple[str, ...]:
+        keys = records(self.fetch(_KEYS, table.sql, "p"))
+        return tuple(keys[0][0]) if keys else ()
+
+    def foreign_keys(self, table: StoredTable) -> list[ForeignKey]:
+        return [
+            ForeignKey(tuple(columns), self.find(name).title, tuple(targets))
+            for columns, name, targets in records(self.fetch(_KEYS, table.sql, "f"))
+        ]
+
+
+def _reading(name: str, kind: str) -> str:
+    """The SQL that reads a column of this type. As text, a NUMERIC keeps every digit."""
+    if kind.removesuffix("[]") in _AS_THEY_ARE:
+        return name
+    if kind.endswith("[]"):
+        return f"{name}::{'float8' if kind == 'numeric[]' else 'text'}[]"
+    if kind in ("date", "timestamp with time zone", "timestamp without time zone"):
+        return f"CASE WHEN isfinite({name}) THEN {name} END"
+    special = {
+        "interval": f"extract(epoch FROM {name})::float8",
+        "money": f"{name}::numeric::text",
+        "bytea": f"encode({name}, 'hex')",
+    }
+    return special.get(kind, f"{name}::text")

@@ -1,0 +1,113 @@
+"""What the three kinds of database have in common."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from heddle.runtime.errors import HeddleError, suggest
+
+
+class DatabaseError(HeddleError):
+    """A database's own reason for failing, which does not yet say what was being read."""
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """A table or view in a database's catalogue."""
+
+    schema: str
+    name: str
+    in_default_schema: bool
+    kind: str  # table, view, or partition (of another table)
+    definition: str  # Of a view in a file.
+
+    @property
+    def title(self) -> str:
+        """What `table` calls it in a graph.yaml."""
+        return self.name if self.in_default_schema else f"{self.schema}.{self.name}"
+
+    @property
+    def sql(self) -> str:
+        return f"{identifier(self.schema)}.{identifier(self.name)}"
+
+
+@dataclass(frozen=True)
+class ForeignKey:
+    columns: tuple[str, ...]
+    target: str  # A table's title.
+    target_columns: tuple[str, ...]
+
+
+class Snapshot(ABC):
+    """One read-only transaction, in which every table is as it was at the same moment."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def fetch(self, sql: str, *parameters: str) -> pa.Table:
+        """Run one statement. A failure is a DatabaseError."""
+
+    @abstractmethod
+    def select(self, rows: str, columns: Sequence[str]) -> pa.Table:
+        """These columns of the FROM item `rows`: numbers, dates, text, or lists of those."""
+
+    @abstractmethod
+    def _list_tables(self) -> pa.Table:
+        """The fields of a StoredTable in each row."""
+
+    @abstractmethod
+    def primary_key(self, table: StoredTable) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def foreign_keys(self, table: StoredTable) -> list[ForeignKey]: ...
+
+    @cached_property
+    def tables(self) -> list[StoredTable]:
+        found = [
+            StoredTable(s, n, bool(d), *rest) for s, n, d, *rest in records(self._list_tables())
+        ]
+        return sorted(found, key=lambda table: (not table.in_default_schema, table.title))
+
+    def find(self, title: str) -> StoredTable:
+        """By its exact name, with or without its schema, or else whatever its letter case."""
+        for spell in (str, str.casefold):
+            matches = [
+                table
+                for table in self.tables
+                if spell(title) in map(spell, (table.title, f"{table.schema}.{table.name}"))
+            ]
+            if len(matches) == 1 or (matches and spell is str):
+                return matches[0]
+        titles = [table.title for table in self.tables]
+        raise HeddleError(f"{self.name} has no table '{title}'. {suggest(title, titles)}")
+
+    def column_names(self, rows: str) -> list[str]:
+        return self.fetch(f"SELECT * FROM {rows} LIMIT 0").column_names
+
+
+def identifier(name: str) -> str:
+    """A name as SQL, whatever characters it holds."""
+    return '"' + name.replace('"', '""') + '"'
+
+
+def records(table: pa.Table) -> list[tuple[Any, ...]]:
+    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
+
+def reason(error: Exception) -> str:
+    """A driver's message on one line, without its status code or its copy of our SQL."""
+    text = re.split(r"\n\s*(?:LINE \d+:|Query was:|query:)", str(error))[0]
+    text = re.sub(r"^[A-Z_]+: (\[\w+\] )?(Failed to [\w ]+: )?(ERROR: )?", "", text)
+    return " ".join(text.split()).rstrip(".")

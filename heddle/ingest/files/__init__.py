@@ -1,0 +1,1 @@
+"""File formats: from a file or a data frame to columns of cells."""

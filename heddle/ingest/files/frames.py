@@ -1,0 +1,90 @@
+"""Tables whose columns have types: frames of pandas, Polars and Arrow, and Parquet files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from heddle.ingest.cells.engine import select
+from heddle.ingest.cells.table import Part, check_cell_sizes, find_columns
+from heddle.ingest.cells.values import TEXT, is_text
+from heddle.ingest.files.encoding import byte_blocks
+from heddle.runtime.errors import HeddleError
+
+
+def read_parquet(path: Path, wanted: Sequence[str] | None) -> Part:
+    from pyarrow import parquet
+
+    gzipped = path.suffix.lower() == ".gz"
+    try:
+        with parquet.ParquetFile(
+            pa.BufferReader(b"".join(byte_blocks(path))) if gzipped else path
+        ) as file:
+            names = file.schema_arrow.names
+            needed = {names[i] for i in find_columns(str(path), names, wanted or names)}
+            return typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise HeddleError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def typed_part(name: str, frame: Any, wanted: Sequence[str] | None) -> Part:
+    """Only the wanted columns are converted, so the others may hold anything."""
+    names, series = _columns(name, frame)
+    wanted = wanted or names
+    numbers = np.arange(1, len(series[0]) + 1 if series else 1)
+    columns = {}
+    for column, at in zip(wanted, find_columns(name, names, wanted), strict=True):
+        cells = _as_arrow(series[at])
+        if pa.types.is_dictionary(cells.type):
+            kind = cells.type.value_type
+            kind = TEXT if is_text(kind) else kind  # Spelt out, it may pass `string`'s 2 GB.
+            cells = cells.cast(pa.dictionary(cells.type.index_type, kind)).cast(kind)
+        if cells.type == pa.uuid():
+            cells = select("cell::VARCHAR", cells)[0]
+        if is_text(cells.type):
+            cells = cells.cast(TEXT)
+            check_cell_sizes(name, column, cells, numbers)
+        columns[column] = cells
+    return Part(name, pa.table(columns), numbers)
+
+
+def _columns(name: str, frame: Any) -> tuple[list[str], list[Any]]:
+    if hasattr(frame, "iloc") and hasattr(frame, "columns"):  # pandas, whose index counts too.
+        names = [str(column) for column in frame.columns]
+        series = [column for _, column in frame.items()]
+        for level, label in enumerate(frame.index.names):
+            if label is not None or type(frame.index).__name__ != "RangeIndex":
+                own = label is not None and str(label) not in names
+                names.append(str(label) if own else f"__index_level_{level}__")
+                series.append(frame.index.get_level_values(level))
+        return names, series
+    if hasattr(frame, "get_columns"):  # Polars.
+        return frame.columns, frame.get_columns()
+    try:
+        table = pa.table(frame)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise HeddleError(f"{name}: expected a path or a data frame: {error}") from error
+    return table.column_names, table.columns
+
+
+def _as_arrow(series: Any) -> pa.Array | pa.ChunkedArray:
+    """A column of mixed kinds becomes text."""
+    if isinstance(series, pa.ChunkedArray):
+        return series
+    if hasattr(series, "to_arrow") and not series.dtype.is_object():
+        return series.to_arrow()
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        empty = series.isna() if hasattr(series, "isna") else series.is_null()
+        return pa.array([cell_text(cell) for cell in series], TEXT, mask=np.array(empty))
+
+
+def cell_text(cell: Any) -> str:
+    """A float that is a whole number loses its `.0`, so that it joins the same id elsewhere."""
+    whole = isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53
+    return str(int(cell) if whole else cell)

@@ -1,0 +1,130 @@
+"""Whether a table's rows are nodes or edges, and the edges that each table gives."""
+
+from dataclasses import dataclass
+
+from heddle.ingest.init import ids, names
+from heddle.ingest.init.columns import Column
+from heddle.ingest.init.draft import Draft, Link, Notes, links_to
+
+
+@dataclass(eq=False)
+class Edge:
+    name: str
+    draft: Draft
+    src: Link
+    dst: list[Link]  # Several columns of one meaning, such as actor_1 and actor_2.
+
+
+def settle_shapes(drafts: list[Draft], labels: list[Draft], notes: Notes) -> list[Draft]:
+    """Returns the tables that are part of the graph."""
+    for draft in drafts:
+        if draft.id and not links_to(draft, drafts + labels) and _is_a_pairing(draft):
+            draft.id.left_out, draft.id = "only numbers the rows", None
+        if draft.id is None:
+            _drop_groupings(draft, drafts + labels, notes)
+    kept = []
+    for draft in drafts:
+        if draft.links and _stands_apart(draft, drafts + labels):
+            notes.pass_over(draft.title, "no column joins it to another table")
+        elif (
+            draft.id is None
+            and len(draft.links) == 1
+            and not (draft.time or any(c.guess.type for c in draft.other_columns))
+        ):
+            notes.pass_over(draft.title, "it holds one key, and nothing to go with it")
+        elif draft.links or links_to(draft, drafts + labels) or (draft.id and draft.label):
+            kept.append(draft)
+        elif draft.id:
+            notes.pass_over(draft.title, "no column joins it to another table")
+        else:
+            notes.pass_over(draft.title, "it has no column of ids")
+    return kept
+
+
+def _stands_apart(draft: Draft, drafts: list[Draft]) -> bool:
+    """Whether its ends are a mere guess that joins nothing, beside tables that do join."""
+    if draft.id or any(link.target or link.column.named_like_an_id for link in draft.links):
+        return False
+    others = [link for other in drafts if other is not draft for link in other.links]
+    own = {link.type for link in draft.links}
+    unjoined = len(own) == len(draft.links) and own.isdisjoint(link.type for link in others)
+    return unjoined and any(link.target for link in others)
+
+
+def _is_a_pairing(draft: Draft) -> bool:
+    """Whether each row only brings two things together, although it has an id of its own."""
+    if len(draft.links) != 2 or any(link.column.is_list for link in draft.links):
+        return False
+    if all(ids.names_an_end(link.column) and not link.column.noun for link in draft.links):
+        return True
+    if (
+        draft.label
+        or draft.noun in names.ENTITIES
+        or any(k.column.empty_share for k in draft.links)
+    ):
+        return False
+    if any(link.target is draft or is_lookup(link.target) for link in draft.links):
+        return False
+    few = len(draft.other_columns) <= 1 and all(
+        c.guess.type == "numeric" for c in draft.other_columns
+    )
+    return draft.is_event or (few and all(link.target for link in draft.links))
+
+
+def is_lookup(draft: Draft | None) -> bool:
+    """Whether it only spells out codes, as a table of statuses does."""
+    if draft is None or draft.links or draft.time or draft.label or draft.noun in names.ENTITIES:
+        return False
+    text = all(column.guess.type not in ("numeric", "vector") for column in draft.other_columns)
+    return text and len(draft.columns) <= 3 and len(draft.columns[0].table) <= 500
+
+
+def _drop_groupings(draft: Draft, drafts: list[Draft], notes: Notes) -> None:
+    """An invoice number only groups one customer's rows. As a node it would use up a hop."""
+    for link in list(draft.links):
+        shared = sum(other.type == link.type for d in drafts for other in d.links) > 1
+        others = [other.column for other in draft.links if other is not link]
+        if len(others) < 2 or link.target or shared or link.column.noun in names.ENTITIES:
+            continue
+        fixed = [*others, *([draft.time] if isinstance(draft.time, Column) else [])]
+        if sum(column.follows(link.column) for column in fixed) > (len(fixed) > len(others)):
+            draft.links.remove(link)
+            link.column.left_out = "only groups rows, so it is no node type"
+            notes.doubt(draft, link.column, link.column.left_out)
+
+
+def find_edges(drafts: list[Draft]) -> list[Edge]:
+    edges: dict[str, Edge] = {}
+    for draft in drafts:
+        src, *rest = _ordered_ends(draft)
+        groups: dict[tuple[str, str], list[Link]] = {}
+        for link in rest or [src] * (
+            draft.id is None
+        ):  # With one key, a row is a loop on its node.
+            groups.setdefault((link.type, link.column.subject), []).append(link)
+        for at, ((node_type, subject), links) in enumerate(groups.items()):
+            roles = sum(other == node_type for other, _ in groups) > 1 or node_type == src.type
+            own = draft.type if draft.id else names.plain_name(draft.name)
+            name = f"{own}_{subject if roles and subject else node_type}" if draft.id or at else own
+            while name in edges:
+                name += "_"
+            edges[name] = Edge(name, draft, src, links)
+    return list(edges.values())
+
+
+def _ordered_ends(draft: Draft) -> list[Link]:
+    """The source first. That is whoever acts: a person, or else a thing, but not an event."""
+    if draft.id:
+        return [Link(draft.id, draft, draft.type), *draft.links]
+
+    def rank(link: Link) -> tuple[bool, ...]:
+        paired = sum(other.type == link.type for other in draft.links) > 1
+        is_person = link.type.rpartition("_")[2] in names.PEOPLE
+        return not paired, is_lookup(link.target), not is_person, link is draft.time
+
+    links = sorted(draft.links, key=rank)
+    if isinstance(time := draft.time, Link) and len(links) > 2:  # Each edge needs it as an end.
+        return sorted(links, key=lambda link: link is not time)
+    if len(links) > 1 and links[0].type == links[1].type and links[0].column.says(names.TARGETS):
+        links[:2] = links[1], links[0]
+    return links

@@ -1,0 +1,105 @@
+"""From data settings to a data set, through the cache."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from heddle.data import store
+from heddle.data.assemble import assemble, with_feature_dtype
+from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
+from heddle.data.schema import GraphSchema, align
+from heddle.data.splits import id_keys
+from heddle.ingest.readers.base import Reader, ReaderSettings, ReadOptions
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import cache_root, stamps
+
+log = logging.getLogger(__name__)
+
+
+def load_dataset(
+    reader: Reader, settings: ReaderSettings, options: ReadOptions | None = None
+) -> Dataset:
+    """The data set to train on."""
+    options = options or ReadOptions(settings.split_seed)
+    relations = settings.drop_relations, settings.symmetric
+
+    def make(raw: RawGraph) -> Dataset:
+        return assemble(raw, *relations, options.split_seed, options.by_id)
+
+    return _through_cache(reader, settings, options, relations, make)
+
+
+def load_aligned(
+    reader: Reader,
+    settings: ReaderSettings,
+    options: ReadOptions,
+    schema: GraphSchema,
+    drop: list[str],
+) -> Dataset:
+    """A data set for a trained model, read and numbered as its training data was."""
+    stored = {"encoders": schema.encoders, "readings": schema.readings, "by_id": schema.by_id}
+    options = replace(options, **stored)  # type: ignore[arg-type]
+    types = {
+        name: (own.inputs, own.degrees, _digest(own.embedding_ids))
+        for name, own in schema.types.items()
+    }
+
+    def make(raw: RawGraph) -> Dataset:
+        return align(raw, schema, drop, options.split_seed)
+
+    about = types, schema.relations, schema.symmetric, schema.dropped, drop
+    return _through_cache(reader, settings, options, about, make)
+
+
+def _digest(ids: pa.Array | None) -> str | None:
+    return None if ids is None else xxhash.xxh3_128_hexdigest(id_keys(ids).tobytes())
+
+
+def _through_cache(
+    reader: Reader,
+    settings: ReaderSettings,
+    options: ReadOptions,
+    about: Any,
+    make: Callable[[RawGraph], Dataset],
+) -> Dataset:
+    """A data set that comes from files is built once. `about` is all that `make` depends on."""
+
+    def read() -> Dataset:
+        raw = _for_task(reader.read(options), options)
+        pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.
+        return with_feature_dtype(make(raw), settings.feature_dtype)
+
+    inputs = reader.inputs()
+    if inputs is None:
+        return read()
+    description, files = inputs
+    before = stamps(files)
+
+    def build() -> Dataset:
+        log.info("Building the graph. Later runs on the same data take it from the cache.")
+        dataset = read()
+        if stamps(files) != before:
+            raise HeddleError("An input file changed while it was being read. Run again.")
+        return dataset
+
+    folder = (
+        Path(settings.cache_dir).expanduser() if settings.cache_dir else cache_root() / "graphs"
+    )
+    key = store.cache_key([description, options, about, settings.feature_dtype], files)
+    return store.cached(folder, key, build)
+
+
+def _for_task(raw: RawGraph, options: ReadOptions) -> RawGraph:
+    """Link prediction on data that names no edges to predict takes them all."""
+    choice = raw.target if isinstance(raw.target, EdgeChoice) else None
+    if not options.with_labels or (options.task == "unsupervised" and choice):
+        return replace(raw, target=None)
+    if options.task == "link_prediction":
+        choice = choice or EdgeChoice(tuple(raw.edges))
+        return replace(raw, target=replace(choice, labels=None))
+    return raw

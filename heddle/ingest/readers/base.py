@@ -1,0 +1,122 @@
+"""What every reader takes and offers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from heddle.data.dataset import RawGraph
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import stamps
+from heddle.runtime.options import Choice, setting
+
+# A description and some files, which together decide the contents of a table or a graph.
+Fingerprint = tuple[Any, list[Path]]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """
+    Args:
+        encoders, readings: What a trained model stored of its `RawGraph`. With them, cells are
+            read and features encoded as in its training, and nothing is inferred again.
+        with_labels: False where a trained model only predicts, so that the data needs no labels.
+        by_id: Random splits follow ids. Runs of checkpoint format 1 follow the rows' positions.
+        history: Fit `facts` for the nodes and edges. A trained model gets those that it had.
+        relative_dates: Date features become `dates`, and stay out of `dense`. A trained model
+            gets them as it had them.
+    """
+
+    split_seed: int = 0
+    task: str = "auto"
+    encoders: dict[str, Any] | None = None
+    readings: dict[str, Any] | None = None
+    with_labels: bool = True
+    by_id: bool = True
+    history: bool = False
+    relative_dates: bool = False
+
+    @property
+    def implied_label_type(self) -> str | None:
+        return {"regression": "numeric", "classification": "category"}.get(self.task.split("_")[-1])
+
+
+class Reader(ABC):
+    # The file of conf/recipe with the defaults that suit this data's question, if any.
+    recipe: str | None = None
+
+    @abstractmethod
+    def inputs(self) -> Fingerprint | None:
+        """None where changes to the data cannot be seen without reading it, as in memory."""
+
+    @abstractmethod
+    def read(self, options: ReadOptions) -> RawGraph: ...
+
+    def version(self) -> Any:
+        """A value that stays equal for as long as the graph does. It is quick to get."""
+        inputs = self.inputs()
+        return object() if inputs is None else (type(self), inputs[0], stamps(inputs[1]))
+
+    def digest(self) -> str | None:
+        """Of the values in memory, where some changes to them leave `version` as it was."""
+        return None
+
+
+class Same:
+    """Equal for the very same object. It holds that object, so no other can take its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+@dataclass
+class ReaderSettings(Choice):
+    """The keys that every reader takes."""
+
+    prefix: ClassVar[str] = "data."
+    cache_dir: str | None = setting(None, "Where built graphs are kept; null for the user's cache.")
+    split_seed: int = setting(0, "Seeds random splits, apart from `seed`.", least=0)
+    drop_relations: list[str] = setting([], "Relations to leave out, with their reverses.")
+    symmetric: list[str] = setting([], "Relations that are their own reverse.")
+    feature_dtype: str = setting(
+        "auto",
+        "How fixed features are stored; auto is float32, or a .npy file's float16.",
+        choices=("auto", "float16"),
+    )
+
+    def open(self) -> Reader:
+        raise HeddleError("This run's graph came from memory. Give the graph, or data.path, again.")
+
+    def require(self, key: str) -> None:
+        if not getattr(self, key):
+            raise HeddleError(f"data={self.kind} needs data.{key}=...")
+
+
+@dataclass
+class PathSettings(ReaderSettings):
+    path: str | None = setting(
+        None, "The graph.yaml, the folder of triples, the RDF file or folder, or PyG's root."
+    )
+
+    def check(self) -> None:
+        self.require("path")
+
+    @property
+    def location(self) -> Path:
+        return Path(self.path or "").expanduser()
+
+
+@dataclass
+class NameSettings(ReaderSettings):
+    name: str | None = setting(
+        None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, kg or a variant."
+    )
+
+    def check(self) -> None:
+        self.require("name")

@@ -1,0 +1,137 @@
+"""The readers for PyG: a `Data`, `HeteroData` or `TemporalData` object, and a data set by name."""
+
+import inspect
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from heddle.data.dataset import RawGraph
+from heddle.ingest.readers.base import NameSettings, PathSettings, Reader, ReadOptions, Same
+from heddle.ingest.readers.pyg_graph import PygImport
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.files import cache_root
+from heddle.runtime.options import setting
+
+_FAMILIES = dict.fromkeys(("Cora", "CiteSeer", "PubMed"), "Planetoid")
+
+
+@dataclass
+class PygSettings(NameSettings, PathSettings):
+    target: str | None = setting(None, "PyG: the node type to predict, if several have `y`.")
+    normalize: bool = setting(False, "PyG: scale each row of `x` to sum to 1.")
+    options: dict[str, Any] = setting({}, "PyG: more arguments, as `+data.options.split=full`.")
+    ignore: list[str] = setting([], "PyG: attributes to leave out, such as `[time]`.")
+
+    def open(self) -> Reader:
+        root = self.location if self.path else None
+        data = load_pyg_dataset(str(self.name), root, self.options)
+        return PygReader(data, self.target, self.normalize, self.ignore)
+
+
+@dataclass(eq=False, repr=False)
+class PygReader(Reader):
+    """A node's id is its position. The notes name every attribute that is left out."""
+
+    data: Any
+    target: str | None = None
+    normalize: bool = False
+    ignore: Sequence[str] = ()
+
+    def inputs(self) -> None:
+        return None
+
+    def version(self) -> Any:
+        marks = [(place, _mark(value)) for place, value in self._attributes()]
+        return marks, self.target, self.normalize, tuple(self.ignore)
+
+    def digest(self) -> str:
+        """torch does not count the writes that go through NumPy or `.data`."""
+        digest = xxhash.xxh3_128()
+        for _, value in self._attributes():
+            if isinstance(value, Tensor) and value.layout == torch.strided:
+                digest.update(_bytes_of(value).data)
+        return digest.hexdigest()
+
+    def _attributes(self) -> list[tuple[Any, Any]]:
+        stores = self.data.stores
+        return [((own._key, name), value) for own in stores for name, value in own.items()]
+
+    def read(self, options: ReadOptions) -> RawGraph:
+        data = _from_events(self.data) if hasattr(self.data, "train_val_test_split") else self.data
+        return PygImport(data, options, self.ignore).run(self.target, self.normalize)
+
+
+def _mark(value: Any) -> Any:
+    """A tensor counts its own changes in place. Arrays and lists do not, and are hashed."""
+    if isinstance(value, Tensor):
+        if not value.is_inference():
+            return Same(value), value._version
+        value = value.shape, _bytes_of(value.to_dense())
+    try:
+        return xxhash.xxh3_128_hexdigest(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    except (pickle.PicklingError, TypeError, AttributeError):  # Nothing that we read is like this.
+        return Same(value)
+
+
+def _bytes_of(tensor: Tensor) -> np.ndarray:
+    flat = tensor.as_subclass(Tensor).detach().cpu().contiguous().flatten()
+    return flat.view(torch.uint8).numpy() if len(flat) else np.empty(0)
+
+
+def _from_events(events: Any) -> Any:
+    """A `TemporalData` as a `Data`. Its `y` has a row for each event, so it labels no node."""
+    from torch_geometric.data import Data
+
+    names = {"t": "edge_time", "msg": "edge_attr", "y": "event_y"}
+    rest = {names.get(k, k): v for k, v in events.to_dict().items() if k not in ("src", "dst")}
+    return Data(**(rest | {"edge_index": events.edge_index, "num_nodes": events.num_nodes}))
+
+
+def load_pyg_dataset(name: str, root: Path | None, options: dict[str, Any]) -> Any:
+    """The graph of a class in `torch_geometric.datasets`: `DBLP`, or `Planetoid/Cora`."""
+    from torch_geometric import datasets
+
+    family, _, member = (f"{_FAMILIES[name]}/{name}" if name in _FAMILIES else name).partition("/")
+    if family not in datasets.__all__:
+        known = [*_FAMILIES, *datasets.__all__]
+        raise HeddleError(f"data.name: PyG has no data set '{family}'. {suggest(family, known)}")
+    kind = getattr(datasets, family)
+    arguments = {**options, **({"name": member} if member else {})}
+    with ExitStack() as stack:
+        if "root" in inspect.signature(kind).parameters:
+            root = root or cache_root() / "pyg" / family
+            if root.is_dir() and not (root.stat().st_mode & 0o222 and os.access(root, os.W_OK)):
+                root = _linked_copy(root, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            arguments["root"] = str(root)
+        stack.enter_context(redirect_stdout(sys.stderr))
+        try:
+            dataset = kind(**arguments)
+        except Exception as error:  # Each class fails in its own way, often in a download.
+            raise HeddleError(
+                f"PyG could not load '{name}': {type(error).__name__}: {error}\nCheck data.name "
+                "(Class or Class/name), data.options, and that data.path holds or can fetch it."
+            ) from error
+        if len(dataset) != 1:
+            raise HeddleError(f"data.name: '{name}' holds {len(dataset)} graphs, not one.")
+        return dataset[0]
+
+
+def _linked_copy(folder: Path, copy: Path) -> Path:
+    """PyG writes beside its raw files, so a read-only folder is mirrored by links."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            link = copy / path.relative_to(folder)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path.resolve())
+    return copy

@@ -1,0 +1,1 @@
+"""graph.yaml: its schema, and the checks that keep a label from becoming an input."""

@@ -1,0 +1,258 @@
+"""What a `graph.yaml` says. docs/graph-yaml.md is its reference."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, model_validator
+
+from heddle.ingest.cells.origin import SPLIT_COLUMN, Source
+from heddle.ingest.spec.fields import (
+    Count,
+    Flag,
+    Name,
+    Number,
+    Section,
+    SpecError,
+    Text,
+    Texts,
+    choose,
+    listed,
+    one_of,
+    text,
+)
+from heddle.ingest.spec.table_spec import TableSpec
+
+FEATURE_TYPES = ("numeric", "category", "date", "text", "tags", "vector")
+LABEL_TYPES = ("category", "tags", "numeric")
+OF_A_COLUMN = ("sum", "mean", "min", "max")
+
+
+class FeatureSpec(Section):
+    column: str = Field(default="", exclude=True)
+    type: Annotated[str, one_of(*FEATURE_TYPES)]
+    separator: Text | None = None
+    file: Annotated[Path | None, BeforeValidator(text)] = None
+    invalid: Annotated[str | None, one_of("error", "missing")] = None
+
+    @classmethod
+    def spelt_out(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping) else {"type": choose(value, FEATURE_TYPES)}
+
+    @model_validator(mode="after")
+    def _keys_suit_the_type(self) -> Self:
+        suited = {"separator": ["tags"], "file": ["vector"], "invalid": ["numeric", "date"]}
+        for key, kinds in suited.items():
+            if getattr(self, key) and self.type not in kinds:
+                raise SpecError(key, f"this key goes with type {' or '.join(kinds)}.")
+        return self
+
+
+class Condition(Section):
+    """What `where` asks of one column. All its parts must hold. None is an empty cell."""
+
+    among: tuple[Text | None, ...] = Field(default=(), alias="is")
+    above: Text | None = None
+    below: Text | None = None
+    unlike: "Condition | None" = Field(default=None, alias="not")
+
+    @classmethod
+    def spelt_out(cls, value: Any) -> Any:
+        given = value if isinstance(value, Mapping) else {"is": value}
+        if not given or None in (given.get("above", 0), given.get("below", 0)):
+            raise ValueError("expected a value, a list, or `above`, `below` or `not` with a value.")
+        return {
+            key: [None if v == "" else v for v in listed(item)]
+            if str(key).strip().lower() in ("is", "not") and not isinstance(item, Mapping)
+            else item
+            for key, item in given.items()
+        }
+
+
+class TimeFrom(Section):
+    node_type: Text = Field(alias="from")
+
+
+class _Embedding(Section):
+    min_degree: Count
+
+
+_FEATURES, _FLAG = TypeAdapter(dict[Name, FeatureSpec]), TypeAdapter(Flag)
+
+
+def _features(value: Any) -> tuple[FeatureSpec, ...]:
+    named = _FEATURES.validate_python(value)
+    return tuple(spec.model_copy(update={"column": column}) for column, spec in named.items())
+
+
+def _time(value: Any) -> str | TimeFrom:
+    return TimeFrom.model_validate(value) if isinstance(value, Mapping) else text(value)
+
+
+def _min_degree(value: Any) -> int | None:
+    if isinstance(value, Mapping):
+        return _Embedding.model_validate(value).min_degree
+    return 0 if _FLAG.validate_python(value) else None
+
+
+class EntrySpec(TableSpec):
+    """What nodes and edges share."""
+
+    features: Annotated[tuple[FeatureSpec, ...], PlainValidator(_features)] = ()
+    time: Annotated[str | TimeFrom | None, PlainValidator(_time)] = None
+    time_of_day: Text | None = None
+    where: dict[Name, Condition] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _the_hour_has_a_day(self) -> Self:
+        if self.time_of_day and not self.time_column:
+            raise SpecError("time_of_day", "this goes with a `time` that names a column of dates.")
+        return self
+
+    @property
+    def time_column(self) -> str | None:
+        return self.time if isinstance(self.time, str) else None
+
+
+class NodeSpec(EntrySpec):
+    """Without a `source`, the type takes its ids from the edges."""
+
+    source: Source | None = Field(default=None, exclude=True, repr=False)
+    id: Text = ""
+    duplicates: Annotated[str, one_of("error", "first", "last")] = "error"
+    embedding: Annotated[int | Literal["auto"] | None, PlainValidator(_min_degree)] = "auto"
+    degrees: Flag = False
+
+    @classmethod
+    def spelt_out(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    def embedding_min_degree(self, forecast: bool) -> int | None:
+        """A forecast learns no embedding unless it is told to: ids do not carry into the future."""
+        if self.embedding != "auto":
+            return self.embedding
+        return None if self.features or forecast else 0
+
+
+class EndSpec(Section):
+    type: Text
+    columns: Texts = Field(alias="column")
+    separator: Text | None = None
+
+
+class EdgeSpec(EntrySpec):
+    source: Source = Field(default=Source(Path(), ""), exclude=True, repr=False)
+    src: EndSpec
+    dst: EndSpec
+    symmetric: Flag = False
+    relation: Text | None = None
+    dangling: Annotated[str, one_of("error", "drop", "add")] = "error"
+    weight: Text | None = None
+
+    @model_validator(mode="after")
+    def _symmetric_ends(self) -> Self:
+        if self.symmetric and self.src.type != self.dst.type:
+            raise SpecError("symmetric", "a symmetric relation needs the same type at both ends.")
+        return self
+
+
+class TimeSplit(Section):
+    by: Annotated[str, one_of("time")]
+    per: Annotated[str | None, one_of("src")] = None
+    valid: Text | None = None
+    test: Text | None = None
+
+    @model_validator(mode="after")
+    def _per_or_dates(self) -> Self:
+        if self.per and (self.valid or self.test):
+            raise SpecError("per", "give either this or the dates.")
+        return self
+
+
+def _split(value: Any) -> str | TimeSplit:
+    return TimeSplit.model_validate(value) if isinstance(value, Mapping) else text(value)
+
+
+class ForecastSpec(Section):
+    of: Text
+    aggregate: Annotated[str, one_of("any", "none", "count", *OF_A_COLUMN)]
+    column: Text | None = None
+    where: dict[Name, Condition] = Field(default_factory=dict)
+    above: Number | None = None
+    below: Number | None = None
+
+    @model_validator(mode="after")
+    def _keys_suit_the_aggregate(self) -> Self:
+        if (self.aggregate in OF_A_COLUMN) != bool(self.column):
+            raise SpecError("column", f"{', '.join(OF_A_COLUMN)} need this key, and no others do.")
+        if self.aggregate in ("any", "none") and (self.above, self.below) != (None, None):
+            raise ValueError("`above` and `below` go with an amount, such as a count or a sum.")
+        return self
+
+
+class PredictSpec(TableSpec):
+    """The label of a `node` type, or the `edges` of some tables, with a label or not."""
+
+    source: Source | None = Field(default=None, exclude=True, repr=False)  # A table of labels.
+    node: Text | None = None
+    edges: Texts = Field(default=(), alias="edge")
+    column: Text | None = None
+    type: Annotated[str | None, one_of(*LABEL_TYPES)] = None
+    separator: Text | None = None
+    positive: Text | None = None
+    split: Annotated[str | TimeSplit | None, PlainValidator(_split)] = None
+    id: Text | None = None
+    time: Text | None = None
+    dangling: Annotated[str, one_of("error", "drop")] = "error"
+    forecast: ForecastSpec | None = None
+    horizon: Text | None = None
+    every: Text | None = None
+    active_within: Text | None = None
+    repeats: Flag = False
+
+    @property
+    def recipe(self) -> str | None:
+        if self.edges:
+            return "link_forecast" if self.horizon else None
+        return "forecast" if self.forecast or self.time else None
+
+    @property
+    def entries(self) -> list[str]:
+        """The keys of the entries whose rows have the labels or the split."""
+        if self.source or self.forecast:
+            return ["predict"]
+        return [f"edges.{name}" for name in self.edges] or [f"nodes.{self.node}"]
+
+    def split_column(self, source: Source) -> str | None:
+        """The column of the labelled table that holds each row's split, if one does."""
+        if (
+            self.split is None
+            and any(split for _, split in source.parts)
+            and self.recipe != "link_forecast"
+        ):
+            return SPLIT_COLUMN
+        return self.split if isinstance(self.split, str) and self.split != "random" else None
+
+
+class GraphSpec(Section):
+    origin: str = Field(default="", exclude=True)
+    database: Text | None = Field(default=None, repr=False)
+    nodes: dict[Name, NodeSpec] = Field(default_factory=dict)
+    edges: dict[Name, EdgeSpec] = Field(default_factory=dict)
+    predict: PredictSpec | None = None
+
+    @property
+    def entries(self) -> dict[str, NodeSpec | EdgeSpec]:
+        """By their keys, such as `nodes.movie`."""
+        nodes = {f"nodes.{name}": node for name, node in self.nodes.items()}
+        return {**nodes, **{f"edges.{name}": edge for name, edge in self.edges.items()}}
+
+    @property
+    def sources(self) -> list[Source]:
+        """Those of the graph, which a table of labels is not part of."""
+        return list(dict.fromkeys(entry.source for entry in self.entries.values() if entry.source))
+
+    def is_timed(self, table: str) -> bool:
+        """Whether a table's edges have times, of their own or from their ends."""
+        edge = self.edges[table]
+        return bool(edge.time or self.nodes[edge.src.type].time or self.nodes[edge.dst.type].time)

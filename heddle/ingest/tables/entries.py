@@ -1,0 +1,158 @@
+"""Each entry's own table: its columns, the rows that its `where` keeps, and its readings."""
+
+from collections import defaultdict
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.dates import seconds_of_day
+from heddle.ingest.cells.origin import Source, fold, same_table
+from heddle.ingest.cells.table import Table, find_columns
+from heddle.ingest.cells.time_units import DAY
+from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.sources import read_tables
+from heddle.ingest.spec.spec import EdgeSpec, EntrySpec, ForecastSpec, GraphSpec, NodeSpec, TimeFrom
+from heddle.ingest.tables.where import matching
+from heddle.runtime.errors import HeddleError, suggest
+
+
+class Entries:
+    """The tables of one pass over a spec, by keys such as `nodes.movie`, `edges.cast` and
+    `predict`, with all that the pass finds out. Each source is read once.
+
+    `readings` holds what is inferred. With a trained model it starts as what that model stored.
+    """
+
+    def __init__(self, spec: GraphSpec, options: ReadOptions) -> None:
+        self.spec, self.options = spec, options
+        self.predict = spec.predict if options.with_labels else None
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.readings: dict[str, Any] = deepcopy(options.readings or {})
+        self.readings.setdefault("legacy", not options.by_id)
+        self.readings.setdefault("recipe", spec.predict and spec.predict.recipe)
+        self.clock = Clock(self.readings.setdefault("clock", {}))
+        self.sources = {key: e.source for key, e in spec.entries.items() if e.source}
+        if self.predict and self.predict.source:
+            self.sources["predict"] = self.predict.source
+        self.columns = {key: self._columns(key, source) for key, source in self.sources.items()}
+        self.forecast_entries: dict[str, str] = {}  # Which entry has each column of a forecast.
+        read = self._read()
+        self.tables = {key: self._own(key, read[source]) for key, source in self.sources.items()}
+
+    @property
+    def trained(self) -> bool:
+        return self.options.encoders is not None
+
+    def error(self, key: str, message: str) -> HeddleError:
+        return HeddleError(f"{self.spec.origin}: {key}: {message}")
+
+    def kept_rows(self, key: str, table: Table) -> np.ndarray:
+        """Which rows of an entry's table its `where` keeps."""
+        kept = matching(table, self.spec.entries[key].where, self.warnings)
+        if len(table) and not kept.any() and not self.trained:
+            raise self.error(f"{key}.where", f"no row of {table.source.file} meets this.")
+        self.notes.append(f"{key}: `where` left out {(~kept).sum():,} of {len(table):,} rows.")
+        return kept
+
+    def times(self, entry: EntrySpec, table: Table) -> np.ndarray:
+        """Of an entry whose `time` is a column."""
+        time = self.clock.read(table, str(entry.time_column))
+        if not entry.time_of_day:
+            return time
+        if len(time) and (not self.clock.is_calendar or (time % DAY).any()):
+            problem = f"`time_of_day` needs '{entry.time_column}' to hold dates without a time."
+            raise table.column_error(entry.time_of_day, problem)
+        seconds = seconds_of_day(table, entry.time_of_day)
+        if empty := int(np.isnan(seconds).sum()):
+            where = f"{table.source.file}, '{entry.time_of_day}'"
+            self.notes.append(f"{where}: {empty:,} rows have no time of day, and get midnight.")
+        return time + np.nan_to_num(seconds)
+
+    def _columns(self, key: str, source: Source) -> list[str]:
+        columns: list[str | None] = []
+        if (entry := self.spec.entries.get(key)) is not None:
+            if isinstance(entry, NodeSpec):
+                columns += [entry.id]
+            else:
+                columns += [*entry.src.columns, *entry.dst.columns, entry.relation, entry.weight]
+                columns += [time_key(self.spec, entry)]
+            columns += [*(f.column for f in entry.features if not f.file), entry.time_column]
+            columns += [*entry.where, entry.time_of_day]
+        if (predict := self.predict) and key in predict.entries:
+            columns += [predict.id, predict.time, predict.column, predict.split_column(source)]
+        return list(dict.fromkeys(filter(None, columns)))
+
+    def _read(self) -> dict[Source, Table]:
+        forecast = self.predict and self.predict.forecast
+        choices = self._forecast_choices(forecast) if forecast else {}
+        open_ended: set[Source] = set()
+        for column, keys in choices.items():
+            if len(keys) == 1:
+                self.columns[keys[0]].append(column)
+            else:  # Only the headers can tell which table has it.
+                open_ended.update(self.sources[key] for key in keys)
+        wanted: dict[Source, list[str]] = defaultdict(list)
+        for key, source in self.sources.items():
+            wanted[source] += self.columns[key]
+        tables = read_tables(
+            {s: None if s in open_ended else wanted[s] for s in wanted}, self.notes
+        )
+        for column, keys in choices.items():
+            names = {key: tables[self.sources[key]].columns.column_names for key in keys}
+            holders = [key for key in keys if fold(column) in map(fold, names[key])]
+            if not holders:
+                hint = suggest(column, [name for key in keys for name in names[key]])
+                problem = f"neither {' nor '.join(keys)} has a column '{column}'. {hint}"
+                raise self.error("predict.forecast", problem)
+            self.forecast_entries[column] = holders[0]
+            self.columns[holders[0]].append(column)
+        return tables
+
+    def _forecast_choices(self, forecast: ForecastSpec) -> dict[str, list[str]]:
+        """For each column that the forecast names, the entries that could have it."""
+        assert self.predict is not None
+        edge, own = self.spec.edges[forecast.of], f"edges.{forecast.of}"
+        other = f"nodes.{(edge.dst if edge.src.type == self.predict.node else edge.src).type}"
+        apart = other in self.sources and not same_table(self.sources[other], edge.source)
+        known = set(map(fold, self.columns[own]))
+        return {
+            column: [own, other] if apart and fold(column) not in known else [own]
+            for column in filter(None, [forecast.column, *forecast.where])
+        }
+
+    def _own(self, key: str, table: Table) -> Table:
+        readings = self.readings.setdefault("columns", {}).setdefault(key, {})
+        stored = {fold(name): reading for name, reading in readings.items()}
+        for name in self.columns[key]:
+            if fold(name) in stored:
+                readings.setdefault(name, stored[fold(name)])
+        table = with_columns(table, {name: name for name in self.columns[key]})
+        return replace(table, readings=readings, legacy=self.readings["legacy"])
+
+
+def with_columns(table: Table, names: dict[str, str]) -> Table:
+    """Under each key of `names`, the column that its value names."""
+    header = table.columns.column_names
+
+    def find(name: str) -> int:
+        return header.index(name) if name in header else find_columns(place, header, [name])[0]
+
+    place = table.files[0] if table.files else table.source.file
+    columns = pa.table({new: table.columns[find(old)] for new, old in names.items()})
+    return replace(table, columns=columns)
+
+
+def time_key(spec: GraphSpec, edge: EdgeSpec) -> str | None:
+    """Where an edge takes its time from a type that is neither of its ends: the column that joins
+    them, which is named as that type's `id`."""
+    if isinstance(edge.time, TimeFrom) and edge.time.node_type not in (
+        edge.src.type,
+        edge.dst.type,
+    ):
+        return spec.nodes[edge.time.node_type].id or None
+    return None

@@ -1,0 +1,162 @@
+"""The features of each node type and edge table, fitted on what training may see."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import (
+    TRAIN,
+    Columns,
+    EdgeChoice,
+    Features,
+    NodeTarget,
+    RawEdgeTable,
+    RawNodes,
+)
+from heddle.data.graph import Relation
+from heddle.data.splits import time_split
+from heddle.ingest.cells.origin import fold
+from heddle.ingest.cells.table import Table
+from heddle.ingest.spec.spec import TimeFrom
+from heddle.ingest.tables.facts import choose_facts, read_facts
+from heddle.ingest.tables.features import Column, encode
+from heddle.ingest.tables.joined import Joined
+from heddle.runtime.errors import HeddleError
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What training sees: all up to a time, and only some rows of the entries that have labels."""
+
+    until: float = np.inf
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # By entry.
+
+
+def seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:
+    train = target.split.numpy() == TRAIN
+    if target.time is not None:
+        return Seen(target.time.numpy()[train].max(initial=-np.inf))
+    nodes = np.flatnonzero(train) if target.nodes is None else target.nodes.numpy()[train]
+    rows = np.zeros(len(joined.ids[target.node_type]), bool)
+    rows[nodes] = True
+    time = joined.node_times[target.node_type]
+    until = np.inf if time is None else time[nodes].max(initial=-np.inf)
+    return Seen(until, {f"nodes.{target.node_type}": rows})
+
+
+def seen_of_edges(joined: Joined, choice: EdgeChoice, splits: dict[str, np.ndarray]) -> Seen:
+    """`splits` has each row's split, for the tables to predict, before the rule is applied."""
+    rule, rows = choice.rule, {f"edges.{name}": split == TRAIN for name, split in splits.items()}
+    if choice.horizon and rule.valid is not None:
+        return Seen(rule.valid)
+    times, sources = [], []
+    for name, split in splits.items():
+        if (time := joined.edge_times(name)) is not None:
+            usable = (split[joined.edges[name].rows] == TRAIN) & np.isfinite(time)
+            times.append(time[usable])
+            sources.append(joined.edges[name].src[usable])
+    if not sum(map(len, times)):
+        return Seen(rows=rows)
+    time = np.concatenate(times)
+    if rule.by != "given":
+        groups = np.concatenate(sources) if rule.per_source else None
+        time = time[time_split(time, rule, groups) == TRAIN]
+    return Seen(time.max(initial=-np.inf), rows)
+
+
+class Inputs:
+    """Encodes entries with new states, or with a trained model's, found by name."""
+
+    def __init__(self, joined: Joined, seen: Seen) -> None:
+        self.joined, self.entries, self.seen = joined, joined.entries, seen
+        options, readings = self.entries.options, self.entries.readings
+        self.encoders: dict[str, Any] = deepcopy(options.encoders or {})
+        if not self.entries.trained:
+            readings["history"] = options.history
+            readings["relative_dates"] = options.relative_dates and self.entries.clock.is_calendar
+        # Specs that released runs were trained on still fit the other types on all their rows.
+        self.cuts_nodes = any(readings.get(key) for key in ("recipe", "history", "relative_dates"))
+        self.cuts_nodes |= any(isinstance(e.time, TimeFrom) for e in joined.spec.entries.values())
+
+    def nodes(self, name: str) -> RawNodes:
+        joined, key = self.joined, f"nodes.{name}"
+        spec, ids, time = joined.spec.nodes[name], joined.ids[name], joined.node_times[name]
+        fit_rows = self.seen.rows.get(key, np.ones(len(ids), bool))
+        if time is not None and self.cuts_nodes:
+            fit_rows = fit_rows & (time <= self.seen.until)
+        listed = joined.node_tables.get(name)
+        columns = self._columns(
+            key, listed.table if listed else None, fit_rows, self.encoders, name
+        )
+        return RawNodes(
+            len(ids),
+            ids,
+            embedding_min_degree=spec.embedding_min_degree(bool(self.entries.readings["recipe"])),
+            degrees=spec.degrees,
+            time=None if time is None else torch.from_numpy(time),
+            **self._encode(key, columns, len(ids)),
+        )
+
+    def edges(self, name: str, relations: tuple[Relation, ...]) -> RawEdgeTable:
+        joined, key, readings = self.joined, f"edges.{name}", self.entries.readings
+        table, rows = joined.edge_tables[name], joined.edges[name].rows
+        fit_rows = np.zeros(len(table), bool)
+        if joined.spec.edges[name].features:
+            time = joined.edge_times(name)
+            fit_rows[rows if time is None else rows[time <= self.seen.until]] = True
+            fit_rows &= self.seen.rows.get(key, True)
+        columns = self._columns(
+            key, table, fit_rows, readings.setdefault("edge_encoders", {}), name
+        )
+        found = RawEdgeTable(relations, len(table), **self._encode(key, columns, len(table)))
+        question = readings.get("question", {})
+        if not (question.get("label") and question.get("edge") == name):
+            return found
+        own = [column for column in columns if fold(column.name) != fold(question["label"])]
+        question["own"] = {c.name: c.spec.model_dump(mode="json") for c in own}
+        if len(own) == len(columns) and found.dates is None:
+            return replace(found, own=Features(found.dense, found.tokens) if own else None)
+        return replace(found, own=Features(*encode(own, len(table))) if own else None)
+
+    def _encode(self, key: str, columns: list[Column], count: int) -> dict[str, Any]:
+        readings, facts, dates = self.entries.readings, None, None
+        if readings.get("history"):
+            chosen = readings.setdefault("facts", {})
+            if key not in chosen:
+                chosen[key] = choose_facts(columns)
+            facts = read_facts(columns, chosen[key], count)
+        dated = [column for column in columns if column.spec.type == "date"]
+        if readings.get("relative_dates") and dated:
+            matrix = np.full((count, len(dated)), np.nan)
+            matrix[: len(dated[0].table)] = np.stack([column.amounts for column in dated], axis=1)
+            dates = Columns(tuple(column.name for column in dated), torch.from_numpy(matrix))
+            columns = [column for column in columns if column.spec.type != "date"]
+        dense, tokens = encode(columns, count)
+        return {"dense": dense, "tokens": tokens, "facts": facts, "dates": dates}
+
+    def _columns(
+        self, key: str, table: Table | None, fit_rows: np.ndarray, store: dict[str, Any], name: str
+    ) -> list[Column]:
+        """An entry's features, with the states that `store` has or gets under `name`."""
+        entries = self.entries
+        specs = sorted(entries.spec.entries[key].features, key=lambda spec: fold(spec.column))
+        if not entries.trained:
+            store[name] = [{"column": spec.column, "type": spec.type} for spec in specs]
+        columns = []
+        for state in store.setdefault(name, []):
+            wanted = fold(state["column"]), state["type"]
+            spec = next((s for s in specs if (fold(s.column), s.type) == wanted), None)
+            if spec is None or table is None:
+                problem = f"{key}.features lacks `{state['column']}: {state['type']}`"
+                fix = "which the model was trained on. Add it."
+                raise HeddleError(f"{entries.spec.origin}: {problem}, {fix}")
+            specs.remove(spec)
+            columns.append(Column(table, spec, fit_rows[: len(table)], state, entries.notes))
+        for spec in specs:
+            entries.notes.append(
+                f"The model was not trained on {name}.{spec.column}, and ignores it."
+            )
+        return columns

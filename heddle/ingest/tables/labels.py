@@ -1,0 +1,185 @@
+"""A label column as `Labels`, and the split of its rows."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels
+from heddle.ingest.cells import values
+from heddle.ingest.cells.numbers import numbers, parse_numbers
+from heddle.ingest.cells.origin import fold
+from heddle.ingest.cells.table import Table, as_mask
+from heddle.ingest.spec.spec import PredictSpec
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
+from heddle.ingest.tables.doubts import doubtful_classes
+from heddle.ingest.tables.entries import Entries
+from heddle.runtime.errors import suggest
+from heddle.runtime.host import memory_limit
+
+_POSITIVE_NAMES = ("1", "1.0", "true", "t", "yes", "y", "positive")
+MAX_CLASSES = 100_000
+_MATRIX_COPIES = 3  # Of a matrix of tags, while its rows are split.
+
+
+def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labels, np.ndarray]:
+    """The labels, and which rows have one. A trained model's type and classes are kept."""
+    assert spec.column is not None
+    column, stored = spec.column, entries.readings.get("label", {})
+    if fold(stored.get("column", "")) != fold(column):
+        stored = {}
+    implied = entries.options.implied_label_type
+    kind = stored.get("type") or spec.type or _infer_type(table, column, spec, implied)
+    known = stored.get("classes", [])
+    if kind == "numeric":
+        cells, _ = numbers(table, column)
+        labelled = np.isfinite(cells)
+        labels = Labels("regression", (), torch.from_numpy(np.nan_to_num(cells)))
+    elif kind == "tags":
+        labels, labelled = _multilabel(table, column, spec.separator, known)
+    else:
+        labels, labelled = _classes(table, column, spec.positive, known)
+    if not labelled.any():
+        raise table.column_error(column, "no row has a label.")
+    if spec.positive is not None and labels.kind != "binary":
+        raise table.column_error(column, "`positive` goes with a label of two classes.")
+    entries.warnings += doubtful_classes(table, column, labels.classes)
+    if stored:
+        return labels, labelled
+    entries.readings["label"] = {"column": column, "type": kind, "classes": list(labels.classes)}
+    notes = entries.notes
+    if spec.type is None:
+        notes.append(f"The label '{column}' is taken as {kind}; predict.type changes that.")
+    if labels.kind == "binary" and spec.positive is None:
+        notes.append(f"The positive class is '{labels.classes[1]}'; predict.positive changes that.")
+    return labels, labelled
+
+
+def _infer_type(table: Table, column: str, spec: PredictSpec, implied: str | None) -> str:
+    if spec.separator or values.is_list(table.columns[column].type):
+        return "tags"
+    if implied == "numeric":
+        return implied
+    cells = values.text(table, column)
+    if values.holds_json_arrays(cells):
+        return "tags"
+    if pc.any(pc.match_substring(cells, "|")).as_py():
+        doubt = "some cells hold '|', so a row could have several labels"
+    elif implied or spec.positive or len(values.distinct(cells)) <= 2:
+        return "category"
+    else:
+        cells = values.without_missing_marks(cells)
+        parsed = parse_numbers(table, column, cells)[as_mask(cells.is_valid())]
+        seen = np.unique(parsed[np.isfinite(parsed)])
+        if np.isnan(parsed).mean() > 0.5 if len(parsed) else True:
+            return "category"
+        if (seen % 1).any():
+            return "numeric"
+        if np.isfinite(parsed).all() and len(seen) <= 50 and (seen == np.arange(len(seen))).all():
+            return "category"
+        doubt = "whole numbers could be classes or amounts"
+    raise table.column_error(
+        column, f"{doubt}. Say which with `type: category`, `tags` or `numeric` under predict."
+    )
+
+
+def _class_names(table: Table, column: str, cells: values.Cells, known: list[str]) -> list[str]:
+    """A trained model's classes keep their numbers, and new ones come after them."""
+    names = list(dict.fromkeys(known + values.distinct(cells).to_pylist()))
+    if len(names) > MAX_CLASSES:
+        raise table.column_error(
+            column, f"{len(names):,} classes are more than the limit of {MAX_CLASSES:,}."
+        )
+    return names
+
+
+def _classes(
+    table: Table, column: str, positive: str | None, known: list[str]
+) -> tuple[Labels, np.ndarray]:
+    cells = values.text(table, column)
+    names = _class_names(table, column, cells, known)
+    if len(names) == 1:
+        raise table.column_error(
+            column, f"every label is '{names[0]}'. An empty cell is unlabelled, not negative."
+        )
+    if len(names) == 2 and not known:
+        positive = _positive(table, column, positive, names, cells)
+        names.sort(key=lambda name: name == positive)
+    classes = values.codes(cells, pa.array(names, values.TEXT)).astype(np.int64)
+    if len(known) == 2 < len(names):
+        row = int((classes > 1).argmax())
+        problem = f"{values.shown(cells[row])} is neither of the model's two classes"
+        raise table.error(row, column, f"{problem}, '{known[0]}' and '{known[1]}'. Correct it.")
+    kind = "binary" if len(names) == 2 else "multiclass"
+    return Labels(kind, tuple(names), torch.from_numpy(classes.clip(min=0))), classes >= 0
+
+
+def _positive(
+    table: Table, column: str, positive: str | None, names: list[str], cells: values.Cells
+) -> str:
+    if positive in names:
+        return str(positive)
+    wanted = _POSITIVE_NAMES if positive is None else (positive.lower(),)
+    matches = [name for name in names if name.lower() in wanted]
+    if len(matches) == 1:
+        return matches[0]
+    if positive is not None:
+        hint = suggest(positive, names)
+        raise table.column_error(column, f"predict.positive is not a class. {hint}")
+    return min(names, key=lambda name: (pc.sum(pc.equal(cells, name)).as_py(), name))
+
+
+def _multilabel(
+    table: Table, column: str, separator: str | None, known: list[str]
+) -> tuple[Labels, np.ndarray]:
+    rows, items = values.lists(table, column, separator)
+    names = _class_names(table, column, items, known)
+    if not names:
+        raise table.column_error(column, "no row has a label.")
+    if _MATRIX_COPIES * len(table) * len(names) > memory_limit():
+        raise table.column_error(
+            column,
+            f"{len(names):,} tags on {len(table):,} rows do not fit in memory, since each row "
+            "holds a flag for each tag. Keep only the commoner tags.",
+        )
+    matrix = np.zeros((len(table), len(names)), bool)
+    matrix[rows, values.codes(items, pa.array(names, values.TEXT))] = True
+    # An empty list says that no label applies. An empty cell says nothing.
+    cells = table.columns[column]
+    cells = cells if values.is_list(cells.type) else values.text(table, column)
+    return Labels("multilabel", tuple(names), torch.from_numpy(matrix)), as_mask(cells.is_valid())
+
+
+def split_by_column(entries: Entries, table: Table, column: str, usable: np.ndarray) -> np.ndarray:
+    """Each row's split. Rows with an empty cell, and rows that are not `usable`, stay unused."""
+    cells, notes = values.text(table, column), entries.notes
+    position = values.codes(
+        pc.utf8_lower(values.plain_forms(cells)), pa.array(list(SPLIT_NAMES), values.TEXT)
+    )
+    unknown = as_mask(cells.is_valid()) & (position < 0)
+    if unknown.any():
+        row = int(unknown.argmax())
+        raise table.error(
+            row,
+            column,
+            f"{values.shown(cells[row])} is not a split. Use train, valid, test or an empty cell.",
+        )
+    named = np.array([*SPLIT_NAMES.values(), UNUSED], np.int8)[position]
+    split = np.where(usable, named, UNUSED).astype(np.int8)
+    for part in (TRAIN, VALID, TEST):
+        if (split == part).any():
+            continue
+        if (named == part).any():
+            row = int((named == part).argmax())
+            raise table.error(
+                row, column, f"the {SPLITS[part]} split is empty: none of its rows has a label."
+            )
+        fix = f"Mark some rows as {SPLITS[part]}, or use `split: random`."
+        if part == TRAIN and entries.trained:  # Newer data may be all for testing.
+            continue
+        if part == TRAIN:
+            raise table.column_error(column, f"the train split is empty. {fix}")
+        notes.append(f"{table.source.file}, '{column}': the {SPLITS[part]} split is empty. {fix}")
+    if lost := int((named != split).sum()):
+        notes.append(f"{table.source.file}: {lost:,} rows name a split but have no label.")
+    return split

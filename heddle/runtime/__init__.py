@@ -1,0 +1,1 @@
+"""What every part stands on: errors, settings' rules, files, the host and the ranks."""

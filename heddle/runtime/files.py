@@ -1,0 +1,91 @@
+"""Where caches live, and how files are written and told apart."""
+
+import getpass
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from heddle.runtime.errors import HeddleError
+
+LARGE_FILE = 1 << 26
+
+
+def cache_root() -> Path:
+    """`HEDDLE_CACHE_DIR` or the user's cache folder; a private temporary one if it is read-only."""
+    root = Path(os.environ.get("HEDDLE_CACHE_DIR") or platformdirs.user_cache_dir("heddle"))
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError:
+        return _temporary_root()
+    return root
+
+
+def _temporary_root() -> Path:
+    owner = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    root = Path(tempfile.gettempdir()) / f"heddle-{owner}"
+    root.mkdir(mode=0o700, exist_ok=True)
+    # Compiled code is loaded from here, so a folder that someone else made is not ours to use.
+    if isinstance(owner, int) and root.lstat().st_uid != owner:
+        return Path(tempfile.mkdtemp(prefix="heddle-"))
+    return root
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which replaces `path` only once it is wholly written."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path, setting: str) -> None:
+    """Refuse, before any work, a folder that can neither be made nor written in."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise HeddleError(f"{setting}: {nearest} is not a folder. Choose another place.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise HeddleError(f"{setting}: you may not write in {nearest}. Choose another place.")
+
+
+def file_digest(path: Path) -> str:
+    """Of the contents. A large file is read again only when the system says that it has changed."""
+    status = path.stat()
+    # A file written just now could change again within the same tick of its clock.
+    if status.st_size < LARGE_FILE or time.time() - status.st_ctime < 2:
+        return _read_digest(path)
+    stamp = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    note = cache_root() / "digests" / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
+    with suppress(OSError, ValueError):
+        return note.read_text()
+    digest = _read_digest(path)
+    with suppress(OSError):
+        note.parent.mkdir(exist_ok=True)
+        with atomic_write(note) as scratch:
+            scratch.write_text(digest)
+    return digest
+
+
+def _read_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def stamps(files: list[Path]) -> list[tuple[int, ...]]:
+    """What changes whenever one of the files is written or replaced."""
+    return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
