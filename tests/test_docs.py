@@ -63,6 +63,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
     assert len(pd.read_parquet(tmp_path / "customers.parquet")) == 600
 
 
+@pytest.mark.slow
 def test_the_operator_examples_run():
     result = python("-c", "".join(code for _, code in blocks("operators.md")))
     assert result.returncode == 0, result.stderr

@@ -112,6 +112,7 @@ def test_a_file_cut_short_under_a_run_is_an_error(tmp_path):
         table.read(torch.tensor([2999]))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
 def test_import_training_and_prediction_on_a_table_larger_than_memory(tmp_path):
     limit, count, width = 1_500_000_000, 200_000, 2048

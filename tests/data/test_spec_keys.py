@@ -34,8 +34,11 @@ def test_file_and_database_keys_reach_the_source():
     assert source_of(file=["a.csv", "test.csv"]).parts == (("a.csv", ""), ("test.csv", ""))
     source = source_of({"database": "shop.sqlite"}, table="sales")
     assert (source.database, source.table, source.file) == ("shop.sqlite", "sales", "sales")
-    source = source_of({"database": "shop.sqlite"}, query="SELECT 1", database=URL)
-    assert (source.database, source.query, source.file) == (URL, "SELECT 1", "the query of edges.e")
+    url = "postgresql://me@localhost/shop"
+    source = source_of({"database": "shop.sqlite"}, query="SELECT 1", database=url)
+    assert (source.database, source.query, source.file) == (url, "SELECT 1", "the query of edges.e")
+    with pytest.raises(HeddleError, match="holds a password"):
+        source_of({"database": URL}, table="t")
     assert source_of({"database": URL}, file="e.csv").database is None
 
 

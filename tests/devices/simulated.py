@@ -192,6 +192,8 @@ def attach(monkeypatch, free=10**12):
     def empty(*args, pin_memory=False, real=torch.empty, **kwargs):
         return pinned(real(*args, **kwargs)) if pin_memory else real(*args, **kwargs)
 
+    with torch.device("meta"):  # torch notes its constructors once, and must note the real one.
+        torch.empty(0)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pinned)
     monkeypatch.setattr(torch, "empty", empty)
     monkeypatch.setattr(devices, "find_gpu", lambda ranks: devices.Gpu(DEVICE, free, True))

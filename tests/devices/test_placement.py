@@ -34,8 +34,11 @@ CASES = [
         MODELS, [GPU, HOST_FEATURES, ("cuda", "cpu", "cuda"), ("cpu", "cuda", "cuda")]
     ),
 ]
+QUICK = [("node_classification", GPU), ("link_prediction-timed", HOST_FEATURES)]
 each_case = pytest.mark.parametrize(
-    ("job", "placement"), CASES, ids=lambda v: v if isinstance(v, str) else "/".join(v)
+    ("job", "placement"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
+    ids=lambda v: v if isinstance(v, str) else "/".join(v),
 )
 
 
@@ -105,7 +108,10 @@ def check_the_traffic(trainer, placement):
     assert features != compute or not stepping, "the step copies"
     # Where tables and layers are apart, rows go one way and their gradients the other.
     assert all(e.values.is_floating_point() for e in stepping)
-    assert sum(e.kind == "down" for e in stepping) <= len(trainer.optimizer.tables)
+    # Each table is read once, and those of edges once for each layer.
+    of_edges = learned_tables(pipeline.model.edges) if pipeline.model.edges else []
+    reads = len(trainer.optimizer.tables) + len(of_edges) * (len(pipeline.model.layers) - 1)
+    assert sum(e.kind == "down" for e in stepping) <= reads
     assert all(e.overlaps for e in stepping if e.kind == "up"), "a copy blocks"
 
 
@@ -115,6 +121,7 @@ def test_ids_make_no_round_trip_and_the_step_reads_nothing_back(job, placement):
     check_the_traffic(placed(job, placement), placement)
 
 
+@pytest.mark.slow
 @needs_the_log
 @pytest.mark.parametrize("job", JOBS)
 def test_the_grouped_backend_needs_no_copy_of_its_offsets(job, monkeypatch):
@@ -163,6 +170,7 @@ def test_a_planted_read_a_missed_wait_and_mixed_devices_are_caught(monkeypatch):
         torch.ones(3, device=simulated.DEVICE) + torch.ones(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", ["gpu", "host_features"])
 @pytest.mark.parametrize(
     ("predict", "task"),

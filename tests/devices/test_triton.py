@@ -143,6 +143,7 @@ def test_a_kernel_that_does_not_compile_is_set_aside(monkeypatch, caplog):
     assert "power of 2" in caplog.text
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     script = ROOT / "tests" / "devices" / "compile_kernels.py"
     result = python(script, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)

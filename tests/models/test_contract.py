@@ -101,6 +101,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_planted_fault_is_named(message):
     with pytest.raises(AssertionError, match=message):

@@ -133,6 +133,7 @@ RULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("model", "horizon"), [("rgcn", {"horizon": "30d"}), ("graphsage", {})])
 def test_counting_and_recency_are_learned(tmp_path, rule, model, horizon):

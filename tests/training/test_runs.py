@@ -180,6 +180,7 @@ def test_multi_label(tmp_path):
     assert np.mean(right) > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("class_weights", [None, "balanced"])
 def test_half_a_percent_of_positives(tmp_path, class_weights):
     def rare(table):

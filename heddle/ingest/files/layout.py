@@ -90,10 +90,10 @@ class Layout:
         wanted = [name for name in names if name] if wanted is None else wanted
         positions = {}
         for name in wanted:
-            short = [name if fold(name) in _short_names(cell) else cell for cell in names]
-            [positions[name]] = find_columns(
-                self.file, names if fold(name) in own else short, [name]
-            )
+            header = names
+            if fold(name) not in own:
+                header = [name if fold(name) in _short_names(cell) else cell for cell in names]
+            [positions[name]] = find_columns(self.file, header, [name])
         return positions
 
 
