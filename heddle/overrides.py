@@ -39,13 +39,13 @@ def as_command(settings: Settings, recipe: str | None = None) -> str:
 
     `recipe` names the defaults that the data brings with it.
     """
-    words = _differences(settings, _recipe_values(recipe) if recipe else {})
+    words = _differences(settings, recipe_values(recipe) if recipe else {})
     if recipe:
         words = min(words, ["recipe=none", *_differences(settings, {})], key=len)
     return shlex.join(["heddle-train", f"model={settings.model.kind}", *words])
 
 
-def _recipe_values(recipe: str) -> dict[str, Any]:
+def recipe_values(recipe: str) -> dict[str, Any]:
     """What a recipe sets, by key."""
     groups = yaml.safe_load((CONF / "recipe" / f"{recipe}.yaml").read_text("utf-8"))
     return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}

@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 import yaml
 
-from heddle import config
+from heddle import config, overrides
 from tests.commands import command, quick
 from tests.helpers import ROOT, python
 from tests.training.test_resume import assert_same_run
 
 IDS = ["007", "7", "Ann Lee", "a,b", "${x}", "1e3", "true", "O'Neil", *(f"c{n}" for n in range(22))]
-RECIPE = config.recipe_values("forecast")
+RECIPE = overrides.recipe_values("forecast")
 
 
 def write_graph(folder, predict, date_format="%Y-%m-%d", **edge):
