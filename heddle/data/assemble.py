@@ -81,9 +81,9 @@ def assemble(
     timed_pairs = by_id and examples and examples.relations and examples.time is not None
     if counted := [name for name, nodes in by_type.items() if nodes.degrees and timed_pairs]:
         by_type |= {name: replace(by_type[name], degrees=False) for name in counted}
-        notes.append(
-            f"`degrees` would show a training edge its future, so {', '.join(counted)} gets exact "
-            "counts as of each edge's time in their place, as with model.history=true."
+        warnings.append(
+            f"`degrees` of {', '.join(counted)} is left out, since it would show a training edge "
+            "its future. model.history=true gives exact counts as of each edge's time."
         )
     return Dataset(
         graph,
@@ -100,7 +100,6 @@ def assemble(
         tuple(file_order.get(name) for name in by_type),
         last_time,
         by_id,
-        wants_history=bool(counted),
     )
 
 

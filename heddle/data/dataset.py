@@ -235,7 +235,6 @@ class Dataset:
     file_order: tuple[Tensor | None, ...]
     last_time: float | None  # Of any edge or node.
     by_id: bool  # As in `ReadOptions`.
-    wants_history: bool = False  # Timed links asked for `degrees`, and history stands in for them.
 
     @cached_property
     def all_ids(self) -> pa.Array:

@@ -64,7 +64,6 @@ def _start(settings: Settings, reader: Reader | None) -> dict[str, Any]:
     if (leads := ranks.gather(by_id)[0]) != by_id:  # Only the first host need have the run folder.
         dataset = training_data(settings, reader, leads)
     trainer = build_trainer(settings, dataset, ranks)
-    settings = trainer.pipeline.settings
     launchers = [name for name in ranks.gather(parent and process_name(parent)) if name]
     # The folder is made only now, so that a mistake in the data leaves it free for the next try.
     with ExitStack() as stack:

@@ -1,7 +1,6 @@
 """From settings and data to a trainer."""
 
 import logging
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -42,8 +41,6 @@ def training_data(settings: Settings, reader: Reader, by_id: bool = True) -> Dat
 
 def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:
     """Summarise the job, refuse one that cannot fit, and build all that its steps need."""
-    if dataset.wants_history:
-        settings = replace(settings, model=replace(settings.model, history=True))
     dataset = with_model_inputs(dataset, settings.model)
     for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
         log.info("%s", line)

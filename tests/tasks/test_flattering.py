@@ -162,7 +162,10 @@ def test_degrees_of_timed_links_count_nothing_from_the_future(predict):
     nodes = {name: {"degrees": True, "embedding": False} for name in ("user", "item")}
     for own in (rows, rows.assign(d=rows.d.where(~rows.t.between(101, 200), 0))):
         graph = graph_of({"e": table(own, time="t")}, {"edge": "e"} | predict, nodes)
-        pipeline = build_trainer(settings_of(sampler={"fanouts": -1}), dataset_of(graph)).pipeline
+        dataset = dataset_of(graph)
+        assert any("`degrees` of item, user is left out" in text for text in dataset.warnings)
+        settings = settings_of(sampler={"fanouts": -1}, model={"history": True})
+        pipeline = build_trainer(settings, dataset).pipeline
         batch = pipeline.batch(torch.arange(20), 0, torch.full((20,), 100.0).double())
         outputs.append([inputs.fixed for inputs in batch.inputs] + list(batch.history.by_type))
         counts = batch.history.by_type[0][:, 0]
