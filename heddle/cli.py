@@ -172,7 +172,7 @@ def tune_process() -> None:
     """What a command may do to its own process, and an imported library may not."""
     import torch
 
-    from heddle.ops.cpu.runtime import core_budget
+    from heddle.runtime.threads import core_budget
 
     if not launcher.user_chose_threads():
         # torch's own choice is one thread for each physical core, unless torchrun has lowered it.

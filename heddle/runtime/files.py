@@ -17,9 +17,14 @@ from heddle.runtime.errors import HeddleError
 LARGE_FILE = 1 << 26
 
 
+def chosen_cache_root() -> Path:
+    """`HEDDLE_CACHE_DIR`, or the user's cache folder."""
+    return Path(os.environ.get("HEDDLE_CACHE_DIR") or platformdirs.user_cache_dir("heddle"))
+
+
 def cache_root() -> Path:
-    """`HEDDLE_CACHE_DIR` or the user's cache folder; a private temporary one if it is read-only."""
-    root = Path(os.environ.get("HEDDLE_CACHE_DIR") or platformdirs.user_cache_dir("heddle"))
+    """The cache to write in: the chosen one, or a private temporary one if that is read-only."""
+    root = chosen_cache_root()
     try:
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()

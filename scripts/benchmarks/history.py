@@ -21,7 +21,7 @@ from pyarrow import csv
 from heddle.cli import tune_process
 from heddle.data.events import Events
 from heddle.ops.cpu.ranges import EventColumns
-from heddle.ops.cpu.runtime import core_budget
+from heddle.runtime.threads import core_budget
 
 DAYS, HORIZON = 360, 30
 COLUMNS, BATCH_SIZE, BATCHES = 8, 256, 200

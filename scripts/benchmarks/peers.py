@@ -13,8 +13,8 @@ from typing import Any
 import numba
 import torch
 
-from heddle.ops.cpu.runtime import core_budget
 from heddle.runtime.files import cache_root
+from heddle.runtime.threads import core_budget
 
 SIDES = Path(__file__).parent / "sides"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}

@@ -18,7 +18,7 @@ from typing import Any
 from forecasts import run_task
 from peers import machine, python_of, run_side, table
 
-from heddle.ops.cpu.runtime import core_budget
+from heddle.runtime.threads import core_budget
 
 METRICS = {"dnf": "roc_auc", "top3": "roc_auc", "position": "mae"}
 NO_REPORT = ["report.enabled=false", "tracking=none"]  # The peer writes none.

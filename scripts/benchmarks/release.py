@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 from peers import SIDES, machine, run_side, table
 
-from heddle.ops.cpu.runtime import core_budget
 from heddle.runtime.files import cache_root
+from heddle.runtime.threads import core_budget
 
 HERE = Path(__file__).resolve().parents[2]
 MODELS = {"rgcn": "MAG R-GCN", "graphsage": "MAG GraphSAGE"}

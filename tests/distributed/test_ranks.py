@@ -15,9 +15,9 @@ import torch
 import heddle
 from heddle.inference.checkpoint import read_tensors
 from heddle.inference.devices import find_gpu
-from heddle.ops.cpu.runtime import core_budget
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.ranks import ALONE, Ranks
+from heddle.runtime.threads import core_budget
 from tests.distributed.rank_program import outcome
 from tests.helpers import ROOT, python
 from tests.jobs import JOBS

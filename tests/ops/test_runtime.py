@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from heddle.ops.cpu import runtime
+from heddle.runtime import threads
 from heddle.runtime.files import cache_root
 from tests.helpers import ROOT, python
 
@@ -90,15 +90,15 @@ def test_the_vector_kernels_compile_for_arm():
     script = """
 import re, numba, numpy as np
 from llvmlite import binding
-from heddle.ops.cpu import quads, reduce, term_blocks
+from heddle.ops.cpu import attention_simd, reduce, term_blocks
 
 @numba.njit(_nrt=False)
 def both(x, half, ptr, rows):
     n = ptr[0]
     term_blocks.multiply((n, n, n), (n, n), (n, n, n), (n, n, n), True, n > 0, (n, n, n), x[0])
     term_blocks.sum_bags(ptr, n, n, n, (ptr, ptr), n, x[0])
-    quads.add_dots(n, (n, n), (n, n), (n, n, n), (n, n, n), x)
-    quads.exponentiate(n, n, n, n, n, x)
+    attention_simd.add_dots(n, (n, n), (n, n), (n, n, n), (n, n, n), x)
+    attention_simd.exponentiate(n, n, n, n, n, x)
     reduce._sum_bags(half, ptr, rows, x[0], True, x, (0, 0))
 
 x = np.zeros((1, 1), np.float32)
@@ -125,4 +125,4 @@ def test_an_unusable_cache_folder_falls_back_to_a_stable_one(tmp_path, monkeypat
 )
 def test_cgroup_quota(tmp_path, text, cores):
     (tmp_path / "cpu.max").write_text(text)
-    assert runtime._cgroup_quota(tmp_path) == cores
+    assert threads._cgroup_quota(tmp_path) == cores

@@ -15,12 +15,12 @@ from torch import Tensor
 from heddle.ops.cpu import term_blocks as columns
 from heddle.ops.cpu.attention_blocks import PIECE, Heads
 from heddle.ops.cpu.attention_gradients import Outputs, attention_gradients, spread_vectors
+from heddle.ops.cpu.attention_simd import QUAD
 from heddle.ops.cpu.attention_sums import attend_term
-from heddle.ops.cpu.quads import QUAD
+from heddle.ops.cpu.prefetch import QUEUE_LENGTH
 from heddle.ops.cpu.reduce import reduce_bags
 from heddle.ops.cpu.runtime import task_count
 from heddle.ops.cpu.terms import address, range_count, unit_length
-from heddle.ops.cpu.wishes import WISHES
 from heddle.ops.term_types import Attending
 
 # The rows' gradients need two vectors for each head of each bag. They are made for about so many
@@ -39,14 +39,20 @@ def _described(own: Attending, scores: Tensor) -> tuple[np.ndarray, Heads]:
 
 
 def _room(own: Attending, buffers: int) -> tuple[np.ndarray, ...]:
-    """A counter, and each task's buffers, quads and lists of wishes, and row numbers."""
+    """A counter, and each task's buffers, quads and prefetch lists, and row numbers."""
     heads, _, width, channels = own.value.shape
     tasks = task_count(own.index.shape[0] * heads * width)
     values = min(columns.BLOCK, own.dst.shape[0]) * heads * max(width, channels)
     floats = own.rows.new_empty(tasks, buffers, values).numpy()
     quads = own.rows.new_empty(tasks, 4 + 2 * PIECE, QUAD).numpy()
     numbers = np.arange(max(columns.BLOCK, channels), dtype=np.int32)
-    return np.zeros(1, np.int64), floats, quads, np.empty((tasks, 2, WISHES), np.int64), numbers
+    return (
+        np.zeros(1, np.int64),
+        floats,
+        quads,
+        np.empty((tasks, 2, QUEUE_LENGTH), np.int64),
+        numbers,
+    )
 
 
 def forward(

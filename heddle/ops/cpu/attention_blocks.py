@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from heddle.ops.cpu.quads import QUAD, add_dots, pool
+from heddle.ops.cpu.attention_simd import QUAD, add_dots, pool
+from heddle.ops.cpu.prefetch import ONE, prefetch_queued
 from heddle.ops.cpu.rows import address_of
 from heddle.ops.cpu.runtime import helper
 from heddle.ops.cpu.term_blocks import (
@@ -18,7 +19,6 @@ from heddle.ops.cpu.term_blocks import (
     first_entry,
     multiply,
 )
-from heddle.ops.cpu.wishes import ONE, ask
 
 PIECE = 64  # Entries summed at a time. A hub is then a sum of sums, which loses less to rounding.
 
@@ -63,13 +63,13 @@ def by_head(
     `rows` and `out` are an address, a row stride and a stride between heads, and `out` then has its
     row numbers. `weights` is the address of `[heads, segments, depth, columns]`, and the segment.
     """
-    (_, columns, depth), (wishes, place, end), item = size, ahead, like.itemsize
+    (_, columns, depth), (queue, place, end), item = size, ahead, like.itemsize
     amount = (end - place) // heads.count
     for head in range(heads.count):
         a = rows[0] + head * rows[2] * item, rows[1], np.int64(1)
         b = own_part(term, weights[0], head, weights[1], depth * columns * item), columns
         c = out[0] + head * out[2] * item, out[1], out[3]
-        own = wishes, place + head * amount, place + (head + 1) * amount
+        own = queue, place + head * amount, place + (head + 1) * amount
         multiply(a, b, c, size, add, False, own, like)
 
 
@@ -97,14 +97,14 @@ def entry_dots(
 ) -> int:
     """`add_dots` from the quad `first`, over the rows and edge inputs of a span of entries.
 
-    `asking` is a place in the list of wishes, the rate for each entry, and the entries that were
+    `asking` is a place in the prefetch list, the rate for each entry, and the entries that were
     not on the last list. Returns the place reached.
     """
-    (wishes, near), (place, rate, asked, end) = lists, asking
+    (queue, near), (place, rate, asked, end) = lists, asking
     k, size, none = term[WIDTH], like.itemsize, np.int64(0)
     for entry in range(span[0], span[1], STRIDE):
         until, own = min(entry + STRIDE, span[1]), out + (entry - span[0]) * QUAD * size
-        place = ask(wishes, place, rate * (until - entry))
+        place = prefetch_queued(queue, place, rate * (until - entry))
         ask_beyond(near, term, max(asked, entry + LEAD), min(end, until + LEAD), size)
         add_dots(own, (first, none), (term[ROWS], k), (term[INDEX], entry, until), vectors, like)
         if heads.extra:

@@ -19,8 +19,9 @@ from heddle.ops.cpu.attention_blocks import (
     own_part,
     scoring_rate,
 )
+from heddle.ops.cpu.attention_simd import QUAD, exponentiate, to_score_gradients
+from heddle.ops.cpu.prefetch import ONE
 from heddle.ops.cpu.primitives import prefetch_row, share, take_ticket
-from heddle.ops.cpu.quads import QUAD, exponentiate, to_score_gradients
 from heddle.ops.cpu.reduce import AHEAD
 from heddle.ops.cpu.rows import address_of, dot, scale_values, values_at
 from heddle.ops.cpu.runtime import Kernel, helper
@@ -29,13 +30,12 @@ from heddle.ops.cpu.term_blocks import (
     block_end,
     destination,
     destination_rows,
+    enqueue_destinations,
+    enqueue_rows,
     first_entry,
     most_wished,
     multiply,
-    wish_destinations,
-    wish_rows,
 )
-from heddle.ops.cpu.wishes import ONE
 
 SEGMENT, START, STOP = range(3)  # A unit's columns.
 
@@ -62,12 +62,12 @@ def _add_outers(
     heads: Heads, left: int, right: int, out: int, size: Any, ahead: Any, numbers: int, like: Any
 ) -> None:
     """`out[h] += left[:, h].T @ right[:, h]`, where `size` is (channels, width, bags)."""
-    (d, width, _), (wishes, place, end), item = size, ahead, like.itemsize
+    (d, width, _), (queue, place, end), item = size, ahead, like.itemsize
     amount = (end - place) // heads.count
     for head in range(heads.count):
         a = left + head * d * item, np.int64(1), heads.count * d
         b, c = (right + head * width * item, heads.count * width), out + head * d * width * item
-        own = wishes, place + head * amount, place + (head + 1) * amount
+        own = queue, place + head * amount, place + (head + 1) * amount
         multiply(a, b, (c, width, numbers), size, True, False, own, like)
 
 
@@ -188,16 +188,16 @@ def _units_gradients(
     room: Any,
     slope: Any,
 ) -> None:
-    queries, grad, wishes = state[0], state[3], room[2][0]
+    queries, grad, queue = state[0], state[3], room[2][0]
     first_bag, size, unit = units[0, START], grad.itemsize, take_ticket(tickets)
     while unit < len(units):
         start, end = units[unit, START], units[unit, STOP]
         stop = block_end(term, start, end, size)
         while start < end:
             after = block_end(term, stop, end, size)
-            count = wish_destinations(wishes, np.int64(0), term, stop, after, queries)
-            count = wish_destinations(wishes, count, term, stop, after, grad)
-            count = wish_rows(wishes, count, term, stop, after, size)
+            count = enqueue_destinations(queue, np.int64(0), term, stop, after, queries)
+            count = enqueue_destinations(queue, count, term, stop, after, grad)
+            count = enqueue_rows(queue, count, term, stop, after, size)
             block = unit, units[unit, SEGMENT], start, stop, first_bag
             _block_gradients(term, heads, of, block, state, room, count, slope)
             start, stop = stop, after

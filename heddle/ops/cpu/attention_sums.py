@@ -20,8 +20,9 @@ from heddle.ops.cpu.attention_blocks import (
     own_part,
     scoring_rate,
 )
+from heddle.ops.cpu.attention_simd import QUAD, activate, exponentiate
+from heddle.ops.cpu.prefetch import ONE
 from heddle.ops.cpu.primitives import share, take_ticket
-from heddle.ops.cpu.quads import QUAD, activate, exponentiate
 from heddle.ops.cpu.rows import address_of, dot, scale_values, values_at
 from heddle.ops.cpu.runtime import Kernel, helper
 from heddle.ops.cpu.term_blocks import (
@@ -32,13 +33,12 @@ from heddle.ops.cpu.term_blocks import (
     ask_beyond,
     destination,
     destination_rows,
+    enqueue_destinations,
+    enqueue_rows,
     first_entry,
     most_wished,
     next_in_range,
-    wish_destinations,
-    wish_rows,
 )
-from heddle.ops.cpu.wishes import ONE
 
 
 @helper
@@ -122,16 +122,16 @@ def _attend_ranges(
     room: Any,
     slope: Any,
 ) -> None:
-    term, queries, out, wishes = terms[0], state[0], state[3], room[2][0]
+    term, queries, out, queue = terms[0], state[0], state[3], room[2][0]
     none, size, ticket = np.int64(0), out.itemsize, take_ticket(tickets)
     while ticket < ranges:
         low, high = share(len(out), ticket, ranges)
         coming = next_in_range(terms, (none, none - 1, none, none, none), low, high, size)
         while coming[0] == 0:
             block, coming = coming, next_in_range(terms, coming, low, high, size)
-            count = wish_destinations(wishes, none, term, coming[2], coming[3], queries)
-            count = wish_destinations(wishes, count, term, coming[2], coming[3], out)
-            count = wish_rows(wishes, count, term, coming[2], coming[3], size)
+            count = enqueue_destinations(queue, none, term, coming[2], coming[3], queries)
+            count = enqueue_destinations(queue, count, term, coming[2], coming[3], out)
+            count = enqueue_rows(queue, count, term, coming[2], coming[3], size)
             _attend_block(term, heads, block, state, room, count, slope)
         ticket = take_ticket(tickets)
 

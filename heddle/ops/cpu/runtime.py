@@ -1,45 +1,21 @@
-"""Compiling, caching and launching Numba kernels, and the number of cores they get."""
+"""Compiling and launching Numba kernels."""
 
 import functools
-import hashlib
 import logging
-import math
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-import xxhash
-from filelock import FileLock
 from numba.core import event
 
-from heddle.runtime.files import cache_root
+from heddle.ops.cpu.cache import keep_on_disk, kernel_folder
 
 log = logging.getLogger(__name__)
-
-
-def core_budget() -> int:
-    """The cores that this process may use: its affinity and cgroup quota, shared among ranks."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(cores or 1, _cgroup_quota(Path("/sys/fs/cgroup")))
-    return max(1, int(cores) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-
-
-def _cgroup_quota(root: Path) -> Any:
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
-        except (OSError, ValueError):  # No such cgroup version, or a quota of "max".
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return math.inf
 
 
 def task_count(work: int) -> int:
@@ -93,32 +69,15 @@ class _Announcer(event.Listener):
         module = compiling.data["dispatcher"].py_func.__module__ or ""
         if module.startswith(__package__) and not _State.announced:
             _State.announced = True
-            log.info("Compiling CPU kernels. This happens once; they are kept in %s", _folder())
+            log.info(
+                "Compiling CPU kernels. This happens once; they are kept in %s", kernel_folder()
+            )
 
     def on_end(self, compiling: Any) -> None:
         pass
 
 
 event.register("numba:compile", _Announcer())
-
-
-def _folder() -> Path:
-    return cache_root() / "kernels"
-
-
-@functools.cache
-def _version(module: str) -> str:
-    """Of a module here and those that it imports. Numba's own key misses an edit to a helper or an
-    intrinsic in another file."""
-    digest, folder = hashlib.sha256(numba.__version__.encode()), Path(__file__).parent
-    files = [folder / f"{module.rpartition('.')[2]}.py"]
-    for file in files:
-        source = file.read_text()
-        digest.update(source.encode())
-        imports = " ".join(re.findall(rf"^from {__package__}(.*)", source, re.MULTILINE))
-        named = {folder / f"{word}.py" for word in re.findall(r"\w+", imports)}
-        files += sorted(other for other in named - set(files) if other.exists())
-    return digest.hexdigest()[:16]
 
 
 def _start_threads() -> None:
@@ -156,58 +115,16 @@ class Kernel:
         with _State.lock:  # That layer aborts the process when two threads are in kernels at once.
             return compiled(*args)
 
-    def _cache(self, parallel: bool) -> Path:
-        name = f"{self._function.__name__}{'' if parallel else '-serial'}"
-        return _folder() / _version(self._function.__module__) / name
-
     def _prepare(self, parallel: bool) -> Any:
         with _State.lock:
             if parallel and _State.layer is None:
                 _start_threads()
-            # Numba reads the folder when decorating; other libraries' kernels keep theirs.
-            theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._cache(parallel))
-            try:
-                compiled = numba.njit(
-                    self._function, parallel=parallel, nogil=True, cache=True, error_model="numpy"
-                )
-            finally:
-                numba.config.CACHE_DIR = theirs
-            compiled.compile = _guarding(self._cache(parallel), compiled.compile)
+            compiled = numba.njit(
+                self._function, parallel=parallel, nogil=True, error_model="numpy"
+            )
+            keep_on_disk(compiled, self._function.__name__ + ("" if parallel else "-serial"))
             self._compiled[parallel] = compiled
             return compiled
-
-
-def _guarding(cache: Path, load_or_compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Numba runs its cached machine code unchecked, so files that have changed are removed first.
-
-    Ranks start together. Under the lock one compiles for all, and Numba's index has one writer.
-    """
-
-    def guarded(signature: Any) -> Any:
-        seal = cache / "digest"
-        with FileLock(_folder() / "lock"):
-            sealed = seal.read_bytes() if seal.exists() else None
-            if sealed != _digest(cache):
-                for file in _cached_files(cache):
-                    file.unlink()
-            loaded = load_or_compile(signature)
-            if sealed != (digest := _digest(cache)):
-                cache.mkdir(parents=True, exist_ok=True)
-                seal.write_bytes(digest)
-            return loaded
-
-    return guarded
-
-
-def _cached_files(cache: Path) -> list[Path]:
-    return sorted(cache.rglob("*.nb[ic]"))
-
-
-def _digest(cache: Path) -> bytes:
-    digest = xxhash.xxh3_128()
-    for file in _cached_files(cache):
-        digest.update(file.name.encode() + file.read_bytes())
-    return digest.digest()
 
 
 def helper(function: Callable[..., Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from heddle.ops.cpu.prefetch import ONE, enqueue, prefetch_queued, touch
 from heddle.ops.cpu.primitives import count_below
 from heddle.ops.cpu.rows import (
     address_of,
@@ -20,7 +21,6 @@ from heddle.ops.cpu.rows import (
 )
 from heddle.ops.cpu.runtime import helper
 from heddle.ops.cpu.tile import TILE_ROWS, multiply_paired_tile, multiply_tile, tile_columns
-from heddle.ops.cpu.wishes import ONE, ask, touch, wish
 
 # Those of `Term`, then: the first destination of a root term; the degrees to divide by; where the
 # bags' sums are kept; the bias; and where the gradients of the weight, bags and bias go.
@@ -86,18 +86,18 @@ def next_in_range(terms: np.ndarray, place: Place, low: int, high: int, size: in
 
 
 @helper
-def wish_entries(
-    wishes: np.ndarray, count: int, term: np.ndarray, first: int, last: int, size: int
+def enqueue_entries(
+    queue: np.ndarray, count: int, term: np.ndarray, first: int, last: int, size: int
 ) -> int:
     """Add the rows of some entries to the list."""
     rows, row_size = term[ROWS], term[WIDTH] * size
     if not term[INDEX]:
-        return wish(wishes, count, rows + first * row_size, (last - first) * row_size)
+        return enqueue(queue, count, rows + first * row_size, (last - first) * row_size)
     index = int32_at(term[INDEX])
     for entry in range(first, last):
         touch(rows + index[np.uint64(entry)] * row_size)
     for entry in range(first, last):
-        count = wish(wishes, count, rows + index[np.uint64(entry)] * row_size, row_size)
+        count = enqueue(queue, count, rows + index[np.uint64(entry)] * row_size, row_size)
     return count
 
 
@@ -110,27 +110,27 @@ def most_wished(term: np.ndarray, size: int) -> int:
 @helper
 def ask_beyond(near: np.ndarray, term: np.ndarray, first: int, last: int, size: int) -> None:
     if first < last:
-        ask(near, 0, ONE * wish_entries(near, 0, term, first, last, size))
+        prefetch_queued(near, 0, ONE * enqueue_entries(near, 0, term, first, last, size))
 
 
 @helper
-def wish_rows(
-    wishes: np.ndarray, count: int, term: np.ndarray, start: int, stop: int, size: int
+def enqueue_rows(
+    queue: np.ndarray, count: int, term: np.ndarray, start: int, stop: int, size: int
 ) -> int:
     """Add the rows of a block's bags."""
     first, most = first_entry(term, start), most_wished(term, size)
-    return wish_entries(
-        wishes, count, term, first, min(first_entry(term, stop), first + most), size
+    return enqueue_entries(
+        queue, count, term, first, min(first_entry(term, stop), first + most), size
     )
 
 
 @helper
-def wish_destinations(
-    wishes: np.ndarray, count: int, term: np.ndarray, start: int, stop: int, table: np.ndarray
+def enqueue_destinations(
+    queue: np.ndarray, count: int, term: np.ndarray, start: int, stop: int, table: np.ndarray
 ) -> int:
     for bag in range(start, stop):
         row = address_of(table) + destination(term, bag) * table.strides[0]
-        count = wish(wishes, count, row, table.strides[0])
+        count = enqueue(queue, count, row, table.strides[0])
     return count
 
 
@@ -148,7 +148,7 @@ def sum_bags(
 
     Returns where the sums are, and the place reached in the list.
     """
-    (wishes, near), width, size = lists, term[WIDTH], like.itemsize
+    (queue, near), width, size = lists, term[WIDTH], like.itemsize
     if not (term[INDEX] or term[DEGREE]):
         return term[ROWS] + start * width * size, 0
     begin, end, place = first_entry(term, start), first_entry(term, stop), 0
@@ -160,7 +160,7 @@ def sum_bags(
         # An empty bag makes one pass, which writes its zeros.
         for entry in range(first, max(last, first + 1), STRIDE):
             until = min(entry + STRIDE, last)
-            place = ask(wishes, place, rate * (until - entry))
+            place = prefetch_queued(queue, place, rate * (until - entry))
             ask_beyond(near, term, max(asked, entry + LEAD), min(end, until + LEAD), size)
             sum_rows(target, (term[ROWS], width), (term[INDEX], entry, until), scale, entry > first)
         if term[DEGREE]:
@@ -204,9 +204,9 @@ def multiply(
     """`multiply_tile` for any size. Each matrix is an address and a row stride. Then `a` has its
     column stride, and `c` the address of its int32 row numbers.
 
-    `ahead` is the address of a list of wishes, and the places between which to ask for it.
+    `ahead` is the address of a prefetch list, and the places between which to ask for it.
     """
-    (rows, columns, depth), (wishes, place, end), zero = size, ahead, np.int64(0)
+    (rows, columns, depth), (queue, place, end), zero = size, ahead, np.int64(0)
     left = values_at(a[0], like), zero, a[1], a[2], None, zero
     right = values_at(b[0], like), zero, b[1], np.int64(1), None, zero
     result = values_at(c[0], like), zero, c[1], np.int64(1), int32_at(c[2]), zero
@@ -218,10 +218,10 @@ def multiply(
             tile = min(TILE_ROWS, rows - row), min(width, columns - column), depth
             if paired:
                 multiply_paired_tile(
-                    left, right, result, (row, column), tile, add, (wishes, place, rate)
+                    left, right, result, (row, column), tile, add, (queue, place, rate)
                 )
             else:
-                multiply_tile(left, right, result, (row, column), tile, add, (wishes, place, rate))
+                multiply_tile(left, right, result, (row, column), tile, add, (queue, place, rate))
             place += rate * depth
 
 

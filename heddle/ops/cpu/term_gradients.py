@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from heddle.ops.cpu.prefetch import ONE, enqueue
 from heddle.ops.cpu.primitives import take_ticket
 from heddle.ops.cpu.rows import address_of, matrix_at, scale_values, sum_rows
 from heddle.ops.cpu.runtime import Kernel, helper
@@ -25,6 +26,8 @@ from heddle.ops.cpu.term_blocks import (
     block_end,
     degree_share,
     destination_rows,
+    enqueue_destinations,
+    enqueue_rows,
     multiply,
     paired_left,
     paired_right,
@@ -32,11 +35,8 @@ from heddle.ops.cpu.term_blocks import (
     segment_start,
     sum_bags,
     summing_share,
-    wish_destinations,
-    wish_rows,
 )
 from heddle.ops.cpu.transpose import transpose
-from heddle.ops.cpu.wishes import ONE, wish
 
 # A unit's columns. The last is where its part of the weight's gradient goes.
 TERM, SEGMENT, START, STOP, PART = range(5)
@@ -76,15 +76,15 @@ def _next_block(
 
 
 @helper
-def _wish_block(wishes: np.ndarray, term: np.ndarray, start: int, stop: int, grad: Any) -> int:
+def _enqueue_block(queue: np.ndarray, term: np.ndarray, start: int, stop: int, grad: Any) -> int:
     size, count = grad.itemsize, np.int64(0)
     row_size = term[WIDTH] * size
-    count = wish_destinations(wishes, count, term, start, stop, grad)
+    count = enqueue_destinations(queue, count, term, start, stop, grad)
     if term[OF_BAGS]:
-        count = wish(wishes, count, term[OF_BAGS] + start * row_size, (stop - start) * row_size)
+        count = enqueue(queue, count, term[OF_BAGS] + start * row_size, (stop - start) * row_size)
     if term[KEPT]:
-        return wish(wishes, count, term[KEPT] + start * row_size, (stop - start) * row_size)
-    return wish_rows(wishes, count, term, start, stop, size)
+        return enqueue(queue, count, term[KEPT] + start * row_size, (stop - start) * row_size)
+    return enqueue_rows(queue, count, term, start, stop, size)
 
 
 @helper
@@ -98,7 +98,7 @@ def _units_gradients(
     paired: bool,
 ) -> None:
     floats, lists, numbers, zeros = room
-    m, size, wishes, in_order = grad.shape[1], grad.itemsize, lists[0], address_of(numbers)
+    m, size, queue, in_order = grad.shape[1], grad.itemsize, lists[0], address_of(numbers)
     sums, left, right = address_of(floats[0]), address_of(floats[1]), address_of(floats[2])
     packed, transposed = address_of(floats[3]), address_of(floats[4])
     none, one, unscaled = np.int64(0), np.int64(1), grad.dtype.type(1)
@@ -107,7 +107,7 @@ def _units_gradients(
         (number, start, stop), count = coming, none
         coming = _next_block(terms, units, tickets, number, stop, size)
         if coming[0] < len(units):
-            count = _wish_block(wishes, terms[units[coming[0], TERM]], coming[1], coming[2], grad)
+            count = _enqueue_block(queue, terms[units[coming[0], TERM]], coming[1], coming[2], grad)
         unit, bags = units[number], stop - start
         term, adds = terms[unit[TERM]], start > unit[START]
         k = term[WIDTH]
@@ -120,7 +120,7 @@ def _units_gradients(
         rows, place = term[KEPT] + start * k * size, none
         if not term[KEPT]:
             amount = summing_share(term, start, stop, m >> paired, count)
-            rows, place = sum_bags(term, start, stop, sums, (wishes, lists[1]), amount, zeros)
+            rows, place = sum_bags(term, start, stop, sums, (queue, lists[1]), amount, zeros)
         grads = destination_rows(term, start, stop, grad, packed)
         if term[OF_BIAS]:
             sum_rows(address_of(of_bias[number]), (grads, m), (none, none, bags), unscaled, adds)
@@ -131,7 +131,7 @@ def _units_gradients(
         if paired:
             a, depth = (paired_right(left, rows, bags, k, zeros), one, k), (bags + 1) // 2
             b = paired_right(right, grads, bags, m, zeros), m
-        ahead = address_of(wishes), place, middle
+        ahead = address_of(queue), place, middle
         multiply(a, b, (unit[PART], m, in_order), (k, m, depth), adds, paired, ahead, zeros)
         if not term[OF_BAGS]:
             continue
@@ -142,7 +142,7 @@ def _units_gradients(
                 (paired_left(left, grads, bags, m, zeros), paired_width(m), one),
                 (m + 1) // 2,
             )
-        ahead, c = (address_of(wishes), middle, end), (target, k, in_order)
+        ahead, c = (address_of(queue), middle, end), (target, k, in_order)
         multiply(a, (transposed, k), c, (bags, k, depth), False, paired, ahead, zeros)
         for bag in range(bags if term[DEGREE] else 0):
             scale = degree_share(term, start + bag, zeros)

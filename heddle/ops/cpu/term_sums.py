@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
+from heddle.ops.cpu.prefetch import ONE, enqueue
 from heddle.ops.cpu.primitives import share, take_ticket
 from heddle.ops.cpu.rows import address_of, scale_values
 from heddle.ops.cpu.runtime import Kernel, helper
@@ -20,6 +21,7 @@ from heddle.ops.cpu.term_blocks import (
     KEPT,
     WEIGHT,
     WIDTH,
+    enqueue_rows,
     multiply,
     next_in_range,
     paired_left,
@@ -27,9 +29,7 @@ from heddle.ops.cpu.term_blocks import (
     paired_width,
     sum_bags,
     summing_share,
-    wish_rows,
 )
-from heddle.ops.cpu.wishes import ONE, wish
 
 
 @helper
@@ -50,7 +50,7 @@ def _add_range(
     terms: np.ndarray, out: np.ndarray, span: tuple[int, int], room: Any, paired: bool
 ) -> None:
     floats, lists, numbers, zeros = room
-    (low, high), m, size, wishes = span, out.shape[1], out.itemsize, lists[0]
+    (low, high), m, size, queue = span, out.shape[1], out.itemsize, lists[0]
     sums, left, right = address_of(floats[0]), address_of(floats[1]), address_of(floats[2])
     _start_rows(terms, out, low, high, zeros)
     none, in_pairs = np.int64(0), np.int64(0)  # The weight that `right` holds.
@@ -60,15 +60,18 @@ def _add_range(
         coming = next_in_range(terms, coming, low, high, size)
         if coming[0] < len(terms):
             term, first, last = terms[coming[0]], coming[2], coming[3]
-            count, row_size = wish_rows(wishes, count, term, first, last, size), term[WIDTH] * size
+            count, row_size = (
+                enqueue_rows(queue, count, term, first, last, size),
+                term[WIDTH] * size,
+            )
             if term[KEPT]:
-                count = wish(
-                    wishes, count, term[KEPT] + first * row_size, (last - first) * row_size
+                count = enqueue(
+                    queue, count, term[KEPT] + first * row_size, (last - first) * row_size
                 )
         term, bags = terms[number], stop - start
         k, amount = term[WIDTH], summing_share(term, start, stop, m >> paired, count)
         target = term[KEPT] + start * k * size if term[KEPT] else sums
-        rows, place = sum_bags(term, start, stop, target, (wishes, lists[1]), amount, zeros)
+        rows, place = sum_bags(term, start, stop, target, (queue, lists[1]), amount, zeros)
         weight, stride, depth = term[WEIGHT] + segment * k * m * size, k, k
         if paired:
             if in_pairs != weight:
@@ -78,7 +81,7 @@ def _add_range(
         result = address_of(out), m, term[DST] + 4 * start
         if not term[DST]:
             result = address_of(out[term[FIRST] + start]), m, address_of(numbers)
-        ahead, a = (address_of(wishes), place, ONE * count), (rows, stride, none + 1)
+        ahead, a = (address_of(queue), place, ONE * count), (rows, stride, none + 1)
         multiply(a, (weight, m), result, (bags, m, depth), True, paired, ahead, zeros)
 
 

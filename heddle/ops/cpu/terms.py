@@ -15,11 +15,11 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from heddle.ops.cpu import term_blocks as columns
+from heddle.ops.cpu.prefetch import QUEUE_LENGTH
 from heddle.ops.cpu.runtime import task_count
 from heddle.ops.cpu.term_gradients import term_gradients
 from heddle.ops.cpu.term_sums import add_terms
 from heddle.ops.cpu.vectors import multiplies_pairs
-from heddle.ops.cpu.wishes import WISHES
 from heddle.ops.term_types import Gradients, Optionals, Term, Terms
 
 RANGE_BAGS = 400  # Of each segment in a range of the output, on average: several whole blocks.
@@ -79,12 +79,12 @@ class _Table:
         self.width = max((row[columns.WIDTH] for row in rows), default=0)
 
     def room(self, like: Tensor, buffers: int, for_weights: bool) -> tuple[np.ndarray, ...]:
-        """A counter, each task's buffers and lists of wishes, row numbers, and a row of zeros."""
+        """A counter, each task's buffers and prefetch lists, row numbers, and a row of zeros."""
         k, m = self.width, like.shape[1]
         tasks, widest = task_count(self.bags * (k + m)), max(k, m) + 32
         values = max(columns.BLOCK * widest, (k + 1) * (m + 1) * for_weights)
         floats = like.new_empty(tasks, buffers, math.ceil(values / 16) * 16).numpy()
-        lists, numbers = np.empty((tasks, 2, WISHES), np.int64), max(k, columns.BLOCK)
+        lists, numbers = np.empty((tasks, 2, QUEUE_LENGTH), np.int64), max(k, columns.BLOCK)
         zeros = np.zeros(widest, floats.dtype)
         return np.zeros(1, np.int64), floats, lists, np.arange(numbers, dtype=np.int32), zeros
 

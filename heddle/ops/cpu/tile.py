@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from heddle.ops.cpu.prefetch import emit_prefetch_step
 from heddle.ops.cpu.primitives import emit_prefetch
 from heddle.ops.cpu.vectors import Vectors, geometry, multiplies_pairs
-from heddle.ops.cpu.wishes import emit_wishes
 
 TILE_ROWS = 6
 _I64 = ir.IntType(64)
@@ -117,7 +117,7 @@ def _generate(context: Any, builder: Any, signature: Any, args: Any, paired: boo
         ahead = builder.gep(matrices[0].row(builder, _I64(0)), [args[6]])
         prefetch: Callable[[Any], None] = partial(_emit_ahead, builder, ahead)
     else:
-        prefetch = emit_wishes(builder, *cgutils.unpack_tuple(builder, args[6]))
+        prefetch = emit_prefetch_step(builder, *cgutils.unpack_tuple(builder, args[6]))
     multiply_add = ops.multiply_add_pairs if paired else ops.multiply_add
 
     def emit(masks: list[Any]) -> None:
@@ -146,7 +146,7 @@ def multiply_tile(
     `place` is the tile's first row and column.
 
     `ahead` says what to prefetch, so that memory works while the registers do. It is an offset
-    from `a`, of as many elements as the tile reads there, or the arguments of `emit_wishes`.
+    from `a`, of as many elements as the tile reads there, or the arguments of `emit_prefetch_step`.
     """
     return types.void(a, b, c, place, size, types.boolean, ahead), partial(_generate, paired=False)
 

@@ -20,7 +20,7 @@ from heddle.ops.cpu.primitives import emit_prefetch
 from heddle.ops.cpu.runtime import helper
 
 ONE = 1 << 16
-WISHES = 2048  # Half a megabyte at most, which a second-level cache can hold.
+QUEUE_LENGTH = 2048  # Half a megabyte at most, which a second-level cache can hold.
 _I64 = ir.IntType(64)
 
 
@@ -32,7 +32,7 @@ def _emit_entry(builder: Any, entry: Any) -> None:
         emit_prefetch(builder, builder.inttoptr(address, _I64.as_pointer()), level=2)
 
 
-def emit_wishes(builder: Any, address: Any, place: Any, rate: Any) -> Callable[[Any], None]:
+def emit_prefetch_step(builder: Any, address: Any, place: Any, rate: Any) -> Callable[[Any], None]:
     """Returns what emits a step of a loop, which moves by `rate` from `place` in the list."""
     entries = builder.inttoptr(address, _I64.as_pointer())
     due = cgutils.alloca_once_value(builder, place)
@@ -56,23 +56,23 @@ def emit_wishes(builder: Any, address: Any, place: Any, rate: Any) -> Callable[[
 
 
 @intrinsic
-def ask(_: Any, wishes: Any, place: Any, amount: Any) -> Any:
+def prefetch_queued(_: Any, queue: Any, place: Any, amount: Any) -> Any:
     """Prefetch `amount` of the list from `place`, and return the place after that."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(wishes)(context, builder, args[0]).data
-        emit_wishes(builder, builder.ptrtoint(data, _I64), args[1], args[2])(None)
+        data = context.make_array(queue)(context, builder, args[0]).data
+        emit_prefetch_step(builder, builder.ptrtoint(data, _I64), args[1], args[2])(None)
         return builder.add(args[1], args[2])
 
-    return types.int64(wishes, types.int64, types.int64), generate
+    return types.int64(queue, types.int64, types.int64), generate
 
 
 @helper
-def wish(wishes: np.ndarray, count: int, address: int, size: int) -> int:
+def enqueue(queue: np.ndarray, count: int, address: int, size: int) -> int:
     """Add `size` bytes to a list of `count` entries, as far as they fit. Returns the new count."""
     line, stop = address >> 6, (address + size + 63) >> 6
-    while line < stop and count < WISHES:
-        wishes[np.uint64(count)] = (line << 6) | min(4, stop - line)
+    while line < stop and count < QUEUE_LENGTH:
+        queue[np.uint64(count)] = (line << 6) | min(4, stop - line)
         line, count = line + 4, count + 1
     return count
 
