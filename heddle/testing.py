@@ -143,7 +143,7 @@ class _Subject:
             for weight in filter(Tensor.is_floating_point, model.parameters()):
                 weight.add_(torch.randn_like(weight), alpha=0.2)
         job = Settings(model=settings, sampler=SamplerSettings(fanouts=-1))  # type: ignore[arg-type]
-        return _Subject(settings, Pipeline(job, dataset, shape, model))
+        return _Subject(settings, Pipeline.of(job, dataset, shape, model))
 
     @property
     def model(self) -> Any:

@@ -64,7 +64,7 @@ def pipeline_of(dataset, backend="auto", fanouts=-1, trainer=None, **model):
     built = build_model(settings.model, shape, backend)
     for parameter in built.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
-    return Pipeline(settings, dataset, shape, built)
+    return Pipeline.of(settings, dataset, shape, built)
 
 
 def sampled_edges(sampler, block, nodes, starts=None):

@@ -96,10 +96,9 @@ def assemble_pipeline(
             raise HeddleError(f"The checkpoint's weights do not fit its model: {error}") from error
     place_module(model, placement.features, placement.compute)
     kind = PathPipeline if on_paths else Pipeline
-    pipeline = kind(
+    pipeline = kind.of(
         settings, dataset, shape, model, placement, ranks, costs, known, holders.size > 1
     )
-    pipeline = pipeline.prepared()
     if pipeline.label_table and weights is not None:
         log.warning("Note: %s", _stored_labels_note(pipeline.label_table))
     return pipeline

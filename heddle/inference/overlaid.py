@@ -18,7 +18,7 @@ from heddle.data.placement import HOST
 from heddle.data.stacked import patched, placed_with, stacked
 from heddle.inference.layerwise import Inference
 from heddle.inference.one_seed import OneSeed
-from heddle.inference.pipeline import Pipeline
+from heddle.inference.pipeline import Pipeline, with_labels
 
 FEW_EDGES = 1000  # To remove more than these, the graph is built again.
 
@@ -147,21 +147,21 @@ class OverlaidInference(Inference):
 
 def _pipeline_on(old: Pipeline, overlay: Overlay, labelled: IdIndex) -> Pipeline:
     """Its parts read the old one's, which stay where they are."""
-    pipeline = replace(old, dataset=overlay)
+    labels, placed = (_labels_on(table, overlay) for table in (old.label_table, old.placed_labels))
     # The labels are matched to the nodes again only if a new node is one that training labelled.
-    if old.known and not overlay.adds_any(overlay.graph.node_types[old.known.node_type], labelled):
-        tables = (_labels_on(table, overlay) for table in (old.label_table, old._placed_labels))
-        vars(pipeline).update(zip(("label_table", "_placed_labels"), tables, strict=True))
+    if old.known and overlay.adds_any(overlay.graph.node_types[old.known.node_type], labelled):
+        labels = LabelTable.of(old.known, overlay)
+        placed = labels.to(old.placement.graph)
     features = (placed_with(own, *overlay.changed_inputs(n)) for n, own in enumerate(old.features))
-    vars(pipeline).update(
-        features=tuple(
-            replace(own, labels=own.labels and pipeline._placed_labels) for own in features
-        ),
+    return replace(
+        old,
+        dataset=overlay,
+        features=with_labels(tuple(features), placed),
         sampler=OverlaySampler(old.sampler, overlay),
         edges=old.edges and old.edges.overlaid(overlay),
         history=old.history and OverlaidHistory(old.history, overlay),
+        label_table=labels,
     )
-    return pipeline
 
 
 def _labels_on(table: LabelTable | None, overlay: Overlay) -> LabelTable | None:

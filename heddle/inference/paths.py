@@ -2,7 +2,7 @@
 a copy of the edges to walk it on."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,11 @@ def _path_graph(settings: Settings, dataset: Dataset) -> PathGraph:
     return PathGraph(dataset.graph, limits)
 
 
+@dataclass(frozen=True)
 class PathPipeline(Pipeline):
+    def __post_init__(self) -> None:
+        _ = self._placed_edges  # Now, before a loader's thread or stream reads them.
+
     @cached_property
     def paths(self) -> PathGraph:
         return _path_graph(self.settings, self.dataset)
@@ -46,10 +50,6 @@ class PathPipeline(Pipeline):
         """By the identity of each tensor on the host."""
         tensors = [part for side in self.paths.sides for part in vars(side).values()]
         return {id(part): part.to(self.placement.compute) for part in tensors}
-
-    def prepared(self) -> "PathPipeline":
-        _ = self.features, self._placed_edges
-        return self
 
     def fetch(self, sample: Any, step: int) -> Any:
         """From a `Frontier` to a `PathBatch`."""

@@ -1,9 +1,8 @@
 """A model with the data that feeds it."""
 
-import copy
 import math
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -26,6 +25,8 @@ from heddle.ops.keys import stream_key
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 
+ON_HOST = Placement()
+
 
 @dataclass(frozen=True)
 class _TrainingSample(Sample):
@@ -34,73 +35,81 @@ class _TrainingSample(Sample):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`dataset` stays on the host, for the tasks. The rest is where `placement` says."""
+    """`dataset` and `label_table` stay on the host. The rest is where `placement` says.
+
+    Build one with `of`. To swap one of its parts, use `dataclasses.replace`.
+    """
 
     settings: Settings
     dataset: Dataset
     shape: ModelShape
     model: Gnn
-    placement: Placement = field(default_factory=Placement)
-    ranks: Ranks = ALONE
-    costs: tuple[LayerCost, ...] = ()  # Of each layer. Inference sizes its chunks by them.
-    known: KnownLabels | None = None  # With `model.label_input`.
-    sharded: bool = False  # Whether each rank holds only a slice of the learned tables.
+    placement: Placement
+    ranks: Ranks
+    costs: tuple[LayerCost, ...]  # Of each layer. Inference sizes its chunks by them.
+    known: KnownLabels | None  # With `model.label_input`.
+    sharded: bool  # Whether each rank holds only a slice of the learned tables.
+    features: tuple[PlacedFeatures, ...]
+    sampler: NeighborSampler
+    edges: EdgeFetcher | None
+    history: History | None
+    label_table: LabelTable | None
 
-    @cached_property
-    def features(self) -> tuple[PlacedFeatures, ...]:
-        placed = tuple(map(self.placement.place_features, self.dataset.features))
-        return _with_labels(placed, self._placed_labels)
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        dataset: Dataset,
+        shape: ModelShape,
+        model: Gnn,
+        placement: Placement = ON_HOST,
+        ranks: Ranks = ALONE,
+        costs: tuple[LayerCost, ...] = (),
+        known: KnownLabels | None = None,
+        sharded: bool = False,
+    ) -> Self:
+        """Put the graph, the features and the labels on their devices."""
+        labels = LabelTable.of(known, dataset) if known else None
+        features = tuple(map(placement.place_features, dataset.features))
+        return cls(
+            *(settings, dataset, shape, model, placement, ranks, costs, known, sharded),
+            features=with_labels(features, labels and labels.to(placement.graph)),
+            sampler=make_sampler(settings, model, placement.place_graph(dataset.graph), known),
+            edges=_edge_fetcher(dataset, shape, model, placement),
+            history=_history(dataset, shape),
+            label_table=labels,
+        )
 
-    @cached_property
-    def label_table(self) -> LabelTable | None:
-        """On the host."""
-        return LabelTable.of(self.known, self.dataset) if self.known else None
+    @property
+    def placed_labels(self) -> LabelTable | None:
+        """`label_table` beside the graph, with the labels that are hidden at present."""
+        return self.label_table and self.features[self.label_table.node_type].labels
 
-    @cached_property
-    def _placed_labels(self) -> LabelTable | None:
-        return self.label_table and self.label_table.to(self.placement.graph)
-
-    @cached_property
-    def sampler(self) -> NeighborSampler:
-        graph = self.placement.place_graph(self.dataset.graph)
-        return make_sampler(self.settings, self.model, graph, self.known)
-
-    @cached_property
-    def edges(self) -> EdgeFetcher | None:
-        if self.model.edges is None or self.shape.edges is None:
-            return None
-        each_edge = self.model.needs.each_edge
-        return EdgeFetcher(self.dataset, self.shape.edges, self.placement, each_edge)
-
-    @cached_property
-    def history(self) -> History | None:
-        return History(self.dataset, self.shape.history) if self.shape.history else None
-
-    def prepared(self) -> "Pipeline":
-        """With all parts on their devices, before a loader's thread or stream reads them."""
-        _ = self.features, self.sampler, self.edges, self.history
-        return self
-
-    def on(self, dataset: Dataset) -> "Pipeline":
-        """The same model on other edges. Features that have not changed stay where they are."""
-        other = replace(self, dataset=dataset)
+    def on(self, dataset: Dataset, history: History | None = None) -> Self:
+        """The same model and nodes, with other edges or features. What has not changed stays where
+        it is. `history` saves building one, where the caller knows that the events are the same."""
         pairs = zip(dataset.features, self.dataset.features, self.features, strict=True)
         features = tuple(
             placed if new is old else self.placement.place_features(new)
             for new, old, placed in pairs
         )
-        counts = dataset.graph.node_counts, self.dataset.graph.node_counts
-        if dataset.ids is self.dataset.ids and counts[0] == counts[1]:
-            vars(other).update(label_table=self.label_table, _placed_labels=self._placed_labels)
-        vars(other)["features"] = _with_labels(features, other._placed_labels)
-        return other
+        sampler, shape = self.sampler, self.shape
+        if dataset.graph is not self.dataset.graph:
+            graph = self.placement.place_graph(dataset.graph)
+            sampler = make_sampler(self.settings, self.model, graph, self.known)
+        return replace(
+            self,
+            dataset=dataset,
+            features=with_labels(features, self.placed_labels),
+            sampler=sampler,
+            edges=_edge_fetcher(dataset, shape, self.model, self.placement),
+            history=history or _history(dataset, shape),
+        )
 
-    def without_fold(self, fold: int) -> "Pipeline":
+    def without_fold(self, fold: int) -> Self:
         """The same model, with one fold of the training labels hidden."""
-        other = copy.copy(self)
-        labels = self._placed_labels and self._placed_labels.without_folds([fold])
-        vars(other).update(features=_with_labels(self.features, labels), _placed_labels=labels)
-        return other
+        labels = self.placed_labels and self.placed_labels.without_folds([fold])
+        return replace(self, features=with_labels(self.features, labels))
 
     def seed_time(self, seeds: Tensor, time: Tensor | None) -> Tensor | None:
         """A timed model needs one. It is the data's last where the task gives none."""
@@ -122,7 +131,7 @@ class Pipeline:
 
     def _labels_for(self, sample: Sample) -> LabelTable | None:
         """A training step hides its items' labels, and any other sample the folds of its seeds."""
-        labels = self._placed_labels
+        labels = self.placed_labels
         if labels is None or self.label_table is None:
             return None
         if isinstance(sample, _TrainingSample):
@@ -132,7 +141,7 @@ class Pipeline:
 
     def fetch(self, sample: Sample, step: int) -> Batch:
         device, history = self.placement.compute, None
-        features = _with_labels(self.features, self._labels_for(sample))
+        features = with_labels(self.features, self._labels_for(sample))
         inputs, first = fetch_inputs(sample.blocks[0], features, self.model.needs, device)
         if self.history and sample.seed_time is not None:
             found = self.history(sample.seeds, sample.seed_time)
@@ -157,13 +166,25 @@ class Pipeline:
         return self.fetch(self.sample(seeds, step, time, exclude), step)
 
 
-def _with_labels(
+def with_labels(
     features: tuple[PlacedFeatures, ...], labels: LabelTable | None
 ) -> tuple[PlacedFeatures, ...]:
     return tuple(
-        replace(own, labels=labels) if labels and number == labels.node_type else own
-        for number, own in enumerate(features)
+        replace(placed, labels=labels) if labels and number == labels.node_type else placed
+        for number, placed in enumerate(features)
     )
+
+
+def _history(dataset: Dataset, shape: ModelShape) -> History | None:
+    return History(dataset, shape.history) if shape.history else None
+
+
+def _edge_fetcher(
+    dataset: Dataset, shape: ModelShape, model: Gnn, placement: Placement
+) -> EdgeFetcher | None:
+    if model.edges is None or shape.edges is None:
+        return None
+    return EdgeFetcher(dataset, shape.edges, placement, model.needs.each_edge)
 
 
 def make_sampler(

@@ -1,6 +1,5 @@
 """Which relations and columns matter: how the validation metric changes without each."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -170,12 +169,10 @@ def _shuffled(pipeline: Pipeline, columns: list[_Column]) -> Pipeline:
     """`columns` are of one table."""
     first, inputs = columns[0], [column.inputs for column in columns]
     if first.kind != "history":
-        other = pipeline.on(_with_shuffled(pipeline.dataset, first.kind, first.table, inputs))
-        vars(other)["sampler"] = pipeline.sampler
-        if not any(own.facts or own.dates for own in inputs):
-            vars(other)["history"] = pipeline.history
-        return other
-    other, positions = copy.copy(pipeline), [at for own in inputs for at in own.dense]
+        dataset = _with_shuffled(pipeline.dataset, first.kind, first.table, inputs)
+        is_summed = any(own.facts or own.dates for own in inputs)
+        return pipeline.on(dataset, None if is_summed else pipeline.history)
+    positions = [at for own in inputs for at in own.dense]
 
     def history(seeds: Tensor, time: Tensor) -> SeedHistory:
         """The seeds come in a random order, so each takes its neighbour's."""
@@ -185,8 +182,7 @@ def _shuffled(pipeline: Pipeline, columns: list[_Column]) -> Pipeline:
         rows[:, positions] = rows[:, positions].roll(1, 0)
         return found
 
-    vars(other)["history"] = history
-    return other
+    return replace(pipeline, history=history)  # type: ignore[arg-type]
 
 
 def _with_shuffled(dataset: Dataset, kind: str, name: str, inputs: list[NamedInput]) -> Dataset:

@@ -15,6 +15,7 @@ from heddle.inference.explain.changes import PAIR, OwnCell, Statistics, Variant,
 from heddle.inference.explain.labels import labels_seen
 from heddle.inference.explain.variants import Variants
 from heddle.inference.explain.view import View
+from heddle.inference.pipeline import Pipeline, with_labels
 from heddle.tasks.base import Task
 from heddle.tasks.edge_values import EdgeValueTask
 from heddle.tasks.labelled import LabelledTask
@@ -57,10 +58,12 @@ class Effects:
         case, real = self.case, self.case.embed.pipeline
         task, dataset = case.task, together.dataset(case.tables, case.embed.graph)
         placement = replace(real.placement, graph=HOST, storage=None)
-        pipeline = replace(real, dataset=dataset, placement=placement)
-        vars(pipeline)["label_table"] = self._labels and together.labels(
-            self._labels, dataset.graph
-        )
+        sampler = replace(real.settings.sampler, strategy="uniform")  # The draws are made.
+        settings = replace(real.settings, sampler=sampler)
+        pipeline = Pipeline.of(settings, dataset, real.shape, real.model, placement)
+        labels = self._labels and together.labels(self._labels, dataset.graph)
+        features = with_labels(pipeline.features, labels)
+        pipeline = replace(pipeline, features=features, label_table=labels)
         sample = together.sample(
             dataset.graph, case.time, real.model.needs, real.sampler.with_edges
         )
