@@ -24,6 +24,8 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # signal through scancel, because srun would answer a SIGTERM by killing them.
 out_of_time=false
 trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID" || true' USR1
+# On preemption SLURM sends SIGTERM to everything. The job must last until the ranks have saved.
+trap : TERM
 restarts=${SLURM_RESTART_COUNT:-0}
 
 # A later override wins, so the user's run_dir replaces this one.

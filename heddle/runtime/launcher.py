@@ -1,7 +1,8 @@
-"""What `torchrun` tells its processes. This imports no torch, so that the commands start fast."""
+"""What `torchrun` and submitit tell a process. This imports no torch, so commands start fast."""
 
 import os
 import socket
+import sys
 
 import psutil
 
@@ -26,6 +27,20 @@ def process_name(process: psutil.Process) -> str:
 def launcher() -> psutil.Process | None:
     """The `torchrun` that started this process, and that starts it again after a failure."""
     return psutil.Process().parent() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def submitit_job() -> str | None:
+    """The id of the job that submitit runs in this process. A requeued job keeps its id."""
+    submitit = sys.modules.get("submitit")  # A job's child inherits the variables alone.
+    if submitit and "SUBMITIT_FOLDER" in os.environ:
+        return str(submitit.JobEnvironment().job_id)
+    return None
+
+
+def restarter() -> str | None:
+    """Names what may start this command again with the same arguments, if anything may."""
+    parent = launcher()
+    return process_name(parent) if parent else submitit_job()
 
 
 def user_chose_threads() -> bool:

@@ -93,8 +93,8 @@ def _is_ours(name: str) -> bool:
 def claim_folder(settings: Settings, launchers: list[str]) -> Iterator[Settings]:
     """Lock the run's folder for as long as the run lives. Yields the settings with its `run_dir`.
 
-    `launchers` names the job's `torchrun` processes. Where one of them has started this run before,
-    it continues.
+    `launchers` names the job's `torchrun` processes, or its submitit job. Where one of them has
+    started this run before, it continues.
     """
     launch = {"launchers": launchers, "rank": process_name(psutil.Process()), "job": repr(settings)}
     if launchers and (earlier := _earlier_attempt(settings, launch)):

@@ -1,12 +1,9 @@
-"""The state from which a run continues exactly, and the signals that ask for it to be saved."""
+"""The state from which a run continues exactly."""
 
 import json
 import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +19,7 @@ from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 from heddle.training.digests import data_digests
 from heddle.training.folder import STATES, SUMMARY, stored_config
+from heddle.training.signals import Signals, stops_the_run
 from heddle.training.stored_weights import (
     load_weights,
     remove_unused_tables,
@@ -52,7 +50,7 @@ class Resumer:
         self.trainer, self.folder, self.metrics = trainer, folder, folder / "metrics.jsonl"
         self.paths = [folder / state for state in STATES]
         self.data = data_digests(trainer.pipeline.dataset)
-        self.ranks, self.saved_at, self.signal = trainer.ranks, time.monotonic(), 0
+        self.ranks, self.saved_at, self.signals = trainer.ranks, time.monotonic(), Signals()
         if any(theirs != self.data for theirs in self.ranks.gather(self.data)):
             raise HeddleError("The ranks have read different data. Give every host the same files.")
 
@@ -155,39 +153,16 @@ class Resumer:
         by_steps = settings.checkpoint_steps and step % settings.checkpoint_steps == 0
         overdue = time.monotonic() - self.saved_at > 60 * settings.checkpoint_minutes
         # Clocks and signals differ between ranks, so all act on what any has seen.
-        overdue, number = self.ranks.max_(torch.tensor([int(overdue), self.signal])).tolist()
+        seen = torch.tensor([int(overdue), self.signals.take()])
+        overdue, number = self.ranks.max_(seen).tolist()
         if by_steps or overdue or number:
             self.trainer.require_finite_weights()
             self.save()
-        if number:
+        if number and stops_the_run(number):
             raise Stopped(
                 f"Stopped at step {step}. Add resume=true run_dir={self.folder} to go on.",
                 number,
             )
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """SIGINT and SIGTERM wait for the step to end. A second SIGINT acts as usual.
-
-        A second SIGTERM does not: a scheduler sends one, and `torchrun` passes on its own.
-        """
-        main = threading.current_thread() is threading.main_thread()
-        usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if main}
-
-        def restore_handlers() -> None:
-            for number, handler in usual.items():
-                signal.signal(number, handler or signal.SIG_DFL)
-
-        def note(number: int, _: Any) -> None:
-            self.signal = number
-            signal.signal(signal.SIGINT, usual[signal.SIGINT] or signal.SIG_DFL)
-
-        for number in usual:
-            signal.signal(number, note)
-        try:
-            yield
-        finally:
-            restore_handlers()
 
 
 def refuse_differences(

@@ -22,7 +22,7 @@ from heddle.reporting.export import write_tables
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import Trackers, open_trackers, to_json
 from heddle.runtime.errors import HeddleError, Stopped
-from heddle.runtime.launcher import launcher, process_name, world_size
+from heddle.runtime.launcher import restarter, world_size
 from heddle.settings import ReportSettings, Settings, TrackingSettings
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.training import budget
@@ -35,6 +35,7 @@ from heddle.training.refresh.origin import keep_origin
 from heddle.training.resume import Resumer, follows_ids
 from heddle.training.search import Search
 from heddle.training.setup import build_trainer, training_data
+from heddle.training.signals import hand_to_submitit
 from heddle.training.stored_weights import load_weights, save_model
 from heddle.training.trainer import Trainer
 
@@ -42,8 +43,8 @@ log = logging.getLogger(__name__)
 
 
 def check_run_dir(settings: Settings) -> None:
-    """Call this before any slow work. Under torchrun, the first rank checks the folder later."""
-    if world_size() == 1 and not launcher():
+    """Call this before any slow work. A job that may be a restart checks its folder later."""
+    if world_size() == 1 and not restarter():
         run_folder.check_usable(settings)
 
 
@@ -59,14 +60,16 @@ def run_training(
     """
     try:
         return _start(settings, reader, named)
-    except BaseException as error:
-        if not isinstance(error, Stopped):  # The ranks agree on that one.
-            abandon_ranks()
+    except Stopped as stop:  # The ranks agree on this one.
+        hand_to_submitit(stop.signal)
+        raise
+    except BaseException:
+        abandon_ranks()
         raise
 
 
 def _start(settings: Settings, reader: Reader | None, named: Collection[str]) -> dict[str, Any]:
-    started, parent = budget.clock(), launcher()
+    started = budget.clock()
     check_run_dir(settings)
     # Before the process group starts, so that no collective waits for a long build.
     reader, folder = reader or open_reader(settings.data), Path(settings.run_dir or "").expanduser()
@@ -83,7 +86,7 @@ def _start(settings: Settings, reader: Reader | None, named: Collection[str]) ->
     else:
         work = build_trainer(settings, dataset, ranks)
     del dataset  # A search may replace it.
-    launchers = [name for name in ranks.gather(parent and process_name(parent)) if name]
+    launchers = [name for name in ranks.gather(restarter()) if name]
     # The folder is made only now, so that a mistake in the data leaves it free for the next try.
     with ExitStack() as stack:
         claim = run_folder.claim_folder(settings, launchers)
@@ -142,7 +145,7 @@ def _run(
         trackers = open_trackers(folder, asdict(settings), steps, trainer.metric, unseen)
     with closing(trackers), memory_advice("training"):  # Trackers get the real exit status.
         seconds = {"search" if limit else "start_up": budget.clock() - started}
-        with resumer.catching_signals():
+        with resumer.signals.deferred():
             trainer.fit(trackers, write_best, resumer.after_step)
         resumer.save()
         is_last = trainer.progress.best_step == trainer.progress.step

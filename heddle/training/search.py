@@ -194,7 +194,7 @@ class Search:
             self._save()
             advice = f"Add resume=true run_dir={self.folder} to go on."
             raise Stopped(f"Stopped during the search. {advice}", stop.signal) from None
-        except KeyboardInterrupt:  # Outside the steps, where the ranks have not agreed on it.
+        except (KeyboardInterrupt, SystemExit):  # Outside the steps, so the ranks have not agreed.
             trial.deaths = 0
             if self.ranks.leads:
                 self.ledger.write(self.folder)
@@ -254,7 +254,7 @@ class Search:
             bar = ProgressBar(range(progress.step, trainer.total_steps), trainer.metric)
             trackers = Trackers([MetricsFile(place / "metrics.jsonl")], bar)
         outcome = Halt("finished")
-        with closing(trackers), resumer.catching_signals():
+        with closing(trackers), resumer.signals.deferred():
             try:
                 trainer.fit(trackers, write_best, after_step)
             except Halt as halt:

@@ -17,7 +17,7 @@ STAND_INS = {
         echo $$ > pid
         trap 'sleep 0.2; echo saved >> log; exit $STATUS' TERM
         [ -z "$OUT_OF_TIME" ] && exit $STATUS
-        kill -USR1 $PPID
+        if [ "$OUT_OF_TIME" = preempted ]; then kill -TERM $PPID $$; else kill -USR1 $PPID; fi
         for _ in $(seq 300); do sleep 0.1; done
     """,
 }
@@ -32,6 +32,7 @@ STOPS, REQUEUES = ["scancel --signal=TERM 77", "saved"], ["scontrol requeue 77"]
         ("yes", 1, 19, [LATER, *STOPS, *REQUEUES]),
         ("yes", 1, 20, [LATER, *STOPS]),
         ("yes", 0, 0, [FIRST, *STOPS]),  # The run ended just in time.
+        ("preempted", 1, 0, [FIRST, "saved"]),  # SLURM requeues this one itself.
         ("", 2, 0, [FIRST]),
         ("", 0, 1, [LATER]),
     ],
