@@ -17,8 +17,9 @@ from heddle.models.inputs import InputEncoder
 from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Embed, Head, Job, Question, Request, TaskState, split_names
+from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
-from heddle.tasks.labels import LabelHead, label_head
+from heddle.tasks.labels import LabelHead
 
 
 class EdgeHead(Head):
@@ -69,7 +70,7 @@ class EdgeValueTask(LabelledTask):
     def fits(name: str, examples: Examples) -> bool:
         if not (examples.relations and examples.labels):
             return False
-        return (examples.labels.kind == "regression") == (name == "edge_regression")
+        return bool(examples.labels.classes) == (name == "edge_classification")
 
     @cached_property
     def examples(self) -> Examples:
@@ -128,9 +129,6 @@ class EdgeValueTask(LabelledTask):
         own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
         return self._outputs(embed, examples.edges[:, rows], time, examples.inputs, own_rows)
 
-    def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
-        return torch.cat([outputs for _, outputs in self.output_spans(embed, rows)])
-
     def state(self) -> TaskState:
         return on_pairs.pair_state(self)
 
@@ -156,4 +154,4 @@ class EdgeValueTask(LabelledTask):
 
     def _table(self, edges: Tensor, outputs: Tensor) -> pa.Table:
         ends = on_pairs.edge_columns(self.dataset, edges, with_relation=False)
-        return pa.table(ends | self.labels.columns(outputs))
+        return pa.table(ends | self.labels.columns(self.labels.scores(outputs)))

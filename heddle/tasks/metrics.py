@@ -22,13 +22,17 @@ def _f1_by_class(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     return np.divide(2 * hits, both, np.full(len(both), np.nan), where=both > 0)
 
 
-def binary(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
-    hits, positives, chosen = (int(flags.sum()) for flags in (truth & predicted, truth, predicted))
-    at_threshold = {
-        "f1": 2 * hits / max(1, positives + chosen),
+def of_counts(true: int, chosen: int, hits: int) -> Metrics:
+    """For one class, from how many rows have it, are predicted to have it, and both."""
+    return {
+        "f1": 2 * hits / max(1, true + chosen),
         "precision": hits / max(1, chosen),
-        "recall": hits / max(1, positives),
+        "recall": hits / max(1, true),
     }
+
+
+def binary(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+    at_threshold = of_counts(*(int(flags.sum()) for flags in (truth, predicted, truth & predicted)))
     return _ranking(truth[:, None], scores[:, None]) | multiclass(truth, predicted) | at_threshold
 
 

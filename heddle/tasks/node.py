@@ -26,8 +26,8 @@ from heddle.tasks.base import (
     ids_column,
     split_names,
 )
+from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
-from heddle.tasks.labels import label_head
 from heddle.tasks.lookup import find_nodes, moment_of
 from heddle.tasks.own_labels import WithoutOwnLabels
 
@@ -47,8 +47,7 @@ class NodeTask(LabelledTask):
 
     @staticmethod
     def fits(name: str, examples: Examples) -> bool:
-        labels = examples.labels
-        is_amount = labels is not None and labels.kind == "regression"
+        is_amount = examples.labels is not None and not examples.labels.classes
         return examples.node_type is not None and is_amount == (name == "node_regression")
 
     def _target(self) -> dict[str, Any]:
@@ -91,10 +90,6 @@ class NodeTask(LabelledTask):
 
     def _blind(self, embed: Embed) -> Embed:
         return WithoutOwnLabels(embed) if self.job.label_input else embed
-
-    def outputs(self, embed: Embed, rows: Tensor) -> Tensor:
-        time, embed = self.examples.time, self._blind(embed)
-        return embed(self.examples.nodes[0, rows], time=None if time is None else time[rows])
 
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         nodes, time = self.examples.nodes[0, rows], self.examples.time
@@ -180,7 +175,7 @@ class NodeTask(LabelledTask):
         ):
             own = None if time is None else time[rows]
             known = self._remembered(nodes[rows], own) if stored is None else stored[rows]
-            columns = self.labels.columns(outputs)
+            columns = self.labels.columns(self.labels.scores(outputs))
             table = {"id": ids_column(self.dataset, nodes[rows])}
             if own is not None:
                 table["time"] = show_times(own.contiguous().numpy(), self.dataset.readings)
@@ -188,8 +183,8 @@ class NodeTask(LabelledTask):
             if state.labels is not None:
                 table |= {"split": split, "label": self._stored_labels(state.labels, known)}
             table |= {"prediction": columns.pop("prediction"), "split": split}
-            if self.labels.kind == "binary" and (self.listed or own is not None):
-                table["probability"] = columns[f"probability_{self.labels.classes[1]}"]
+            if self.labels.positive is not None and (self.listed or own is not None):
+                table["probability"] = columns[f"probability_{self.labels.positive}"]
             yield pa.table(table | columns)
 
     def _stored_labels(self, labels: Tensor, rows: np.ndarray) -> pa.Array:

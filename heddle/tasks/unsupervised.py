@@ -10,16 +10,15 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import Dataset, Examples, Features, Labels
+from heddle.data.dataset import Dataset, Examples, Features
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
 from heddle.tasks.decoders import LinkHead
+from heddle.tasks.label_kinds import LABEL_KINDS, label_head
 from heddle.tasks.label_outcomes import label_outcomes
-from heddle.tasks.labels import label_head
+from heddle.tasks.labels import LabelHead
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
 from heddle.tasks.outcomes import Outcomes
-
-_PROBE_METRICS = {"regression": "rmse", "multilabel": "micro_f1"}
 
 
 class UnsupervisedTask(Task):
@@ -34,7 +33,7 @@ class UnsupervisedTask(Task):
             LinkHead(**state.head) if state else job.options.make_head(dataset, job.channels)
         )
         self.labels = dataset.examples.labels if dataset.examples else None
-        self.measure = _PROBE_METRICS.get(self.labels.kind if self.labels else "", "accuracy")
+        self.measure = (LABEL_KINDS[self.labels.kind] if self.labels else LabelHead).probe_metric
         self.metric_names = (f"probe_{self.measure}",)
         self.baselines: dict[str, Metrics] = {split: {} for split in self.splits}
 
@@ -117,10 +116,9 @@ class UnsupervisedTask(Task):
         assert labels is not None
         training = labels.values[self.examples.rows["train"]]
         degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
-        head, scores = (
-            label_head(labels.kind, [*labels.classes]),
-            probe(inputs, labels, training.numpy()),
-        )
+        head = label_head(labels.kind, [*labels.classes])
+        head.threshold.fill_(0.5)  # The probe gives probabilities.
+        scores = probe(inputs, head, training.numpy())
         found = label_outcomes(head, scores, labels.values[rows], training, degree, "nodes")
 
         def renamed(metrics: Metrics) -> Metrics:
@@ -141,21 +139,16 @@ class UnsupervisedTask(Task):
         raise HeddleError("An unsupervised run has only embeddings. Add embeddings=NODE_TYPE")
 
 
-def probe(inputs: Any, labels: Labels, training: np.ndarray) -> np.ndarray:
-    """Fit a linear model to the first rows, at unit length. Returns the scores of the rest."""
+def probe(inputs: Any, head: LabelHead, training: np.ndarray) -> np.ndarray:
+    """Fit a linear model to the first rows, at unit length. Returns what it expects of the rest."""
     from sklearn import linear_model, preprocessing
 
     inputs = preprocessing.normalize(inputs)
     seen, rest = inputs[: len(training)], inputs[len(training) :]
-    if labels.kind in _PROBE_METRICS:
-        values = (
-            linear_model.Ridge(0.1).fit(seen, training).predict(rest).reshape(rest.shape[0], -1)
-        )
-        return values - 0.5 * (labels.kind == "multilabel")
+    if head.has_tags or not head.classes:
+        return linear_model.Ridge(0.1).fit(seen, training).predict(rest).reshape(rest.shape[0], -1)
     model = linear_model.LogisticRegression(C=10, max_iter=1000).fit(seen, training)
-    scores = np.zeros((rest.shape[0], len(labels.classes)))
-    scores[:, model.classes_] = model.predict_proba(rest)
-    return scores[:, 1:] - 0.5 if labels.kind == "binary" else scores
+    return head.tree_outputs(model, rest)
 
 
 def _raw_inputs(features: Features, rows: Tensor) -> Any:

@@ -14,7 +14,8 @@ PLACEMENTS = [GPU, HOST_FEATURES, ("cuda", "pinned", "cuda"), ("cuda", "disk", "
 def outcome(trainer):
     batch, weights, _ = results(trainer)
     rows = trainer.task.examples.rows["train"]
-    return batch, weights, trainer.task.outputs(Inference(trainer.pipeline), rows)
+    ((_, outputs),) = trainer.task.output_spans(Inference(trainer.pipeline), rows)
+    return batch, weights, outputs
 
 
 @pytest.mark.slow

@@ -19,7 +19,8 @@ def outcome(job, ranks):
     model, sampler = {"label_input": True, "dropout": 0.0}, {"batch_size": 16 // ranks.size}
     trainer = trainer_for(job, ranks, model=model, sampler=sampler)
     weights, rows = weights_after(trainer, 4), trainer.task.examples.rows["train"]
-    return weights, trainer.task.outputs(Inference(trainer.pipeline), rows)
+    ((_, outputs),) = trainer.task.output_spans(Inference(trainer.pipeline), rows)
+    return weights, outputs
 
 
 @pytest.mark.slow

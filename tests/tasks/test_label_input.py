@@ -89,7 +89,8 @@ def relabelled(dataset, rows):
 def outputs(dataset, rows=None, **model):
     trainer = trainer_on(dataset, **model)
     rows = torch.arange(len(dataset.examples.split)) if rows is None else rows
-    return trainer.task.outputs(Inference(trainer.pipeline), rows)
+    ((_, found),) = trainer.task.output_spans(Inference(trainer.pipeline), rows)
+    return found
 
 
 def some_items(dataset, count):

@@ -5,13 +5,14 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+from scipy import sparse
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
 from heddle.data.assemble import assemble
 from heddle.data.dataset import Labels
 from heddle.inference.layerwise import Inference
 from heddle.tasks import metrics
-from heddle.tasks.labels import label_head
+from heddle.tasks.label_kinds import label_head
 from heddle.training.setup import build_trainer
 from tests.graphs import random_raw, settings_of
 
@@ -119,3 +120,15 @@ def test_spans_share_the_lower_layers(monkeypatch):
     for _ in trainer.task.predictions(Inference(trainer.pipeline)):
         assert trainer.pipeline.model.training and torch.is_grad_enabled()
     assert len(rows[0]) == 1 and rows[1] == [5, 5, 4]
+
+
+@pytest.mark.parametrize("kind", ["multiclass", "multilabel", "binary", "regression"])
+def test_scores_from_elsewhere_are_measured_and_answered_as_the_networks_are(kind):
+    task = trainer_with(kind).task
+    head, truth = task.labels, task.values[task.examples.rows["valid"]]
+    targets = sparse.csr_array(head.targets(truth.numpy())).toarray()
+    scores = torch.from_numpy(20 * targets - 10 if head.classes else targets)
+    found = task.evaluate_scores([(slice(0, len(truth)), scores)], "valid")
+    assert found["loss"] == pytest.approx(0, abs=1e-3)
+    assert found[head.probe_metric] == (1 if head.classes else 0)
+    assert pa.array(head.columns(scores)["prediction"]).equals(head.shown(truth))

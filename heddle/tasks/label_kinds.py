@@ -1,0 +1,336 @@
+"""The kinds of label: an amount, one of several classes, one of two, and any number of tags."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from heddle.data.dataset import Labels
+from heddle.data.ids import take
+from heddle.ops.cpu.sampling import offsets
+from heddle.runtime.errors import HeddleError, suggest
+from heddle.tasks import metrics
+from heddle.tasks.labels import LabelHead
+from heddle.tasks.outcomes import Metrics
+
+MAX_PROBABILITY_COLUMNS = 50
+MAX_CONFUSION_CLASSES = 50
+TOP_CLASSES = 5
+
+
+class RegressionHead(LabelHead):
+    """Its output counts standard deviations from the mean. With `absolute` it learns the median."""
+
+    kind, metric_names, one_score = "regression", ("rmse", "mae", "r2"), True
+    forecast_metric, probe_metric = "mae", "rmse"
+
+    def __init__(self, classes: list[str], absolute: bool = False) -> None:
+        super().__init__(classes)
+        self.absolute = absolute
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"absolute": self.absolute}
+
+    def fit(self, values: Tensor, class_weights: Any, metric: str | None = None) -> None:
+        if class_weights is not None:
+            raise HeddleError("task.class_weights: a regression has no classes.")
+        self.absolute = metric == "mae"
+        self.offset[0], self.scale[()] = values.mean(), float(values.std(correction=0)) or 1.0
+        if self.absolute:  # A few large amounts must not set the scale of all the others.
+            self.offset[0] = median = values.median()
+            self.scale[()] = float((values - median).abs().mean()) or 1.0
+
+    def balance(self, values: Tensor) -> str:
+        low, middle, high = np.quantile(values.numpy(), [0, 0.5, 1])
+        return f"regression, from {low:.4g} to {high:.4g} with median {middle:.4g}"
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        standard = ((targets[0] - self.offset) / self.scale).to(outputs.dtype)
+        distance = functional.l1_loss if self.absolute else functional.mse_loss
+        return distance(outputs[:, 0], standard, reduction="sum")
+
+    def constant(self, training: np.ndarray, metric: str, count: int) -> tuple[str, np.ndarray]:
+        if metric == "mae":
+            return "Training median", np.full((count, 1), np.median(training))
+        return "Training mean", np.full((count, 1), training.mean())
+
+    def tree_objective(self, metric: str) -> str:
+        return "absolute_error" if metric == "mae" else "squared_error"
+
+    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
+        return trees.predict(matrix)[:, None]
+
+    def decide(self, scores: np.ndarray, threshold: float | None = None) -> np.ndarray:
+        return scores[:, 0]
+
+    def metrics(self, truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+        return metrics.regression(truth, predicted)
+
+    def columns(self, scores: Tensor) -> dict[str, Any]:
+        return {"prediction": scores[:, 0].numpy()}
+
+    def shown(self, values: Tensor) -> pa.Array:
+        return pa.array(values.numpy())
+
+
+class _ClassHead(LabelHead):
+    def fit(self, values: Tensor, class_weights: Any, metric: str | None = None) -> None:
+        counts = torch.from_numpy(self._counts(values.numpy())).clamp(min=1)
+        if class_weights == "balanced":
+            self.class_weights[:] = self._balanced(counts, len(values))
+        elif class_weights:
+            for name, weight in class_weights.items():
+                if str(name) not in self.classes:
+                    hint = suggest(name, self.classes)
+                    raise HeddleError(f"task.class_weights: there is no class '{name}'. {hint}")
+                self.class_weights[self.classes.index(str(name))] = weight
+        self._start_at_prior(counts, len(values))
+
+    def _counts(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.classes))
+
+    def _hits(self, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        return truth[truth == predicted]
+
+    def _balanced(self, counts: Tensor, rows: int) -> Tensor:
+        return rows / len(counts) / counts
+
+    def _start_at_prior(self, counts: Tensor, rows: int) -> None:
+        """That spares a rare class many steps of learning only its rarity."""
+
+    def balance(self, values: Tensor) -> str:
+        shares = self._counts(values.numpy()) / len(values)
+        parts = [f"{self.classes[c]} {shares[c]:.1%}" for c in np.argsort(-shares, kind="stable")]
+        shown = parts if len(parts) <= 6 else [*parts[:3], "...", *parts[-2:]]
+        return f"{self.kind}, {len(parts)} classes: {', '.join(shown)}"
+
+    def _numbers(self, labels: Labels) -> Tensor:
+        """This head's number for each class of `labels`. Those that it lacks follow its own."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        return torch.tensor([numbers.setdefault(name, len(numbers)) for name in labels.classes])
+
+    def constant(self, training: np.ndarray, metric: str, count: int) -> tuple[str, np.ndarray]:
+        shares = self._counts(training)[-self.in_channels :] / len(training)
+        (row,) = self.condense(shares[None])
+        return "Majority", np.broadcast_to(row, (count, *row.shape))
+
+    def tree_objective(self, metric: str) -> str:
+        return "log_loss"
+
+    def by_class(self, truth: np.ndarray, predicted: np.ndarray) -> list[tuple[str, int, Metrics]]:
+        counts = map(self._counts, (truth, predicted, self._hits(truth, predicted)))
+        return [
+            (name, int(true), metrics.of_counts(true, chosen, hits))
+            for name, true, chosen, hits in zip(self.classes, *counts, strict=True)
+            if true
+        ]
+
+    def confusion(self, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray | None:
+        if self.has_tags or (size := len(self.classes)) > MAX_CONFUSION_CLASSES:
+            return None
+        return np.bincount(truth * size + predicted, minlength=size**2).reshape(size, -1)
+
+    def shown(self, values: Tensor) -> pa.Array:
+        return take(self._names, values.numpy())
+
+    @cached_property
+    def _names(self) -> pa.Array:
+        return pa.array(self.classes, pa.string())
+
+    def _class_columns(self, chosen: Tensor, confidence: Tensor, chances: Tensor) -> dict[str, Any]:
+        columns = {"prediction": self.shown(chosen), "confidence": confidence.numpy()}
+        if len(self.classes) <= MAX_PROBABILITY_COLUMNS:
+            by_class = zip(self.classes, chances.numpy().T.copy(), strict=True)
+            return columns | {f"probability_{name}": column for name, column in by_class}
+        top = chances.topk(TOP_CLASSES)
+        for rank in range(TOP_CLASSES):
+            columns[f"class_{rank + 1}"] = self._names.take(top.indices[:, rank].numpy())
+            columns[f"probability_{rank + 1}"] = top.values[:, rank].numpy()
+        return columns
+
+
+class MulticlassHead(_ClassHead):
+    kind, metric_names = "multiclass", ("accuracy", "macro_f1")
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets[0], self.class_weights, reduction="sum")
+
+    def adopt(self, labels: Labels) -> Tensor:
+        labels = replace(labels, kind=self.kind) if labels.kind == BinaryHead.kind else labels
+        return self._numbers(labels)[super().adopt(labels)]
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return outputs.cpu()
+
+    def targets(self, labels: np.ndarray) -> Any:
+        from scipy import sparse
+
+        parts = np.ones(len(labels)), labels, np.arange(len(labels) + 1)
+        return sparse.csr_array(parts, shape=(len(labels), len(self.classes)))
+
+    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
+        probabilities = np.zeros((matrix.shape[0], len(self.classes)))
+        probabilities[:, trees.classes_] = trees.predict_proba(matrix)
+        return probabilities
+
+    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
+        """A class that the model lacks counts as an error, and leaves the loss undefined."""
+        if (values >= len(self.classes)).any():
+            return math.nan
+        return float(self.loss(scores.to(self.device).float(), values.to(self.device)))
+
+    def condense(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's best class. Scores that are condensed already stay as they are."""
+        return scores.argmax(1) if scores.ndim == 2 else scores
+
+    def decide(self, scores: np.ndarray, threshold: float | None = None) -> np.ndarray:
+        return self.condense(scores)
+
+    def metrics(self, truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+        return metrics.multiclass(truth, predicted)
+
+    def promised(self, scores: Tensor) -> Tensor:
+        return scores.softmax(1).amax(1)
+
+    def observed(self, truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        return self.decide(scores) == truth
+
+    def columns(self, scores: Tensor) -> dict[str, Any]:
+        probabilities = scores.softmax(1)
+        confidence, best = probabilities.max(1)
+        return self._class_columns(best, confidence, probabilities)
+
+    def explained(self, scores: Tensor) -> tuple[Tensor, str | None]:
+        logits, name = super().explained(scores)
+        others = scores.index_fill(1, scores[0].argmax(), -torch.inf)
+        return logits - others.logsumexp(1), name
+
+
+class _ThresholdHead(_ClassHead):
+    """Each output is the log-odds of one class, which is predicted above a threshold."""
+
+    forecast_metric = "roc_auc"
+
+    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
+        return trees.predict_proba(matrix)[:, 1:]
+
+    def best_threshold(self, truth: np.ndarray, scores: np.ndarray) -> float | None:
+        return metrics.best_threshold(truth.reshape(scores.shape), scores) if truth.any() else None
+
+    @property
+    def threshold_probability(self) -> float:
+        return float(self.threshold.sigmoid())
+
+    def decide(self, scores: np.ndarray, threshold: float | None = None) -> np.ndarray:
+        return scores > (float(self.threshold) if threshold is None else threshold)
+
+    def promised(self, scores: Tensor) -> Tensor:
+        return scores.sigmoid()
+
+
+class BinaryHead(_ThresholdHead):
+    kind, one_score = "binary", True
+    metric_names = (
+        *("average_precision", "roc_auc"),
+        *("accuracy", "macro_f1", "f1", "precision", "recall"),
+    )
+
+    @property
+    def positive(self) -> str:
+        return self.classes[1]
+
+    def _start_at_prior(self, counts: Tensor, rows: int) -> None:
+        weighted = counts * self.class_weights
+        self.offset[0] = (weighted[1] / weighted[0]).log()
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        (values,), logits = targets, outputs + self.offset.to(outputs.dtype)
+        return functional.binary_cross_entropy_with_logits(
+            logits[:, 0],
+            values.float(),
+            self.class_weights.index_select(0, values),
+            reduction="sum",
+        )
+
+    def adopt(self, labels: Labels) -> Tensor:
+        if not set(labels.classes) <= set(self.classes):
+            found, known = (", ".join(names[:5]) for names in (labels.classes, self.classes))
+            raise HeddleError(f"The model's classes are {known}, and these labels have {found}.")
+        return self._numbers(labels)[super().adopt(labels)]
+
+    def decide(self, scores: np.ndarray, threshold: float | None = None) -> np.ndarray:
+        return super().decide(scores[:, 0], threshold)
+
+    def metrics(self, truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+        return metrics.binary(truth.astype(bool), scores[:, 0], predicted)
+
+    def columns(self, scores: Tensor) -> dict[str, Any]:
+        """In NumPy, whose calls cost less on the one row that a server asks about."""
+        chosen = self.decide(scores.numpy())
+        both = np.exp(-np.logaddexp(0, scores.numpy() * (1, -1)))
+        parts = chosen.astype(np.int64), np.where(chosen, both[:, 1], both[:, 0]), both
+        return self._class_columns(*map(torch.from_numpy, parts))
+
+
+class MultilabelHead(_ThresholdHead):
+    kind, metric_names = "multilabel", ("average_precision", "roc_auc", "macro_f1", "micro_f1")
+    probe_metric, has_tags, noun = "micro_f1", True, "tags"
+
+    def _counts(self, labels: np.ndarray) -> np.ndarray:
+        return labels.sum(0)
+
+    def _hits(self, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+        return truth & predicted
+
+    def _balanced(self, counts: Tensor, rows: int) -> Tensor:
+        return (rows - counts).clamp(min=1) / counts
+
+    def _start_at_prior(self, counts: Tensor, rows: int) -> None:
+        self.offset[:] = (counts * self.class_weights / (rows - counts).clamp(min=1)).log()
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        logits = outputs + self.offset.to(outputs.dtype)
+        total = functional.binary_cross_entropy_with_logits(
+            logits, targets[0].float(), pos_weight=self.class_weights, reduction="sum"
+        )
+        return total / len(self.classes)
+
+    def adopt(self, labels: Labels) -> Tensor:
+        """Tags that the model lacks are not measured."""
+        values, numbers = super().adopt(labels), self._numbers(labels)
+        known = numbers < len(self.classes)
+        adopted = values.new_zeros(len(values), len(self.classes))
+        adopted[:, numbers[known]] = values[:, known]
+        return adopted
+
+    def targets(self, labels: np.ndarray) -> Any:
+        from scipy import sparse
+
+        return sparse.csr_array(labels).astype(float)
+
+    def metrics(self, truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+        return metrics.multilabel(truth, scores, predicted)
+
+    def columns(self, scores: Tensor) -> dict[str, Any]:
+        chosen, probabilities = torch.from_numpy(self.decide(scores.numpy())), scores.sigmoid()
+        confidence = torch.where(chosen, probabilities, 1 - probabilities).amin(1)
+        return self._class_columns(chosen, confidence, probabilities)
+
+    def shown(self, values: Tensor) -> pa.Array:
+        ptr = offsets(values.numpy().sum(1)).astype(np.int32)
+        return pa.ListArray.from_arrays(ptr, super().shown(values.nonzero()[:, 1]))
+
+
+LABEL_KINDS: dict[str, type[LabelHead]] = {
+    head.kind: head for head in (RegressionHead, MulticlassHead, BinaryHead, MultilabelHead)
+}
+
+
+def label_head(kind: str, classes: list[str], **options: Any) -> LabelHead:
+    return LABEL_KINDS[kind](classes, **options)
