@@ -8,23 +8,20 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import (
-    TRAIN,
-    UNUSED,
     Dataset,
     EdgeChoice,
     EdgeTable,
     Examples,
     Features,
-    NodeTarget,
     RawGraph,
     RawNodes,
 )
 from heddle.data.graph import Edges, Graph, Relation, build_graph
-from heddle.data.holdout import hold_out
-from heddle.data.link_windows import link_windows
 from heddle.data.mapped import first_not_finite, join_columns
-from heddle.data.ordering import in_id_order, node_keys, row_keys
+from heddle.data.ordering import in_id_order, node_keys
 from heddle.ops.segments import segment_ids
+from heddle.questions import audits
+from heddle.questions.question import make_examples
 from heddle.runtime.errors import HeddleError, suggest
 
 
@@ -45,14 +42,12 @@ def assemble(
     both_ways = (raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")) - dropped
     tables = _edge_tables(raw)
     starts = {relation: table.start for table in tables for relation in table.relations}
-    own = {r: _placed(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
-    notes, warnings, target, held_out = list(raw.notes), list(raw.warnings), raw.target, None
-    if isinstance(target, EdgeChoice) and target.horizon is None:
-        held_out = hold_out(own, target, both_ways, split_seed, keys, notes)
-        own = held_out.messages
-    _refuse_future_degrees(raw)
+    placed = {r: _placed(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
+    notes, warnings, target = list(raw.notes), list(raw.warnings), raw.target
+    examples, placed = make_examples(raw, placed, both_ways, split_seed, keys, notes)
+    audits.refuse_future_degrees(examples, raw.nodes)
     edges: dict[Relation, Edges] = {}
-    for relation, pairs in own.items():
+    for relation, pairs in placed.items():
         edges[relation] = _symmetrised(relation, pairs, by_id) if relation in both_ways else pairs
         if relation not in both_ways and relation not in raw.mirrored:
             edges[relation.flipped()] = pairs.flipped()
@@ -61,21 +56,13 @@ def assemble(
         in_order = np.concatenate([keys[name] for name in graph.node_types])
         graph = replace(graph, node_key=torch.from_numpy(in_order.view(np.int64)))
 
-    examples = None
-    if held_out:
-        inputs = (t.own for t in raw.edge_tables.values() if t.own is not None)
-        examples = held_out.examples(graph, next(inputs, None), starts, by_id)
-    elif isinstance(target, EdgeChoice):
-        examples = link_windows(graph, edges, target)
-    elif target:
-        examples = _node_examples(graph, target, raw.nodes[target.node_type], by_id)
-        if examples.listed and examples.split_at_random:
-            examples = _without_held_out_copies(examples, notes)
-        warnings += _isolated(graph, examples)
+    if examples:
+        examples = _on_graph(examples, graph, raw, starts)
+        warnings += audits.isolated_nodes(examples, graph)
     by_type = {name: raw.nodes[name] for name in graph.node_types}
     last_time = _last_time([graph.time, *(nodes.time for nodes in by_type.values())])
     if examples and last_time is not None:
-        warnings += _ignored_times(examples, warnings)
+        warnings += audits.ignored_times(examples, warnings)
     # A link forecast's graph holds the held-out windows too, which `min_degree` must not count.
     until = target.rule.valid if isinstance(target, EdgeChoice) and target.horizon else None
     timed_pairs = by_id and examples and examples.relations and examples.time is not None
@@ -112,62 +99,19 @@ def _edge_tables(raw: RawGraph) -> tuple[EdgeTable, ...]:
     return tuple(tables)
 
 
-def _node_examples(graph: Graph, target: NodeTarget, nodes: RawNodes, by_id: bool) -> Examples:
-    rows = torch.arange(nodes.count) if target.nodes is None else target.nodes
-    time, order = target.time, None
-    if time is None and nodes.time is not None:
-        time = nodes.time[rows]
-    if by_id and target.nodes is not None:
-        keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
-        order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
-    return Examples(
-        (rows + graph.start_of(target.node_type))[None],
-        target.split,
-        time,
-        target.labels,
-        target.horizon,
-        target.protocol,
-        order,
-        target.split_at_random,
-        target.node_type,
-        listed=target.nodes is not None,
-    )
-
-
-def _without_held_out_copies(examples: Examples, notes: list[str]) -> Examples:
-    """A random split treats each class apart, so it can part copies that differ in their labels."""
-    keys, split = examples.nodes[0], examples.split
-    if examples.time is not None:
-        keys = keys * len(keys) + examples.time.unique(return_inverse=True)[1]
-    copies = (split == TRAIN) & torch.isin(keys, keys[split > TRAIN])
-    if copies.any():
-        notes.append(f"Left out {copies.sum():,} training examples that repeat a held-out one.")
-    return replace(examples, split=split.masked_fill(copies, UNUSED))
-
-
-def _isolated(graph: Graph, examples: Examples) -> list[str]:
-    labelled = examples.nodes[0, examples.split > 0].unique()
-    isolated = int((graph.in_degree(labelled) == 0).sum())
-    if 2 * isolated <= len(labelled):
-        return []
-    return [
-        f"{isolated:,} of the {len(labelled):,} labelled {examples.node_type} nodes have no edge, "
-        "so the graph says nothing about them. Check that the edges name this node type, and that "
-        "they spell its ids as its own table does."
-    ]
-
-
-def _ignored_times(examples: Examples, warnings: list[str]) -> list[str]:
-    """A warning of a random split of timed data, unless the reader has given one of its own."""
-    at_one_time = examples.time is not None and len(examples.time.unique()) == 1
-    told = any(warning.startswith("The split is random") for warning in warnings)
-    if not examples.split_at_random or at_one_time or told:
-        return []
-    return [
-        "The split is random although the graph has times, so the model may see what came after "
-        "the rows that it is tested on, and the scores may be too good. If those rows have times, "
-        "give them too, and split by time."
-    ]
+def _on_graph(
+    examples: Examples, graph: Graph, raw: RawGraph, starts: dict[Relation, int]
+) -> Examples:
+    """Numbered as in the graph, and pairs with their own features."""
+    if examples.node_type is not None:
+        return replace(examples, subjects=examples.subjects + graph.start_of(examples.node_type))
+    src, relation, dst = examples.subjects.numpy()
+    subjects = graph.number_edges(examples.relations, relation, src, dst)
+    inputs = next((table.own for table in raw.edge_tables.values() if table.own), None)
+    if inputs is None or examples.input_rows is None:
+        return replace(examples, subjects=subjects, input_rows=None)
+    rows = examples.input_rows - starts[examples.relations[0]]
+    return replace(examples, subjects=subjects, inputs=inputs, input_rows=rows)
 
 
 def _last_time(times: Sequence[Tensor | None]) -> float | None:
@@ -193,32 +137,12 @@ def with_feature_dtype(dataset: Dataset, dtype: str) -> Dataset:
 
 
 def _placed(raw: RawGraph, relation: Relation, first_id: int | None) -> Edges:
-    """A relation's edges with their ids. An edge exists no earlier than the nodes at its ends."""
+    """A relation's edges with their ids, and the times from which they exist."""
     edges = raw.edges[relation]
     if edges.row is not None:
         row = None if first_id is None else edges.row.astype(np.int64) + first_id
         edges = replace(edges, row=row)
-    for name, ids in ((relation.src, edges.src), (relation.dst, edges.dst)):
-        if (node_time := raw.nodes[name].time) is not None:
-            time = node_time.numpy()[ids]
-            edges = replace(
-                edges, time=time if edges.time is None else np.maximum(time, edges.time)
-            )
-    return edges
-
-
-def _refuse_future_degrees(raw: RawGraph) -> None:
-    target = raw.target
-    if not isinstance(target, NodeTarget):
-        return
-    if target.time is not None or raw.nodes[target.node_type].time is not None:
-        for name, nodes in raw.nodes.items():
-            if nodes.degrees or nodes.embedding_min_degree:
-                raise HeddleError(
-                    f"nodes.{name}: `degrees` and `min_degree` count a node's edges of all times, "
-                    f"which would show a timed {target.node_type} its future. Remove them. "
-                    "model.history=true gives exact counts as of each example's time."
-                )
+    return replace(edges, time=raw.edge_times(relation))
 
 
 def goes_by(relation: Relation, name: str) -> bool:

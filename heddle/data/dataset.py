@@ -141,6 +141,8 @@ class Examples:
     inputs: Features | None = None  # The pairs' own features, by `input_rows`.
     input_rows: Tensor | None = None
 
+    known_at: Tensor | None = None  # float64 [rows], from when each timed row's label is known
+
     @property
     def nodes(self) -> Tensor:
         """`[1, rows]`, or `[2, rows]` of sources and destinations."""
@@ -215,6 +217,17 @@ class RawGraph:
     edge_tables: dict[str, RawEdgeTable] = field(default_factory=dict)
     # All else that was fitted or inferred while reading, as plain JSON values.
     readings: dict[str, Any] = field(default_factory=dict)
+
+    def edge_times(self, relation: Relation) -> np.ndarray | None:
+        """From when each edge exists, which is no earlier than the nodes at its ends do."""
+        edges = self.edges[relation]
+        time = edges.time
+        for name, ids in ((relation.src, edges.src), (relation.dst, edges.dst)):
+            if (exists := self.nodes[name].time) is not None:
+                time = (
+                    exists.numpy()[ids] if time is None else np.maximum(exists.numpy()[ids], time)
+                )
+        return time
 
 
 @dataclass(frozen=True)

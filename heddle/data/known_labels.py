@@ -3,7 +3,6 @@
 docs/labels-as-input.md gives the rules.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -36,11 +35,8 @@ class KnownLabels:
     def of(dataset: Dataset) -> "KnownLabels":
         examples = dataset.examples
         assert examples and examples.labels and examples.node_type
-        rows, known_at = examples.rows["train"], None
-        if examples.time is not None:
-            time = examples.time[rows]
-            just_after = time.nextafter(torch.full_like(time, math.inf))
-            known_at = just_after.maximum(time + (examples.horizon or 0))
+        rows = examples.rows["train"]
+        known_at = None if examples.known_at is None else examples.known_at[rows]
         return KnownLabels(
             dataset.graph.node_types.index(examples.node_type),
             dataset.all_ids.take(examples.nodes[0, rows].numpy()),

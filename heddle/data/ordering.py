@@ -20,8 +20,8 @@ from heddle.data.dataset import (
     TokenBags,
 )
 from heddle.data.graph import Edges
-from heddle.data.mapped import as_tensor, row_blocks, take_rows
-from heddle.data.splits import id_keys, mix
+from heddle.data.hashing import id_keys, mix, row_keys
+from heddle.data.mapped import as_tensor, take_rows
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 
@@ -104,17 +104,6 @@ def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:
         facts=columns(nodes.facts),
         dates=columns(nodes.dates),
     )
-
-
-def row_keys(values: np.ndarray) -> np.ndarray:
-    """A uint64 hash of each number of a vector, or of each row of a matrix."""
-    matrix = values[:, None] if values.ndim == 1 else values
-    places = mix(np.arange(matrix.shape[1], dtype=np.uint64))
-    parts = [
-        mix(np.nan_to_num(block.astype(np.float64), nan=1e300).view(np.uint64) ^ places).sum(1)
-        for block in row_blocks(matrix)
-    ]
-    return np.concatenate([places[:0], *parts])
 
 
 def content_keys(table: RawEdgeTable | Features, count: int) -> np.ndarray | None:

@@ -27,6 +27,7 @@ from heddle.runtime.files import file_digest
 log = logging.getLogger(__name__)
 
 PACKAGE = Path(__file__).parents[1]
+_BUILDERS = ("dataset", "features", "questions", "ingest", "data")  # The code that makes an entry.
 _RECORDS = (Dataset, Graph, Relation, records.Features, records.TokenBags)
 _TARGETS = (records.Labels, records.Examples, records.EdgeTable, records.Columns)
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
@@ -34,7 +35,7 @@ _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
 
 def cache_key(description: Any, files: Iterable[Path]) -> str:
     """A key over a JSON description, the files' contents and the code that reads them."""
-    code = sorted(path for part in ("data", "ingest") for path in (PACKAGE / part).rglob("*.py"))
+    code = sorted(path for part in _BUILDERS for path in (PACKAGE / part).rglob("*.py"))
     contents = [file_digest(path) for path in (*files, *code)]
     return xxhash.xxh3_128_hexdigest(json.dumps([description, contents], default=str).encode())
 

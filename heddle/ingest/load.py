@@ -12,8 +12,8 @@ import xxhash
 from heddle.data import store
 from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
+from heddle.data.hashing import id_keys
 from heddle.data.schema import GraphSchema, align
-from heddle.data.splits import id_keys
 from heddle.ingest.readers.base import Reader, ReaderSettings, ReadOptions
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import cache_root, stamps

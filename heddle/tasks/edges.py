@@ -13,7 +13,7 @@ from torch import Tensor
 
 from heddle.data.dataset import SPLITS, TEST, TRAIN, Dataset, Examples, Features
 from heddle.data.graph import Relation
-from heddle.data.splits import mix
+from heddle.data.hashing import mix
 from heddle.ingest.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
 from heddle.ingest.tables.questions import read_pairs
 from heddle.tasks.base import Embed, Question, Task, TaskState, ids_column, table_spans

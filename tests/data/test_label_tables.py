@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import heddle
-from heddle.ingest.tables import forecast, labels
+from heddle.questions import labels, windows
 from heddle.runtime.errors import HeddleError
 from tests.specs import edge, examples, node, read, read_again
 
@@ -234,7 +234,7 @@ def test_mistakes_in_a_forecast(keys, message):
 
 
 def test_labels_that_outgrow_memory_are_refused(monkeypatch):
-    for module in (forecast, labels):
+    for module in (windows, labels):
         monkeypatch.setattr(module, "memory_limit", lambda: 500)
     question = {"node": "user", "forecast": {"of": "bought", "aggregate": "any"}, "horizon": 10}
     with pytest.raises(HeddleError, match="examples do not fit in memory"):

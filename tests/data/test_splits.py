@@ -3,7 +3,8 @@ import pyarrow as pa
 import pytest
 
 from heddle.data.dataset import TEST, TRAIN, VALID
-from heddle.data.splits import id_keys, random_split
+from heddle.data.hashing import id_keys
+from heddle.questions.splits import random_split
 
 
 def keys_of(count):

@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 import torch
 
-from heddle.data import holdout
 from heddle.data.dataset import SPLITS, TRAIN
 from heddle.data.sampler import NeighborSampler
 from heddle.inference.layerwise import Inference
+from heddle.questions import holdout
 from heddle.tasks import negatives
 from heddle.tasks.node import NodeTask
 from heddle.training.setup import build_trainer, training_data

@@ -11,9 +11,7 @@ import pyarrow as pa
 import torch
 
 from heddle.data.dataset import (
-    TEST,
     TRAIN,
-    VALID,
     EdgeChoice,
     NodeTarget,
     RawEdgeTable,
@@ -22,7 +20,6 @@ from heddle.data.dataset import (
     SplitRule,
 )
 from heddle.data.graph import Edges, Relation
-from heddle.data.splits import random_split, strata_of, time_split
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.readers.base import ReadOptions
@@ -30,6 +27,7 @@ from heddle.ingest.readers.pyg_edges import TIME_KEYS, EdgeType, find_mirrors, w
 from heddle.ingest.readers.pyg_labels import as_labels, given_split, has_node_labels, node_labels
 from heddle.ingest.readers.pyg_store import Store, feature_rows, one_number_each
 from heddle.ingest.sources import read_table
+from heddle.questions.splits import first_empty, random_split, strata_of, time_split
 from heddle.runtime.errors import HeddleError, suggest
 
 _NODE_TIME_KEYS = ("node_time", "time")
@@ -131,7 +129,7 @@ class PygImport:
         if split is None and (time := self.nodes[name].time) is not None:
             protocol, split = "a split by time", np.zeros(count, np.int8)
             split[labelled] = time_split(time.numpy()[labelled], SplitRule())
-            if _has_all_parts(split):
+            if not first_empty(split):
                 self._warn_of_time_split(f"{name} nodes")
             else:
                 self.warnings.append(f"The {name} nodes have too few times for a split by time.")
@@ -203,7 +201,7 @@ class PygImport:
 
     def _with_usable_times(self, raw: RawGraph, choice: EdgeChoice) -> RawGraph:
         """The graph without its times, where they and the split of the edges exclude each other."""
-        timed = {r: t for r in choice.relations if len(t := _edge_times(raw, r))}
+        timed = {r: t for r in choice.relations if (t := raw.edge_times(r)) is not None and len(t)}
         if not timed:
             return raw
         time = np.concatenate(list(timed.values()))
@@ -216,7 +214,7 @@ class PygImport:
             if (time < first_held[source])[split == TRAIN].all():
                 return raw
             reason = "the data's own split trains on edges that come after held-out ones"
-        elif _has_all_parts(time_split(time, SplitRule())):
+        elif not first_empty(time_split(time, SplitRule())):
             self._warn_of_time_split("edges")
             return raw
         else:
@@ -302,20 +300,6 @@ def _count(name: str, store: Store) -> int:
         raise HeddleError(
             f"The node type '{name}' has neither a tensor x nor num_nodes. Set one."
         ) from error
-
-
-def _edge_times(raw: RawGraph, relation: Relation) -> np.ndarray:
-    """The latest of each edge's time and those of its nodes. Empty where none has a time."""
-    edges = raw.edges[relation]
-    times = [] if edges.time is None else [edges.time]
-    for name, ids in ((relation.src, edges.src), (relation.dst, edges.dst)):
-        if (time := raw.nodes[name].time) is not None:
-            times.append(time.numpy()[ids])
-    return np.max(times, axis=0) if times else np.empty(0)
-
-
-def _has_all_parts(split: np.ndarray) -> bool:
-    return bool(np.isin((TRAIN, VALID, TEST), split).all())
 
 
 def _plain_clock() -> dict[str, Any]:

@@ -94,7 +94,7 @@ class TriplesReader(Reader):
         nodes, edges = triples_graph(columns, split)
         rule = SplitRule("given" if len(parts) > 1 else "random")
         choice = EdgeChoice(tuple(edges), rule, columns=("head", "tail", "relation", None))
-        warnings = _doubts(columns) if self.order == "auto" else ()
+        warnings = _order_warnings(columns) if self.order == "auto" else ()
         raw = RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
         return replace(raw, readings={"legacy": not options.by_id, "ids": {NODE_TYPE: reading}})
 
@@ -107,7 +107,7 @@ def _entity_ids(heads: pa.Array, tails: pa.Array, reading: dict[str, Any]) -> li
     return [values.whole(values.ids(table, name)) for name in ("head", "tail")]
 
 
-def _doubts(triples: list[pa.Array]) -> tuple[str, ...]:
+def _order_warnings(triples: list[pa.Array]) -> tuple[str, ...]:
     """A knowledge graph has far fewer relations than entities."""
     heads, relations, tails = (len(pc.unique(column)) for column in triples)
     if relations < 10 or relations < 2 * min(heads, tails):

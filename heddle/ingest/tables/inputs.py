@@ -1,23 +1,14 @@
 """The features of each node type and edge table, fitted on what training may see."""
 
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from heddle.data.dataset import (
-    TRAIN,
-    Columns,
-    EdgeChoice,
-    Features,
-    NodeTarget,
-    RawEdgeTable,
-    RawNodes,
-)
+from heddle.data.dataset import Columns, Features, RawEdgeTable, RawNodes
 from heddle.data.graph import Relation
-from heddle.data.splits import time_split
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.drift.compare import MIN_ROWS, drift_warnings, profile_columns
@@ -25,47 +16,8 @@ from heddle.ingest.spec.spec import TimeFrom
 from heddle.ingest.tables.facts import choose_facts, read_facts
 from heddle.ingest.tables.features import Column, encode
 from heddle.ingest.tables.joined import Joined
+from heddle.questions.question import Seen
 from heddle.runtime.errors import HeddleError
-
-
-@dataclass(frozen=True)
-class Seen:
-    """What training sees: all up to a time, and only some rows of the entries that have labels."""
-
-    until: float = np.inf
-    rows: dict[str, np.ndarray] = field(default_factory=dict)  # By entry.
-
-
-def seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:
-    train = target.split.numpy() == TRAIN
-    if target.time is not None:
-        return Seen(target.time.numpy()[train].max(initial=-np.inf))
-    nodes = np.flatnonzero(train) if target.nodes is None else target.nodes.numpy()[train]
-    rows = np.zeros(len(joined.ids[target.node_type]), bool)
-    rows[nodes] = True
-    time = joined.node_times[target.node_type]
-    until = np.inf if time is None else time[nodes].max(initial=-np.inf)
-    return Seen(until, {f"nodes.{target.node_type}": rows})
-
-
-def seen_of_edges(joined: Joined, choice: EdgeChoice, splits: dict[str, np.ndarray]) -> Seen:
-    """`splits` has each row's split, for the tables to predict, before the rule is applied."""
-    rule, rows = choice.rule, {f"edges.{name}": split == TRAIN for name, split in splits.items()}
-    if choice.horizon and rule.valid is not None:
-        return Seen(rule.valid)
-    times, sources = [], []
-    for name, split in splits.items():
-        if (time := joined.edge_times(name)) is not None:
-            usable = (split[joined.edges[name].rows] == TRAIN) & np.isfinite(time)
-            times.append(time[usable])
-            sources.append(joined.edges[name].src[usable])
-    if not sum(map(len, times)):
-        return Seen(rows=rows)
-    time = np.concatenate(times)
-    if rule.by != "given":
-        groups = np.concatenate(sources) if rule.per_source else None
-        time = time[time_split(time, rule, groups) == TRAIN]
-    return Seen(time.max(initial=-np.inf), rows)
 
 
 class Inputs:

@@ -25,7 +25,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.files.frames import cell_text
 from heddle.ingest.sources import read_table
 from heddle.ingest.spec.spec import FeatureSpec, GraphSpec
-from heddle.ingest.tables.doubts import looks_like_dates
+from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.entries import with_columns
 from heddle.ingest.tables.features import Column, encode
 from heddle.runtime.errors import HeddleError, suggest

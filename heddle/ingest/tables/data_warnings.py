@@ -34,7 +34,7 @@ _WRITTEN_DATE = (
 _BY_TIME = "`split: {by: time}` measures the model as it will be used."
 
 
-def doubtful_classes(table: Table, column: str, classes: Sequence[str]) -> Iterator[str]:
+def class_warnings(table: Table, column: str, classes: Sequence[str]) -> Iterator[str]:
     place = f"{table.source.file}, '{column}'"
     spellings: dict[str, list[str]] = {}
     for name in classes:
@@ -114,7 +114,7 @@ def _spread(cells: pa.Array) -> pa.Array:
     return cells.take(np.arange(0, len(cells), max(1, len(cells) // _SAMPLE)))
 
 
-def random_split_doubts(joined: Joined) -> Iterator[str]:
+def random_split_warnings(joined: Joined) -> Iterator[str]:
     """What says that the rows have an order in time, which a random split ignores."""
     entries = joined.entries
     timed = [key for key, entry in entries.spec.entries.items() if entry.time]

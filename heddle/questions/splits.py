@@ -2,37 +2,17 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from heddle.data.dataset import SPLITS, TEST, TRAIN, VALID, Labels, SplitRule
-from heddle.runtime.errors import HeddleError
+from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels, SplitRule
+from heddle.data.hashing import mix
+from heddle.ingest.cells import values
+from heddle.ingest.cells.table import Table, as_mask
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
+from heddle.ingest.tables.entries import Entries
 
 HELD_OUT = 0.1  # The share of validation, and of test.
 _FEWEST_ROWS = 8  # From here on, a random split holds out at least one row for each.
-_IDS_AT_ONCE = 1 << 14
-
-
-def mix(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function: uint64 values that look unrelated to `keys`."""
-    keys = keys + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    return keys ^ (keys >> np.uint64(31))
-
-
-def id_keys(ids: pa.Array) -> np.ndarray:
-    """A uint64 hash of each id's text. Stored runs rely on these values, so they never change."""
-    keys = np.empty(len(ids), np.uint64)
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        text = ids.slice(start, _IDS_AT_ONCE).cast(pa.large_string())
-        ptr = np.frombuffer(text.buffers()[1], np.int64)[text.offset :][: len(text) + 1]
-        letters = np.frombuffer(text.buffers()[2] or b"", np.uint8)[ptr[0] : ptr[-1]]
-        places = np.arange(ptr[0], ptr[-1]) - np.repeat(ptr[:-1], np.diff(ptr))
-        # An id's hash is the sum of a hash of each byte with its place.
-        sums = np.zeros(len(letters) + 1, np.uint64)
-        np.cumsum(mix((places << 8 | letters).view(np.uint64)), out=sums[1:])
-        keys[start : start + len(text)] = np.diff(sums[ptr - ptr[0]])
-    return mix(keys)
 
 
 def random_split(strata: np.ndarray, seed: int, keys: np.ndarray | None = None) -> np.ndarray:
@@ -85,13 +65,13 @@ def _split_by_draws(strata: np.ndarray, draws: np.ndarray) -> np.ndarray:
 
 def strata_of(labels: Labels) -> np.ndarray:
     """A row's class; its rarest class where it has several; one stratum for amounts."""
-    values = labels.values.numpy()
+    cells = labels.values.numpy()
     if labels.kind == "regression":
-        return np.zeros(len(values), np.int64)
+        return np.zeros(len(cells), np.int64)
     if labels.kind == "multilabel":
-        rarest_first = np.argsort(values.sum(axis=0), kind="stable")
-        return values[:, rarest_first].argmax(axis=1)
-    return values
+        rarest_first = np.argsort(cells.sum(axis=0), kind="stable")
+        return cells[:, rarest_first].argmax(axis=1)
+    return cells
 
 
 def time_split(time: np.ndarray, rule: SplitRule, groups: np.ndarray | None = None) -> np.ndarray:
@@ -115,10 +95,49 @@ def time_split(time: np.ndarray, rule: SplitRule, groups: np.ndarray | None = No
     return np.select([test, valid], [TEST, VALID], TRAIN).astype(np.int8)
 
 
-def require_all_splits(split: np.ndarray, what: str) -> None:
+def split_by_column(entries: Entries, table: Table, column: str, usable: np.ndarray) -> np.ndarray:
+    """Each row's split. Rows with an empty cell, and rows that are not `usable`, stay unused."""
+    cells, notes = values.text(table, column), entries.notes
+    position = values.codes(
+        pc.utf8_lower(values.plain_forms(cells)), pa.array(list(SPLIT_NAMES), values.TEXT)
+    )
+    unknown = as_mask(cells.is_valid()) & (position < 0)
+    if unknown.any():
+        row = int(unknown.argmax())
+        raise table.error(
+            row,
+            column,
+            f"{values.shown(cells[row])} is not a split. Use train, valid, test or an empty cell.",
+        )
+    named = np.array([*SPLIT_NAMES.values(), UNUSED], np.int8)[position]
+    split = np.where(usable, named, UNUSED).astype(np.int8)
     for part in (TRAIN, VALID, TEST):
-        if not (split == part).any():
-            raise HeddleError(
-                f"predict.split: splitting the {what} leaves the {SPLITS[part]} split empty. "
-                "It needs more rows, or other `valid` and `test` dates."
+        if (split == part).any():
+            continue
+        if (named == part).any():
+            row = int((named == part).argmax())
+            raise table.error(
+                row, column, f"the {SPLITS[part]} split is empty: none of its rows has a label."
             )
+        fix = f"Mark some rows as {SPLITS[part]}, or use `split: random`."
+        if part == TRAIN and entries.trained:  # Newer data may be all for testing.
+            continue
+        if part == TRAIN:
+            raise table.column_error(column, f"the train split is empty. {fix}")
+        notes.append(f"{table.source.file}, '{column}': the {SPLITS[part]} split is empty. {fix}")
+    if lost := int((named != split).sum()):
+        notes.append(f"{table.source.file}: {lost:,} rows name a split but have no label.")
+    return split
+
+
+def first_empty(split: np.ndarray) -> str | None:
+    """The name of the first split that has no rows, if any."""
+    return next((SPLITS[part] for part in (TRAIN, VALID, TEST) if part not in split), None)
+
+
+def without_repeats(split: np.ndarray, keys: np.ndarray, what: str, notes: list[str]) -> np.ndarray:
+    """Leave out the training rows whose key is also held out, since they give its answer away."""
+    repeats = (split == TRAIN) & np.isin(keys, keys[split > TRAIN])
+    if repeats.any():
+        notes.append(f"Left out {repeats.sum():,} training {what}.")
+    return np.where(repeats, UNUSED, split).astype(np.int8)

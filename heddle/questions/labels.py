@@ -1,18 +1,17 @@
-"""A label column as `Labels`, and the split of its rows."""
+"""A label column as `Labels`: classes, tags or amounts."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels
+from heddle.data.dataset import Labels
 from heddle.ingest.cells import values
 from heddle.ingest.cells.numbers import numbers, parse_numbers
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import PredictSpec
-from heddle.ingest.spec.table_spec import SPLIT_NAMES
-from heddle.ingest.tables.doubts import doubtful_classes
+from heddle.ingest.tables.data_warnings import class_warnings
 from heddle.ingest.tables.entries import Entries
 from heddle.runtime.errors import suggest
 from heddle.runtime.host import memory_limit
@@ -47,7 +46,7 @@ def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labe
         raise table.column_error(column, "no row has a label.")
     if spec.positive is not None and labels.kind != "binary":
         raise table.column_error(column, "`positive` goes with a label of two classes.")
-    entries.warnings += doubtful_classes(table, column, labels.classes)
+    entries.warnings += class_warnings(table, column, labels.classes)
     if stored and entries.trained:
         return labels, labelled
     entries.readings["label"] = {"column": column, "type": kind, "classes": list(labels.classes)}
@@ -68,7 +67,7 @@ def _infer_type(table: Table, column: str, spec: PredictSpec, implied: str | Non
     if values.holds_json_arrays(cells):
         return "tags"
     if pc.any(pc.match_substring(cells, "|")).as_py():
-        doubt = "some cells hold '|', so a row could have several labels"
+        problem = "some cells hold '|', so a row could have several labels"
     elif implied or spec.positive or len(values.distinct(cells)) <= 2:
         return "category"
     else:
@@ -81,9 +80,9 @@ def _infer_type(table: Table, column: str, spec: PredictSpec, implied: str | Non
             return "numeric"
         if np.isfinite(parsed).all() and len(seen) <= 50 and (seen == np.arange(len(seen))).all():
             return "category"
-        doubt = "whole numbers could be classes or amounts"
+        problem = "whole numbers could be classes or amounts"
     raise table.column_error(
-        column, f"{doubt}. Say which with `type: category`, `tags` or `numeric` under predict."
+        column, f"{problem}. Say which with `type: category`, `tags` or `numeric` under predict."
     )
 
 
@@ -152,38 +151,3 @@ def _multilabel(
     cells = table.columns[column]
     cells = cells if values.is_list(cells.type) else values.text(table, column)
     return Labels("multilabel", tuple(names), torch.from_numpy(matrix)), as_mask(cells.is_valid())
-
-
-def split_by_column(entries: Entries, table: Table, column: str, usable: np.ndarray) -> np.ndarray:
-    """Each row's split. Rows with an empty cell, and rows that are not `usable`, stay unused."""
-    cells, notes = values.text(table, column), entries.notes
-    position = values.codes(
-        pc.utf8_lower(values.plain_forms(cells)), pa.array(list(SPLIT_NAMES), values.TEXT)
-    )
-    unknown = as_mask(cells.is_valid()) & (position < 0)
-    if unknown.any():
-        row = int(unknown.argmax())
-        raise table.error(
-            row,
-            column,
-            f"{values.shown(cells[row])} is not a split. Use train, valid, test or an empty cell.",
-        )
-    named = np.array([*SPLIT_NAMES.values(), UNUSED], np.int8)[position]
-    split = np.where(usable, named, UNUSED).astype(np.int8)
-    for part in (TRAIN, VALID, TEST):
-        if (split == part).any():
-            continue
-        if (named == part).any():
-            row = int((named == part).argmax())
-            raise table.error(
-                row, column, f"the {SPLITS[part]} split is empty: none of its rows has a label."
-            )
-        fix = f"Mark some rows as {SPLITS[part]}, or use `split: random`."
-        if part == TRAIN and entries.trained:  # Newer data may be all for testing.
-            continue
-        if part == TRAIN:
-            raise table.column_error(column, f"the train split is empty. {fix}")
-        notes.append(f"{table.source.file}, '{column}': the {SPLITS[part]} split is empty. {fix}")
-    if lost := int((named != split).sum()):
-        notes.append(f"{table.source.file}: {lost:,} rows name a split but have no label.")
-    return split

@@ -1,59 +1,23 @@
 """Splitting off the edges to predict, before the graph is built from the rest."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, Examples, Features, SplitRule
-from heddle.data.graph import Edges, Graph, Relation
-from heddle.data.ordering import row_keys
-from heddle.data.splits import mix, random_split, require_all_splits, strata_of, time_split
+from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, Examples, SplitRule
+from heddle.data.graph import Edges, Relation
+from heddle.data.hashing import mix, row_keys
 from heddle.ops.keys import stream_key
+from heddle.questions.splits import (
+    first_empty,
+    random_split,
+    strata_of,
+    time_split,
+    without_repeats,
+)
 from heddle.runtime.errors import HeddleError
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    choice: EdgeChoice
-    edges: Edges  # All chosen edges, relation after relation, with their split.
-    relation: np.ndarray  # Each edge's position in `choice.relations`.
-    messages: dict[Relation, Edges]  # What the graph may hold.
-    protocol: str
-    at_random: bool
-
-    def examples(
-        self, graph: Graph, inputs: Features | None, starts: Mapping[Relation, int], by_id: bool
-    ) -> Examples:
-        """`inputs` are the edges' own features, and `starts` the first edge id of each table."""
-        edges, relation, choice, order = self.edges, self.relation, self.choice, None
-        if by_id:
-            # Copies of an edge come in the order of their features, which settles the last ties.
-            label = None if edges.label is None else row_keys(edges.label)
-            keys = [label, edges.weight, edges.dst, edges.src, edges.time, relation]
-            order = np.lexsort([key for key in keys if key is not None])
-            if edges.row is not None:
-                as_in_file = edges.row.argsort(kind="stable")
-                edges, relation = edges.take(as_in_file), relation[as_in_file]
-                order = as_in_file.argsort()[order]
-        numbered = graph.number_edges(choice.relations, relation, edges.src, edges.dst)
-        rows = None
-        if inputs is not None and choice.labels and edges.row is not None:
-            rows = torch.from_numpy(edges.row - starts[choice.relations[0]])
-        return Examples(
-            numbered,
-            torch.as_tensor(edges.split),
-            None if edges.time is None else torch.from_numpy(edges.time),
-            choice.labels and replace(choice.labels, values=torch.as_tensor(edges.label)),
-            protocol=self.protocol,
-            order=None if order is None else torch.from_numpy(order),
-            split_at_random=self.at_random,
-            relations=choice.relations,
-            columns=choice.columns,
-            inputs=None if rows is None else inputs,
-            input_rows=rows,
-        )
 
 
 def hold_out(
@@ -63,8 +27,11 @@ def hold_out(
     seed: int,
     keys: Mapping[str, np.ndarray] | None,
     notes: list[str],
-) -> HeldOut:
-    """`keys` hash the nodes' ids. Without them, the split is that of checkpoint format 1."""
+) -> tuple[Examples, dict[Relation, Edges]]:
+    """The chosen edges as examples, and the edges that may carry messages.
+
+    `keys` hash the nodes' ids. Without them, the split is that of checkpoint format 1.
+    """
     choice = replace(choice, relations=tuple(sorted(edges.keys() & set(choice.relations))))
     parts = [edges[relation] for relation in choice.relations]
     if not sum(map(len, parts)):
@@ -100,11 +67,38 @@ def hold_out(
             late = both_ways & (chosen.time >= limits[other.clip(max=len(limits) - 1)])
             split = _without_mirrors(split, same, chosen.time, late, notes)
     by_relation = np.split(split, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-    for name, part, own in zip(choice.relations, parts, by_relation, strict=True):
-        messages[name] = part.take(own == TRAIN)
+    for name, part, splits in zip(choice.relations, parts, by_relation, strict=True):
+        messages[name] = part.take(splits == TRAIN)
     protocol += "; held-out edges carry no messages, in validation or in test"
-    at_random = chosen.time is None and choice.rule.by != "given"
-    return HeldOut(choice, replace(chosen, split=split), relation, messages, protocol, at_random)
+    return _examples(replace(chosen, split=split), relation, choice, protocol, bool(keys)), messages
+
+
+def _examples(
+    edges: Edges, relation: np.ndarray, choice: EdgeChoice, protocol: str, by_id: bool
+) -> Examples:
+    """`relation` has each edge's position in `choice.relations`."""
+    order = None
+    if by_id:
+        # Copies of an edge come in the order of their features, which settles the last ties.
+        label = None if edges.label is None else row_keys(edges.label)
+        keys = [label, edges.weight, edges.dst, edges.src, edges.time, relation]
+        order = np.lexsort([key for key in keys if key is not None])
+        if edges.row is not None:
+            as_in_file = edges.row.argsort(kind="stable")
+            edges, relation = edges.take(as_in_file), relation[as_in_file]
+            order = as_in_file.argsort()[order]
+    return Examples(
+        torch.from_numpy(np.stack([edges.src, relation, edges.dst])),
+        torch.as_tensor(edges.split),
+        None if edges.time is None else torch.from_numpy(edges.time),
+        choice.labels and replace(choice.labels, values=torch.as_tensor(edges.label)),
+        protocol=protocol,
+        order=None if order is None else torch.from_numpy(order),
+        split_at_random=edges.time is None and choice.rule.by != "given",
+        relations=choice.relations,
+        columns=choice.columns,
+        input_rows=torch.from_numpy(edges.row) if choice.labels and edges.row is not None else None,
+    )
 
 
 def _filled(parts: list[Edges], name: str, value: float) -> list[Edges]:
@@ -152,10 +146,8 @@ def _untimed_split(
     if choice.rule.by == "time":
         raise HeddleError("predict.split: a split by time needs a `time` on the edges to predict.")
     if choice.rule.by == "given":
-        repeats = (given == TRAIN) & np.isin(same, same[given > TRAIN])
-        if repeats.any():
-            notes.append(f"Left out {repeats.sum():,} training edges that repeat a held-out edge.")
-        return np.where(repeats, UNUSED, given).astype(np.int8), "the data's own split"
+        what = "edges that repeat a held-out edge"
+        return without_repeats(given, same, what, notes), "the data's own split"
     usable, strata = given == TRAIN, np.full(same.max() + 1, -1)
     strata[same[usable]] = 0
     if choice.labels:
@@ -166,8 +158,7 @@ def _untimed_split(
     if hashes is not None:
         hashes = hashes[np.unique(same, return_index=True)[1]]
     split = random_split(strata, seed, hashes)[same] * usable
-    require_all_splits(split, "edges at random")
-    return split, "a random split"
+    return _complete(split, "at random"), "a random split"
 
 
 def _timed_split(
@@ -192,7 +183,15 @@ def _timed_split(
             f"{count:,} edges to predict have no time. They have always existed, and train."
         )
     split[usable] = time_split(time[usable], rule, source[usable] if rule.per_source else None)
-    require_all_splits(split, "edges by time")
+    return _complete(split, "by time")
+
+
+def _complete(split: np.ndarray, how: str) -> np.ndarray:
+    if empty := first_empty(split):
+        raise HeddleError(
+            f"predict.split: splitting the edges {how} leaves the {empty} split empty. "
+            "It needs more rows, or other `valid` and `test` dates."
+        )
     return split
 
 

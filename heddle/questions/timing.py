@@ -1,4 +1,4 @@
-"""The dates and durations under `predict`, on the graph's clock."""
+"""The dates and durations under `predict`, on the graph's clock, and when a label is known."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,11 @@ from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.spec.spec import TimeSplit
 from heddle.ingest.tables.entries import Entries
 from heddle.runtime.errors import HeddleError
+
+
+def known_at(time: np.ndarray, horizon: float | None) -> np.ndarray:
+    """When each label is known: as its window ends, or else just after its example's time."""
+    return np.maximum(np.nextafter(time, np.inf), time + (horizon or 0))
 
 
 def duration(entries: Entries, key: str) -> float | None:

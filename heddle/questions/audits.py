@@ -1,0 +1,60 @@
+"""Checks that the examples can be learned from the graph, and cannot see their future in it."""
+
+from collections.abc import Mapping
+
+from heddle.data.dataset import EdgeChoice, Examples, NodeTarget, RawNodes
+from heddle.data.graph import Graph
+from heddle.ingest.tables.joined import Joined
+from heddle.runtime.errors import HeddleError
+
+
+def refuse_future_degrees(examples: Examples | None, nodes: Mapping[str, RawNodes]) -> None:
+    if examples is None or examples.node_type is None or examples.time is None:
+        return
+    if counted := [name for name, n in nodes.items() if n.degrees or n.embedding_min_degree]:
+        raise HeddleError(
+            f"nodes.{counted[0]}: `degrees` and `min_degree` count a node's edges of all times, "
+            f"which would show a timed {examples.node_type} its future. Remove them. "
+            "model.history=true gives exact counts as of each example's time."
+        )
+
+
+def isolated_nodes(examples: Examples, graph: Graph) -> list[str]:
+    if examples.node_type is None:
+        return []
+    labelled = examples.nodes[0, examples.split > 0].unique()
+    isolated = int((graph.in_degree(labelled) == 0).sum())
+    if 2 * isolated <= len(labelled):
+        return []
+    return [
+        f"{isolated:,} of the {len(labelled):,} labelled {examples.node_type} nodes have no edge, "
+        "so the graph says nothing about them. Check that the edges name this node type, and that "
+        "they spell its ids as its own table does."
+    ]
+
+
+def ignored_times(examples: Examples, warnings: list[str]) -> list[str]:
+    """A warning of a random split of timed data, unless the reader has given one of its own."""
+    at_one_time = examples.time is not None and len(examples.time.unique()) == 1
+    told = any(warning.startswith("The split is random") for warning in warnings)
+    if not examples.split_at_random or at_one_time or told:
+        return []
+    return [
+        "The split is random although the graph has times, so the model may see what came after "
+        "the rows that it is tested on, and the scores may be too good. If those rows have times, "
+        "give them too, and split by time."
+    ]
+
+
+def is_split_at_random(joined: Joined, target: NodeTarget | EdgeChoice | None) -> bool:
+    """Whether the split is or will be random. That of edges is only made later."""
+    spec, predict = joined.spec, joined.entries.predict
+    if isinstance(target, NodeTarget) and target.time is not None:
+        return target.split_at_random and bool(target.time.max() > target.time.min())
+    if predict and isinstance(target, EdgeChoice):
+        names = predict.edges if target.rule.by in ("auto", "random") else ()
+    elif joined.entries.options.task == "link_prediction":  # It takes all edges.
+        names = tuple(spec.edges)
+    else:
+        return isinstance(target, NodeTarget) and target.split_at_random
+    return bool(names) and not any(spec.is_timed(name) for name in names)

@@ -1,0 +1,104 @@
+"""The examples of a link forecast. At each time t they are
+
+    SELECT DISTINCT src, dst FROM edges
+    WHERE t < time AND time <= t + horizon
+
+without loops, and, unless `repeats` is set, without the pairs that have an edge up to t. There is
+one t for the test and one for validation. Those for training step back from that by `every`.
+"""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import TEST, TRAIN, VALID, EdgeChoice, Examples, SplitRule
+from heddle.data.graph import Edges, Relation
+from heddle.ingest.spec.spec import PredictSpec
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.splits import first_empty
+from heddle.questions.timing import last_window, show, split_rule
+from heddle.questions.windows import Events, forecast_times
+from heddle.runtime.errors import HeddleError
+
+_ROUNDING = 1e-9  # As a share of the horizon: 0.7 - 0.1 + 0.1 need not be 0.7.
+
+
+def link_forecast_rule(joined: Joined, predict: PredictSpec, horizon: float) -> SplitRule:
+    """Both held-out times. By default they begin the data's last two whole windows."""
+    entries, rule = joined.entries, split_rule(joined.entries)
+    times = [time for name in predict.edges if (time := joined.edge_times(name)) is not None]
+    last = max(time.max(initial=-np.inf) for time in times)
+    if not np.isfinite(last):
+        raise entries.error("predict.edge", "there is no edge with a time to forecast.")
+    test = rule.test
+    if test is None:
+        test = last_window(entries, last, horizon)
+        test = test if rule.valid is None else max(test, rule.valid + horizon)
+    valid = test - horizon if rule.valid is None else rule.valid
+    if valid + horizon > test + _ROUNDING * horizon:
+        raise entries.error("predict.split", "`test` must be at least one `horizon` after `valid`.")
+    if test + horizon > last + _ROUNDING * horizon:
+        entries.warnings.append(
+            f"predict.split: the test's window ends after the data does, at {show(entries, last)}, "
+            "so it lacks some of its links."
+        )
+    return SplitRule("time", False, valid, test)
+
+
+def link_examples(
+    edges: Mapping[Relation, Edges], target: EdgeChoice, symmetric: Collection[Relation]
+) -> Examples:
+    """Every edge stays in the graph, where its time hides it from all earlier examples."""
+    relations = tuple(relation for relation in target.relations if relation in edges)
+    if len(relations) != 1 or (time := edges[relations[0]].time) is None:
+        raise HeddleError(
+            "predict.horizon: a link forecast needs one relation, with a `time`. Name one table "
+            "of edges, without a `relation` column; `where` can choose among its rows."
+        )
+    src, dst = edges[relations[0]].src, edges[relations[0]].dst
+    if relations[0].src == relations[0].dst:  # A node is never its own candidate.
+        src, dst, time = (column[src != dst] for column in (src, dst, time))
+        if relations[0] in symmetric:
+            src, dst, time = np.r_[src, dst], np.r_[dst, src], np.tile(time, 2)
+    span = int(dst.max(initial=0)) + 1
+    pairs, pair = np.unique(src.astype(np.int64) * span + dst, return_inverse=True)
+    starts, ends, parts = _windows(target, time)
+    if not target.repeats:  # A link is new only at its first event.
+        first = np.full(len(pairs), np.inf)
+        np.minimum.at(first, pair, time)
+        pair, time = np.arange(len(pairs)), first
+    linked, windows = Events.of(pair, time).active(starts, ends)
+    by_time = windows.argsort(kind="stable")
+    linked, windows = linked[by_time], windows[by_time]
+    kind = "" if target.repeats else "new "
+    if empty := first_empty(parts[windows]):
+        raise HeddleError(
+            f"predict.split: no {kind}link falls in a window of the {empty} split. "
+            "Choose other `valid` and `test` dates, or another `horizon`."
+        )
+    src, dst = np.divmod(pairs[linked], span)
+    return Examples(
+        torch.from_numpy(np.stack([src, np.zeros_like(src), dst])),
+        torch.from_numpy(parts[windows]),
+        torch.from_numpy(starts[windows]),
+        horizon=target.horizon,
+        protocol="a rolling forecast: each date sees the data up to itself, and is scored on the "
+        f"{kind}links of its window, over the sources that have one",
+        relations=relations,
+        columns=target.columns,
+        repeats=target.repeats,
+    )
+
+
+def _windows(target: EdgeChoice, time: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The start, end and split of each window. None reaches into the next split."""
+    horizon, valid, test = target.horizon, target.rule.valid, target.rule.test
+    assert horizon and valid is not None and test is not None
+    every = target.every or horizon
+    whole_steps = (valid - time[np.isfinite(time)].min(initial=valid)) // every
+    first, last = valid - every * whole_steps, valid + _ROUNDING * horizon
+    training = forecast_times(first, last, valid, horizon, every)
+    starts, counts = np.r_[training, valid, test], [len(training), 1, 1]
+    ends = np.minimum(starts + horizon, np.repeat([valid, test, np.inf], counts))
+    return starts, ends, np.array([TRAIN, VALID, TEST], np.int8).repeat(counts)

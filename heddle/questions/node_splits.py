@@ -1,0 +1,122 @@
+"""The split of labelled nodes: by a column, by time or at random."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels
+from heddle.data.hashing import id_keys, mix
+from heddle.ingest.cells.table import Table
+from heddle.ingest.spec.spec import PredictSpec, TimeSplit
+from heddle.ingest.tables.entries import Entries
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.splits import (
+    first_empty,
+    random_split,
+    split_by_column,
+    strata_of,
+    time_split,
+)
+from heddle.questions.timing import known_at, show, split_rule
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    nodes: np.ndarray  # Ids within their type.
+    time: np.ndarray | None
+    labels: Labels
+    labelled: np.ndarray  # Which rows have a label.
+    table: Table | None = None  # None where Heddle made the labels.
+
+    def keys(self, ids: pa.Array) -> np.ndarray:
+        """A hash of each row's id and time. `ids` are those of the node type."""
+        keys = id_keys(ids)[self.nodes]
+        return keys if self.time is None else mix(keys ^ mix((self.time + 0.0).view(np.uint64)))
+
+
+def split_nodes(
+    joined: Joined, predict: PredictSpec, node_type: str, rows: LabelledRows, horizon: float | None
+) -> tuple[np.ndarray, str, bool]:
+    """Each row's split, the protocol, and whether it is random."""
+    entries, time = joined.entries, rows.time
+    if time is None and (exists := joined.node_times[node_type]) is not None:
+        time = exists[rows.nodes]
+    if rows.table is not None and (column := predict.split_column(rows.table.source)):
+        split = split_by_column(entries, rows.table, column, rows.labelled)
+        if rows.time is not None and np.ptp(rows.time):
+            split = _without_overlaps(entries, split, rows.time, horizon)
+        return split, "the data's own split", False
+    by_default = rows.time is not None and predict.split is None
+    if time is not None and (by_default or isinstance(predict.split, TimeSplit)):
+        split = _by_time(entries, time, rows.labelled, horizon)
+        return split, _describe(entries, split, time), False
+    keys = rows.keys(joined.ids[node_type]) if entries.options.by_id else None
+    strata = np.where(rows.labelled, strata_of(rows.labels), -1)
+    split = random_split(strata, entries.options.split_seed, keys)
+    if empty := first_empty(split):
+        raise entries.error(
+            "predict",
+            f"a random split of these {rows.labelled.sum():,} labelled rows leaves the {empty} "
+            "split empty. Label more rows of each class, or use `type: numeric` if the labels are "
+            "amounts.",
+        )
+    return split, "a random split", True
+
+
+def _by_time(
+    entries: Entries, time: np.ndarray, labelled: np.ndarray, horizon: float | None
+) -> np.ndarray:
+    rule, split = split_rule(entries), np.zeros(len(time), np.int8)
+    split[labelled] = time_split(time[labelled], rule)
+    if horizon and rule.valid is None and (split == TEST).any():
+        # Validation takes the last rows whose labels are known by the test, not the last of all.
+        start = time[split == TEST].min()
+        usable = labelled & ((time >= start) | (known_at(time, horizon) <= start))
+        split[usable] = time_split(time[usable], replace(rule, test=start))
+    split = _without_overlaps(entries, split, time, horizon)
+    if not entries.trained and (empty := first_empty(split)):  # Newer data may lack a split.
+        fix = "It needs more rows, or other `valid` and `test` dates."
+        raise entries.error(
+            "predict.split",
+            f"the times run from {show(entries, time.min())} to {show(entries, time.max())}, "
+            f"and splitting the nodes by time leaves the {empty} split empty. "
+            + (fix if time.max() > time.min() else "With one time, use `split: random`."),
+        )
+    return split
+
+
+def _describe(entries: Entries, split: np.ndarray, time: np.ndarray) -> str:
+    parts = [part for part in (TRAIN, VALID, TEST) if part in split]
+    starts = [f"{SPLITS[part]} from {show(entries, time[split == part].min())}" for part in parts]
+    return f"a split by time, with {', '.join(starts)}"
+
+
+def _without_overlaps(
+    entries: Entries, split: np.ndarray, time: np.ndarray, horizon: float | None
+) -> np.ndarray:
+    """Leave out each example whose label is not yet known when a later split begins."""
+    late, known = np.zeros(len(split), bool), known_at(time, horizon)
+    for part in (TRAIN, VALID):
+        rows, next_begins = split == part, time[split > part].min(initial=np.inf)
+        overlaps = rows & (known > next_begins)
+        interleaved = time[rows].max(initial=-np.inf) >= next_begins
+        if interleaved and (not horizon or (overlaps == rows).all()):
+            entries.warnings.append(
+                f"predict.split: the {SPLITS[part]} split has times as late as those of the next, "
+                "so the scores may be too good. `split: {by: time}` measures the model as it will "
+                "be used."
+            )
+        elif rows.any() and (overlaps == rows).all():
+            raise entries.error(
+                "predict.split",
+                f"every window of the {SPLITS[part]} split ends after the next split begins. "
+                "Put the splits at least one `horizon` apart.",
+            )
+        else:
+            late |= overlaps
+    if late.any():
+        entries.notes.append(
+            f"Left out {late.sum():,} examples whose window ends after the next split begins."
+        )
+    return np.where(late, UNUSED, split).astype(np.int8)

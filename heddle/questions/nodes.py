@@ -1,0 +1,106 @@
+"""Labelled nodes: from their own table, from a table of labels, or from a forecast."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import Examples, NodeTarget, RawNodes
+from heddle.data.hashing import row_keys
+from heddle.ingest.cells import values
+from heddle.ingest.spec.spec import PredictSpec
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.forecast import forecast_rows
+from heddle.questions.labels import read_labels
+from heddle.questions.node_splits import LabelledRows, split_nodes
+from heddle.questions.splits import without_repeats
+from heddle.questions.timing import duration
+
+
+def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTarget:
+    horizon = duration(joined.entries, "horizon")
+    if predict.forecast and horizon:
+        rows = forecast_rows(joined, predict.forecast, node_type, horizon)
+    else:
+        rows = _listed(joined, predict, node_type)
+    split, protocol, at_random = split_nodes(joined, predict, node_type, rows, horizon)
+    target = NodeTarget(
+        node_type,
+        rows.labels,
+        torch.from_numpy(split),
+        protocol=protocol,
+        split_at_random=at_random,
+    )
+    if predict.source or predict.forecast:
+        time = None if rows.time is None else torch.from_numpy(rows.time)
+        return replace(
+            target, nodes=torch.from_numpy(rows.nodes).long(), time=time, horizon=horizon
+        )
+
+    def padded(column: torch.Tensor) -> torch.Tensor:
+        """With zeros for the nodes that only edges name."""
+        unlisted = len(joined.ids[node_type]) - len(column)
+        return torch.cat([column, column.new_zeros(unlisted, *column.shape[1:])])
+
+    labels = replace(rows.labels, values=padded(rows.labels.values))
+    return replace(target, labels=labels, split=padded(target.split))
+
+
+def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> LabelledRows:
+    entries = joined.entries
+    if predict.id is None:
+        table = joined.node_tables[node_type].table
+        return LabelledRows(
+            np.arange(len(table)), None, *read_labels(entries, table, predict), table
+        )
+    table = entries.tables["predict"]
+    nodes = joined.find(node_type, table, predict.id)
+    if predict.dangling == "error" and (unknown := nodes == -1).any():
+        row, ids = int(unknown.argmax()), values.ids(table, predict.id)
+        problem = f"the graph has no {node_type} {values.shown(ids[row])}"
+        raise table.error(
+            row,
+            predict.id,
+            f"{problem if ids[row].is_valid else 'this row has no id'} ({unknown.sum():,} such "
+            "rows). Correct the id, or set `dangling: drop` under predict.",
+        )
+    joined.note_dropped("predict", "rows", nodes)
+    table, nodes = table.take(np.flatnonzero(nodes >= 0)), nodes[nodes >= 0]
+    time = entries.clock.read(table, predict.time) if predict.time else None
+    rows = LabelledRows(nodes, time, *read_labels(entries, table, predict), table)
+    keys = rows.keys(joined.ids[node_type])[rows.labelled]
+    if repeats := len(keys) - len(np.unique(keys)):
+        same = "id and time" if predict.time else "id"
+        fix = "" if predict.time else " If they are of different times, name that column as `time`."
+        entries.warnings.append(
+            f"{table.source.file}: {repeats:,} labels repeat the {same} of another.{fix}"
+        )
+    return rows
+
+
+def node_examples(target: NodeTarget, nodes: RawNodes, by_id: bool, notes: list[str]) -> Examples:
+    """An example without a time of its own has that of its node."""
+    rows = torch.arange(nodes.count) if target.nodes is None else target.nodes
+    time, split, order, listed = target.time, target.split, None, target.nodes is not None
+    if time is None and nodes.time is not None:
+        time = nodes.time[rows]
+    if by_id and listed:
+        keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
+        order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
+    if listed and target.split_at_random:
+        # A random split treats each class apart, so it can part copies that differ in their labels.
+        same = rows if time is None else rows * len(rows) + time.unique(return_inverse=True)[1]
+        what = "examples that repeat a held-out one"
+        split = torch.from_numpy(without_repeats(split.numpy(), same.numpy(), what, notes))
+    return Examples(
+        rows[None],
+        split,
+        time,
+        target.labels,
+        target.horizon,
+        target.protocol,
+        order,
+        target.split_at_random,
+        target.node_type,
+        listed,
+    )
