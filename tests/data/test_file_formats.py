@@ -5,6 +5,7 @@ import gzip
 import io
 import random
 import zipfile
+from types import SimpleNamespace
 from xml.sax.saxutils import escape
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ from heddle.ingest.sources import read_table
 from heddle.ingest.tables.questions import read_ids
 from heddle.runtime.errors import HeddleError
 
-ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"]
 
 
 def read(folder, content, wanted=None, name="t.txt", **keys):
@@ -52,24 +53,45 @@ def test_the_first_accent_may_come_late_and_across_two_blocks(tmp_path, name):
     assert read_text(tmp_path / "t") == text
 
 
-@pytest.mark.parametrize("damaged", [b"a\n\xe9\n\xc3\xa9\n", b"\xc3\xa9\n\xc3", b"a\n\x81\n"])
+@pytest.mark.parametrize("damaged", [b"\xef\xbb\xbfa\n\xe9\n", b"a\n\x81\n"])
 def test_damaged_text_is_refused_at_its_line(tmp_path, damaged):
     (tmp_path / "t").write_bytes(damaged)
     with pytest.raises(HeddleError, match=r"line 2: this is not valid.*`encoding`"):
         read_text(tmp_path / "t")
 
 
-@pytest.mark.parametrize("name", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("first", ["東京", "一", "Ада"])
-def test_unmarked_utf_16_may_start_beyond_latin_1(tmp_path, first, name):
-    assert read(tmp_path, f"{first},osaka\n".encode(name), ["0", "1"])[0] == [(first, "osaka")]
+def test_damage_far_below_valid_utf_8_is_refused_at_its_line(tmp_path):
+    (tmp_path / "t").write_bytes("é\n".encode() * encoding.BLOCK_BYTES + b"\xe9\n")
+    with pytest.raises(HeddleError, match=f"line {encoding.BLOCK_BYTES + 1}: .* not valid utf-8"):
+        read_text(tmp_path / "t")
 
 
-def test_unmarked_utf_16_that_cannot_be_told_asks_for_its_name(tmp_path):
-    content = "東京大阪京都,名古屋\n".encode("utf-16-le")
-    with pytest.raises(HeddleError, match="`encoding`"):
+def test_windows_1252_is_pointed_out(tmp_path):
+    assert "was read as Windows-1252" in read(tmp_path, b"id\n\xc3\xa9\n\xe9\n")[2]
+
+
+def test_an_installed_guesser_is_never_asked(tmp_path, monkeypatch):
+    guesser = SimpleNamespace(detect=lambda _: pytest.fail("The guesser was asked."))
+    monkeypatch.setattr("bs4.dammit.chardet_module", guesser)
+    content = "東京、大阪\n".encode("shift_jis")
+    with pytest.raises(HeddleError, match=r"line 1.*`encoding`"):
         read(tmp_path, content, ["0"])
-    assert read(tmp_path, content, ["0"], encoding="utf-16-le")[0] == [("東京大阪京都",)]
+    assert read(tmp_path, content, ["0"], encoding="shift_jis")[0] == [("東京、大阪",)]
+
+
+def test_a_mark_holds_though_a_block_ends_within_a_letter(tmp_path):
+    text = "\U0001f600" * (encoding.BLOCK_BYTES // 4 + 1)
+    (tmp_path / "t").write_text(text, "utf-16")
+    assert read_text(tmp_path / "t") == text
+
+
+@pytest.mark.parametrize("name", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("row", [("a", "b"), ("é", "b"), ("Ада", "x"), ("東京大阪京都", "名古屋")])
+def test_utf_16_without_a_mark_asks_for_its_name(tmp_path, row, name):
+    content = f"{','.join(row)}\n".encode(name)
+    with pytest.raises(HeddleError, match="`encoding`"):
+        read(tmp_path, content, ["0", "1"])
+    assert read(tmp_path, content, ["0", "1"], encoding=name)[0] == [row]
 
 
 def test_a_named_encoding_and_a_limit(tmp_path):

@@ -42,7 +42,7 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
     row_ends = np.flatnonzero(np.cumsum([line.count('"') for line in lines]) % 2 == 0) + 1
     size = next(iter(row_ends[len([*opening]) + SAMPLE_ROWS - 1 :]), _MOST_SAMPLE_LINES)
     lines = lines[:size]
-    if 4 * head[:400].count("\0") > len(head[:400]):
+    if 4 * head[:400].count("\0") > len(head[:400]) or re.search("\0[\r\n]|\n\0", head[:400]):
         raise HeddleError(f"{path} is not a table of text. If it is one, give its `encoding`.")
     dialect, rows = choose_dialect("".join(lines), source, wanted)
     if len(lines) == size and len(rows) > 1:

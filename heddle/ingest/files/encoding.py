@@ -2,7 +2,7 @@
 
 import codecs
 import gzip
-import json
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def byte_blocks(path: Path, limit: int | None = None, held: bool = True) -> Iter
 @dataclass
 class TextFile:
     path: Path
-    encoding: str | None = None  # Detected at the first byte that is not plain ASCII.
+    encoding: str | None = None  # If not given, it is set at the first block beyond ASCII.
     limit: int | None = None
     held: bool = True
 
@@ -76,27 +76,24 @@ class TextFile:
     def _decoded(self) -> Iterator[str]:
         blocks = byte_blocks(self.path, self.limit, self.held)
         for block in blocks:
-            if self.encoding or not block.isascii() or 0 in block:
-                self.encoding = self.encoding or self._detect()
-                yield from codecs.iterdecode(chain([block], blocks), self.encoding)
-            else:  # Detection may read to the end, which a file that is too large never reaches.
+            if self.encoding or not block.isascii():
+                following = next(blocks, b"")
+                rest_of_letter = re.split(rb"[^\x80-\xbf]", following, maxsplit=1)[0]
+                self.encoding = self.encoding or _encoding_of(block + rest_of_letter)
+                yield from codecs.iterdecode(chain([block, following], blocks), self.encoding)
+            else:
                 yield block.decode()
 
-    def _detect(self) -> str:
-        """A form of Unicode, or Windows-1252 where no byte beyond ASCII is valid UTF-8.
 
-        Statistical detectors misread short tables, and the others miss UTF-16 without a mark.
-        A file that mixes valid and invalid UTF-8 is damaged. Reading it as UTF-8 names the line.
-        """
-        head = next(byte_blocks(self.path, held=False), b"")[:400]
-        encoding = json.detect_encoding(head)  # By the mark, or else by the first two characters.
-        if encoding in ("utf-8", "utf-16-le", "utf-16-be") and 4 * head.count(0) > len(head):
-            return "utf-16-be" if head[::2].count(0) > head[1::2].count(0) else "utf-16-le"
-        blocks = byte_blocks(self.path, self.limit, self.held)
-        texts = codecs.iterdecode(blocks, encoding, "surrogateescape")
-        invalid = (text.encode(errors="ignore").isascii() for text in texts if not text.isascii())
-        windows = encoding == "utf-8" and next(invalid, False) and all(invalid)
-        return "cp1252" if windows else encoding
+def _encoding_of(sample: bytes) -> str:
+    """That of the byte-order mark, or else UTF-8 or Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    # Latin-1 fits any bytes, so the search never goes on to a guesser that may be installed, such
+    # as chardet. A file that only Latin-1 fits is then refused, as faulty UTF-8.
+    found = UnicodeDammit(sample, user_encodings=["utf-8", "cp1252", "latin-1"])
+    unmarked = "cp1252" if found.original_encoding == "cp1252" else "utf-8"
+    return found.detector.sniffed_encoding or unmarked
 
 
 def whole_lines(path: Path, blocks: Iterator[str], quoted: bool = False) -> Iterator[str]:
