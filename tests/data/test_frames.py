@@ -1,5 +1,6 @@
 """Frames in memory, and Parquet's own types."""
 
+import datetime as dt
 import uuid
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from heddle.ingest.cells.engine import select
 from heddle.ingest.cells.origin import Source, same_table
 from heddle.ingest.files.frames import typed_part
 from heddle.ingest.sources import read_table
@@ -59,6 +61,21 @@ def test_uuids_are_read_as_they_are_written(tmp_path):
     expected = {"id": [*map(str, ids), None]}
     assert read_table(Source(tmp_path, "t.parquet"), ["id"], []).columns.to_pydict() == expected
     assert cells(pd.DataFrame({"id": [*ids, None]})) == expected
+
+
+def test_sparks_times_do_not_wrap_around(tmp_path):
+    times = [dt.datetime(9999, 12, 31), dt.datetime(1, 1, 1), dt.datetime(2024, 3, 1, 1, 2, 3, 4)]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    parquet.write_table(pa.table({"t": times}), tmp_path / "t.parquet", **options)
+    assert read_table(Source(tmp_path, "t.parquet"), ["t"], []).columns["t"].to_pylist() == times
+
+
+def test_text_gets_offsets_that_can_pass_2_gb(tmp_path):
+    parquet.write_table(pa.table({"a": ["x"], "b": [["x"]], "c": [b"x"]}), tmp_path / "t.parquet")
+    kinds = read_table(Source(tmp_path, "t.parquet"), None, []).columns.schema.types
+    assert kinds == [pa.large_string(), pa.large_list(pa.large_string()), pa.large_binary()]
+    # JSON Lines and JSON arrays are parsed by DuckDB, whose own result must not overflow.
+    assert select("cell, [cell]", pa.array(["x"])).schema.types == kinds[:2]
 
 
 @pytest.mark.slow

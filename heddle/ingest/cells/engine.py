@@ -12,6 +12,7 @@ def select(expressions: str, cells: pa.Array, **parameters: Any) -> pa.Table:
     offline = {"autoinstall_known_extensions": False, "enable_external_access": False}
     with duckdb.connect(config={**offline}) as connection:
         connection.execute("SET TimeZone = 'UTC'")
+        connection.execute("SET arrow_large_buffer_size = true")  # Text may pass 2 GiB.
         connection.register("cells", pa.table({"cell": cells}))
         query = connection.sql(f"SELECT {expressions} FROM cells", params=parameters or None)
         return query.to_arrow_table()

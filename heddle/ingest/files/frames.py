@@ -17,11 +17,10 @@ from heddle.runtime.errors import HeddleError
 def read_parquet(path: Path, wanted: Sequence[str] | None) -> Part:
     from pyarrow import parquet
 
-    gzipped = path.suffix.lower() == ".gz"
+    stored = pa.BufferReader(b"".join(byte_blocks(path))) if path.suffix.lower() == ".gz" else path
     try:
-        with parquet.ParquetFile(
-            pa.BufferReader(b"".join(byte_blocks(path))) if gzipped else path
-        ) as file:
+        # Spark's INT96 times would wrap around in nanoseconds, which end in the year 2262.
+        with parquet.ParquetFile(stored, coerce_int96_timestamp_unit="us") as file:
             names = file.schema_arrow.names
             needed = {names[i] for i in find_columns(str(path), names, wanted or names)}
             return typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
@@ -40,16 +39,22 @@ def typed_part(name: str, frame: Any, wanted: Sequence[str] | None) -> Part:
     for column, at in zip(wanted, find_columns(name, names, wanted), strict=True):
         cells = _as_arrow(series[at])
         if pa.types.is_dictionary(cells.type):
-            kind = cells.type.value_type
-            kind = TEXT if is_text(kind) else kind  # Spelt out, it may pass `string`'s 2 GB.
-            cells = cells.cast(pa.dictionary(cells.type.index_type, kind)).cast(kind)
+            cells = cells.cast(pa.dictionary(cells.type.index_type, _large(cells.type.value_type)))
+            cells = cells.cast(cells.type.value_type)
         if cells.type == pa.uuid():
             cells = select("cell::VARCHAR", cells)[0]
-        if is_text(cells.type):
-            cells = cells.cast(TEXT)
+        cells = cells.cast(_large(cells.type))
+        if cells.type == TEXT:
             check_cell_sizes(name, column, cells, numbers)
         columns[column] = cells
     return Part(name, pa.table(columns), numbers)
+
+
+def _large(kind: pa.DataType) -> pa.DataType:
+    """With 64-bit offsets for text, so that a column may hold more than 2 GiB of it."""
+    if pa.types.is_list(kind) and is_text(kind.value_type):
+        return pa.large_list(TEXT)
+    return TEXT if is_text(kind) else pa.large_binary() if kind == pa.binary() else kind
 
 
 def _columns(name: str, frame: Any) -> tuple[list[str], list[Any]]:

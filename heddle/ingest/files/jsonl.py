@@ -37,7 +37,7 @@ def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
             find_columns(str(path), keys, [name])
         pointers = ["/" + key.replace("~", "~0").replace("/", "~1") for key in spellings or [name]]
         value = "list_any_value(json_extract_string(cell, $pointers))"
-        columns[name] = select(value, lines, pointers=pointers)[0].cast(pa.large_string())
+        columns[name] = select(value, lines, pointers=pointers)[0]
         check_cell_sizes(str(path), name, columns[name], numbers)
     return Part(str(path), pa.table(columns), numbers)
 
