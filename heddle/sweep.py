@@ -38,7 +38,7 @@ class Sweep(Callback):
     therefore leaves its outcome in a file under the sweep's folder, which all of them share.
     """
 
-    ledger: Path | None = None
+    reports: Path | None = None
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         root = Path(config.hydra.sweep.dir)
@@ -46,7 +46,7 @@ class Sweep(Callback):
             _check_root(root, config.resume)
         except HeddleError as error:
             raise _Refusal(error) from error
-        self.ledger = root.resolve() / f".jobs-{uuid.uuid4().hex[:8]}"
+        self.reports = root.resolve() / f".jobs-{uuid.uuid4().hex[:8]}"
 
     def run_job(self, composed: DictConfig, train: Callable[[DictConfig], dict[str, Any]]) -> float:
         """Returns the value that a sweeper maximises."""
@@ -68,26 +68,26 @@ class Sweep(Callback):
             if (is_free(folder) or stored_config(folder)) and not is_finished(folder):
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / FAILURE).write_text(f"{error}\n{overrides}\n", encoding="utf-8")
-        assert self.ledger
-        self.ledger.mkdir(parents=True, exist_ok=True)
-        (self.ledger / str(number)).write_text(json.dumps([str(folder), status]))
+        assert self.reports
+        self.reports.mkdir(parents=True, exist_ok=True)
+        (self.reports / str(number)).write_text(json.dumps([str(folder), status]))
         return value
 
     @contextmanager
     def collecting(self) -> Iterator[dict[Path, int]]:
         """Yields a mapping that, after the block, holds each job's folder and exit status."""
-        self.ledger, outcomes = None, dict[Path, int]()
+        self.reports, outcomes = None, dict[Path, int]()
         try:
             yield outcomes
-            entries: list[Path] = list(self.ledger.glob("*")) if self.ledger else []
+            entries: list[Path] = list(self.reports.glob("*")) if self.reports else []
             for entry in sorted(entries, key=lambda path: int(path.name)):
                 folder, status = json.loads(entry.read_text())
                 outcomes[Path(folder)] = status
         except _Refusal as refusal:
             raise refusal.args[0] from None
         finally:
-            if self.ledger:
-                shutil.rmtree(self.ledger, ignore_errors=True)
+            if self.reports:
+                shutil.rmtree(self.reports, ignore_errors=True)
 
 
 def _check_root(root: Path, resume: bool) -> None:

@@ -13,7 +13,7 @@ import yaml
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.terminal import printable
 
-FAILURE, LEDGER = "failure.txt", "search.json"
+FAILURE, SEARCH_STATE = "failure.txt", "search.json"
 _INCIDENTAL = ("seed", "run_dir", "resume", "tracking.", "report.", "data.cache_dir")
 
 
@@ -70,8 +70,8 @@ def compare(runs: list[Path]) -> str:
 
 def _settings_of(run: Path) -> Any:
     """Runs of `model=auto` belong together, whichever candidate won in each."""
-    if (ledger := run / LEDGER).is_file():
-        return json.loads(ledger.read_text("utf-8"))["settings"]
+    if (state := run / SEARCH_STATE).is_file():
+        return json.loads(state.read_text("utf-8"))["settings"]
     return yaml.safe_load((run / "config.yaml").read_text("utf-8"))
 
 

@@ -24,7 +24,8 @@ class Tracker(Protocol):
     def log(self, record: Record) -> None:
         """`record` has `step`, `epoch` and values under names such as `train/loss`."""
 
-    def summarise(self, summary: Record) -> None: ...
+    def summarise(self, summary: Record) -> None:
+        """Called once, with the final results."""
 
     def close(self, status: int) -> None:
         """`status` is the exit status that the run ends with."""
@@ -146,17 +147,17 @@ class Trackers:
 
 
 def open_trackers(
-    folder: Path, config: Record, steps: range, metric: str, replay: bool = False
+    folder: Path, config: Record | None, steps: range, metric: str, replay: bool = False
 ) -> Trackers:
-    """`config` is the run's settings as a dictionary, and `steps` those still to take.
+    """`config` is the run's settings, or None for no dashboards. `steps` are those still to take.
 
     With `replay`, the dashboards first get the records that the metrics file holds.
     """
     path, first = folder / "metrics.jsonl", 0 if replay else steps.start
     trackers: list[Tracker] = []
-    if config["tracking"]["wandb"]:
+    if config and config["tracking"]["wandb"]:
         trackers.append(Guarded("wandb", lambda: WandbTracker(folder, config)))
-    if config["tracking"]["tensorboard"]:
+    if config and config["tracking"]["tensorboard"]:
         trackers.append(Guarded("TensorBoard", lambda: TensorBoardTracker(folder, first)))
     for line in path.read_text().splitlines() if replay else ():
         known = {name: value for name, value in json.loads(line).items() if value is not None}

@@ -1,6 +1,5 @@
 """What the report says of a trained model, as plain records."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from heddle.training.trainer import Trainer
 Record = dict[str, Any]
 
 
-def analyse(trainer: Trainer, budget: Budget | None = None) -> Record:
+def analyse(trainer: Trainer, budget: Budget) -> Record:
     """Results are on the test split where there is one. Relations and columns are weighed on
     validation, as far as `budget` allows. Every rank calls this, and gets the same record."""
     task, pipeline = trainer.task, trainer.pipeline
@@ -108,10 +107,9 @@ def _threat(rival: Record, metric: str, sign: int) -> tuple[bool, bool, float]:
 
 
 def _importance(
-    trainer: Trainer, labels: LabelAnalysis | None, metric: str, budget: Budget | None
+    trainer: Trainer, labels: LabelAnalysis | None, metric: str, budget: Budget
 ) -> Record:
-    before = budget.left() if budget else math.inf
-    if before <= 0:
+    if (started := budget.spent()) >= budget.seconds:
         return {"out_of_time": True}
     pipeline, sign = trainer.pipeline, -1 if metric in LOWER_IS_BETTER else 1
     task, weighed_rows = trainer.task.for_weighing()
@@ -129,13 +127,11 @@ def _importance(
     if weighed_rows:
         record["weighed_rows"] = weighed_rows
     limit = pipeline.settings.report.max_ablations
-    if budget:
-        # Columns get twice the passes of relations, and altering the graph takes time too.
-        left = budget.left()
-        each = (before - left) * (4 if labels else 2)
-        limit = limit if each * limit < left else int(max(left, 0) / each)
-        if not limit:
-            return {"out_of_time": True}
+    # Columns get twice the passes of relations, and altering the graph takes time too.
+    now = budget.spent()
+    each, left = (now - started) * (4 if labels else 2), budget.seconds - now
+    if each * limit >= left and not (limit := int(max(left, 0) / each)):
+        return {"out_of_time": True}
     if importance.relations_in_reach(pipeline):
         record["ablations"] = importance.weigh_relations(pipeline, change, sign, limit)
     if labels:

@@ -1,4 +1,4 @@
-"""The time that a search may take."""
+"""The time that a run may take. Only a search has a limit."""
 
 import time
 
@@ -18,6 +18,3 @@ class Budget:
 
     def spent(self) -> float:
         return float(self.ranks.max_(torch.tensor(clock() - self.started, dtype=torch.float64)))
-
-    def left(self) -> float:
-        return self.seconds - self.spent()

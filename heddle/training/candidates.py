@@ -12,9 +12,7 @@ from heddle.tasks.base import Task
 
 Keys = dict[str, Any]
 
-MANY_RELATIONS = (
-    64  # With reverses. Beyond this, a weight for each has too few edges to learn from.
-)
+MANY_RELATIONS = 64  # With reverses. Beyond this, a weight for each has too few edges to learn.
 FEW_LABELS = 2048
 FEW_NODES = 20_000  # Up to this many, every node can be a negative of every link.
 
@@ -126,8 +124,10 @@ def users_keys(settings: Settings, recipe: str | None, named: Collection[str]) -
 
 def settings_of(model: str, keys: Keys, recipe: str | None) -> Settings:
     """`keys` on top of the defaults, apart from those that are for other models."""
-    own = {f"model.{entry.name}" for entry in fields(MODELS[model])}
-    kept = {key: value for key, value in keys.items() if key in own or not key.startswith("model.")}
+    of_model = {f"model.{entry.name}" for entry in fields(MODELS[model])}
+    kept = {
+        key: value for key, value in keys.items() if key in of_model or not key.startswith("model.")
+    }
     tree = asdict(Settings())
     for key, value in (defaults_for(model, recipe) | kept).items():
         *groups, name = key.split(".")

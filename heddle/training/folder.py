@@ -14,7 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from heddle.inference.checkpoint import BEST
-from heddle.reporting.compare import LEDGER
+from heddle.reporting.compare import SEARCH_STATE
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import atomic_write, require_writable
@@ -24,7 +24,7 @@ from heddle.settings import Settings
 LOCK, LAUNCH, SUMMARY = ".lock", ".launch", "summary.json"
 STATES = Path("checkpoints", "last.pt"), Path("checkpoints", "previous.pt")  # To resume from.
 CANDIDATES = "candidates"  # Holds their folders while `model=auto` searches.
-RIVAL = "mlp"  # The folder, inside a run's, of the model that `report.mlp` trains.
+MLP = "mlp"  # The folder, inside a run's, of the model that `report.mlp` trains.
 
 
 def check_usable(settings: Settings) -> None:
@@ -33,7 +33,7 @@ def check_usable(settings: Settings) -> None:
     path = Path(settings.run_dir).expanduser()
     _check_folder(path, settings.resume)
     if settings.report.mlp and settings.report.enabled:
-        _check_folder(path / RIVAL, settings.resume)
+        _check_folder(path / MLP, settings.resume)
     cache = settings.data.cache_dir and Path(settings.data.cache_dir).expanduser().resolve()
     if cache and cache.is_relative_to(path.resolve()) and is_free(path):
         raise HeddleError(
@@ -71,7 +71,7 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
     is the user's own, or a copy of a run's."""
     with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
         config = yaml.safe_load((folder / "config.yaml").read_text("utf-8"))
-        trained = any((folder / name).is_file() for name in (BEST, LEDGER, *STATES))
+        trained = any((folder / name).is_file() for name in (BEST, SEARCH_STATE, *STATES))
         written_here = Path(config["run_dir"]).resolve().name == folder.resolve().name
         if config["model"]["kind"] and config["trainer"]["epochs"] and (trained or written_here):
             return config

@@ -13,7 +13,7 @@ import torch
 from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
 from heddle.inference.stored_tables import check_tables
 from heddle.overrides import flattened
-from heddle.reporting.compare import LEDGER
+from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError, Stopped
 from heddle.runtime.options import from_dict
 from heddle.settings import Settings
@@ -95,7 +95,7 @@ class Resumer:
         if stored:
             self._refuse_differences(meta)
             self._refuse_going_back(progress.step)
-        elif (self.folder / BEST).exists() or (self.folder / LEDGER).exists():
+        elif (self.folder / BEST).exists() or (self.folder / SEARCH_STATE).exists():
             # config.yaml does not give the number of ranks, so take any that makes the same batch.
             config: Any = stored_config(self.folder)
             ranks, left = divmod(self.trainer.loader.batch_size, config["sampler"]["batch_size"])

@@ -20,13 +20,12 @@ from heddle.data.dataset import Dataset
 from heddle.inference.assembly import job_of
 from heddle.inference.checkpoint import BEST, load_checkpoint, read_tensors, save_checkpoint
 from heddle.inference.out_of_memory import memory_advice
-from heddle.inference.paths import open_inference
 from heddle.ingest.readers.base import Reader
 from heddle.models.embedding import divided_among
 from heddle.overrides import defaults_for
-from heddle.reporting.compare import LEDGER
-from heddle.reporting.trackers import MetricsFile, ProgressBar, Trackers
+from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError, Stopped
+from heddle.runtime.ranks import Ranks
 from heddle.runtime.terminal import silenced
 from heddle.settings import Settings
 from heddle.tasks.base import Task
@@ -36,11 +35,12 @@ from heddle.training import setup
 from heddle.training.budget import Budget
 from heddle.training.candidates import candidates_for, settings_of, users_keys
 from heddle.training.digests import data_digests
-from heddle.training.ledger import Ledger
-from heddle.training.resume import Resumer, refuse_differences
-from heddle.training.stored_weights import save_model
+from heddle.training.fit import Fit
+from heddle.training.plan import FitPlan
+from heddle.training.resume import refuse_differences
+from heddle.training.search_state import SearchState
 from heddle.training.trainer import Trainer, merit
-from heddle.training.trial import Halt, Referee, Trial
+from heddle.training.trial import Halt, Referee, Status, Trial
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,14 @@ BATCH = "sampler.batch_size"
 FAILURE_WAIT = timedelta(seconds=60)  # For the other ranks to meet the same error.
 
 
-class Search:
+class Search(FitPlan):
     """Every rank calls its methods, and the first alone touches the files.
 
     Args:
         named: The keys that the user gave, even if with their default values.
     """
+
+    replays = True
 
     def __init__(
         self,
@@ -63,9 +65,11 @@ class Search:
         named: Collection[str],
         reader: Reader,
         dataset: Dataset,
-        budget: Budget,
+        ranks: Ranks,
+        started: float,
     ) -> None:
-        self.named, self.reader, self.budget, self.ranks = named, reader, budget, budget.ranks
+        self.named, self.reader, self.ranks = named, reader, ranks
+        self.budget = Budget(settings.trainer.budget_minutes, started, ranks)
         self.loaded: tuple[Any, Dataset] | None = _reading(settings), dataset
         self.described = False
         if self.ranks.size > 1:
@@ -79,58 +83,58 @@ class Search:
             )
         trials = _distinct_trials(task, users_keys(settings, reader.recipe, named), reader.recipe)
         metric = settings.trainer.metric or task.metric_names[0]
-        self.ledger = Ledger({}, data_digests(dataset), self.ranks.size, metric, trials)
+        self.state = SearchState({}, data_digests(dataset), self.ranks.size, metric, trials)
 
-    def run(self, settings: Settings) -> tuple[Settings, Trainer]:
-        """Returns the winner's settings and a new trainer for them. Its files are then those of
-        the run in `settings.run_dir`."""
-        self.folder, ledger = Path(str(settings.run_dir)), self.ledger
+    def choose(self, settings: Settings) -> Fit:
+        """The winner, whose files have become those of the run."""
+        self.folder, state = Path(str(settings.run_dir)), self.state
         self.held = users_keys(settings, self.reader.recipe, self.named)
-        ledger.settings = asdict(settings)
-        ledger = self.ledger = self.ranks.lead(lambda: self._open(settings))
-        self.budget.started -= ledger.seconds
-        for trial in ledger.trials if ledger.ranks != self.ranks.size else ():
+        state.settings = asdict(settings)
+        state = self.state = self.ranks.lead(lambda: self._open(settings))
+        self.budget.started -= state.seconds
+        for trial in state.trials if state.ranks != self.ranks.size else ():
             self._batch_size(trial)  # It may refuse, and must do so before any candidate fails.
-        if ledger.winner is None:
-            ledger.budget_minutes = self.budget.seconds / 60
-            for trial in ledger.trials:
+        if state.winner is None:
+            state.budget_minutes = self.budget.seconds / 60
+            for trial in state.trials:
                 while trial.status == "waiting":
                     self._give_time(trial, is_last=False)
             while unfinished := self._next_to_finish():
                 self._give_time(unfinished, is_last=True)
-            self._choose()
-        assert ledger.winner is not None
-        winner = ledger.trials[ledger.winner]
+            self._name_winner()
+        assert state.winner is not None
+        winner = state.trials[state.winner]
         self.ranks.lead(lambda: self._promote(winner))
         log.info("Winner: %s", winner.label)
-        own = self._settings(winner)
-        return own, self._build(own)
+        settings = self._settings(winner)
+        return Fit(settings, self._build(settings), self.folder, resumes=True)
 
-    def _open(self, settings: Settings) -> Ledger:
-        stored, config = Ledger.read(self.folder), run_folder.stored_config(self.folder)
+    def times(self, chosen: Fit, choosing: float) -> dict[str, float]:
+        return {"search": choosing}  # The winner's training is part of that.
+
+    def _open(self, settings: Settings) -> SearchState:
+        stored, config = SearchState.read(self.folder), run_folder.stored_config(self.folder)
         if stored or config:
-            before = vars(stored) if stored else vars(self.ledger) | {"settings": config}
+            before = vars(stored) if stored else vars(self.state) | {"settings": config}
             # Unless the user gives the batch size, `_settings` fits each candidate's to the ranks.
-            ranks = self.ranks.size if BATCH in self.held else (stored or self.ledger).ranks
-            refuse_differences(self.folder, before, settings, self.ledger.data, ranks)
+            ranks = self.ranks.size if BATCH in self.held else (stored or self.state).ranks
+            refuse_differences(self.folder, before, settings, self.state.data, ranks)
         if not stored or stored.winner is None:
             run_folder.write_config(self.folder, settings)
-        return stored or self.ledger
+        return stored or self.state
 
     def _save(self) -> None:
-        self.ledger.seconds = self.budget.spent()
-        self.ranks.lead(lambda: self.ledger.write(self.folder))
+        self.state.seconds = self.budget.spent()
+        self.ranks.lead(lambda: self.state.write(self.folder))
 
     # Who trains next, and for how long
 
     def _merit(self, trial: Trial) -> tuple[float, float]:
-        return merit(trial.valid, self.ledger.metric)
+        return merit(trial.valid, self.state.metric)
 
     def _best(self, *statuses: str, but: Trial | None = None) -> Trial | None:
         """Of equals, the first."""
-        trials = (
-            t for t in self.ledger.trials if t.status in statuses and t.valid and t is not but
-        )
+        trials = (t for t in self.state.trials if t.status in statuses and t.valid and t is not but)
         return max(trials, key=self._merit, default=None)
 
     def _next_to_finish(self) -> Trial | None:
@@ -148,12 +152,12 @@ class Search:
 
     def _deadline(self, trial: Trial) -> float:
         contenders = filter(None, (trial, self._best("finished", "paused")))
-        return self.budget.seconds - max(own.reserve(self.budget) for own in contenders)
+        return self.budget.seconds - max(one.reserve(self.budget) for one in contenders)
 
     def _fraction(self, trial: Trial, decays: bool) -> float:
         """Of the time that is left, for a candidate's first stretch. One whose learning rate decays
         can use no second stretch, so as the last in the list it gets all."""
-        later = sum(t.share for t in self.ledger.trials if t.status == "waiting" and t is not trial)
+        later = sum(t.share for t in self.state.trials if t.status == "waiting" and t is not trial)
         leader = self._best("finished", "paused")
         if later or (leader and leader.status == "paused" and not decays):
             later += LEADERS_SHARE
@@ -168,7 +172,7 @@ class Search:
         elif leader and not is_last and not self._has_time(leader):
             trial.status, trial.note = "skipped", "No time was left for it."
         else:
-            number, count = self.ledger.trials.index(trial) + 1, len(self.ledger.trials)
+            number, count = self.state.trials.index(trial) + 1, len(self.state.trials)
             log.info("Candidate %d of %d: %s", number, count, trial.label)
             trial.deaths += 1
             self._save()
@@ -180,7 +184,7 @@ class Search:
         if trial.status == "failed":
             log.warning("Warning: %s failed, and is left out. %s", trial.label, trial.note)
         elif trial.status != "waiting":
-            metric = self.ledger.metric
+            metric = self.state.metric
             value = f", with valid/{metric} {trial.valid[metric]:.4f}" if trial.valid else ""
             log.info("%s: %s%s. %s", trial.label, trial.status, value, trial.note)
 
@@ -197,7 +201,7 @@ class Search:
         except (KeyboardInterrupt, SystemExit):  # Outside the steps, so the ranks have not agreed.
             trial.deaths = 0
             if self.ranks.leads:
-                self.ledger.write(self.folder)
+                self.state.write(self.folder)
             raise
         except Exception as error:
             if not self._all_ranks_failed():
@@ -220,60 +224,45 @@ class Search:
 
     def _train(self, trial: Trial, leader: Trial | None, is_last: bool) -> None:
         started, settings, place = self.budget.spent(), self._settings(trial), self._place(trial)
-        trainer, ranks = self._build(settings), self.ranks
-        trainer.task.measure_untrained(open_inference(trainer.pipeline))
-        resumer = Resumer(trainer, place)
-        if ranks.lead(lambda: any((place / state).exists() for state in run_folder.STATES)):
-            resumer.restore()
-        else:
-            ranks.lead(lambda: _make_empty(place))
+        trainer = self._build(settings)
+        fit = Fit(settings, trainer, place, resumes=self.ranks.lead(lambda: _prepare(place)))
         trial.build_seconds = self.budget.spent() - started
-        description, progress = trainer.describe(settings), trainer.progress
-        start = started - trial.seconds
+        start, saved_at = started - trial.seconds, fit.resumer.saved_at
         fraction = 1.0 if is_last else self._fraction(trial, settings.trainer.lr_decay)
 
         def end() -> float:
             return start + fraction * (self._deadline(trial) - start)
 
-        def write_best() -> None:
-            save_model(place / BEST, description, trainer.module, progress.step, ranks)
+        to_beat = self._merit(leader)[0] if leader else None
+        referee = Referee(trial, trainer, self.budget, to_beat, end, is_last)
 
-        rival = self._merit(leader)[0] if leader else None
-        referee = Referee(trial, trainer, self.budget, rival, end, is_last)
-
-        def after_step() -> None:
-            saved_at = resumer.saved_at
-            resumer.after_step()
-            if resumer.saved_at != saved_at:
-                trial.deaths = 1
+        def watch() -> None:
+            nonlocal saved_at
+            if fit.resumer.saved_at != saved_at:
+                trial.deaths, saved_at = 1, fit.resumer.saved_at
                 self._save()
             referee.after_step()
 
-        trackers = Trackers()
-        if ranks.leads:
-            bar = ProgressBar(range(progress.step, trainer.total_steps), trainer.metric)
-            trackers = Trackers([MetricsFile(place / "metrics.jsonl")], bar)
-        outcome = Halt("finished")
-        with closing(trackers), resumer.signals.deferred():
+        with closing(fit.open_trackers(dashboards=False)) as trackers:
             try:
-                trainer.fit(trackers, write_best, after_step)
+                fit.train(trackers, watch)
+                self._record(trial, trainer, "finished")
             except Halt as halt:
-                outcome = Halt(halt.status, halt.note)  # Without the frames that hold the model.
-        if outcome.status == "waiting":
-            ranks.lead(lambda: _make_empty(place))
-        else:
-            resumer.save()
-            self._record(trial, trainer, outcome)
+                if halt.status == "waiting":
+                    self.ranks.lead(lambda: _make_empty(place))
+                else:
+                    fit.resumer.save()
+                    self._record(trial, trainer, halt.status, halt.note)
 
-    def _record(self, trial: Trial, trainer: Trainer, outcome: Halt) -> None:
+    def _record(self, trial: Trial, trainer: Trainer, status: Status, note: str = "") -> None:
         trial.valid, trial.steps = trainer.progress.best or {}, trainer.progress.step
-        if outcome.status == "paused" and not trial.valid:
+        if status == "paused" and not trial.valid:
             # Not through the trainer's own validation, which the winner's command could not repeat.
             before = self.budget.spent()
             with trainer.optimizer.averaged():
                 trial.valid = trainer.measure()
             trial.validation_seconds = self.budget.spent() - before
-        trial.status, trial.note = outcome.status, outcome.note
+        trial.status, trial.note = status, note
         if trial.status == "finished" and trial.steps == trial.limits.get("trainer.max_steps"):
             trial.note = "The budget set its length."
 
@@ -285,17 +274,17 @@ class Search:
         """A search that resumes on other ranks keeps each candidate's items of a step."""
         if BATCH in self.held:
             return self.held[BATCH]
-        own = (defaults_for(trial.model, self.reader.recipe) | trial.keys)[BATCH]
-        if (total := own * self.ledger.ranks) % self.ranks.size:
+        size = (defaults_for(trial.model, self.reader.recipe) | trial.keys)[BATCH]
+        if (total := size * self.state.ranks) % self.ranks.size:
             raise HeddleError(
-                f"resume=true: the search in {self.folder} began on {self.ledger.ranks} ranks, and "
+                f"resume=true: the search in {self.folder} began on {self.state.ranks} ranks, and "
                 f"{self.ranks.size} cannot divide the {total} items of a step of {trial.label}. "
                 "Use a number of ranks that can."
             )
         return total // self.ranks.size
 
     def _place(self, trial: Trial) -> Path:
-        return self.folder / run_folder.CANDIDATES / str(self.ledger.trials.index(trial))
+        return self.folder / run_folder.CANDIDATES / str(self.state.trials.index(trial))
 
     def _build(self, settings: Settings) -> Trainer:
         """The data is described once, and only the last data set is kept."""
@@ -308,21 +297,21 @@ class Search:
 
     # The end
 
-    def _choose(self) -> None:
-        winner, trials = self._best("finished"), self.ledger.trials
+    def _name_winner(self) -> None:
+        winner, trials = self._best("finished"), self.state.trials
         if winner is None:
             self.ranks.lead(self._clear)
             raise HeddleError(f"model=auto: no candidate could be trained. {trials[0].note}")
         for trial in trials:
             if trial.status == "paused":
                 trial.status, trial.note = "dropped", "It was behind when the time ran out."
-        self.ledger.winner = trials.index(winner)
+        self.state.winner = trials.index(winner)
         self._save()
 
     def _clear(self) -> None:
         """Leave the folder free for the next try."""
         shutil.rmtree(self.folder / run_folder.CANDIDATES, ignore_errors=True)
-        for name in (LEDGER, "config.yaml"):
+        for name in (SEARCH_STATE, "config.yaml"):
             (self.folder / name).unlink()
 
     def _promote(self, winner: Trial) -> None:
@@ -352,6 +341,14 @@ def _distinct_trials(task: Task, held: dict[str, Any], recipe: str | None) -> li
 def _reading(settings: Settings) -> tuple[bool, bool]:
     """The keys in which candidates differ, and by which the data is read."""
     return settings.model.history, settings.model.ages
+
+
+def _prepare(folder: Path) -> bool:
+    """Whether a candidate's folder has a state to go on from. If not, it is emptied."""
+    if any((folder / state).exists() for state in run_folder.STATES):
+        return True
+    _make_empty(folder)
+    return False
 
 
 def _make_empty(folder: Path) -> None:

@@ -30,9 +30,7 @@ class Trial:
     note: str = ""  # Why it has that status.
     limits: dict[str, int] = field(default_factory=dict)  # The keys that fit it into its time.
     valid: Metrics = field(default_factory=dict)
-    curve: list[tuple[int, float]] = field(
-        default_factory=list
-    )  # Steps, and the best merit so far.
+    curve: list[tuple[int, float]] = field(default_factory=list)  # Steps, and the best merit yet.
     steps: int = 0
     seconds: float = 0.0
     build_seconds: float = 0.0
@@ -45,8 +43,8 @@ class Trial:
 
     def reserve(self, budget: Budget) -> float:
         """The seconds that it would need to finish the run as the winner."""
-        own = self.build_seconds + FINAL_PASSES * self.validation_seconds
-        return min(own + FINAL_SHARE * budget.seconds, MOST_RESERVED * budget.seconds)
+        passes = self.build_seconds + FINAL_PASSES * self.validation_seconds
+        return min(passes + FINAL_SHARE * budget.seconds, MOST_RESERVED * budget.seconds)
 
 
 class Halt(Exception):
@@ -56,19 +54,19 @@ class Halt(Exception):
         self.status, self.note = status, note
 
 
-def is_hopeless(curve: list[tuple[int, float]], rival: float) -> bool:
-    """Whether twice the gain of the last third of its validations would not reach `rival`."""
+def is_hopeless(curve: list[tuple[int, float]], to_beat: float) -> bool:
+    """Whether twice the gain of the last third of its validations would not reach `to_beat`."""
     if len(curve) < GRACE_VALIDATIONS or curve[-1][0] < GRACE_STEPS:
         return False
     best, earlier = curve[-1][1], curve[-1 - max(2, len(curve) // 3)][1]
-    return best + 2 * (best - earlier) < rival
+    return best + 2 * (best - earlier) < to_beat
 
 
 class Referee:
     """Watches one stretch of a candidate's training, and ends it.
 
     Args:
-        rival: The best merit of the other candidates, if any has one.
+        to_beat: The best merit of the other candidates, if any has one.
         end: The budget's seconds at which the stretch is over, given the time that is reserved.
         is_last: Whether the candidate then ends for good, where it would otherwise pause.
     """
@@ -78,12 +76,12 @@ class Referee:
         trial: Trial,
         trainer: Trainer,
         budget: Budget,
-        rival: float | None,
+        to_beat: float | None,
         end: Callable[[], float],
         is_last: bool,
     ) -> None:
         self.trial, self.trainer, self.budget = trial, trainer, budget
-        self.rival, self.end, self.is_last = rival, end, is_last
+        self.to_beat, self.end, self.is_last = to_beat, end, is_last
         self.time = budget.spent()
         self.probes: list[float] = []
         self.between = trainer.settings.eval_every * trainer.loader.steps_per_epoch
@@ -98,9 +96,9 @@ class Referee:
         if trainer.is_done or step == 1:  # One step says too little of the speed.
             return
         too_slow = 3 * trial.validation_seconds > self.budget.seconds - self.time
-        if too_slow and self.rival is not None and not (trial.curve or trial.valid):
+        if too_slow and self.to_beat is not None and not (trial.curve or trial.valid):
             raise Halt("dropped", "It is too slow to be validated and tested in time.")
-        if validated and self.rival is not None and is_hopeless(trial.curve, self.rival):
+        if validated and self.to_beat is not None and is_hopeless(trial.curve, self.to_beat):
             raise Halt("dropped", "It was behind, and gained too slowly.")
         if step == PROBE_STEPS and not self.is_last and not trial.limits:
             self._plan()

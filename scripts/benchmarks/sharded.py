@@ -37,10 +37,10 @@ def own_memory() -> int:
 
 def rank(results: Path) -> None:
     from heddle import cli
-    from heddle.training import run
+    from heddle.training import plan
     from heddle.training.trainer import Trainer
 
-    found, build, measure = {"peak": 0}, run.build_trainer, Trainer.measure
+    found, build, measure = {"peak": 0}, plan.build_trainer, Trainer.measure
 
     def watch() -> None:
         while True:
@@ -58,7 +58,7 @@ def rank(results: Path) -> None:
         found.setdefault("training", found["peak"])
         return measure(trainer)
 
-    run.build_trainer, Trainer.measure = measured_build, first_validation  # type: ignore[assignment]
+    plan.build_trainer, Trainer.measure = measured_build, first_validation  # type: ignore[assignment]
     threading.Thread(target=watch, daemon=True).start()
     cli.train()
     (results / f"{os.environ['RANK']}.json").write_text(json.dumps(found))

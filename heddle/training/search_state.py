@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from heddle.reporting.compare import LEDGER
+from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import atomic_write
 from heddle.training.trial import Trial
 
 
 @dataclass
-class Ledger:
+class SearchState:
     """`settings`, `data` and `ranks` tell whether a command resumes this same search."""
 
     settings: dict[str, Any]
@@ -25,18 +25,18 @@ class Ledger:
     winner: int | None = None
 
     @staticmethod
-    def read(folder: Path) -> "Ledger | None":
-        path = folder / LEDGER
+    def read(folder: Path) -> "SearchState | None":
+        path = folder / SEARCH_STATE
         try:
             stored = json.loads(path.read_text("utf-8"))
-            return Ledger(**stored | {"trials": [Trial(**own) for own in stored["trials"]]})
+            return SearchState(**stored | {"trials": [Trial(**keys) for keys in stored["trials"]]})
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:
             raise HeddleError(f"{path} is damaged. Choose a new run_dir.") from error
 
     def write(self, folder: Path) -> None:
-        with atomic_write(folder / LEDGER) as scratch:
+        with atomic_write(folder / SEARCH_STATE) as scratch:
             scratch.write_text(json.dumps(asdict(self)), encoding="utf-8")
 
     def summary(self) -> dict[str, Any]:
