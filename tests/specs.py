@@ -4,7 +4,7 @@ import pandas as pd
 
 import heddle
 from heddle.data.dataset import SPLITS
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 
 
 def read(spec, **options):

@@ -5,7 +5,7 @@ import pandas as pd
 
 import heddle
 from heddle.ingest.load import load_dataset
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.registry import DataSettings
 
 

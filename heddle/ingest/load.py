@@ -14,7 +14,8 @@ from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
 from heddle.data.hashing import id_keys
 from heddle.data.schema import GraphSchema, align
-from heddle.ingest.readers.base import Reader, ReaderSettings, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import Reader, ReaderSettings
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import cache_root, stamps
 

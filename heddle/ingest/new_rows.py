@@ -13,7 +13,7 @@ from heddle.data.dataset import Dataset, RawGraph
 from heddle.data.overlay_building import ChangesOldRows, Part
 from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
 from heddle.ingest.tables.entries import Entries, entry_columns

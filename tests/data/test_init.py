@@ -13,7 +13,7 @@ import yaml
 from heddle import cli
 from heddle.ingest.init.proposal import write_proposal
 from heddle.ingest.init.yaml_text import comment, flow
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.spec.parse import load_spec
 from heddle.runtime.errors import HeddleError

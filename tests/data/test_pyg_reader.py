@@ -10,7 +10,7 @@ from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
 from heddle.data.graph import Relation
 from heddle.ingest.cells.clock import Clock
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.pyg import PygReader
 from heddle.runtime.errors import HeddleError
 

@@ -11,7 +11,7 @@ from heddle.config import compose
 from heddle.data import store
 from heddle.data.assemble import assemble
 from heddle.ingest.load import load_dataset
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.pyg import PygReader
 from heddle.ingest.readers.rdf import LabelFiles
 from heddle.ingest.readers.registry import DataSettings, open_reader

@@ -5,7 +5,7 @@ import pytest
 
 import heddle
 from heddle.ingest.init.proposal import write_proposal
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.runtime.errors import HeddleError
 
 DAY = pd.Timestamp("2024-03-01").timestamp()

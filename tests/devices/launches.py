@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from heddle.data.assemble import assemble
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.synthetic import SyntheticReader
 from heddle.training.setup import build_trainer
 from tests.devices import simulated

@@ -17,7 +17,8 @@ import xxhash
 from torch import Tensor
 
 from heddle.data.dataset import RawGraph
-from heddle.ingest.readers.base import NameSettings, PathSettings, Reader, ReadOptions, Same
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import NameSettings, PathSettings, Reader, Same
 from heddle.ingest.readers.pyg_graph import PygImport
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.files import cache_root

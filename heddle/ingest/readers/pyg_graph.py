@@ -22,7 +22,7 @@ from heddle.data.dataset import (
 from heddle.data.graph import Edges, Relation
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.origin import Source
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.pyg_edges import TIME_KEYS, EdgeType, find_mirrors, with_times_of
 from heddle.ingest.readers.pyg_labels import as_labels, given_split, has_node_labels, node_labels
 from heddle.ingest.readers.pyg_store import Store, feature_rows, one_number_each

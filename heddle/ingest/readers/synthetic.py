@@ -10,7 +10,8 @@ import torch
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.data.mapped import RowWriter
-from heddle.ingest.readers.base import NameSettings, Reader, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import NameSettings, Reader
 from heddle.questions.splits import random_split
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import setting

@@ -7,14 +7,8 @@ from typing import Any
 
 from heddle.data.dataset import RawGraph
 from heddle.ingest.cells.origin import Source
-from heddle.ingest.readers.base import (
-    Fingerprint,
-    PathSettings,
-    Reader,
-    ReaderSettings,
-    ReadOptions,
-    Same,
-)
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import Fingerprint, PathSettings, Reader, ReaderSettings, Same
 from heddle.ingest.sources import fingerprint
 from heddle.ingest.spec.parse import load_spec
 from heddle.ingest.spec.spec import GraphSpec

@@ -15,7 +15,8 @@ from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import as_mask
 from heddle.ingest.files.delimited import UnevenRowError
-from heddle.ingest.readers.base import PathSettings, Reader, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import PathSettings, Reader
 from heddle.ingest.sources import read_table
 from heddle.ingest.tables.edges import group_by
 from heddle.ingest.tables.nodes import join_ids

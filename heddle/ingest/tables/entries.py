@@ -14,7 +14,7 @@ from heddle.ingest.cells.dates import seconds_of_day
 from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table, find_columns
 from heddle.ingest.cells.time_units import DAY
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
 from heddle.ingest.spec.spec import EdgeSpec, EntrySpec, ForecastSpec, GraphSpec, NodeSpec, TimeFrom
 from heddle.ingest.tables.where import matching

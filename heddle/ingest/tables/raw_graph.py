@@ -6,7 +6,7 @@ import numpy as np
 
 from heddle.data.dataset import RawGraph
 from heddle.data.graph import Edges, Relation
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.spec.spec import GraphSpec
 from heddle.ingest.tables import data_warnings
 from heddle.ingest.tables.edges import by_relation, read_weights

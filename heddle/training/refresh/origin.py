@@ -8,7 +8,8 @@ from typing import Any
 
 from heddle.data.dataset import InputShape
 from heddle.inference.checkpoint import BEST, Description, copy_checkpoint, load_checkpoint
-from heddle.ingest.readers.base import ReaderSettings, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import ReaderSettings
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import walk
 from heddle.settings import Settings
