@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 import heddle
+from heddle.data.dataset import TEST, TRAIN, VALID
 from heddle.questions import labels, windows
 from heddle.runtime.errors import HeddleError
 from tests.specs import edge, examples, node, read, read_again
+from tests.tables import dataset_of, graph_of, table
 
 USERS = [f"u{i}" for i in range(10)]
 DAY = 86_400
@@ -254,3 +256,38 @@ def test_a_link_forecast_gets_both_dates(split, dates):
     assert (choice.rule.by, choice.rule.valid, choice.rule.test) == ("time", *dates)
     assert (choice.horizon, choice.every, choice.repeats) == (10, 10, True)
     assert heddle.load_graph(spec).recipe == "link_forecast"
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("every", [3, 10, 13])
+def test_a_link_forecast_equals_a_loop_over_its_definition(symmetric, repeats, every):
+    draw = np.random.default_rng(every)
+    rows = pd.DataFrame({end: draw.integers(30, size=300) for end in "sd"})
+    rows["t"] = draw.integers(100, size=300)
+    split = {"by": "time", "valid": 60, "test": 85}
+    question = {"edge": "met", "horizon": 10, "every": every, "repeats": repeats, "split": split}
+    met = table(rows, "user", "user", time="t", symmetric=symmetric)
+    dataset = dataset_of(graph_of({"met": met}, question))
+    if symmetric:
+        rows = pd.concat([rows, rows.rename(columns={"s": "d", "d": "s"})])
+    rows = rows[rows.s != rows.d].astype({"s": str, "d": str})
+    training = dict.fromkeys((t for t in range(60, rows.t.min() - 1, -every) if t <= 50), TRAIN)
+    expected = []
+    for t, part in (training | {60: VALID, 85: TEST}).items():
+        past, window = rows[rows.t <= t], rows[(rows.t > t) & (rows.t <= t + 10)]
+        pairs = set(zip(window.s, window.d, strict=True))
+        pairs -= set() if repeats else set(zip(past.s, past.d, strict=True))
+        expected += [(*pair, t, part, t + 10) for pair in pairs]
+    made = dataset.examples
+    columns = *map(dataset.ids_at, made.nodes), made.time, made.split, made.known_at
+    assert sorted(zip(*(column.tolist() for column in columns), strict=True)) == sorted(expected)
+
+
+@pytest.mark.parametrize("horizon", [None, 2])
+def test_a_label_is_known_as_its_window_ends_or_just_after_its_time(horizon):
+    keys = {"time": "at"} | ({"horizon": horizon} if horizon else {})
+    made = dataset_of(heddle.load_graph(with_labels(at_ten_times(), **keys))).examples
+    time = made.time.numpy()
+    expected = time + horizon if horizon else np.nextafter(time, np.inf)
+    assert made.known_at.tolist() == expected.tolist()
