@@ -88,7 +88,9 @@ def serve() -> None:
     def job(composed: DictConfig) -> None:
         settings = config.to_settings(composed, "serve")
         if not all(map(find_spec, ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn"))):
-            raise HeddleError("heddle-serve needs its extra: pip install 'heddle-gnn[serve]'")
+            raise HeddleError(
+                "heddle-serve needs its extra. In Heddle's folder, run: pip install '.[serve]'"
+            )
         from heddle.inference.serve.command import run_server
 
         tune_process()
@@ -155,6 +157,8 @@ def _run_hydra(command: str, job: Callable[[DictConfig], Any]) -> None:
     sys.argv[1:] = config.prepare_overrides(sys.argv[1:], command, multirun)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would exit with 1.
     OmegaConf.register_new_resolver("heddle_keys", lambda: _key_list(command), replace=True)
+    # Since Python 3.14, argparse refuses a help text that is no string, as one of Hydra's is.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined,method-assign]
     with config.explained(command):
         hydra.main(str(config.CONF), command, version_base="1.3")(job)()
 

@@ -42,7 +42,7 @@ def test_a_port_that_is_taken():
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "heddle-gnn[serve]" in command("serve", "run_dir=none", "port=0", status=2).stderr
+    assert "pip install '.[serve]'" in command("serve", "run_dir=none", "port=0", status=2).stderr
 
 
 def test_a_run_without_predictions(tmp_path):
