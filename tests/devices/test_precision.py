@@ -13,7 +13,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def distance(actual, expected):
-    return float((actual.detach().float() - expected.detach()).norm() / expected.detach().norm())
+    """In float64. An update is of that type, and rounding one side would make equal ones differ."""
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return float((actual - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("backend", ["auto", "nested", "loop"])
