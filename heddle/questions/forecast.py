@@ -19,7 +19,7 @@ from heddle.ingest.tables.joined import Joined
 from heddle.ingest.tables.where import matching
 from heddle.questions.node_splits import LabelledRows
 from heddle.questions.timing import duration, last_window, show, split_rule
-from heddle.questions.windows import Events, forecast_times
+from heddle.questions.windows import SortedEvents, forecast_times
 
 
 def forecast_rows(
@@ -56,7 +56,9 @@ def forecast_rows(
     return LabelledRows(nodes[kept], time[kept], labels, np.ones(kept.sum(), bool))
 
 
-def _events(joined: Joined, forecast: ForecastSpec, node_type: str) -> tuple[Events, float, float]:
+def _events(
+    joined: Joined, forecast: ForecastSpec, node_type: str
+) -> tuple[SortedEvents, float, float]:
     """The edges that the forecast is about, and the first and last time of their table."""
     entries, key = joined.entries, f"edges.{forecast.of}"
     spec, edges = joined.spec.edges[forecast.of], joined.edges[forecast.of]
@@ -91,7 +93,7 @@ def _events(joined: Joined, forecast: ForecastSpec, node_type: str) -> tuple[Eve
         nodes, moments, cells = ways[:, 0], ways[:, 2], cells[order][first]
     elif spec.src.type == spec.dst.type:
         entries.notes.append(f"The forecast counts each edge of {key} for its `src`.")
-    return Events.of(nodes, moments, cells), time[np.isfinite(time)].min(), time.max()
+    return SortedEvents.of(nodes, moments, cells), time[np.isfinite(time)].min(), time.max()
 
 
 def _labels(amounts: np.ndarray, forecast: ForecastSpec) -> Labels:

@@ -18,7 +18,7 @@ from heddle.ingest.spec.spec import PredictSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.splits import first_empty
 from heddle.questions.timing import last_window, show, split_rule
-from heddle.questions.windows import Events, forecast_times
+from heddle.questions.windows import SortedEvents, forecast_times
 from heddle.runtime.errors import HeddleError
 
 _ROUNDING = 1e-9  # As a share of the horizon: 0.7 - 0.1 + 0.1 need not be 0.7.
@@ -68,7 +68,7 @@ def link_examples(
         first = np.full(len(pairs), np.inf)
         np.minimum.at(first, pair, time)
         pair, time = np.arange(len(pairs)), first
-    linked, windows = Events.of(pair, time).active(starts, ends)
+    linked, windows = SortedEvents.of(pair, time).active(starts, ends)
     by_time = windows.argsort(kind="stable")
     linked, windows = linked[by_time], windows[by_time]
     kind = "" if target.repeats else "new "

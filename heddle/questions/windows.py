@@ -27,7 +27,7 @@ def forecast_times(
 
 
 @dataclass(frozen=True)
-class Events:
+class SortedEvents:
     """Timed events of some subjects, which are nodes or pairs, sorted by subject and then by time.
 
     Window w is (starts[w], ends[w]], where both arrays ascend.
@@ -38,10 +38,12 @@ class Events:
     values: np.ndarray  # NaN for an empty cell.
 
     @staticmethod
-    def of(subjects: np.ndarray, time: np.ndarray, values: np.ndarray | None = None) -> "Events":
+    def of(
+        subjects: np.ndarray, time: np.ndarray, values: np.ndarray | None = None
+    ) -> "SortedEvents":
         values = np.zeros(len(time)) if values is None else values
         order = np.lexsort((values, time, subjects))
-        return Events(subjects[order].astype(np.int64), time[order], values[order])
+        return SortedEvents(subjects[order].astype(np.int64), time[order], values[order])
 
     def active(self, starts: np.ndarray | None, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each (subject, window) in which the subject has an event. None means no start."""

@@ -73,7 +73,7 @@ class ReaderSettings(Choice):
 
 
 @dataclass
-class PathSettings(ReaderSettings):
+class FileReaderSettings(ReaderSettings):
     path: str | None = setting(
         None, "The graph.yaml, the folder of triples, the RDF file or folder, or PyG's root."
     )
@@ -87,7 +87,7 @@ class PathSettings(ReaderSettings):
 
 
 @dataclass
-class NameSettings(ReaderSettings):
+class NamedReaderSettings(ReaderSettings):
     name: str | None = setting(
         None, "PyG: a class such as DBLP, or Planetoid/Cora. Synthetic: mag, kg or a variant."
     )

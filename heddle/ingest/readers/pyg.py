@@ -18,7 +18,7 @@ from torch import Tensor
 
 from heddle.data.dataset import RawGraph
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import NameSettings, PathSettings, Reader, Same
+from heddle.ingest.readers.base import FileReaderSettings, NamedReaderSettings, Reader, Same
 from heddle.ingest.readers.pyg_graph import PygImport
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.files import cache_root
@@ -28,7 +28,7 @@ _FAMILIES = dict.fromkeys(("Cora", "CiteSeer", "PubMed"), "Planetoid")
 
 
 @dataclass
-class PygSettings(NameSettings, PathSettings):
+class PygReaderSettings(NamedReaderSettings, FileReaderSettings):
     target: str | None = setting(None, "PyG: the node type to predict, if several have `y`.")
     normalize: bool = setting(False, "PyG: scale each row of `x` to sum to 1.")
     options: dict[str, Any] = setting({}, "PyG: more arguments, as `+data.options.split=full`.")

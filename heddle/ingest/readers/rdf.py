@@ -19,7 +19,7 @@ from heddle.ingest.cells.table import as_mask
 from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.file_source import find_files
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import PathSettings, Reader
+from heddle.ingest.readers.base import FileReaderSettings, Reader
 from heddle.ingest.readers.triples import NODE_TYPE, triples_graph
 from heddle.ingest.sources import read_table
 from heddle.runtime.errors import HeddleError
@@ -46,7 +46,7 @@ class LabelFiles(Group):
 
 
 @dataclass
-class RdfSettings(PathSettings):
+class RdfSettings(FileReaderSettings):
     labels: LabelFiles = field(default_factory=LabelFiles)
 
     def open(self) -> Reader:

@@ -15,13 +15,13 @@ READERS: dict[str, type[base.ReaderSettings]] = {
     "tables": tables.TablesSettings,
     "triples": triples.TriplesSettings,
     "rdf": rdf.RdfSettings,
-    "pyg": pyg.PygSettings,
+    "pyg": pyg.PygReaderSettings,
     "synthetic": synthetic.SyntheticSettings,
     "memory": base.ReaderSettings,
 }
 
 if TYPE_CHECKING:
-    DataSettings = base.PathSettings
+    DataSettings = base.FileReaderSettings
 else:
     DataSettings = all_kinds(
         f"{__name__}.DataSettings", base.ReaderSettings, READERS, default="wordnet"

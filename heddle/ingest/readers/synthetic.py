@@ -11,7 +11,7 @@ from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.data.mapped import RowWriter
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import NameSettings, Reader
+from heddle.ingest.readers.base import NamedReaderSettings, Reader
 from heddle.questions.splits import random_split
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import setting
@@ -66,7 +66,7 @@ SHAPES = {
 
 
 @dataclass
-class SyntheticSettings(NameSettings):
+class SyntheticSettings(NamedReaderSettings):
     scale: float = setting(
         1.0, "Synthetic: multiplies the node and edge counts.", above=0, most=1000
     )

@@ -8,7 +8,7 @@ from typing import Any
 from heddle.data.dataset import RawGraph
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import Fingerprint, PathSettings, Reader, ReaderSettings, Same
+from heddle.ingest.readers.base import FileReaderSettings, Fingerprint, Reader, ReaderSettings, Same
 from heddle.ingest.sources import fingerprint
 from heddle.ingest.spec.parse import load_spec
 from heddle.ingest.spec.spec import GraphSpec
@@ -21,7 +21,7 @@ WORDNET = Path(__file__).parents[2] / "datasets" / "wordnet" / "graph.yaml"
 
 
 @dataclass
-class TablesSettings(PathSettings):
+class TablesSettings(FileReaderSettings):
     def open(self) -> Reader:
         return TablesReader(load_spec(self.location))
 

@@ -16,7 +16,7 @@ from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import as_mask
 from heddle.ingest.files.delimited import UnevenRowError
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import PathSettings, Reader
+from heddle.ingest.readers.base import FileReaderSettings, Reader
 from heddle.ingest.sources import read_table
 from heddle.ingest.tables.edges import group_by
 from heddle.ingest.tables.nodes import join_ids
@@ -49,7 +49,7 @@ def triples_graph(
 
 
 @dataclass
-class TriplesSettings(PathSettings):
+class TriplesSettings(FileReaderSettings):
     order: str = setting(
         "auto",
         "Triples: the order of head, relation and tail; auto is a header's, or else hrt.",

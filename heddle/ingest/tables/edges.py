@@ -49,26 +49,26 @@ def _read_column(
 
 
 @dataclass(frozen=True)
-class EdgeRows:
+class TableEdges:
     """A table's edges, each with the row that it came from."""
 
     rows: np.ndarray
     src: np.ndarray
     dst: np.ndarray
 
-    def take(self, which: np.ndarray) -> "EdgeRows":
-        return EdgeRows(self.rows[which], self.src[which], self.dst[which])
+    def take(self, which: np.ndarray) -> "TableEdges":
+        return TableEdges(self.rows[which], self.src[which], self.dst[which])
 
 
 def pair_up(
     name: str, table: Table, ends: list[tuple[End, np.ndarray]], most: int, notes: list[str]
-) -> EdgeRows:
+) -> TableEdges:
     """Every source of a row with every destination of it, for `most` edges where that multiplies
     them. `ends` carry their ids' positions."""
     (src_end, src), (dst_end, dst) = ends
     all_rows = np.arange(len(table), dtype=np.int32)
     if src_end.rows is None and dst_end.rows is None:
-        return EdgeRows(all_rows, src, dst)
+        return TableEdges(all_rows, src, dst)
     src_rows, dst_rows = (all_rows if end.rows is None else end.rows for end, _ in ends)
     counts = np.bincount(dst_rows, minlength=len(table))
     by_row = counts * np.bincount(src_rows, minlength=len(table))
@@ -86,7 +86,7 @@ def pair_up(
     repeats = counts[src_rows]
     shift = (counts.cumsum() - counts)[src_rows] - (repeats.cumsum() - repeats)
     partners = np.repeat(shift, repeats) + np.arange(total)
-    return EdgeRows(np.repeat(src_rows, repeats), np.repeat(src, repeats), dst[partners])
+    return TableEdges(np.repeat(src_rows, repeats), np.repeat(src, repeats), dst[partners])
 
 
 def refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) -> None:
@@ -106,7 +106,7 @@ def refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) -> 
 
 
 def by_relation(
-    name: str, spec: EdgeSpec, table: Table, found: EdgeRows, by_row: dict[str, np.ndarray]
+    name: str, spec: EdgeSpec, table: Table, found: TableEdges, by_row: dict[str, np.ndarray]
 ) -> dict[Relation, Edges]:
     """One relation, or with a `relation` column one for each value, named `table:value`.
 

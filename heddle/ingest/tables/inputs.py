@@ -20,7 +20,7 @@ from heddle.questions.question import Seen
 from heddle.runtime.errors import HeddleError
 
 
-class Inputs:
+class EntryEncoder:
     """Encodes entries with new states, or with a trained model's, found by name."""
 
     def __init__(self, joined: Joined, seen: Seen) -> None:

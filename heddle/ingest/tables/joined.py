@@ -8,7 +8,7 @@ from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import fold, same_table
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import EdgeSpec, TimeFrom
-from heddle.ingest.tables.edges import EdgeRows, End, pair_up, read_end, refuse_dangling
+from heddle.ingest.tables.edges import End, TableEdges, pair_up, read_end, refuse_dangling
 from heddle.ingest.tables.entries import Entries, time_key
 from heddle.ingest.tables.nodes import NodeTable, join_ids, read_node_ids
 from heddle.runtime.errors import HeddleError
@@ -136,7 +136,7 @@ class Joined:
         ]  # fmt: skip
         return max(sharing, key=lambda name: len(self.node_tables[name].ids), default=None)
 
-    def _join(self) -> dict[str, EdgeRows]:
+    def _join(self) -> dict[str, TableEdges]:
         specs, notes = self.spec.edges, self.entries.notes
         ends = {
             (name, side): read_end(self.edge_tables[name], end)

@@ -11,7 +11,7 @@ from heddle.ingest.spec.spec import GraphSpec
 from heddle.ingest.tables import data_warnings
 from heddle.ingest.tables.edges import by_relation, read_weights
 from heddle.ingest.tables.entries import Entries
-from heddle.ingest.tables.inputs import Inputs
+from heddle.ingest.tables.inputs import EntryEncoder
 from heddle.ingest.tables.joined import Joined
 from heddle.ingest.tables.questions import describe_question
 from heddle.questions.audits import is_split_at_random
@@ -50,9 +50,9 @@ def graph_of(joined: Joined) -> RawGraph:
         relations[name] = tuple(found)
 
     target, seen = read_question(joined, edges, relations)
-    inputs = Inputs(joined, seen)
-    nodes = {name: inputs.nodes(name) for name in spec.nodes}
-    edge_tables = {name: inputs.edges(name, relations[name]) for name in spec.edges}
+    encoder = EntryEncoder(joined, seen)
+    nodes = {name: encoder.nodes(name) for name in spec.nodes}
+    edge_tables = {name: encoder.edges(name, relations[name]) for name in spec.edges}
     return RawGraph(
         nodes,
         edges,
@@ -60,7 +60,7 @@ def graph_of(joined: Joined) -> RawGraph:
         frozenset(
             r for name, edge in spec.edges.items() if edge.symmetric for r in relations[name]
         ),
-        encoders=inputs.encoders,
+        encoders=encoder.encoders,
         notes=tuple(dict.fromkeys([*entries.notes, *entries.clock.describe()])),
         edge_tables=edge_tables,
         readings=entries.readings,
