@@ -15,6 +15,7 @@ import duckdb
 import pytest
 
 from heddle.ingest.cells.origin import Source
+from heddle.ingest.databases.address import locate
 from heddle.ingest.sources import read_table
 
 PASSWORD = "s3cret/of:the@reader"
@@ -26,6 +27,10 @@ class Database:
     kind: str
     folder: Path
     address: str
+
+    @property
+    def location(self):
+        return locate(self.address, self.folder)
 
     def run(self, *statements):
         if self.kind == "postgres":

@@ -13,6 +13,7 @@ import platformdirs
 import xxhash
 
 from heddle.runtime.errors import HeddleError
+from heddle.runtime.helper_process import call_in_helper
 
 LARGE_FILE = 1 << 26
 
@@ -65,6 +66,10 @@ def require_writable(folder: Path, setting: str) -> None:
         raise HeddleError(f"{setting}: you may not write in {nearest}. Choose another place.")
 
 
+class LockedPath(type(Path())):  # type: ignore[misc]
+    """A database's file. This process may have locks on it, so only the helper process opens it."""
+
+
 def file_digest(path: Path) -> str:
     """Of the contents. A large file is read again only when the system says that it has changed."""
     status = path.stat()
@@ -84,6 +89,8 @@ def file_digest(path: Path) -> str:
 
 
 def _read_digest(path: Path) -> str:
+    if isinstance(path, LockedPath):
+        return call_in_helper(_read_digest, Path(path).absolute())
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -93,4 +100,8 @@ def _read_digest(path: Path) -> str:
 
 def stamps(files: list[Path]) -> list[tuple[int, ...]]:
     """What changes whenever one of the files is written or replaced."""
-    return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
+    # Opened by root, even to read, SQLite changes the ctime of its write-ahead log.
+    return [
+        (s.st_ino, s.st_size, s.st_mtime_ns, 0 if file.name.endswith("-wal") else s.st_ctime_ns)
+        for file, s in zip(files, map(Path.stat, files), strict=True)
+    ]

@@ -7,22 +7,30 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, date, datetime
+from operator import methodcaller
 
 import duckdb
+import pyarrow as pa
 import pytest
 
 import heddle
 from heddle.ingest.cells.numbers import numbers
+from heddle.ingest.databases import connect, rows
 from heddle.ingest.databases import source as database_source
-from heddle.ingest.databases.address import locate
-from heddle.ingest.databases.connect import connect
-from heddle.ingest.databases.snapshot import ForeignKey
+from heddle.ingest.databases.connect import with_snapshot
+from heddle.ingest.databases.snapshot import ForeignKey, Snapshot
+from heddle.ingest.init.proposal import write_proposal
+from heddle.ingest.readers.base import ReadOptions
 from heddle.ingest.sources import fingerprint, read_table, read_tables
 from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import file_digest, stamps
+from heddle.runtime.helper_process import call_in_helper
 from tests.databases import KINDS, PASSWORD, Database
 
 SQLITE, DUCKDB, POSTGRES = KINDS
@@ -97,11 +105,8 @@ def test_a_query_cannot_write(database, query):
 
 def test_the_connection_itself_cannot_write(database):
     database.run(*PEOPLE)
-    with (
-        connect(locate(database.address, database.folder)) as snapshot,
-        pytest.raises(HeddleError, match=r"read-?only"),
-    ):
-        snapshot.fetch("DELETE FROM people")
+    with pytest.raises(HeddleError, match=r"read-?only"):
+        with_snapshot(database.location, methodcaller("fetch", "DELETE FROM people"))
 
 
 def test_mistakes_are_named(database):
@@ -122,10 +127,10 @@ def test_declared_keys(database):
         "CREATE TABLE pairs (a INT REFERENCES people, b INT, PRIMARY KEY (b, a))",
         "CREATE TABLE notes (x INT, y INT, FOREIGN KEY (y, x) REFERENCES pairs (b, a))",
     )
-    with connect(locate(database.address, database.folder)) as snapshot:
-        keys = {
-            t.title: (snapshot.primary_key(t), snapshot.foreign_keys(t)) for t in snapshot.tables
-        }
+    keys = {
+        t.title: (*rest,)
+        for t, *rest in with_snapshot(database.location, Snapshot.tables_with_keys)
+    }
     assert keys == {
         "people": (("id",), []),
         "pairs": (("b", "a"), [ForeignKey(("a",), "people", ("id",))]),
@@ -213,7 +218,7 @@ def test_rich_types_and_schemas(database):
 
 def between_tables(monkeypatch, action):
     """Run `action` once, after the first table has been read."""
-    read, pending = database_source._read, [action]
+    read, pending = rows.read_rows, [action]
 
     def read_then_act(*arguments):
         frame = read(*arguments)
@@ -221,7 +226,8 @@ def between_tables(monkeypatch, action):
             pending.pop()()
         return frame
 
-    monkeypatch.setattr(database_source, "_read", read_then_act)
+    monkeypatch.setattr(database_source, "read_rows", read_then_act)
+    monkeypatch.setattr(connect, "call_in_helper", lambda function, *given: function(*given))
 
 
 @only(SQLITE, POSTGRES)  # Nobody can write to a DuckDB file that is being read.
@@ -282,20 +288,169 @@ def test_commits_that_are_only_in_the_log_are_seen(database, tmp_path_factory):
     assert fingerprint([source]) is None  # Someone may be in the middle of a commit.
     os.utime(log, (1e9, 1e9))
     assert state(source) != before
+    files = fingerprint([source])[1]
+    written = stamps(files)
     assert copy.read("people")["score"] == [7, 7, 7]
+    assert stamps(files) == written
 
 
 @only(SQLITE, DUCKDB)
-def test_what_depends_on_the_clock_is_never_cached(database):
+def test_what_depends_on_the_clock_is_never_stale(database):
     database.run(
         *PEOPLE,
-        "CREATE VIEW today AS SELECT id, CURRENT_DATE AS day FROM people",
-        "CREATE VIEW above AS SELECT id FROM today",
-        "CREATE VIEW steady AS SELECT id FROM people",
+        "CREATE VIEW moment AS SELECT id, CURRENT_TIMESTAMP AS seen FROM people",
+        "CREATE VIEW above AS SELECT seen FROM moment",
     )
-    assert fingerprint([database.source("above")]) is None
-    assert fingerprint([database.source(query="SELECT random() AS r")]) is None
-    assert fingerprint([database.source("steady")]) is not None
+    if database.kind == "sqlite":
+        clocks = ["strftime('%s')", "unixepoch('subsec')", 'datetime("now")', "time(word)"]
+    else:
+        database.run("CREATE MACRO lately() AS now()", "CREATE TABLE ages (a INT, b AS (now()))")
+        database.run("INSERT INTO ages VALUES (1)")
+        clocks = ["ago(INTERVAL 1 DAY)", "lately()", "b FROM ages --"]
+    queries = [
+        f"SELECT {clock} FROM (SELECT 'n' || 'ow' AS word)" for clock in [*clocks, "random()"]
+    ]
+    sources = [database.source("above"), *(database.source(query=query) for query in queries)]
+    before = list(map(state, sources))
+    time.sleep(1)
+    assert not [source for source, old in zip(sources, before, strict=True) if state(source) == old]
+
+
+@only(SQLITE, DUCKDB)
+def test_other_queries_stay_cached_and_plain_ones_are_not_run_for_it(database):
+    database.run(*PEOPLE, "CREATE VIEW steady AS SELECT count(*) AS n FROM people WHERE id IN (1)")
+    unknown = database.source(query="SELECT hex(name) AS h, sqrt(id) AS r, score FROM people")
+    assert state(unknown) == state(unknown)
+    for source in (database.source("steady"), database.source(query="SELECT max(n) FROM steady")):
+        (about,), files = fingerprint([source])
+        assert about == (files, source.table or "", source.query or "")
+
+
+def elsewhere(driver, path, statement):
+    """What another program says when it runs a statement."""
+    script = f"import {driver}; c = {driver}.connect({str(path)!r}); c.execute({statement!r})"
+    command = [sys.executable, "-c", f"{script}; c.close()"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stderr
+
+
+def use_in_every_way(database):
+    """Propose a graph.yaml, make the key of the graph's cache, and read."""
+    write_proposal(database.folder, database.folder / "graph.yaml")
+    reader = heddle.load_graph(database.folder / "graph.yaml")
+    assert all(map(file_digest, reader.inputs()[1]))
+    assert reader.read(ReadOptions()).edges
+
+
+LINKS = "CREATE TABLE links AS SELECT a.id AS src, b.id AS dst FROM people a, people b"
+
+
+@only(SQLITE)
+def test_the_caller_loses_no_row_that_it_commits_after_a_read(database):
+    database.run("PRAGMA journal_mode = WAL", *PEOPLE, LINKS)
+    with closing(sqlite3.connect(database.location, isolation_level=None)) as caller:
+        caller.execute("SELECT * FROM people").fetchall()
+        use_in_every_way(database)
+        # The last connection to close deletes the log. Only its locks show that this is not it.
+        assert not elsewhere("sqlite3", database.location, "SELECT * FROM people")
+        caller.execute("INSERT INTO people (id) VALUES (77)")
+        assert "UNIQUE" in elsewhere(
+            "sqlite3", database.location, "INSERT INTO people (id) VALUES (77)"
+        )
+    assert database.read("people")["id"] == [1, 2, 10, 77]
+
+
+@only(DUCKDB)
+def test_the_caller_keeps_its_lock_on_a_duckdb_file(database):
+    database.run(*PEOPLE, LINKS)
+    with duckdb.connect(database.location, read_only=True):
+        use_in_every_way(database)
+        assert "set lock" in elsewhere("duckdb", database.location, "DELETE FROM people")
+    with duckdb.connect(database.location):
+        with pytest.raises(HeddleError, match="open for writing"):
+            database.read("people")
+        assert "set lock" in elsewhere("duckdb", database.location, "DELETE FROM people")
+
+
+def test_a_helper_that_dies_is_explained_and_replaced():
+    with pytest.raises(HeddleError, match="was ended"):
+        call_in_helper(os._exit, 1)
+    assert call_in_helper(os.getppid) == os.getpid()
+
+
+@pytest.mark.parametrize("name", ["shop", "memory", "main", "temp", "system"])
+def test_a_duckdb_file_may_have_any_name(tmp_path, name):
+    made = Database("duckdb", tmp_path, "new.duckdb")
+    made.run(*PEOPLE, "CREATE SCHEMA shop", "CREATE TABLE shop.t AS SELECT 1 AS a")
+    made.location.rename(tmp_path / f"{name}.duckdb")
+    database = replace(made, address=f"{name}.duckdb")
+    assert database.read("shop.t") == {"a": [1]}
+    assert database.read("people")["id"] == database.read(query="FROM people ORDER BY id")["id"]
+
+
+def test_text_is_sorted_with_offsets_that_reach_past_two_gibibytes(database):
+    database.run(*PEOPLE)
+    frame = with_snapshot(database.location, rows.read_rows, "", "people", "", ["name"])
+    assert frame.schema.types == [pa.large_string()]
+
+
+@only(POSTGRES)
+@pytest.mark.parametrize(
+    "refill",
+    [
+        ["TRUNCATE visits", "INSERT INTO visits VALUES (3)"],
+        ["DROP TABLE visits", "CREATE TABLE visits AS SELECT 3 AS id"],
+        [
+            "INSERT INTO fresh VALUES (3)",
+            "ALTER TABLE visits RENAME TO old",
+            "ALTER TABLE fresh RENAME TO visits",
+        ],
+    ],
+)
+def test_a_table_that_is_refilled_during_a_read_is_never_seen_empty(database, refill):
+    from adbc_driver_postgresql import dbapi
+
+    database.run(*PEOPLE, "CREATE TABLE visits AS SELECT 1 AS id", "CREATE TABLE fresh (id INT)")
+    sources = database.source("people"), database.source(query="SELECT * FROM visits")
+    with (
+        ThreadPoolExecutor(1) as pool,
+        dbapi.connect(database.address) as writer,
+        writer.cursor() as cursor,
+    ):
+        for statement in (*refill, "INSERT INTO people (id) VALUES (3)"):
+            cursor.execute(statement)
+        reading = pool.submit(read_tables, dict.fromkeys(sources), [])
+        while (
+            not reading.done()
+            and not database.read(query="SELECT pid FROM pg_locks WHERE NOT granted")["pid"]
+        ):
+            time.sleep(0.01)
+        writer.commit()
+    assert [reading.result()[s].columns["id"].to_pylist() for s in sources] == [[1, 2, 3, 10], [3]]
+
+
+@only(POSTGRES)
+def test_a_user_with_few_grants(database, caplog):
+    user = database.address.rpartition("/")[2]
+    database.run(
+        *PEOPLE,
+        LINKS,
+        "CREATE SCHEMA private",
+        "CREATE TABLE private.pay (id INT PRIMARY KEY)",
+        f"CREATE USER {user}",
+        f"GRANT SELECT (name, score) ON people TO {user}",
+        f"GRANT SELECT ON links TO {user}",
+    )
+    limited = replace(database, address=f"{database.address}?options=-crole%3D{user}")
+    assert limited.read("people", columns=["name"]) == {"name": ["Al", "NULL", "Zoë"]}
+    assert list(limited.read("people")) == ["name", "score"]
+    with pytest.raises(HeddleError, match="permission denied for table people"):
+        limited.read("people", columns=["id"])
+    with caplog.at_level("INFO"):
+        assert (
+            "table: links"
+            in write_proposal(limited.address, database.folder / "graph.yaml").read_text()
+        )
+    assert "permission denied for schema private" in caplog.text
 
 
 @pytest.mark.slow
@@ -412,5 +567,5 @@ def test_a_missing_server_or_driver_is_explained(tmp_path, monkeypatch):
         with pytest.raises(HeddleError, match=r"/a cannot be read: connection to server"):
             absent.read("people")
         monkeypatch.setitem(sys.modules, "adbc_driver_postgresql", None)
-        with pytest.raises(HeddleError, match=r"pip install 'heddle-gnn\[postgres\]'"):
+        with pytest.raises(HeddleError, match=r"pip install '\.\[postgres\]'"):
             absent.read("people")

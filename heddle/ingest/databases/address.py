@@ -41,12 +41,3 @@ def locate(database: str, folder: Path) -> Path | str:
         beside = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
         raise HeddleError(f"There is no database file {path}. {suggest(path.name, beside)}")
     return path.resolve()
-
-
-def file_kind(path: Path) -> str | None:
-    """`sqlite` or `duckdb`, by the first bytes, since both go by names such as shop.db."""
-    with path.open("rb") as file:
-        start = file.read(16)
-    if start == b"SQLite format 3\0":
-        return "sqlite"
-    return "duckdb" if start[8:12] == b"DUCK" else None

@@ -1,17 +1,43 @@
-"""Opening a database of any kind."""
+"""Opening a database of any kind. A file is only ever opened by the helper process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
-from heddle.ingest.databases.address import file_kind
 from heddle.ingest.databases.snapshot import DatabaseError, Snapshot
 from heddle.runtime.errors import HeddleError
+from heddle.runtime.helper_process import call_in_helper
+
+T = TypeVar("T")
+ATTEMPTS = 5
+
+
+def with_snapshot(location: Path | str, function: Callable[..., T], *arguments: Any) -> T:
+    """`function(snapshot, *arguments)`, on a `location` from `locate`."""
+    if isinstance(location, str):
+        return _on_one_snapshot(location, function, *arguments)
+    return call_in_helper(_on_one_snapshot, location.absolute(), function, *arguments)
+
+
+def is_database(path: Path) -> bool:
+    return call_in_helper(_file_kind, path.absolute()) is not None
+
+
+def _on_one_snapshot(location: Path | str, function: Callable[..., T], *arguments: Any) -> T:
+    for _ in range(ATTEMPTS):
+        with connect(location) as snapshot, naming(snapshot.name):
+            result = function(snapshot, *arguments)
+            if not (replaced := snapshot.replaced_tables()):
+                return result
+    raise HeddleError(
+        f"{location} cannot be read: '{replaced[0]}' was truncated or replaced during each of "
+        f"{ATTEMPTS} attempts. Run again when the job that fills it has finished."
+    )
 
 
 @contextmanager
 def connect(location: Path | str) -> Iterator[Snapshot]:
-    """`location` comes from `locate`."""
     with ExitStack() as stack:
         with naming(str(location)):
             snapshot = stack.enter_context(closing(_open(location)))
@@ -35,7 +61,7 @@ def _open(location: Path | str) -> Snapshot:
         from heddle.ingest.databases.postgres import PostgresSnapshot
 
         return PostgresSnapshot(location)
-    kind = file_kind(location)
+    kind = _file_kind(location)
     if kind == "sqlite":
         from heddle.ingest.databases.sqlite import SqliteSnapshot
 
@@ -45,3 +71,12 @@ def _open(location: Path | str) -> Snapshot:
 
         return DuckSnapshot(location)
     raise DatabaseError("it is not a SQLite or DuckDB database")
+
+
+def _file_kind(path: Path) -> str | None:
+    """`sqlite` or `duckdb`, by the first bytes, since both go by names such as shop.db."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    if start == b"SQLite format 3\0":
+        return "sqlite"
+    return "duckdb" if start[8:12] == b"DUCK" else None

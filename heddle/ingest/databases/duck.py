@@ -1,7 +1,9 @@
 """DuckDB, through its own driver."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -28,25 +30,21 @@ _KEYS = """SELECT constraint_column_names, referenced_table, referenced_column_n
 class DuckSnapshot(Snapshot):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
-        self._path = path
-        # The file is attached to a new instance: opening it would share one with this process's
-        # other connections, and with it their settings and their view of a replaced file.
-        self._connection = duckdb.connect(
-            config={"autoinstall_known_extensions": False, "temp_directory": ""}
-        )
+        settings: Any = {"autoinstall_known_extensions": False, "temp_directory": ""}
+        try:
+            self._connection = duckdb.connect(path, read_only=True, config=settings)
+        except duckdb.Error as error:
+            advice = (
+                ". DuckDB lets nobody read a file that is open for writing, so close any such "
+                "connection, or read a copy"
+            )
+            is_held = re.search("set lock|already open", str(error))
+            raise DatabaseError(reason(error) + (advice if is_held else "")) from None
 
     def begin(self) -> None:
-        literal = str(self._path).replace("'", "''")
-        try:
-            self._connection.execute(f"ATTACH '{literal}' (TYPE duckdb, READ_ONLY)")
-        except duckdb.Error as error:
-            raise DatabaseError(
-                f"{reason(error)}. DuckDB lets nobody read a file that is open for writing, so "
-                "close any such connection, or read a copy"
-            ) from None
-        attached = self.fetch("SELECT database_name FROM duckdb_databases() WHERE path NOT NULL")
         for statement in (
-            f"USE {identifier(attached[0][0].as_py())}",
+            "SET enable_progress_bar = false",
+            "SET arrow_large_buffer_size = true",  # Or a batch of text holds 2 GiB at most.
             "SET TimeZone = 'UTC'",
             "SET enable_external_access = false",  # A change in another file would go unseen.
             "SET lock_configuration = true",
@@ -80,8 +78,9 @@ class DuckSnapshot(Snapshot):
 
     def _list_tables(self) -> pa.Table:
         return self.fetch(
-            """SELECT schema_name, name, schema_name = 'main', kind, sql FROM (
-                SELECT database_name, schema_name, table_name AS name, 'table' AS kind, '' AS sql
+            """SELECT schema_name, name, schema_name = 'main', kind, sql, database_name FROM (
+                SELECT database_name, schema_name, table_name AS name, 'table' AS kind,
+                    if(sql LIKE '%GENERATED ALWAYS%', sql, '') AS sql
                 FROM duckdb_tables() UNION ALL
                 SELECT database_name, schema_name, view_name, 'view', sql FROM duckdb_views()
             ) WHERE database_name = current_database()"""

@@ -21,13 +21,16 @@ _AS_THEY_ARE = {"boolean", "smallint", "integer", "bigint", "real", "double prec
 _LOST = re.compile(
     "terminating connection|server closed|no connection|could not (send|receive)|SSL (SYSCALL|conn)"
 )
+# A cast to regclass would fail in a schema that the user may not use.
+_TABLE = """(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE n.nspname::text = $1 AND c.relname::text = $2)"""
 _COLUMNS = """ARRAY(SELECT a.attname::text FROM unnest(k.{0}) WITH ORDINALITY AS u(number, place)
     JOIN pg_attribute a ON a.attrelid = k.{1} AND a.attnum = u.number ORDER BY u.place)"""
 _KEYS = f"""SELECT {_COLUMNS.format("conkey", "conrelid")},
     (SELECT n.nspname || '.' || c.relname FROM pg_class c
         JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = k.confrelid),
     {_COLUMNS.format("confkey", "confrelid")}
-    FROM pg_constraint k WHERE k.conrelid = $1::text::regclass AND k.contype::text = $2
+    FROM pg_constraint k WHERE k.conrelid = {_TABLE} AND k.contype::text = $3
     AND NOT EXISTS (SELECT FROM pg_constraint whole  -- A copy for each partition of the target.
         WHERE whole.oid = k.conparentid AND whole.conrelid = k.conrelid) ORDER BY k.conkey"""
 
@@ -39,7 +42,7 @@ class PostgresSnapshot(Snapshot):
             from adbc_driver_postgresql import dbapi  # type: ignore[import-untyped]
         except ImportError:
             raise DatabaseError(
-                "its driver is missing. Run: pip install 'heddle-gnn[postgres]'"
+                "its driver is missing. In Heddle's folder, run: pip install '.[postgres]'"
             ) from None
         if "connect_timeout=" not in url and "PGCONNECT_TIMEOUT" not in os.environ:
             url += (
@@ -95,14 +98,39 @@ class PostgresSnapshot(Snapshot):
         )
 
     def primary_key(self, table: StoredTable) -> tuple[str, ...]:
-        keys = records(self.fetch(_KEYS, table.sql, "p"))
+        keys = records(self.fetch(_KEYS, table.schema, table.name, "p"))
         return tuple(keys[0][0]) if keys else ()
 
     def foreign_keys(self, table: StoredTable) -> list[ForeignKey]:
+        keys = records(self.fetch(_KEYS, table.schema, table.name, "f"))
         return [
             ForeignKey(tuple(columns), self.find(name).title, tuple(targets))
-            for columns, name, targets in records(self.fetch(_KEYS, table.sql, "f"))
+            for columns, name, targets in keys
         ]
+
+    def table_columns(self, table: StoredTable) -> tuple[list[str], list[str]]:
+        sql = f"""SELECT attname::text, has_column_privilege(attrelid, attnum, 'SELECT')
+            FROM pg_attribute WHERE attrelid = {_TABLE} AND attnum > 0 AND NOT attisdropped
+            ORDER BY attnum"""
+        found = records(self.fetch(sql, table.schema, table.name))
+        return [name for name, _ in found], [name for name, allowed in found if allowed]
+
+    def replaced_tables(self) -> list[str]:
+        """TRUNCATE, and swapping in another table, show through a snapshot until the table is
+        locked. LOCK cannot come first, because it needs a grant on the whole table and the names
+        behind each query. So pg_class, as the snapshot has it, is compared with the present file
+        and name of each relation that reading has locked."""
+        replaced = self.fetch(
+            """SELECT l.relation::regclass::text
+            FROM pg_locks l LEFT JOIN pg_class c ON c.oid = l.relation,
+                pg_identify_object('pg_class'::regclass, l.relation, 0) AS present
+            WHERE l.pid = pg_backend_pid() AND l.locktype = 'relation' AND (
+                present.name IS DISTINCT FROM quote_ident(c.relname)
+                OR present.schema <> c.relnamespace::regnamespace::text
+                OR c.relfilenode NOT IN (0, pg_relation_filenode(l.relation))
+            ) ORDER BY present.type = 'index'"""
+        )
+        return replaced[0].to_pylist()
 
 
 def _reading(name: str, kind: str) -> str:

@@ -24,7 +24,8 @@ class StoredTable:
     name: str
     in_default_schema: bool
     kind: str  # table, view, or partition (of another table)
-    definition: str  # Of a view in a file.
+    definition: str  # In a file, the SQL of a view, or of a table with columns computed on reading.
+    catalog: str = ""  # DuckDB's name for the file, which a schema may have too.
 
     @property
     def title(self) -> str:
@@ -33,7 +34,7 @@ class StoredTable:
 
     @property
     def sql(self) -> str:
-        return f"{identifier(self.schema)}.{identifier(self.name)}"
+        return ".".join(map(identifier, filter(None, (self.catalog, self.schema, self.name))))
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class Snapshot(ABC):
         ]
         return sorted(found, key=lambda table: (not table.in_default_schema, table.title))
 
+    def tables_with_keys(self) -> list[tuple[StoredTable, tuple[str, ...], list[ForeignKey]]]:
+        return [(table, self.primary_key(table), self.foreign_keys(table)) for table in self.tables]
+
     def find(self, title: str) -> StoredTable:
         """By its exact name, with or without its schema, or else whatever its letter case."""
         for spell in (str, str.casefold):
@@ -95,6 +99,15 @@ class Snapshot(ABC):
 
     def column_names(self, rows: str) -> list[str]:
         return self.fetch(f"SELECT * FROM {rows} LIMIT 0").column_names
+
+    def table_columns(self, table: StoredTable) -> tuple[list[str], list[str]]:
+        """All of its columns, and those that this user may read."""
+        names = self.column_names(table.sql)
+        return names, names
+
+    def replaced_tables(self) -> list[str]:
+        """Of the tables read so far, those whose rows were not from the snapshot's moment."""
+        return []
 
 
 def identifier(name: str) -> str:

@@ -1,26 +1,22 @@
 """A table, view or query of a database as a source of rows."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from heddle.ingest.cells.origin import Source
-from heddle.ingest.cells.table import Part, find_columns
+from heddle.ingest.cells.table import Part
 from heddle.ingest.databases import changes
 from heddle.ingest.databases.address import locate
-from heddle.ingest.databases.connect import connect, naming
+from heddle.ingest.databases.connect import naming, with_snapshot
+from heddle.ingest.databases.rows import from_item, read_rows
+from heddle.ingest.databases.rows import select_statement as select_statement
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.frames import typed_part
-from heddle.runtime.errors import HeddleError
-
-_QUOTED = r"'[^']*'|\"[^\"]*\""
-_COMMENT = r"--[^\n]*|/\*.*?\*/"
 
 
 @dataclass(frozen=True)
@@ -42,84 +38,41 @@ def read_together(wanted: Mapping[Source, Sequence[str] | None]) -> dict[Source,
         tables.setdefault((source.table or "", source.query or ""), []).append(source)
     parts: dict[Source, Part] = {}
     for location, tables in groups.items():
-        with connect(location) as snapshot:
-            for (table, query), sources in tables.items():
-                what = f"the query '{_start(query)}'" if query else f"table '{table}'"
-                name = f"{snapshot.name}, {what}"
-                lists = [wanted[source] or () for source in sources]
-                columns = [column for names in lists for column in names] if all(lists) else None
-                with naming(f"{name},"):
-                    frame = _read(snapshot, name, table, query, columns)
-                parts |= {source: typed_part(name, frame, wanted[source]) for source in sources}
+        reads = []
+        for (table, query), sources in tables.items():
+            what = f"the query '{_start(query)}'" if query else f"table '{table}'"
+            lists = [wanted[source] or () for source in sources]
+            columns = [column for names in lists for column in names] if all(lists) else None
+            reads.append(_Read(f"{location}, {what}", table, query, columns))
+        frames = with_snapshot(location, _read_all, reads)
+        for read, frame, sources in zip(reads, frames, tables.values(), strict=True):
+            parts |= {source: typed_part(read.name, frame, wanted[source]) for source in sources}
     return parts
 
 
-def _read(
-    snapshot: Snapshot, name: str, table: str, query: str, wanted: Sequence[str] | None
-) -> pa.Table:
-    if query:
-        rows, key = f"(\n{select_statement(name, query)}\n) AS query", tuple[str, ...]()
-    else:
-        stored = snapshot.find(table)
-        rows, key = stored.sql, snapshot.primary_key(stored)
-    header = snapshot.column_names(rows)
-    if not header:
-        raise HeddleError(f"{name}, has no columns.")
-    chosen = {
-        header[at] for at in find_columns(name, header, wanted or [h.strip() for h in header])
-    }
-    columns = [*key, *(column for column in header if column in chosen and column not in key)]
-    frame = snapshot.select(rows, columns).rename_columns(columns)
-    for column, cells in zip(columns, frame.columns, strict=True):
-        try:
-            cells.validate(full=True)
-        except pa.ArrowInvalid:
-            raise HeddleError(
-                f"{name}, column '{column}': its text is not UTF-8. Store it as UTF-8."
-            ) from None
-    if not _is_ordered(query):
-        frame = frame.take(_order(frame))
-    return frame.select([column for column in header if column in chosen])
+class _Read(NamedTuple):
+    name: str  # For messages.
+    table: str
+    query: str
+    columns: list[str] | None
 
 
-def _code(query: str) -> str:
-    """The query with spaces in place of its comments, and marks in place of what it quotes."""
-    return re.sub(
-        f"({_QUOTED})|{_COMMENT}",
-        lambda found: ("?" if found[1] else " ") * len(found[0]),
-        query,
-        flags=re.DOTALL,
-    )
+def _read_all(snapshot: Snapshot, reads: list[_Read]) -> list[pa.Table]:
+    for name, table, query, _ in reads:  # Locked first, no table is replaced while another is read.
+        with naming(f"{name},"):
+            snapshot.fetch(f"SELECT 1 FROM {from_item(snapshot, name, table, query)} LIMIT 0")
+    frames = []
+    for read in reads:
+        with naming(f"{read.name},"):
+            frames.append(read_rows(snapshot, *read))
+    return frames
 
 
-def select_statement(name: str, query: str) -> str:
-    """Without its last semicolon. The database refuses to write; this only explains it better."""
-    code = _code(query).rstrip("; \t\r\n")
-    if not re.match(r"(?i)[\s(]*(select|with|from|values|table|pivot|unpivot)\b", code):
-        raise HeddleError(f"{name}, is not a SELECT. A query can only read.")
-    if ";" in code and "$" not in code:  # Dollars may quote it.
-        raise HeddleError(f"{name}, holds several statements. Give one SELECT.")
-    return query[: len(code)]
-
-
-def _is_ordered(query: str) -> bool:
-    """Whether it has an ORDER BY outside all brackets."""
-    code = _code(query)
-    return any(
-        code.count("(", 0, found.start()) == code.count(")", 0, found.start())
-        for found in re.finditer(r"(?i)\border\s+by\b", code)
-    )
-
-
-def _order(frame: pa.Table) -> pa.ChunkedArray:
-    """By the columns from left to right. Sorting here spares the server, and ignores its locale."""
-    import duckdb
-
-    names = [f"c{at}" for at in range(frame.num_columns)]
-    numbered = frame.rename_columns(names).append_column("at", pa.array(np.arange(len(frame))))
-    with duckdb.connect(config={"temp_directory": ""}) as connection:
-        ordered = connection.from_arrow(numbered).order(", ".join(names))
-        return ordered.select('"at"').to_arrow_table()[0]
+def first_rows(source: Source, count: int) -> Source:
+    """A query for the start of a table or query, so that the rest stays in the database."""
+    location = locate(source.database or "", source.folder)
+    rows = with_snapshot(location, from_item, source.file, source.table, source.query)
+    return replace(source, table=None, query=f"SELECT * FROM {rows} LIMIT {count}")
 
 
 def _start(query: str) -> str:

@@ -49,7 +49,8 @@ class SqliteSnapshot(Snapshot):
     def fetch(self, sql: str, *parameters: str) -> pa.Table:
         try:
             with self._connection.cursor() as cursor:
-                cursor.adbc_statement.set_options(**{StatementOptions.BATCH_ROWS.value: "65536"})
+                # So many cells of the largest size fit in the 2 GiB that a batch can hold.
+                cursor.adbc_statement.set_options(**{StatementOptions.BATCH_ROWS.value: "2000"})
                 cursor.execute(sql, parameters or None)
                 return cursor.fetch_arrow_table()
         except (dbapi.Error, pa.ArrowException, OSError) as error:

@@ -9,8 +9,8 @@ from typing import Any
 
 from python_calamine import CalamineWorkbook
 
-from heddle.ingest.databases.address import file_kind
-from heddle.ingest.databases.connect import connect, naming
+from heddle.ingest.databases.connect import is_database, with_snapshot
+from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.excel import SUFFIXES, sheet_names
 from heddle.ingest.init import names
 from heddle.ingest.init.draft import Draft, Notes
@@ -46,10 +46,7 @@ class Discovery:
 
     def database(self, location: Path | str, prefix: str = "") -> None:
         address = location if isinstance(location, str) else self.relative(location)
-        with connect(location) as snapshot, naming(snapshot.name):
-            stored = [
-                (t, snapshot.primary_key(t), snapshot.foreign_keys(t)) for t in snapshot.tables
-            ]
+        stored = with_snapshot(location, Snapshot.tables_with_keys)
         only_views = all(table.kind == "view" for table, _, _ in stored)
         for table, primary_key, foreign_keys in stored:
             title, reading = prefix + table.title, {"database": address, "table": table.title}
@@ -85,7 +82,7 @@ class Discovery:
             self._add(table[2] if table[2] in _RECBOLE else table[1], title, {"file": file})
         elif _WORKBOOK.fullmatch(path.name):
             self._workbook(path, title)
-        elif file_kind(path):
+        elif is_database(path):
             self.database(path, f"{title}, table ")
         else:
             suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -174,4 +171,4 @@ def _is_piece(path: Path) -> bool:
 
 def _may_hold_tables(path: Path) -> bool:
     named = _TABLE.fullmatch(path.name) or _WORKBOOK.fullmatch(path.name)
-    return bool(named or (path.is_file() and file_kind(path)))
+    return bool(named or (path.is_file() and is_database(path)))

@@ -5,7 +5,8 @@ import os
 import textwrap
 from pathlib import Path
 
-from heddle.ingest.databases.address import file_kind, is_url, locate, refuse_password
+from heddle.ingest.databases.address import is_url, locate, refuse_password
+from heddle.ingest.databases.connect import is_database
 from heddle.ingest.init import labels, times
 from heddle.ingest.init.discover import Discovery
 from heddle.ingest.init.draft import Draft, Notes
@@ -54,7 +55,7 @@ def _discover(place: Path | str, base: Path, notes: Notes) -> list[Draft]:
         discovery.database(place)
     elif place.is_dir():
         discovery.folder(place.resolve(), place.resolve())
-    elif place.is_file() and file_kind(place):
+    elif place.is_file() and is_database(place):
         discovery.database(place.parent.resolve() / place.name)
     else:
         discovery.file(place.parent.resolve() / place.name, place.parent.resolve())
