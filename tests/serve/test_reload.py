@@ -1,5 +1,6 @@
 """A reload is whole or not at all."""
 
+import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -127,6 +128,22 @@ def test_a_bad_reload_leaves_the_old_one_serving(files, client, damage, caplog):
     assert ask(client) == (1, files.answers[0])
     files.switch(1)
     assert client.post("/reload").status_code == 200 and ask(client) == (2, files.answers[1])
+
+
+def test_an_unfinished_run_is_never_loaded(files, tmp_path, caplog):
+    killed, link = shutil.copytree(files.run_dir, tmp_path / "killed"), tmp_path / "live"
+    (killed / "summary.json").unlink()
+    with pytest.raises(heddle.HeddleError, match="has not finished"), serving(killed):
+        pass
+    files.switch(0)
+    link.symlink_to(files.run_dir)
+    with serving(link) as client:
+        link.unlink()
+        link.symlink_to(killed)
+        assert client.post("/reload").status_code == 409 and "has not finished" in caplog.text
+        assert ask(client) == (1, files.answers[0])
+        (killed / "metrics.jsonl").unlink()  # What is left is a model that was copied by itself.
+        assert client.post("/reload").status_code == 200
 
 
 def test_a_version_that_cannot_answer_is_not_taken(files, client, monkeypatch):

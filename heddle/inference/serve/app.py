@@ -1,6 +1,7 @@
 """The routes, and the status of each refusal."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Awaitable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic_core import to_json
 
-from heddle.inference.explain.table import reasons_table
+from heddle.inference.explain.table import as_table, explanations
 from heddle.inference.out_of_memory import OutOfMemory
 from heddle.inference.predictor import Predictor
 from heddle.inference.serve import bodies, pages
@@ -23,6 +24,7 @@ from heddle.inference.serve.settings import Limits
 from heddle.runtime.errors import HeddleError
 
 ROUTES = ("/health", "/predict", "/explain", "/reload", "/metrics")
+CLIENT_GONE = 499  # As nginx logs it. Only the metrics show it.
 STATUSES = {
     400: "The body or the Host header cannot be read.",
     409: "The new version could not be loaded, and the old one is still serving.",
@@ -75,36 +77,30 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
     router, limits = APIRouter(), service.settings.limits
     refusals = _documented(400, 413, 415, 422, 503)
 
-    async def answer(
-        key: str, count: int, ask: Callable[[Predictor], Iterable[pa.Table]]
-    ) -> Response:
-        def job(version: Version) -> Response:
-            tables = ask(version.predictor) if count else ()
-            rows = [row for table in tables for row in table.to_pylist()]
-            content = to_json({key: rows}, inf_nan_mode="null")
-            headers = {"Heddle-Version": str(version.number)}
-            return Response(content, headers=headers, media_type="application/json")
-
-        return await service.ask(job)
-
     @router.post("/predict", response_model=bodies.Predictions, responses=refusals)
-    async def predict(body: bodies.PredictBody) -> Response:
+    async def predict(body: bodies.PredictBody, request: Request) -> Response:
         """What `heddle-predict` writes for the same keys."""
         count = body.count(limits.ids, "ids", "pairs", "examples")
         if body.top_k and count * body.top_k > limits.targets:
             detail = f"top_k: ids times top_k is more than the limit of {limits.targets:,}."
             raise HTTPException(413, detail)
-        return await answer(
-            "predictions", count, lambda model: model.answer(body.question(), body.rows)
-        )
+
+        def predictions(model: Predictor) -> list[bytes]:
+            tables = model.answer(body.question(), body.rows) if count else ()
+            return list(map(_json_rows, tables))
+
+        return await _answer(request, "predictions", service.ask(predictions))
 
     @router.post("/explain", response_model=bodies.Reasons, responses=refusals)
-    async def explain(body: bodies.ExplainBody) -> Response:
+    async def explain(body: bodies.ExplainBody, request: Request) -> Response:
         """The edges and columns that moved each score most, largest first."""
         count = body.count(limits.explained, "ids", "pairs")
-        return await answer(
-            "reasons", count, lambda model: [reasons_table(model, body.question(), body.top)]
-        )
+
+        def reasons(model: Predictor) -> Iterator[bytes]:
+            for explanation in explanations(model, body.question(), body.top) if count else ():
+                yield _json_rows(as_table([explanation]))
+
+        return await _answer(request, "reasons", service.ask_in_steps(reasons))
 
     @router.post("/reload", responses=refusals | _documented(409))
     async def reload(body: bodies.Body | None = None) -> bodies.Health:
@@ -122,6 +118,27 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
     return router
 
 
+def _json_rows(table: pa.Table) -> bytes:
+    """Without brackets, to be joined with those of other tables."""
+    return to_json(table.to_pylist(), inf_nan_mode="null")[1:-1]
+
+
+async def _answer(request: Request, key: str, work: Awaitable[tuple[int, list[bytes]]]) -> Response:
+    """Drops the work if its client goes, which is all that can be received after the body."""
+    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((working, gone), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            return Response(status_code=CLIENT_GONE)
+        version, rows = working.result()
+    finally:
+        working.cancel()
+        gone.cancel()
+    content = b'{"%s":[%s]}' % (key.encode(), b",".join(filter(None, rows)))
+    headers = {"Heddle-Version": str(version)}
+    return Response(content, headers=headers, media_type="application/json")
+
+
 def _health(version: Version) -> bodies.Health:
     return bodies.Health(task=version.predictor.description.task.name, version=version.number)
 
@@ -130,7 +147,8 @@ def _description(limits: Limits) -> str:
     return (
         f"Predictions of a trained run, and their reasons. A request may hold {limits.body_bytes:,}"
         f" bytes, and {limits.ids:,} ids to predict or {limits.explained:,} to explain. Ids times "
-        f"`top_k` may be {limits.targets:,}. Up to {limits.waiting:,} requests wait their turn."
+        f"`top_k` may be {limits.targets:,}. Up to {limits.waiting:,} requests wait their turn. "
+        f"A request must arrive within {limits.request_seconds} seconds."
     )
 
 

@@ -5,11 +5,13 @@ import ipaddress
 import os
 import signal
 import socket
+from functools import partial
 from typing import Any
 
 import uvicorn
 
 from heddle.inference.serve.app import build_app
+from heddle.inference.serve.connection import TimedConnection
 from heddle.inference.serve.service import Service
 from heddle.inference.serve.settings import TOKEN_VARIABLE, ServeSettings
 from heddle.runtime.errors import HeddleError
@@ -31,13 +33,15 @@ def run_server(settings: ServeSettings) -> None:
 
 
 def make_server(service: Service, token: str) -> uvicorn.Server:
+    limits = service.settings.limits
     config = uvicorn.Config(
         build_app(service, token),
         log_config=None,
         access_log=False,
+        http=partial(TimedConnection, seconds=limits.request_seconds),  # type: ignore[arg-type]
         ws="none",
         timeout_keep_alive=75,  # Longer than load balancers keep an idle connection, often 60 s.
-        timeout_graceful_shutdown=service.settings.limits.stop_seconds,
+        timeout_graceful_shutdown=limits.stop_seconds,
     )
     return uvicorn.Server(config)
 

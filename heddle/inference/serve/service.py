@@ -5,10 +5,13 @@ import gc
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
 from heddle.inference.explain import table as explaining
 from heddle.inference.explain.cells import Cells
@@ -39,10 +42,10 @@ class Version:
     begun: float  # When its loading began, by `time.perf_counter`.
     places: re.Pattern[str]  # What its errors must not show.
 
-    def run(self, job: Callable[["Version"], T]) -> T:
+    def run(self, job: Callable[[], T]) -> T:
         try:
             with memory_advice("prediction"):
-                return job(self)
+                return job()
         except HeddleError as error:
             raise type(error)(self.places.sub("", str(error))) from None
 
@@ -54,14 +57,20 @@ class Line:
         self.thread, self.most_waiting = ThreadPoolExecutor(1), most_waiting
         self.length = 0  # With the running job. Only the event loop changes it.
 
-    async def run(self, job: Callable[[], T]) -> T:
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """One request's place in the line, for any number of turns."""
         if self.length > self.most_waiting:
             raise Busy
         self.length += 1
         try:
-            return await asyncio.wrap_future(self.thread.submit(job))
+            yield
         finally:
             self.length -= 1
+
+    async def turn(self, job: Callable[..., T], *arguments: Any) -> T:
+        """If the caller is cancelled while it waits, the job is never run."""
+        return await asyncio.wrap_future(self.thread.submit(job, *arguments))
 
 
 class Service:
@@ -71,6 +80,7 @@ class Service:
         self.settings = settings
         self.current = self._load(1)
         self.questions, self._reloads = (Line(settings.limits.waiting) for _ in range(2))
+        self._stepping = asyncio.Lock()
 
     def __enter__(self) -> "Service":
         return self
@@ -79,13 +89,38 @@ class Service:
         for line in (self._reloads, self.questions):
             line.thread.shutdown(cancel_futures=True)
 
-    async def ask(self, job: Callable[[Version], T]) -> T:
-        return await self.questions.run(lambda: self.current.run(job))
+    async def ask(self, job: Callable[[Predictor], T]) -> tuple[int, T]:
+        """The number of the version that answered, and its answer."""
+
+        def whole() -> tuple[int, T]:
+            version = self.current
+            return version.number, version.run(lambda: job(version.predictor))
+
+        with self.questions.place():
+            return await self.questions.turn(whole)
+
+    async def ask_in_steps(self, job: Callable[[Predictor], Iterable[T]]) -> tuple[int, list[T]]:
+        """Each item takes a turn of its own. Only one such turn is in the line at a time, so an
+        `ask` waits for at most one item, however many long jobs there are."""
+        version, found = self.current, list[T]()
+
+        def steps() -> Iterator[bool]:
+            for item in job(version.predictor):
+                found.append(item)
+                yield True
+
+        step, more = partial(next, steps(), False), True
+        with self.questions.place():
+            while more:
+                async with self._stepping:
+                    more = await self.questions.turn(version.run, step)
+        return version.number, found
 
     async def reload(self) -> bool:
         """Whether the files, as they are now or later, are being served. The log says why not."""
         asked = time.perf_counter()
-        return await self._reloads.run(lambda: self.current.begun > asked or self._replace())
+        with self._reloads.place():
+            return await self._reloads.turn(lambda: self.current.begun > asked or self._replace())
 
     def _replace(self) -> bool:
         try:
@@ -102,11 +137,23 @@ class Service:
     @memory_advice("prediction")
     def _load(self, number: int) -> Version:
         settings, begun = self.settings, time.perf_counter()
-        run = Run(str(settings.run_dir), devices=vars(settings.devices), layer=settings.model.layer)
+        folder = Path(str(settings.run_dir)).expanduser().resolve()  # A link may move meanwhile.
+        run = Run(folder, devices=vars(settings.devices), layer=settings.model.layer)
+        _require_finished(folder)
         predictor = snapshot(run, settings.data.drop_relations, settings.data.path)
+        _require_finished(folder)  # A resumed training may have replaced the model meanwhile.
         _rehearse(predictor)
         log.info("Loaded version %s in %.1f s.", number, time.perf_counter() - begun)
         return Version(number, predictor, begun, private_places(predictor.reader))
+
+
+def _require_finished(folder: Path) -> None:
+    """A model that was copied without its training's log counts as finished."""
+    if (folder / "metrics.jsonl").exists() and not (folder / "summary.json").exists():
+        raise HeddleError(
+            f"The run in {folder} has not finished: it has no summary.json. Wait for it, or finish "
+            "it with resume=true."
+        )
 
 
 def _rehearse(predictor: Predictor) -> None:
