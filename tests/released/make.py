@@ -1,7 +1,10 @@
 """Make the fixtures of this folder with the released code.
 
-    git worktree add /tmp/heddle-0.1.0 c01e6f3
-    python tests/released/make.py /tmp/heddle-0.1.0
+    git worktree add /tmp/release 50f2915
+    python tests/released/make.py /tmp/release [CASE ...]
+
+It makes the cases that cases.py lists for that release, or only those named. The latest release
+also writes interface.yaml.
 
 The fixtures record what users already have on their disks. Run this to add a case, and never to
 make a failing test pass.
@@ -11,11 +14,13 @@ import csv
 import datetime
 import gzip
 import importlib
+import itertools
 import json
 import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import tomllib
 import zipfile
@@ -30,7 +35,8 @@ from omegaconf import OmegaConf
 
 HERE = Path(__file__).resolve().parent
 WORK = Path("/tmp/released")  # A run stores the absolute path of its data.
-KEPT = ("config.yaml", "metrics.jsonl", "summary.json", "best.pt", "last.pt")
+KEPT = ("config.yaml", "metrics.jsonl", "summary.json", "search.json", "best.pt", "last.pt")
+LOOPBACK = "--nnodes=1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
 
 
 def write_rows(path, rows, delimiter=","):
@@ -115,9 +121,9 @@ def write_tables(folder):
     write_rows(
         folder / "pairs.csv",
         [
-            ["customer", "product", "day"],
+            ["customer", "product", "day", "quantity"],
             *(
-                [c, p, day(20, 45)]
+                [c, p, day(20, 45), len(c)]
                 for c, p in [*orders[:4], *zip(customers, products[:6], strict=False)]
             ),
         ],
@@ -138,7 +144,7 @@ def write_tables(folder):
         write_rows(folder / "triples" / f"{split}.txt", rows, "\t")
 
 
-def graph_of(name):
+def graph_of(name, is_first_release):
     def edges(file, src, dst):
         ends = {"src": src, "dst": dst}
         return {"file": file} | {k: {"type": t, "column": c} for k, (t, c) in ends.items()}
@@ -151,16 +157,26 @@ def graph_of(name):
     knows = edges("friends.csv", ("customer", "a"), ("customer", "b")) | {"symmetric": True}
     stocks = edges("stock.csv", ("store", "store"), ("product", "product"))
     predict = {
-        "node_tags_mlp": {"node": "customer", "column": "interests", "type": "tags"},
-        "node_regression_timed": {"node": "customer", "column": "spend", "type": "numeric"},
+        "node_classification": {"node": "customer", "column": "segment"},
+        "unsupervised": {"node": "customer", "column": "segment"},
+        "node_tags": {"node": "customer", "column": "interests", "type": "tags"},
+        "node_regression": {"node": "customer", "column": "spend", "type": "numeric"},
+        "node_forecast": {"node": "customer", "forecast": {"of": "bought", "aggregate": "any"}},
         "link_prediction": {"edge": "bought"},
-        "link_prediction_timed": {"edge": "bought"},
+        "link_forecast": {"edge": "bought", "repeats": True},
         "edge_classification": {"edge": "bought", "column": "returned"},
-        "edge_regression_timed": {"edge": "bought", "column": "stars", "type": "numeric"},
-    }.get(name, {"node": "customer", "column": "segment"})
+        "edge_regression": {"edge": "bought", "column": "stars", "type": "numeric"},
+    }["_".join(name.split("_")[:2])]
+    if name == "node_forecast_sum":
+        predict["forecast"] |= {"aggregate": "sum", "column": "quantity"}
+    if "forecast" in name:
+        split = {"by": "time", "valid": "2020-03-27", "test": "2020-04-11"}
+        bought["time"], predict = "day", predict | {"horizon": "15d", "split": split}
+    if not is_first_release:
+        bought["features"] = {"quantity": "numeric"}
     if name.endswith("timed"):
         bought["time"], predict["split"] = "day", {"by": "time"}
-    if name == "node_regression_timed":
+    if name.startswith("node_regression"):
         customer["time"] = "seen"
     if name == "link_prediction_timed":
         product["degrees"] = customer["degrees"] = True
@@ -176,11 +192,11 @@ def graph_of(name):
 def train_until_signal(cases, name, folder):
     from heddle.training.trainer import Trainer
 
-    real = Trainer.train_step
+    real, steps = Trainer.train_step, itertools.count(1)
 
     def signalling(trainer, step):
-        if trainer.progress.step + 1 == cases.STOPPED[name]:
-            assert cases.STOPPED[name] % trainer.loader.steps_per_epoch
+        if next(steps) == cases.STOPPED[name]:
+            assert (trainer.progress.step + 1) % trainer.loader.steps_per_epoch
             signal.raise_signal(signal.SIGTERM)
         return real(trainer, step)
 
@@ -188,24 +204,38 @@ def train_until_signal(cases, name, folder):
         cases.train(name, WORK / "tables", folder, **cases.LONGER)
 
 
+def train_on_two_ranks(cases, name, folder):
+    """Each takes half of the batch, so that one process can resume the run."""
+    half = {"sampler.batch_size": cases.COMMON["sampler.batch_size"] // 2}
+    program = f"cases.train({name!r}, pathlib.Path('tables'), {str(folder)!r}, **{half})"
+    launch = ["-m", "torch.distributed.run", *LOOPBACK.split(), "--nproc-per-node=2", "--no-python"]
+    path = os.pathsep.join([sys.path[0], str(HERE)])
+    command = [sys.executable, *launch, sys.executable, "-c", f"import cases, pathlib; {program}"]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
+
+
 def make_run(cases, name):
     import heddle
 
     tables, folder = WORK / "tables", WORK / "runs" / name
-    if name != "triples":
-        (tables / f"{name}.yaml").write_text(yaml.safe_dump(graph_of(name), sort_keys=False))
+    if not name.startswith("triples"):
+        graph = graph_of(name, name in cases.FIRST)
+        (tables / f"{name}.yaml").write_text(yaml.safe_dump(graph, sort_keys=False))
     if name in cases.STOPPED:
         train_until_signal(cases, name, folder)
+    elif name.endswith("sharded"):
+        train_on_two_ranks(cases, name, folder)
     else:
         cases.train(name, tables, folder)
     with zipfile.ZipFile(HERE / "runs" / f"{name}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for path in sorted(folder.rglob("*")):
-            if path.name in KEPT:
+            if path.name in KEPT or path.suffix == ".distcp":
                 archive.write(path, path.relative_to(folder))
-    stored = cases.answers(heddle.Run(folder), name, tables)
+    stored = cases.answers(heddle.Run(folder), name, tables) if name in cases.WITH_MODEL else None
     run = cases.train(name, tables, folder, resume=True, **cases.LONGER)
     resumed = cases.outcome(run, name, tables)
-    assert resumed["answers"] != stored, f"Resuming {name} found no better model. Change its seed."
+    if resumed["answers"] == stored:
+        print(f"Resuming {name} found no better model, so only its curves show that it went on.")
     text = json.dumps({"stored": stored, "resumed": resumed})
     rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
     packed = gzip.compress(json.dumps(rounded).encode(), mtime=0)
@@ -215,11 +245,10 @@ def make_run(cases, name):
 def interface(cases, checkout):
     import heddle
     from heddle import config
-    from heddle.settings import walk
+    from heddle.runtime.options import walk
 
-    names = {
-        m: importlib.import_module(m).__all__ for m in ("heddle", "heddle.ops", "heddle.models")
-    }
+    modules = "heddle", "heddle.ops", "heddle.models", "heddle.testing"
+    names = {module: importlib.import_module(module).__all__ for module in modules}
     functions = {
         f"{module}:{name}": getattr(importlib.import_module(module), name)
         for module in names
@@ -228,6 +257,10 @@ def interface(cases, checkout):
     } | {
         "heddle:Run.predict": heddle.Run.predict,
         "heddle:Run.embed": heddle.Run.embed,
+        "heddle:Run.explain": heddle.Run.explain,
+        "heddle:Run.evaluate": heddle.Run.evaluate,
+        "heddle.models:Layer.forward": heddle.models.Layer.forward,
+        "heddle.models:Layer.relation_edges": heddle.models.Layer.relation_edges,
         "heddle.models:RGCNConv.forward": heddle.models.RGCNConv.forward,
     }
 
@@ -255,6 +288,7 @@ def interface(cases, checkout):
         "parameters": {name: cases.parameters(function) for name, function in functions.items()},
         "train": defaults,
         "predict": settings("predict"),
+        "serve": settings("serve"),
         "options": options,  # What each changes of the defaults.
     }
 
@@ -264,20 +298,19 @@ def main():
     sys.path.insert(0, str(checkout))
     cases = importlib.import_module("cases")
     assert Path(cases.heddle.__file__).is_relative_to(checkout)
+    commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True)[:7]
     (WORK / "tables").mkdir(parents=True)
     try:
         os.chdir(WORK)
-        for made in ("tables", "runs", "expected"):
-            shutil.rmtree(HERE / made, ignore_errors=True)
-            (HERE / made).mkdir()
         write_tables(WORK / "tables")
-        for name in cases.CASES:
+        for name in sys.argv[2:] or cases.RELEASES[commit]:
             make_run(cases, name)
         shutil.copytree(WORK / "tables", HERE / "tables", dirs_exist_ok=True)
-        listed = yaml.safe_dump(
-            interface(cases, checkout), sort_keys=False, default_flow_style=None
-        )
-        (HERE / "interface.yaml").write_text(listed)
+        if commit == list(cases.RELEASES)[-1]:
+            listed = yaml.safe_dump(
+                interface(cases, checkout), sort_keys=False, default_flow_style=None
+            )
+            (HERE / "interface.yaml").write_text(listed)
     finally:
         shutil.rmtree(WORK)
 

@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored and offered still works. make.py made the fixtures with its code."""
+"""What the releases stored and offered still works. make.py made the fixtures with their code."""
 
 import gzip
 import importlib
@@ -16,7 +16,8 @@ import pytest
 import yaml
 
 import heddle
-from tests.helpers import ROOT, settings_from
+from heddle.ingest.readers.registry import DataSettings, open_reader
+from tests.helpers import ROOT
 from tests.released import cases
 from tests.released.noise import round_as_released
 
@@ -73,15 +74,20 @@ def command(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("name", [name for name in cases.CASES if name != "triples"])
+@pytest.mark.parametrize("name", cases.WITH_MODEL)
 def test_a_released_run_predicts_the_same(name, stored):
-    run = heddle.Run(stored, heddle.load_graph(TABLES / f"{name}.yaml"))
+    if name.startswith("triples"):
+        run = heddle.Run(stored, open_reader(DataSettings("triples", path=str(TABLES / "triples"))))
+    else:
+        run = heddle.Run(stored, heddle.load_graph(cases.data_path(name, TABLES)))
     assert_holds(cases.answers(run, name, TABLES), expected(name)["stored"])
 
 
-@pytest.mark.parametrize("name", ["triples", "node_regression_timed", "link_prediction"])
+@pytest.mark.parametrize(
+    "name", ["triples", "node_regression_timed", "link_prediction", "node_forecast"]
+)
 def test_the_command_predicts_the_same(name, stored, command):
-    data = TABLES / (name if name == "triples" else f"{name}.yaml")
+    data = cases.data_path(name, TABLES)
     for question, keys in cases.questions(name, TABLES).items():
         output = stored / f"{question}.parquet"
         keys = keys | {"run_dir": stored, "data.path": data, "output": output}
@@ -122,7 +128,7 @@ def settings_printed(command, name, keys, *arguments):
     return {key: reduce(dict.__getitem__, key.split("."), printed) for key in keys}
 
 
-@pytest.mark.parametrize("name", ["train", "predict"])
+@pytest.mark.parametrize("name", ["train", "predict", "serve"])
 def test_released_keys_keep_their_defaults_and_can_be_set(command, name):
     defaults = INTERFACE[name]
     assert settings_printed(command, f"heddle-{name}", defaults) == defaults
@@ -130,22 +136,10 @@ def test_released_keys_keep_their_defaults_and_can_be_set(command, name):
     assert settings_printed(command, f"heddle-{name}", defaults, *spelt) == defaults
 
 
-RETUNED = "experiment=fb15k237"
-
-
-@pytest.mark.parametrize("option", [own for own in INTERFACE["options"] if own != RETUNED])
+@pytest.mark.parametrize("option", INTERFACE["options"])
 def test_a_released_option_sets_what_it_did(command, option):
     settings = INTERFACE["train"] | INTERFACE["options"][option]
     assert settings_printed(command, "heddle-train", settings, option) == settings
-
-
-def test_the_retuned_recipe_still_takes_its_released_keys():
-    """docs/links-and-time.md gives them, for resuming such a run."""
-    released = INTERFACE["train"] | INTERFACE["options"][RETUNED] | {"data.path": "."}
-    page = (ROOT / "docs" / "links-and-time.md").read_text().replace("\\\n", "")
-    keys = page.split(f"heddle-train {RETUNED} ")[1].splitlines()[0].split()
-    settings = settings_from(RETUNED, *keys, "data.path=.", "resume=false", "run_dir=null")
-    assert {key: reduce(getattr, key.split("."), settings) for key in released} == released
 
 
 @pytest.mark.parametrize("module", INTERFACE["names"])

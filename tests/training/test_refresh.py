@@ -253,7 +253,7 @@ def test_a_forecast_warns_of_dates_that_the_old_run_learned_from(tmp_path, quest
     )
 
 
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize("name", cases.FIRST)
 def test_a_run_of_format_1_is_taken_whole(tmp_path, name):
     shutil.unpack_archive(RELEASED / "runs" / f"{name}.zip", tmp_path)
     description, weights = load_checkpoint(tmp_path / BEST)
