@@ -27,6 +27,7 @@ from heddle.data.history import HistoryLayout
 from heddle.data.known_labels import KnownLabels
 from heddle.data.schema import GraphSchema, TypeSchema
 from heddle.data.transfer import map_tensors
+from heddle.engine import migrate
 from heddle.inference.out_of_memory import lacks_memory
 from heddle.inference.stored_tables import (
     PIECE_BYTES,
@@ -43,7 +44,6 @@ from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 from heddle.tasks.base import TaskState
 
-FORMAT_VERSION = 3  # Only a checkpoint with sharded tables needs it. Any other is written as 2.
 BEST = Path("checkpoints", "best.pt")  # In a run folder.
 TABLES = ".tables"  # The ending of a folder of sharded tables, beside its checkpoint.
 # A model that reads training labels needs them as it needs its weights, so a loaded checkpoint has
@@ -113,12 +113,10 @@ def load_checkpoint(path: Path, lazily: bool = False) -> tuple[Description, dict
         relations, symmetric = (
             tuple(Relation(*parts) for parts in meta[key]) for key in ("relations", "symmetric")
         )
-        # What format 1 lacks has the value that goes with its way of reading.
-        readings, by_id = meta.get("readings", {}), meta.get("by_id", False)
-        fitted = tuple(meta["dropped"]), meta["encoders"], readings, by_id
-        examples = stored["split"], stored.get("split_time"), stored.get("split_labels")
+        fitted = tuple(meta["dropped"]), meta["encoders"], meta["readings"], meta["by_id"]
+        examples = stored["split"], stored["split_time"], stored["split_labels"]
         description = Description(
-            from_dict(Settings, meta["settings"]),
+            from_dict(Settings, migrate.settings(meta["settings"])),
             GraphSchema(types, relations, symmetric, *fitted),
             TaskState(
                 meta["task"],
@@ -127,10 +125,10 @@ def load_checkpoint(path: Path, lazily: bool = False) -> tuple[Description, dict
                 _text_array(*stored["split_ids"]),
                 *examples,
             ),
-            TypeAdapter(EdgeLayout | None).validate_python(meta.get("edges")),
-            TypeAdapter(HistoryLayout | None).validate_python(meta.get("history")),
+            TypeAdapter(EdgeLayout | None).validate_python(meta["edges"]),
+            TypeAdapter(HistoryLayout | None).validate_python(meta["history"]),
         )
-        labels = {f"model.{_LABELS}{k}": v for k, v in stored.get("known_labels", {}).items()}
+        labels = {f"model.{_LABELS}{k}": v for k, v in stored["known_labels"].items()}
         return description, stored["weights"] | labels
     except (KeyError, TypeError, ValueError) as error:
         raise HeddleError(f"{path} is not a whole Heddle checkpoint: {error!r}") from error
@@ -167,8 +165,7 @@ def split_labels(loaded: dict[str, Tensor]) -> tuple[dict[str, Tensor], KnownLab
 
 def write_tensors(path: Path, contents: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    version = FORMAT_VERSION if tables_in(contents) else 2
-    contents = {"format_version": version, **map_tables(contents, StoredTable.record)}
+    contents = {"format_version": migrate.FORMAT, **map_tables(contents, StoredTable.record)}
     contents = map_tensors(contents, lambda tensor: tensor.cpu())
     try:
         with atomic_write(path) as scratch, scratch.open("wb") as file:
@@ -194,8 +191,11 @@ def copy_checkpoint(source: Path, target: Path) -> None:
 
 
 def read_tensors(path: Path, lazily: bool = False) -> dict[str, Any]:
-    """`lazily` holds no table: tensors are mapped from the file and must not be written to, and a
-    sharded table is a `StoredTable`, whose pieces are checked only when they are read."""
+    """The file's contents, in today's format.
+
+    `lazily` holds no table: tensors are mapped from the file and must not be written to, and a
+    sharded table is a `StoredTable`, whose pieces are checked only when they are read.
+    """
     maps = lazily and os.name == "posix"  # Windows cannot replace a file that is mapped.
     written = stamps([path])
     with path.open("rb") as file:
@@ -209,19 +209,20 @@ def read_tensors(path: Path, lazily: bool = False) -> dict[str, Any]:
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise HeddleError(f"{path} is not a Heddle checkpoint.")
-    if version > FORMAT_VERSION:
+    if version > migrate.FORMAT:
         raise HeddleError(
-            f"{path} has format version {version}, and this Heddle reads up to {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this Heddle reads up to {migrate.FORMAT}. "
             "Upgrade Heddle."
         )
     if maps:
         map_tensors(stored, mark_as_mapped)
     digest = stored.pop("digest", None)
-    if (digest or version > 1) and digest != _digest(stored):
+    if (digest or migrate.needs_digest(version)) and digest != _digest(stored):
         raise HeddleError(f"{path} is damaged: by its digest, it is not a whole Heddle checkpoint.")
-    if version < 3:
-        return stored
-    stored = with_tables(stored, path)
+    try:
+        stored = with_tables(migrate.upgraded(stored), path)
+    except (KeyError, TypeError, ValueError) as error:
+        raise HeddleError(f"{path} is not a whole Heddle checkpoint: {error!r}") from error
     try:
         return stored if lazily else map_tables(stored, StoredTable.whole)
     except HeddleError:
@@ -231,7 +232,7 @@ def read_tensors(path: Path, lazily: bool = False) -> dict[str, Any]:
 
 
 def _check_archive(file: BinaryIO) -> None:
-    """torch does not check the checksums that it wrote, and format 1 has nothing else."""
+    """torch does not check the checksums that it wrote."""
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             # torch takes an entry with DOS's mark for a folder, and leaves its tensor unread.

@@ -13,7 +13,7 @@ from pyarrow import parquet
 import heddle
 from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
 from heddle.inference.run import snapshot
-from heddle.inference.stored_tables import StoredTable, pieces_of
+from heddle.inference.stored_tables import StoredTable, pieces_of, tables_in
 from heddle.models.embedding import LearnedTable, divided_among
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.ranks import ALONE, Ranks
@@ -226,7 +226,7 @@ def test_a_model_that_is_replaced_while_it_is_read_is_read_again(folder, tmp_pat
         return whole(table)
 
     monkeypatch.setattr(StoredTable, "whole", replaced_first)
-    assert read_tensors(run / BEST)["format_version"] == 2
+    assert not tables_in(read_tensors(run / BEST, lazily=True))
 
 
 @slow

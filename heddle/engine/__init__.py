@@ -1,0 +1,1 @@
+"""What training and prediction share: a model on a graph, and how it is stored."""
