@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from operator import methodcaller
@@ -333,6 +333,22 @@ def elsewhere(driver, path, statement):
     return subprocess.run(command, capture_output=True, text=True, check=False).stderr
 
 
+@contextmanager
+def locks_kept(database):
+    """Holds a reader's lock on a file, and checks in the end that it still keeps writers out."""
+    if database.kind == "postgres":
+        yield
+        return
+    path, is_sqlite = database.location, database.kind == "sqlite"
+    with closing(sqlite3.connect(path) if is_sqlite else duckdb.connect(path, True)) as caller:
+        caller.execute("BEGIN").execute("SELECT * FROM people").fetchall()
+        yield
+        if is_sqlite:
+            assert "is locked" in elsewhere("sqlite3", path, "DROP TABLE people")
+        else:
+            assert "set lock" in elsewhere("duckdb", path, "DROP TABLE people")
+
+
 def use_in_every_way(database):
     """Propose a graph.yaml, make the key of the graph's cache, and read."""
     write_proposal(database.folder, database.folder / "graph.yaml")
@@ -362,9 +378,8 @@ def test_the_caller_loses_no_row_that_it_commits_after_a_read(database):
 @only(DUCKDB)
 def test_the_caller_keeps_its_lock_on_a_duckdb_file(database):
     database.run(*PEOPLE, LINKS)
-    with duckdb.connect(database.location, read_only=True):
+    with locks_kept(database):
         use_in_every_way(database)
-        assert "set lock" in elsewhere("duckdb", database.location, "DELETE FROM people")
     with duckdb.connect(database.location):
         with pytest.raises(HeddleError, match="open for writing"):
             database.read("people")
@@ -479,8 +494,9 @@ def test_a_run_follows_its_database_and_keeps_no_password(database, monkeypatch)
     }
     (path := database.folder / "graph.yaml").write_text(json.dumps(spec))
     folder = database.folder / "run"
-    run = heddle.train(heddle.load_graph(path), run_dir=folder, trainer={"epochs": 1})
-    assert len(run.predict()) == 40
+    with locks_kept(database):
+        run = heddle.train(heddle.load_graph(path), run_dir=folder, trainer={"epochs": 1})
+        assert len(run.predict()) == 40
     database.run(rows("people", [(40, 3, "a")]))
     assert len(run.predict()) == 41
     assert not any(b"s3cret" in file.read_bytes() for file in folder.rglob("*") if file.is_file())

@@ -26,7 +26,7 @@ def is_database(path: Path) -> bool:
 
 def _on_one_snapshot(location: Path | str, function: Callable[..., T], *arguments: Any) -> T:
     for _ in range(ATTEMPTS):
-        with connect(location) as snapshot, naming(snapshot.name):
+        with _connect(location) as snapshot, naming(snapshot.name):
             result = function(snapshot, *arguments)
             if not (replaced := snapshot.replaced_tables()):
                 return result
@@ -37,7 +37,7 @@ def _on_one_snapshot(location: Path | str, function: Callable[..., T], *argument
 
 
 @contextmanager
-def connect(location: Path | str) -> Iterator[Snapshot]:
+def _connect(location: Path | str) -> Iterator[Snapshot]:
     with ExitStack() as stack:
         with naming(str(location)):
             snapshot = stack.enter_context(closing(_open(location)))

@@ -19,7 +19,7 @@ _LARGE = {pa.string(): TEXT, pa.list_(pa.string()): pa.list_(TEXT)}
 
 def from_item(snapshot: Snapshot, name: str, table: str, query: str) -> str:
     """The SQL that follows FROM. `name` is what messages call the table or query."""
-    return f"(\n{select_statement(name, query)}\n) AS query" if query else snapshot.find(table).sql
+    return f"(\n{_select_statement(name, query)}\n) AS query" if query else snapshot.find(table).sql
 
 
 def read_rows(
@@ -63,7 +63,7 @@ def _code(query: str) -> str:
     )
 
 
-def select_statement(name: str, query: str) -> str:
+def _select_statement(name: str, query: str) -> str:
     """Without its last semicolon. The database refuses to write; this only explains it better."""
     code = _code(query).rstrip("; \t\r\n")
     if not re.match(r"(?i)[\s(]*(select|with|from|values|table|pivot|unpivot)\b", code):

@@ -14,7 +14,6 @@ from heddle.ingest.databases import changes
 from heddle.ingest.databases.address import locate
 from heddle.ingest.databases.connect import naming, with_snapshot
 from heddle.ingest.databases.rows import from_item, read_rows
-from heddle.ingest.databases.rows import select_statement as select_statement
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.frames import typed_part
 

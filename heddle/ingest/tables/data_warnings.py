@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -14,9 +13,7 @@ from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.cells.time_units import infer_unit
-from heddle.ingest.databases.address import locate
-from heddle.ingest.databases.connect import connect
-from heddle.ingest.databases.source import select_statement
+from heddle.ingest.databases.source import first_rows
 from heddle.ingest.files.file_source import find_files
 from heddle.ingest.sources import read_table
 from heddle.ingest.tables.joined import Joined
@@ -157,19 +154,9 @@ def _is_large(table: Table) -> bool:
     return len(table) > _MAX_SEARCHED_ROWS or size > _MAX_SEARCHED_BYTES
 
 
-def _first_rows(source: Source) -> Source:
-    """Of a database's table or query, so that the columns which the spec ignores stay there."""
-    if source.query:
-        rows = f"(\n{select_statement(source.file, source.query)}\n) AS query"
-    else:
-        with connect(locate(source.database or "", source.folder)) as snapshot:
-            rows = snapshot.find(source.table or "").sql
-    return replace(source, table=None, query=f"SELECT * FROM {rows} LIMIT {_SAMPLE}")
-
-
 def _ignored_dates(source: Source, used: set[str]) -> list[str]:
     with suppress(HeddleError):  # Columns that the spec ignores need not be readable.
-        table = read_table(_first_rows(source) if source.database else source, None, [])
+        table = read_table(first_rows(source, _SAMPLE) if source.database else source, None, [])
         ignored = [name for name in table.columns.column_names if fold(name) not in used]
         return [name for name in ignored if looks_like_dates(table, name)]
     return []
