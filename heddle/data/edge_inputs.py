@@ -61,14 +61,24 @@ class EdgeLayout:
         dates = tuple(_width(own.dates) for own in dataset.features)
         return EdgeLayout(unit, dates, tables) if unit or any(tables) else None
 
-    def parts(self, source_type: int) -> list[InputShape]:
-        def ages(columns: int) -> list[InputShape]:
-            return [InputShape(columns * len(AGE_SCALES), None, None)] * bool(self.unit and columns)
+    def parts(self, source_type: int) -> dict[tuple[str, ...], InputShape]:
+        """In order, each under a name that is the same in another run."""
 
-        parts = ages(1) + ages(self.source_dates[source_type])
+        def ages(columns: int) -> InputShape:
+            return InputShape(
+                columns * len(AGE_SCALES) if self.unit and columns else None, None, None
+            )
+
+        parts: dict[tuple[str, ...], InputShape] = {
+            ("age",): ages(1),
+            ("source's dates",): ages(self.source_dates[source_type]),
+        }
         for table in self.tables[source_type]:
-            parts += [table.inputs] * _has_inputs(table.inputs) + ages(table.dates)
-        return parts
+            parts |= {
+                (table.name, "features"): table.inputs,
+                (table.name, "dates"): ages(table.dates),
+            }
+        return {name: shape for name, shape in parts.items() if _has_inputs(shape)}
 
 
 def _width(columns: Columns | None) -> int:

@@ -89,6 +89,33 @@ def _model_from_format_1(stored: Stored, meta: Stored) -> None:
 
 def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
+    _add_providers(meta)
+
+
+def _add_providers(meta: Stored) -> None:
+    """History was a list of relations and dates, and its windows were constants."""
+    windows = {"lengths": [0.25, 1.0, 3.0, 12.0], "latest": [1, 3, 10, 30]}
+    events = {"kind": "event_statistics", "windows": windows}
+    if history := meta["history"]:
+        unit, providers = history["unit"], []
+        by_type = zip(meta["types"], history["relations"], history["dates"], strict=True)
+        for name, summed, dates in by_type:
+            providers.append([events | {"unit": unit} | relation for relation in summed])
+            if dates:
+                providers[-1].append(
+                    {"kind": "own_dates", "unit": unit, "node_type": name, "dates": dates}
+                )
+        meta["history"] = {"unit": unit, "providers": providers}
+    if "horizon" in (head := meta["head"]):  # Of a link forecast, which reads each pair's history.
+        (relation,) = meta["target"]["relations"]
+        reverse = [*relation[2::-1], True]
+        relation = reverse if reverse in meta["relations"] else relation
+        head["provider"] = events | {
+            "unit": head.pop("horizon"),
+            "relation": dict(zip(("src", "name", "dst", "reverse"), relation, strict=True)),
+            "of_edge": head.pop("columns"),
+            "of_source": [],
+        }
 
 
 def _state_from_format_1(stored: Stored, meta: Stored) -> None:

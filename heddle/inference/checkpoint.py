@@ -23,11 +23,11 @@ from torch import Tensor
 from heddle.data.dataset import InputShape, TokenBags
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.graph import Relation
-from heddle.data.history import HistoryLayout
 from heddle.data.known_labels import KnownLabels
 from heddle.data.schema import GraphSchema, TypeSchema
 from heddle.data.transfer import map_tensors
 from heddle.engine import migrate
+from heddle.features.history import HistoryLayout
 from heddle.inference.out_of_memory import lacks_memory
 from heddle.inference.stored_tables import (
     PIECE_BYTES,
@@ -82,7 +82,7 @@ def save_checkpoint(
         "readings": schema.readings,
         "by_id": schema.by_id,
         "edges": description.edges and asdict(description.edges),
-        "history": description.history and asdict(description.history),
+        "history": description.history and description.history.describe(),
     }
     embedded = {n: t.embedding_ids for n, t in schema.types.items() if t.embedding_ids is not None}
     write_tensors(
@@ -126,7 +126,7 @@ def load_checkpoint(path: Path, lazily: bool = False) -> tuple[Description, dict
                 *examples,
             ),
             TypeAdapter(EdgeLayout | None).validate_python(meta["edges"]),
-            TypeAdapter(HistoryLayout | None).validate_python(meta["history"]),
+            meta["history"] and HistoryLayout.restore(meta["history"]),
         )
         labels = {f"model.{_LABELS}{k}": v for k, v in stored["known_labels"].items()}
         return description, stored["weights"] | labels

@@ -134,8 +134,8 @@ class _Job:
 
     def events(self) -> int:
         edges = dict(zip(self.graph.relations, self.graph.edge_counts, strict=True))
-        summed = self.shape.history.relations if self.shape.history else ()
-        return 40 * sum(edges.get(one.relation, 0) for own in summed for one in own)
+        read = self.shape.history.relations if self.shape.history else ()
+        return 40 * sum(edges.get(relation, 0) for relation in read)
 
     def step(self, seeds: int) -> float:
         """The forward pass, as much again for the gradients, and the loss."""
@@ -220,7 +220,7 @@ class _Job:
         by_hop = zip(reversed(self.costs), sizes, self.sampler.fanouts, strict=True)
         parts = [max(cost.of(own), self._hub(cost, -1) if n < 0 else 0) for cost, own, n in by_hop]
         if history := self.shape.history:
-            columns = max(len(history.is_mean(number)) for number in range(len(history.relations)))
+            columns = max(map(len, history.columns))
             parts.append(seeds * 24 * (columns + self.settings.model.hidden_channels))
         return parts
 

@@ -14,7 +14,7 @@ from heddle.ingest.readers.base import Reader
 from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.readers.triples import TriplesReader
 from heddle.ingest.spec.table_spec import SPLIT_NAMES
-from heddle.ingest.tables.reach import would_read
+from heddle.ingest.tables.source_paths import would_read
 from heddle.reporting.export import written_columns
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import require_writable

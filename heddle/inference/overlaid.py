@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from heddle.data.feature_tables import PlacedFeatures
-from heddle.data.history import OverlaidHistory
 from heddle.data.ids import IdIndex
 from heddle.data.known_labels import LabelTable
 from heddle.data.overlay import Overlay
@@ -159,7 +158,7 @@ def _pipeline_on(old: Pipeline, overlay: Overlay, labelled: IdIndex) -> Pipeline
         features=with_labels(tuple(features), placed),
         sampler=OverlaySampler(old.sampler, overlay),
         edges=old.edges and old.edges.overlaid(overlay),
-        history=old.history and OverlaidHistory(old.history, overlay),
+        history=old.history and old.history.with_new_rows(overlay),
         label_table=labels,
     )
 

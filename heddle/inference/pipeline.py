@@ -13,11 +13,11 @@ from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeFetcher
 from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.graph import Graph
-from heddle.data.history import History
 from heddle.data.known_labels import HiddenLabels, KnownLabels, LabelTable
 from heddle.data.placement import Placement
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors, send
+from heddle.features.history import History
 from heddle.inference.footprint import LayerCost
 from heddle.models.base import ModelShape
 from heddle.models.gnn import Gnn
@@ -176,7 +176,7 @@ def with_labels(
 
 
 def _history(dataset: Dataset, shape: ModelShape) -> History | None:
-    return History(dataset, shape.history) if shape.history else None
+    return History.open(dataset, shape.history) if shape.history else None
 
 
 def _edge_fetcher(

@@ -7,7 +7,7 @@ from torch import nn
 
 from heddle.data.dataset import Dataset, InputShape
 from heddle.data.edge_inputs import EdgeLayout
-from heddle.data.history import HistoryLayout
+from heddle.features.history import HistoryLayout
 from heddle.models.edge_terms import EdgeEncoder
 from heddle.models.gnn import Gnn
 from heddle.models.inputs import InputEncoder

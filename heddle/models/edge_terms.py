@@ -23,7 +23,7 @@ class EdgeEncoder(nn.Module):
     def __init__(self, layout: EdgeLayout, token_width: int) -> None:
         super().__init__()
         by_type = [
-            [InputEncoder(part, token_width, 0.0) for part in layout.parts(number)]
+            [InputEncoder(part, token_width, 0.0) for part in layout.parts(number).values()]
             for number in range(len(layout.tables))
         ]
         self.by_type = nn.ModuleList(map(nn.ModuleList, by_type))

@@ -1,11 +1,14 @@
 """The end of a timed model: a small network on a seed's history and its last layer's output."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import SeedHistory
-from heddle.data.history import HistoryLayout
+from heddle.features.history import HistoryLayout
+from heddle.features.provider import ColumnRecord
 from heddle.ops.dropout import dropout
 from heddle.ops.keys import stream_key
 
@@ -21,17 +24,17 @@ class Scaler(nn.Module):
         super().__init__()
         self.register_buffer("numbers", torch.ones(4, width))
 
-    def fit(self, rows: np.ndarray, is_mean: np.ndarray) -> None:
+    def fit(self, rows: np.ndarray, columns: Sequence[ColumnRecord]) -> None:
         """Means are centred on their median. Counts, sums and ages keep their zero."""
-        for column, (values, centred) in enumerate(zip(rows.T, is_mean, strict=True)):
-            seen = values[np.isfinite(values)].astype(np.float64)
+        for at, (values, column) in enumerate(zip(rows.T, columns, strict=True)):
+            seen, centred = values[np.isfinite(values)].astype(np.float64), column.centred
             centre = np.median(seen) if centred and len(seen) else 0.0
             sizes = np.abs(seen[seen != centre] - centre)
             # Amounts become their logarithm early. A mean stays nearly linear over its usual range.
             scale = np.quantile(sizes, 0.9 if centred else 0.1) if len(sizes) else 1.0
             tamed = np.arcsinh((seen - centre) / scale) if len(seen) else np.zeros(1)
             gain = 1 / tamed.std() if tamed.std() > 1e-6 else 0.0
-            self.numbers[:, column] = torch.tensor([centre, scale, tamed.mean(), gain])
+            self.numbers[:, at] = torch.tensor([centre, scale, tamed.mean(), gain])
 
     def forward(self, rows: Tensor) -> Tensor:
         if not rows.numel():
@@ -47,7 +50,7 @@ class Readout(nn.Module):
 
     def __init__(self, layout: HistoryLayout, width: int, out_channels: int, p: float) -> None:
         super().__init__()
-        widths = [len(layout.is_mean(number)) for number in range(len(layout.relations))]
+        widths = list(map(len, layout.columns))
         self.scalers = nn.ModuleList(map(Scaler, widths))
         self.weight = nn.ParameterList(
             torch.randn(k, width) * (3 * max(1, k)) ** -0.5 for k in widths
@@ -59,7 +62,7 @@ class Readout(nn.Module):
 
     def forward(self, rows: Tensor, history: SeedHistory, key: int, hidden: bool) -> Tensor:
         by_type = zip(self.scalers, history.by_type, self.weight, strict=True)
-        past = torch.cat([scale(own) @ weight for scale, own, weight in by_type])
+        past = torch.cat([scale(part) @ weight for scale, part, weight in by_type])
         p = self.p if self.training else 0.0
         x = self.norms[0](past.index_select(0, history.rows) + self.messages(rows))
         x = self.norms[1](self.hidden(dropout(x, p, stream_key("readout", key, 0), relu=True)))

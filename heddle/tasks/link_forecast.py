@@ -17,8 +17,8 @@ from torch import Tensor
 
 from heddle.data.assemble import find_relations
 from heddle.data.dataset import SPLITS, Dataset, Examples
-from heddle.data.history import Summed
 from heddle.data.overlay import Overlay
+from heddle.features.providers.event_statistics import EventStatistics
 from heddle.ingest.tables.questions import show_times
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
@@ -87,16 +87,17 @@ class LinkForecastTask(Task):
         super().__init__(name, dataset, job, state)
         (self.relation,), self.k = on_pairs.target_relations(self), job.options.k
         self.metric_names = f"recall@{self.k}", f"ndcg@{self.k}", f"map@{self.k}"
-        # A source's own edges are those that reach it through the reverse.
         graph = dataset.graph
         self.number = graph.relations.index(self.relation)
-        summed = Summed.of(dataset, graph.relations[int(graph.reverses[self.number])])
         if state:
             self.head = self.Head(**state.head)
         else:
-            horizon, repeats = float(self.examples.horizon or 0), self.examples.repeats
-            self.head = self.Head(job.channels, list(summed.of_edge), horizon, repeats)
-        self.pairs = PairHistory(dataset, summed.relation, self.head)
+            # A source's own edges are those that reach it through the reverse.
+            reverse = graph.relations[int(graph.reverses[self.number])]
+            provider = EventStatistics.of(dataset, reverse, float(self.examples.horizon or 0))
+            of_edges = replace(provider, of_source=()).describe()
+            self.head = self.Head(job.channels, of_edges, self.examples.repeats)
+        self.pairs = PairHistory(dataset, self.head)
         self._kept: tuple[float, Tensor, Score] | None = None
         if not state:
             items = self._items["train"]

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from heddle.data.dataset import Dataset
-from heddle.data.events import is_mean, statistic_names
-from heddle.data.graph import Relation
-from heddle.data.history import Summed, pair_events
 from heddle.data.overlay import Overlay
 from heddle.data.transfer import map_tensors
+from heddle.features.providers.event_statistics import EventStatistics
 from heddle.models.readout import Scaler
 from heddle.ops.segments import ranges, segment_ids
 from heddle.tasks.base import Head
@@ -56,11 +54,11 @@ class PairHead(Head):
     """`score = h_s . h_d / sqrt(width) + w . h_d`, plus for a pair with a past a small network on
     that past and on both ends. The loss is a softmax over each source's candidates."""
 
-    def __init__(self, channels: int, columns: list[str], horizon: float, repeats: bool) -> None:
+    def __init__(self, channels: int, provider: dict[str, Any], repeats: bool) -> None:
         super().__init__()
-        self.in_channels, self.columns = channels, columns
-        self.horizon, self.repeats = horizon, repeats
-        width = len(statistic_names(columns))
+        self.provider = EventStatistics.restore(provider)
+        self.in_channels, self.horizon, self.repeats = channels, self.provider.unit, repeats
+        width = len(self.provider.columns)
         self.scaler, self.popularity = Scaler(width), nn.Linear(channels, 1)
         self.source, self.target = (nn.Linear(channels, PAIR_CHANNELS) for _ in range(2))
         self.past = nn.Linear(width, PAIR_CHANNELS)
@@ -72,8 +70,8 @@ class PairHead(Head):
         )
 
     def describe(self) -> dict[str, Any]:
-        keys = "columns", "horizon", "repeats"
-        return {"channels": self.in_channels} | {key: getattr(self, key) for key in keys}
+        provider = self.provider.describe()
+        return {"channels": self.in_channels, "provider": provider, "repeats": self.repeats}
 
     def _of_past(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
         ends = self.source(src).index_select(0, past.rows)
@@ -110,16 +108,14 @@ class PairHead(Head):
 
 
 class PairHistory:
-    """`relation` is the one through which a source is reached by its own targets. It serves
-    all sources, or only the ascending `sources`."""
+    """The columns of the head's provider, for pairs. Its `relation` is the one through which a
+    source is reached by its own targets. It serves all sources, or only the ascending `sources`."""
 
-    def __init__(
-        self, dataset: Dataset, relation: Relation, head: PairHead, sources: Tensor | None = None
-    ) -> None:
-        self.dataset, self.graph, self.relation, self.head = dataset, dataset.graph, relation, head
-        summed = Summed(relation, tuple(head.columns), ())
-        sources = self.graph.nodes_of(relation.dst) if sources is None else sources
-        self.events, self.keys = pair_events(dataset, summed, sources, head.horizon)
+    def __init__(self, dataset: Dataset, head: PairHead, sources: Tensor | None = None) -> None:
+        self.dataset, self.graph, self.head = dataset, dataset.graph, head
+        self.relation = head.provider.relation
+        sources = self.graph.nodes_of(self.relation.dst) if sources is None else sources
+        self.events, self.keys = head.provider.of_pairs(dataset, sources)
 
     @cached_property
     def targets(self) -> Tensor:
@@ -158,12 +154,12 @@ class PairHistory:
         return rows[begun], pairs[begun]
 
     def _statistics(self, pairs: Tensor, time: Tensor) -> Tensor:
-        return torch.from_numpy(self.events.statistics(pairs.numpy(), time.contiguous().numpy()))
+        return torch.from_numpy(self.events(pairs.numpy(), time.contiguous().numpy()))
 
     def fit_scaler(self, sources: Tensor, time: Tensor) -> None:
         rows, pairs = self._pairs_of(sources, time)
         statistics = self._statistics(pairs, time[rows]).numpy()
-        self.head.scaler.fit(statistics, is_mean(len(self.head.columns)))
+        self.head.scaler.fit(statistics, self.head.provider.columns)
 
     def among(self, sources: Tensor, date: Tensor, candidates: Tensor) -> Past:
         rows, pairs = self._pairs_of(sources, date.expand(len(sources)))
@@ -222,7 +218,7 @@ class OverlaidPairHistory(PairHistory):
         return first.scatter_reduce_(0, at[found], time[found], "amin")
 
     def _of(self, sources: Tensor) -> PairHistory:
-        return PairHistory(self.dataset, self.relation, self.head, sources.unique())
+        return PairHistory(self.dataset, self.head, sources.unique())
 
     def among(self, sources: Tensor, date: Tensor, candidates: Tensor) -> Past:
         return self._of(sources).among(sources, date, candidates)

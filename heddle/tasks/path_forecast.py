@@ -16,8 +16,8 @@ from heddle.tasks.ranking import Queries
 
 
 class PathPairHead(PairHead):
-    def __init__(self, channels: int, columns: list[str], horizon: float, repeats: bool) -> None:
-        super().__init__(1, columns, horizon, repeats)
+    def __init__(self, channels: int, provider: dict[str, Any], repeats: bool) -> None:
+        super().__init__(1, provider, repeats)
         del self.popularity, self.target
 
     def with_past(self, scores: Tensor, cells: Tensor, past: Past) -> Tensor:

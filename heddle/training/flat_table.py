@@ -9,9 +9,10 @@ from torch import Tensor
 
 from heddle.data.dataset import Columns, Dataset, Examples, Features
 from heddle.data.graph import Graph
-from heddle.data.history import History, HistoryLayout
+from heddle.features.history import History, HistoryLayout
+from heddle.features.inputs import NamedInput, PathNames, edge_inputs, example_inputs, node_inputs
+from heddle.features.providers.event_statistics import timed_relations
 from heddle.inference.pipeline import Pipeline
-from heddle.ingest.tables.named_inputs import NamedInput, edge_inputs, example_inputs, node_inputs
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks.edges import just_before
 from heddle.training.setup import unit_of_time
@@ -41,8 +42,7 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
     dataset, table, ends = pipeline.dataset, FlatTable(), examples.nodes[:, rows]
     graph, time = dataset.graph, _as_of(dataset, examples, rows)
     types = _end_types(examples)
-    history = _history(pipeline, types, table.notes)
-    timed = _timed(graph)
+    history, names = _history(pipeline, types, table.notes), PathNames(graph)
     if pipeline.model.needs.one_hot_rows:
         table.notes.append("With one-hot input, the rivals get no node's columns either.")
     for end, (name, nodes) in enumerate(zip(types, ends, strict=True)):
@@ -51,10 +51,10 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
         if examples.relations:
             prefix = f"{name if types[0] != types[1] else ('source', 'destination')[end]} "
         _add_own(table, prefix, dataset.features[number], node_inputs(dataset, name), local, time)
-        columns = _degrees(graph, examples, name, nodes, ends[end - 1], timed)
-        if history and history.layout.relations[number]:
-            columns |= _past(history, number, local.numpy(), time, bool(examples.relations))
-            table.timed = True
+        columns = _degrees(graph, names, examples, name, nodes, ends[end - 1])
+        if history:
+            past = _past(history, names, number, local.numpy(), time, bool(examples.relations))
+            columns, table.timed = columns | past, table.timed or bool(past)
         table.history |= {prefix + key: values for key, values in columns.items()}
     if examples.inputs:
         own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
@@ -87,57 +87,46 @@ def _add_own(
 ) -> None:
     from scipy import sparse
 
-    for own in inputs:
-        name = prefix + own.name
-        if own.dates and features.dates:
-            dates = features.dates.values[rows, own.dates[0]].numpy()
-            table.own[f"{prefix}time since {own.name}"] = _finite(time - dates)
-        if own.dense and features.dense is not None:
-            if len(own.dense) > MAX_VECTOR:
+    for column in inputs:
+        name, dense = prefix + column.name, column.dense
+        if column.dates and features.dates:
+            dates = features.dates.values[rows, column.dates[0]].numpy()
+            table.own[f"{prefix}time since {column.name}"] = _finite(time - dates)
+        if dense and features.dense is not None:
+            if len(dense) > MAX_VECTOR:
                 table.notes.append(f"The rivals read the first {MAX_VECTOR:,} values of {name}.")
-            stop = min(own.dense.stop, own.dense.start + MAX_VECTOR)
-            values = features.dense[:, own.dense.start : stop][rows].float().numpy()
-            if len(own.dense) > MAX_PLAIN:
+            stop = min(dense.stop, dense.start + MAX_VECTOR)
+            values = features.dense[:, dense.start : stop][rows].float().numpy()
+            if len(dense) > MAX_PLAIN:
                 is_sparse = np.count_nonzero(values) < values.size / 10
                 table.wide[name] = sparse.csr_array(values) if is_sparse else values
                 continue
-            if own.categories:
+            if column.categories:
                 table.own[name] = values.argmax(1).astype(np.float32)
-            table.own |= zip(_value_names(name, own), values.T, strict=True)
-        if own.tokens and (bags := features.tokens):
+            table.own |= zip((prefix + v.name for v in column.each_value()), values.T, strict=True)
+        if column.tokens and (bags := features.tokens):
             entries, ptr = select_segments(bags.ptr, rows)
             parts = bags.weights[entries].numpy(), bags.tokens[entries].numpy(), ptr.numpy()
             matrix = sparse.csr_array(parts, shape=(len(rows), bags.vocabulary_size))
-            table.wide[f"{name} (tokens)" if own.dense else name] = matrix[
-                :, own.tokens.start : own.tokens.stop
-            ]
-
-
-def _value_names(name: str, own: NamedInput) -> list[str]:
-    """The first value of a number or a date is its amount."""
-    if own.categories:
-        return [f"{name}={value}" for value in own.categories]
-    if own.name == "features":
-        return [f"{name}[{at}]" for at in range(len(own.dense))]
-    return [name, *(f"{name}[{at}]" for at in range(1, len(own.dense)))]
+            tokens = matrix[:, column.tokens.start : column.tokens.stop]
+            table.wide[f"{name} (tokens)" if dense else name] = tokens
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _timed(graph: Graph) -> set[int]:
-    """The relations that have an edge with a time. A run is sorted by time."""
-    if graph.time is None:
-        return set()
-    return set(graph.run_relation[graph.time[graph.edge_ptr[1:] - 1].isfinite()].unique().tolist())
-
-
 def _degrees(
-    graph: Graph, examples: Examples, node_type: str, nodes: Tensor, others: Tensor, timed: set[int]
+    graph: Graph,
+    names: PathNames,
+    examples: Examples,
+    node_type: str,
+    nodes: Tensor,
+    others: Tensor,
 ) -> dict[str, np.ndarray]:
     """Under each relation without times. `others` are the other ends of labelled edges."""
-    numbers = [n for n, r in enumerate(graph.relations) if r.dst == node_type and n not in timed]
+    timed = set(timed_relations(graph, node_type))
+    numbers = [n for n, r in enumerate(graph.relations) if r.dst == node_type and r not in timed]
     numbers = sorted(numbers, key=lambda number: -graph.edge_counts[number])[:MAX_DEGREES]
     place = torch.full((len(graph.relations),), len(numbers))
     place[numbers] = torch.arange(len(numbers))
@@ -150,14 +139,10 @@ def _degrees(
         relation = graph.relations[number]
         if {relation, relation.flipped()} & set(examples.relations):
             degree = degree - _copies(graph, number, nodes, others)
-        name = f"{relation.name}: count"
-        if relation.src == relation.dst and relation.flipped() in graph.relations:
-            name += " of outgoing edges" if relation.reverse else " of incoming edges"
-        columns[f"{relation}: count" if name in columns else name] = degree
+        columns[names.title([relation], "count")] = degree
     if len(columns) > 1:
-        columns["count of all edges without times" if timed else "count of all edges"] = np.sum(
-            list(columns.values()), axis=0
-        )
+        name = f"count of all edges{' without times' * bool(timed)}"
+        columns[name] = np.sum(list(columns.values()), axis=0)
     return columns
 
 
@@ -174,7 +159,7 @@ def _copies(graph: Graph, relation: int, nodes: Tensor, others: Tensor) -> np.nd
 def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History | None:
     """The model's own where it has one."""
     dataset, time = pipeline.dataset, pipeline.dataset.graph.time
-    if pipeline.history and any(pipeline.history.layout.relations):
+    if pipeline.history and pipeline.history.layout.relations:
         return pipeline.history
     if time is None or not (events := int(time.isfinite().sum())):
         return None
@@ -191,17 +176,16 @@ def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History 
             for table in dataset.edge_tables
         ),
     )
-    return History(dataset, HistoryLayout.of(dataset, types, unit))
+    return History.open(dataset, HistoryLayout.fit(dataset, types, unit))
 
 
 def _with_facts(features: Features, inputs: list[NamedInput]) -> Features:
     """Tables that were read without history have no facts, so their scaled inputs are summed."""
     named = [
-        (name, at)
-        for own in inputs
-        if 0 < len(own.dense) <= MAX_FACTS
-        for name, at in zip(_value_names(own.name, own), own.dense, strict=True)
-        if own.categories or at == own.dense.start
+        (value.name, value.dense.start)
+        for column in inputs
+        if len(column.dense) <= MAX_FACTS
+        for value in column.each_value()[: None if column.categories else 1]
     ]
     if features.facts or features.dense is None or not named:
         return features
@@ -210,17 +194,19 @@ def _with_facts(features: Features, inputs: list[NamedInput]) -> Features:
 
 
 def _past(
-    history: History, node_type: int, nodes: np.ndarray, time: np.ndarray, of_edges: bool
+    history: History,
+    names: PathNames,
+    node_type: int,
+    nodes: np.ndarray,
+    time: np.ndarray,
+    of_edges: bool,
 ) -> dict[str, np.ndarray]:
-    names = history.layout.names(node_type)
-    values = np.empty((len(names), len(nodes)), np.float32)
+    columns = history.layout.columns[node_type]
+    values = np.empty((len(columns), len(nodes)), np.float32)
     for start in range(0, len(nodes), ROWS_AT_ONCE):
         span = slice(start, start + ROWS_AT_ONCE)
         values[:, span] = _finite(history.of_type(node_type, nodes[span], time[span])).T
     if of_edges:  # An edge without a time would see itself.
         values[:, ~np.isfinite(time)] = np.nan
-    columns: dict[str, np.ndarray] = {}
-    events = len(names) - len(history.layout.dates[node_type])  # Its dates are own columns.
-    for name, column in zip(names[:events], values, strict=False):
-        columns[f"{name} (reversed)" if name in columns else name] = column
-    return columns
+    by_column = zip(columns, values, strict=True)
+    return {names.title(c.path, c.name): row for c, row in by_column if not c.restates_cells}

@@ -10,10 +10,16 @@ from torch import Tensor
 
 from heddle.data.batch import SeedHistory
 from heddle.data.dataset import Dataset, Features
-from heddle.data.events import statistic_names
 from heddle.data.graph import Relation
+from heddle.features.inputs import (
+    NamedInput,
+    PathNames,
+    column_groups,
+    edge_inputs,
+    example_inputs,
+    node_inputs,
+)
 from heddle.inference.pipeline import Pipeline
-from heddle.ingest.tables.named_inputs import NamedInput, edge_inputs, example_inputs, node_inputs
 from heddle.runtime.host import memory_limit
 from heddle.training.shuffling import shuffled
 
@@ -21,13 +27,16 @@ from heddle.training.shuffling import shuffled
 Change = Callable[[Pipeline], float]
 
 
+def _seed_types(dataset: Dataset) -> list[str]:
+    examples = dataset.examples
+    assert examples is not None
+    return [end for r in examples.relations for end in (r.src, r.dst)] or [str(examples.node_type)]
+
+
 def relations_in_reach(pipeline: Pipeline) -> list[Relation]:
     """Those whose edges can change a result, nearest first, in the direction that they do."""
-    examples, layout = pipeline.dataset.examples, pipeline.shape.history
-    assert examples is not None
-    types = {end for r in examples.relations for end in (r.src, r.dst)} or {str(examples.node_type)}
-    by_type = layout.relations if layout else ()
-    found = [own.relation for summed in by_type for own in summed if own.relation.dst in types]
+    types, layout = set(_seed_types(pipeline.dataset)), pipeline.shape.history
+    found = [r for r in (layout.relations if layout else ()) if r.dst in types]
     for _ in range(len(pipeline.model.layers) * pipeline.model.needs.uses_edges):
         found += [r for r in pipeline.dataset.graph.relations if r.dst in types]
         types |= {r.src for r in found}
@@ -70,8 +79,8 @@ def weigh_relations(
 class _Column:
     kind: str  # node, edge, example or history
     table: str
-    inputs: NamedInput  # For history, `dense` has positions in that of the node type.
-    node_type: int = 0
+    inputs: NamedInput
+    positions: tuple[int, ...] = ()  # For history: among the columns of the node type `table`.
 
     @property
     def source(self) -> str:
@@ -90,7 +99,7 @@ def weigh_columns(
     columns, skipped = _columns(pipeline)
     groups = [[column] for column in columns]
     if len(groups) > passes:
-        groups = [list(own) for _, own in groupby(columns, lambda column: column.source)]
+        groups = [list(group) for _, group in groupby(columns, lambda column: column.source)]
         skipped += [group[0].source for group in groups[passes // 2 :]]
         groups = groups[: passes // 2]
 
@@ -116,10 +125,10 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
     dataset, relations = pipeline.dataset, relations_in_reach(pipeline)
     examples, types = dataset.examples, dataset.graph.node_types
     assert examples is not None
-    seeds = [end for r in examples.relations for end in (r.src, r.dst)] or [str(examples.node_type)]
+    seeds = _seed_types(dataset)
     found = [
-        _Column("example", examples.relations[0].name.split(":")[0], own)
-        for own in example_inputs(dataset)
+        _Column("example", examples.relations[0].name.split(":")[0], column)
+        for column in example_inputs(dataset)
     ]
     skipped: list[str] = []
 
@@ -127,7 +136,7 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
         if features.dense is not None and features.dense.nbytes > memory_limit() // 16:
             skipped.append(name)
         else:
-            found.extend(_Column(kind, name, own) for own in inputs)
+            found.extend(_Column(kind, name, column) for column in inputs)
 
     def add_nodes(names: Sequence[str]) -> None:
         for name in dict.fromkeys(names):
@@ -144,24 +153,14 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
 
 
 def _history_columns(pipeline: Pipeline) -> list[_Column]:
-    """Counts and times. The sums and means of a column are shuffled along with that column."""
-    found, layout = [], pipeline.shape.history
-    plain = statistic_names([])
-    counts = sum(not name.startswith("time since") for name in plain)
-    for number, relations in enumerate(layout.relations if layout else ()):
-        start, table = 0, pipeline.dataset.graph.node_types[number]
-        for summed in relations:
-            name = summed.relation.name
-            if summed.relation.src == summed.relation.dst:
-                name += ", outgoing" if summed.relation.reverse else ", incoming"
-            for what, positions in (
-                ("counts", range(start, start + counts)),
-                ("time since the first and last", range(start + counts, start + len(plain))),
-            ):
-                found.append(
-                    _Column("history", table, NamedInput(f"{name}: {what}", positions), number)
-                )
-            start += len(statistic_names(summed.columns))
+    """Those without sources, such as counts. A column's sums are shuffled with that column."""
+    graph, layout, found = pipeline.dataset.graph, pipeline.shape.history, []
+    names = PathNames(graph)
+    for table, columns in zip(graph.node_types, layout.columns if layout else (), strict=False):
+        for group in column_groups(columns):
+            if not (first := columns[group[0]]).sources:
+                name = names.title(first.path, first.group or first.statistic)
+                found.append(_Column("history", table, NamedInput(name), tuple(group)))
     return found
 
 
@@ -170,15 +169,15 @@ def _shuffled(pipeline: Pipeline, columns: list[_Column]) -> Pipeline:
     first, inputs = columns[0], [column.inputs for column in columns]
     if first.kind != "history":
         dataset = _with_shuffled(pipeline.dataset, first.kind, first.table, inputs)
-        is_summed = any(own.facts or own.dates for own in inputs)
+        is_summed = any(column.facts or column.dates for column in inputs)
         return pipeline.on(dataset, None if is_summed else pipeline.history)
-    positions = [at for own in inputs for at in own.dense]
+    positions = [at for column in columns for at in column.positions]
 
     def history(seeds: Tensor, time: Tensor) -> SeedHistory:
         """The seeds come in a random order, so each takes its neighbour's."""
         assert pipeline.history is not None
         found = pipeline.history(seeds, time)
-        rows = found.by_type[first.node_type]
+        rows = found.by_type[pipeline.dataset.graph.node_types.index(first.table)]
         rows[:, positions] = rows[:, positions].roll(1, 0)
         return found
 
@@ -188,12 +187,12 @@ def _shuffled(pipeline: Pipeline, columns: list[_Column]) -> Pipeline:
 def _with_shuffled(dataset: Dataset, kind: str, name: str, inputs: list[NamedInput]) -> Dataset:
     if kind == "node":
         by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
-        features = (shuffled(own, inputs) if key == name else own for key, own in by_type)
+        features = (shuffled(part, inputs) if key == name else part for key, part in by_type)
         return replace(dataset, features=tuple(features))
     if kind == "edge":
         tables = (
-            replace(own, features=shuffled(own.features, inputs)) if own.name == name else own
-            for own in dataset.edge_tables
+            replace(t, features=shuffled(t.features, inputs)) if t.name == name else t
+            for t in dataset.edge_tables
         )
         return replace(dataset, edge_tables=tuple(tables))
     examples = dataset.examples

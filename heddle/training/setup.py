@@ -9,9 +9,9 @@ import torch
 
 from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeLayout
-from heddle.data.history import HistoryLayout
 from heddle.data.pages import move_to_huge_pages
 from heddle.data.placement import HOST
+from heddle.features.history import HistoryLayout
 from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.pipeline import Pipeline
 from heddle.ingest.load import load_dataset
@@ -96,7 +96,7 @@ def model_shape(
     if model.is_timed:
         unit = unit_of_time(dataset, "model.history" if model.history else "model.ages")
         unit = old_unit or unit
-        history = HistoryLayout.of(dataset, sorted(task.seed_types), unit, model.history)
+        history = HistoryLayout.fit(dataset, task.seed_types, unit, model.history)
     edges = EdgeLayout.of(dataset, unit if model.ages else None)
     return ModelShape.of(dataset, task.head.in_channels, edges, history)
 
@@ -132,7 +132,6 @@ def _fit_history_scalers(pipeline: Pipeline, task: Task) -> None:
         assert time is not None
         some = slice(None, None, len(seeds) * SCALER_STEPS // (4 * SCALER_SEEDS) + 1)
         found.append(pipeline.history(seeds[some], time[some]).by_type)
-    for number, (scaler, *rows) in enumerate(
-        zip(pipeline.model.readout.scalers, *found, strict=True)
-    ):
-        scaler.fit(np.concatenate(rows), pipeline.shape.history.is_mean(number))
+    scalers, columns = pipeline.model.readout.scalers, pipeline.shape.history.columns
+    for scaler, of_type, *rows in zip(scalers, columns, *found, strict=True):
+        scaler.fit(np.concatenate(rows), of_type)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Columns, Features, TokenBags
-from heddle.ingest.tables.named_inputs import NamedInput
+from heddle.features.inputs import NamedInput
 from heddle.ops.segments import offsets, segment_ids
 
 

@@ -19,7 +19,7 @@ from peers import machine, run_side, table
 from pyarrow import csv
 
 from heddle.cli import tune_process
-from heddle.data.events import Events
+from heddle.features.events import Events, Windows
 from heddle.ops.cpu.ranges import EventColumns
 from heddle.runtime.threads import core_budget
 
@@ -50,9 +50,10 @@ def microseconds(degree: int) -> float:
     random, rows = np.random.default_rng(0), np.arange(degree)
     own, sources = (random.random((degree, COLUMNS // 2), np.float32) for _ in range(2))
     columns = EventColumns(own, rows, sources, random.permutation(rows))
-    events = Events(np.array([0, degree]), np.sort(DAYS * random.random(degree)), columns, HORIZON)
+    days = np.sort(DAYS * random.random(degree))
+    events = Events(np.array([0, degree]), days, columns, HORIZON, Windows())
     nodes, times = np.zeros(BATCH_SIZE, np.int64), iter(DAYS * random.random((BATCHES, BATCH_SIZE)))
-    seconds = timeit.repeat(lambda: events.statistics(nodes, next(times)), number=1, repeat=BATCHES)
+    seconds = timeit.repeat(lambda: events(nodes, next(times)), number=1, repeat=BATCHES)
     return 1e6 * statistics.median(seconds) / BATCH_SIZE
 
 

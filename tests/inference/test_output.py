@@ -12,7 +12,7 @@ import heddle
 from heddle.inference.output import is_an_output
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.files.file_source import find_files
-from heddle.ingest.tables.reach import would_read
+from heddle.ingest.tables.source_paths import would_read
 from heddle.reporting.export import write_tables
 from tests.commands import command, quick
 from tests.helpers import ROOT

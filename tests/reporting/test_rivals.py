@@ -9,7 +9,7 @@ import torch
 
 import heddle
 from heddle.config import compose
-from heddle.ingest.tables.named_inputs import node_inputs
+from heddle.features.inputs import node_inputs
 from heddle.reporting.report import write_report
 from heddle.training import breakdowns, label_analysis
 from heddle.training.flat_table import flat_table

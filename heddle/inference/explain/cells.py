@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from heddle.data.dataset import Dataset, Features
 from heddle.data.ids import IdIndex
+from heddle.features.inputs import NamedInput
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
@@ -23,7 +24,6 @@ from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.entries import Entries, with_columns
 from heddle.ingest.tables.features import Column, encode
 from heddle.ingest.tables.joined import Joined
-from heddle.ingest.tables.named_inputs import NamedInput
 from heddle.runtime.errors import HeddleError
 
 MAX_ROWS = 5_000_000  # Of all tables together. More would take too long to read for a few cells.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from heddle.data.dataset import Columns, Features, TokenBags
-from heddle.ingest.tables.named_inputs import NamedInput
+from heddle.features.inputs import NamedInput
 from heddle.ops.segments import select_segments
 
 PAIR = 2  # In place of a seed's position, for the history of a pair.

@@ -95,7 +95,7 @@ class Effects:
     ) -> Tensor:
         time = torch.full((len(variants),), self.case.time or 0.0, dtype=torch.float64)
         src, dst = torch.from_numpy(seeds)
-        past = PairHistory(dataset, task.pairs.relation, task.head).between(src, dst, time)
+        past = PairHistory(dataset, task.head).between(src, dst, time)
         rows = dict(zip(past.rows.tolist(), past.statistics.numpy(), strict=True))
         for at, change in _each(variants):
             if isinstance(change, Statistics) and change.of == PAIR and at in rows:

@@ -1,30 +1,27 @@
 """The columns that one prediction reads: those of the user's tables, and those of its history."""
 
-from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from heddle.data.dataset import EdgeTable
-from heddle.data.events import statistic_names
-from heddle.data.graph import Relation
+from heddle.features.inputs import NamedInput, column_groups, edge_inputs, node_inputs, pair_inputs
+from heddle.features.provider import ColumnRecord
 from heddle.inference.explain.cases import Case
 from heddle.inference.explain.changes import PAIR, Statistics
 from heddle.inference.explain.labels import LABEL
 from heddle.inference.explain.view import View
-from heddle.ingest.tables.named_inputs import NamedInput, edge_inputs, node_inputs, own_inputs
 from heddle.tasks.link_forecast import LinkForecastTask
 
 MAX_UNNAMED = 32  # Up to this width, each value of features without names is a column.
 
 
-@dataclass(frozen=True)
-class Statistic:
-    relation: Relation  # As it reaches the seed.
-    name: str
-    value: float
-    unit: float  # Of its windows, and of a time since something.
+class HistoryRow(NamedTuple):
+    columns: list[ColumnRecord]
+    values: np.ndarray
+    unit: float  # Of the windows, and of a time since something.
 
 
 class Inputs:
@@ -45,13 +42,8 @@ class Inputs:
     def of_node(self, node: int) -> list[NamedInput]:
         number, graph = self.type_of(self.view.nodes[node]), self.dataset.graph
         if number not in self._columns:
-            name, features = graph.node_types[number], self.dataset.features[number]
-            found = self._columns[number] = _one_by_one(node_inputs(self.dataset, name))
-            if features.has_degrees and features.dense is not None:
-                width, count = features.dense.shape[1], sum(r.dst == name for r in graph.relations)
-                found.append(
-                    NamedInput("degrees", range(width - count, width), state={"type": "degrees"})
-                )
+            found = node_inputs(self.dataset, graph.node_types[number], with_degrees=True)
+            found = self._columns[number] = _one_by_one(found)
             known = self.case.embed.pipeline.known
             if known and known.node_type == number:
                 label = self.dataset.readings.get("question", {}).get("label") or LABEL
@@ -66,50 +58,39 @@ class Inputs:
 
     def of_pair(self) -> list[NamedInput]:
         own = self.case.own
-        return [] if own is None else _one_by_one(own_inputs(self.dataset, own))
+        return [] if own is None else _one_by_one(pair_inputs(self.dataset, own))
 
     @cached_property
-    def _histories(self) -> dict[int, tuple[list[tuple[Relation, list[str]]], np.ndarray, float]]:
-        """By `Statistics.of`: the relations with the columns that they sum, values, and a unit."""
-        case, history, found = self.case, self.case.embed.pipeline.history, {}
+    def histories(self) -> dict[int, HistoryRow]:
+        """By `Statistics.of`."""
+        case, found = self.case, {}
         time = np.array([case.time], np.float64)
-        for place, seed in enumerate(case.seeds.tolist() if history else ()):
-            assert history is not None
-            number = self.type_of(seed)
-            node = np.array([seed - self.dataset.graph.type_starts[number]])
-            summed = [(own.relation, own.columns) for own in history.layout.relations[number]]
-            found[place] = summed, history.of_type(number, node, time)[0], history.layout.unit
+        if history := case.embed.pipeline.history:
+            for place, seed in enumerate(case.seeds.tolist()):
+                number = self.type_of(seed)
+                node = np.array([seed - self.dataset.graph.type_starts[number]])
+                row = history.of_type(number, node, time)[0]
+                found[place] = HistoryRow(history.layout.columns[number], row, history.layout.unit)
         if isinstance(task := case.task, LinkForecastTask):
             past = task.pairs.between(case.seeds[:1], case.seeds[1:], torch.from_numpy(time))
-            for values in past.statistics.numpy():
-                found[PAIR] = [(task.pairs.relation, task.head.columns)], values, task.head.horizon
+            for row in past.statistics.numpy():
+                found[PAIR] = HistoryRow(task.head.provider.columns, row, task.head.provider.unit)
         return found
 
     def statistics(self) -> list[Statistics]:
-        """In groups, since those of one column say much the same, and stand in for each other."""
-        plain, groups = statistic_names([]), []
-        counts = sum(not name.startswith("time since") for name in plain)
-        for place, (summed, *_) in self._histories.items():
-            start = 0
-            for _, columns in summed:
-                sums, stop = start + len(plain), start + len(statistic_names(columns))
-                ranges = [range(start, start + counts)]
-                ranges += [range(at, at + 1) for at in range(start + counts, sums)]
-                ranges += [range(sums + at, stop, len(columns)) for at in range(len(columns))]
-                groups += [Statistics(place, tuple(own)) for own in ranges]
-                start = stop
-        return groups
-
-    def statistic(self, of: int, position: int) -> Statistic:
-        summed, values, unit = self._histories[of]
-        named = [(r, name) for r, columns in summed for name in statistic_names(columns)]
-        return Statistic(*named[position], float(values[position]), unit)
+        """In groups, except that each length of time is a reason of its own."""
+        return [
+            Statistics(place, tuple(positions))
+            for place, (columns, *_) in self.histories.items()
+            for group in column_groups(columns)
+            for positions in ([[at] for at in group] if columns[group[0]].is_duration else [group])
+        ]
 
 
 def _one_by_one(columns: list[NamedInput]) -> list[NamedInput]:
-    first = columns[0] if len(columns) == 1 else None
-    if first is None or first.state or first.tokens or len(first.dense) > MAX_UNNAMED:
-        return columns
-    return [
-        replace(first, name=f"{first.name}[{at}]", dense=range(at, at + 1)) for at in first.dense
-    ]
+    """Splits up features that have no names, if they are few."""
+    found = []
+    for column in columns:
+        is_whole = column.state or column.tokens or len(column.dense) > MAX_UNNAMED
+        found += [column] if is_whole else column.each_value()
+    return found

@@ -1,12 +1,12 @@
 """From what the search found to reasons that the user can read."""
 
 import math
-import re
 from dataclasses import replace
 
 import numpy as np
 
 from heddle.data.dataset import Dataset
+from heddle.features.inputs import NamedInput, direction
 from heddle.inference.explain.cells import Cells, date_text, worked_back
 from heddle.inference.explain.changes import PAIR, Cut, EdgeCell, NodeCell, OwnCell, Statistics
 from heddle.inference.explain.inputs import Inputs
@@ -15,7 +15,6 @@ from heddle.inference.explain.reasons import Link, Node, Reason
 from heddle.inference.explain.search import Trial
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
-from heddle.ingest.tables.named_inputs import NamedInput
 
 SHORT_TYPES = ("numeric", "category")  # The columns that an edge's `value` lists.
 
@@ -101,23 +100,20 @@ class Namer:
         return ", ".join(filter(None, parts)) or None
 
     def _statistic(self, of: int, position: int, effect: float) -> Reason:
-        found = self.inputs.statistic(of, position)
-        name = re.sub(
-            r"(?<= in the last )([\d.]+) horizons?$",
-            lambda window: self._duration(float(window[1]) * found.unit),
-            found.name,
-        )
-        value = f"{found.value:.6g}" if abs(found.value) < 1e5 else f"{found.value:.0f}"
-        if found.name in ("time since the first", "time since the last"):
-            value = self._duration(found.value * found.unit)
+        columns, values, unit = self.inputs.histories[of]
+        column, number = columns[position], float(values[position])
+        name = column.name_with(lambda window: self._duration(window * unit))
+        value = f"{number:.6g}" if abs(number) < 1e5 else f"{number:.0f}"
+        if column.is_duration:
+            value = self._duration(number * unit)
         if of == PAIR:
-            ends: tuple[Node, str, Node | None] = self._pair()
-        else:
-            relation = found.relation.name
-            if found.relation.src == found.relation.dst:
-                name += ", outgoing" if found.relation.reverse else ", incoming"
-            ends = node_named(self.dataset, int(self.case.seeds[of])), relation, None
-        return Reason("feature", effect, *ends, name, value, is_history=True)
+            return Reason("feature", effect, *self._pair(), name, value, is_history=True)
+        node = node_named(self.dataset, int(self.case.seeds[of]))
+        if not column.path:
+            return Reason("feature", effect, node, column=name, value=value)
+        relation = column.path[-1]
+        name += direction(self.dataset.graph, relation)
+        return Reason("feature", effect, node, relation.name, None, name, value, is_history=True)
 
     def _duration(self, length: float) -> str:
         if not _is_calendar(self.dataset):

@@ -19,10 +19,10 @@ from heddle.data.graph import Graph
 from heddle.data.known_labels import LabelTable
 from heddle.data.merged_runs import spans
 from heddle.data.sampler import NeighborSampler
+from heddle.features.inputs import NamedInput
 from heddle.inference.explain.changes import Cut, EdgeCell, NodeCell, Variant, with_blanks
 from heddle.inference.explain.labels import LABEL, labels_on
 from heddle.inference.explain.view import View, Wires
-from heddle.ingest.tables.named_inputs import NamedInput
 
 Blanks = list[tuple[int, NamedInput]]  # Keys, each with a column to take away.
 

@@ -122,7 +122,7 @@ def _wires_of(block: Block, nodes: np.ndarray, graph: Graph) -> Wires:
 
 def _events(case: Case) -> Wires:
     dataset, layout = case.embed.pipeline.dataset, case.embed.pipeline.shape.history
-    relations = {own.relation for summed in (layout.relations if layout else ()) for own in summed}
+    relations = set(layout.relations if layout else ())
     if isinstance(case.task, LinkForecastTask):
         relations.add(case.task.pairs.relation)
     seeds, none = case.seeds.unique(), np.empty(0, np.int64)

@@ -15,6 +15,7 @@ from torch import nn
 
 from heddle.data.dataset import InputShape
 from heddle.data.edge_inputs import TableLayout
+from heddle.features.providers.own_dates import OwnDates
 from heddle.inference.checkpoint import Description
 from heddle.models.base import ModelShape
 from heddle.models.embedding import whole_shapes
@@ -137,7 +138,9 @@ class Axes:
             columns += self._by_type(names.hidden_message_columns, False)
             probes.append(Probe([*parts, *columns], replace(shape, edges=edges), head))
         if shape.history:
-            history = replace(shape.history, dates=tuple((*d, "") for d in shape.history.dates))
+            one_column = OwnDates(shape.history.unit, "", ("",))
+            providers = tuple((*of_type, one_column) for of_type in shape.history.providers)
+            history = replace(shape.history, providers=providers)
             columns = self._by_type(names.history_columns, False)
             probes.append(Probe(columns, replace(shape, history=history), head))
         if shape.labels:
@@ -197,7 +200,7 @@ def _with_another_type(shape: ModelShape) -> ModelShape:
     return replace(
         longer(shape, "inputs"),
         edges=longer(shape.edges, "source_dates", "tables"),
-        history=longer(shape.history, "relations", "dates"),
+        history=longer(shape.history, "providers"),
     )
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import InputShape
-from heddle.data.events import statistic_names
 from heddle.data.ids import IdIndex
 from heddle.inference.checkpoint import Description
 
@@ -88,17 +87,8 @@ def pair_columns(model: Description) -> Names:
     return [*(("ends", at) for at in range(3 * head["channels"])), *own]
 
 
-def edge_parts(model: Description, node_type: str) -> dict[Hashable, InputShape]:
-    """`EdgeLayout.parts`, by name."""
-    layout, number = model.edges, _number(model, node_type)
-    if layout is None:
-        return {}
-    names: list[Hashable] = ["age"] * bool(layout.unit)
-    names += ["source's dates"] * bool(layout.unit and layout.source_dates[number])
-    for table in layout.tables[number]:
-        names += [(table.name, "features")] * (table.inputs != InputShape(None, None, None))
-        names += [(table.name, "dates")] * bool(table.dates)
-    return dict(zip(names, layout.parts(number), strict=True))
+def edge_parts(model: Description, node_type: str) -> dict[tuple[str, ...], InputShape]:
+    return model.edges.parts(_number(model, node_type)) if model.edges else {}
 
 
 def edge_columns(model: Description, node_type: str) -> Names:
@@ -118,12 +108,7 @@ def hidden_message_columns(model: Description, node_type: str) -> Names:
 
 
 def history_columns(model: Description, node_type: str) -> Names:
-    if model.history is None:
-        return []
-    number = _number(model, node_type)
-    summed = model.history.relations[number]
-    statistics = [(own.relation, name) for own in summed for name in statistic_names(own.columns)]
-    return [*statistics, *model.history.dates[number]]
+    return model.history.columns[_number(model, node_type)] if model.history else []
 
 
 def _number(model: Description, node_type: str) -> int:

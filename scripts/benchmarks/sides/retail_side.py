@@ -15,7 +15,7 @@ from common import report, time_steps
 from heddle.cli import tune_process
 from heddle.config import compose
 from heddle.data.dataset import Dataset
-from heddle.data.history import HistoryLayout
+from heddle.features.history import HistoryLayout
 from heddle.ingest.readers.registry import open_reader
 from heddle.training.setup import build_trainer, training_data
 from heddle.training.trainer import Trainer
@@ -27,7 +27,7 @@ def sales_arrays(dataset: Dataset, history: HistoryLayout | None) -> dict[str, A
     """The sales, in order of customer and time."""
     graph, sales = dataset.graph, dataset.edge_tables[0].features
     assert history and sales.dense is not None and sales.facts
-    relation = graph.relations.index(history.relations[0][0].relation)
+    relation = graph.relations.index(history.relations[0])
     edges = dataset.edges_into(relation, graph.nodes_of("customer"))
     return {
         "customer": edges.row,

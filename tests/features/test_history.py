@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import heddle
-from heddle.data.events import Events, is_mean, statistic_names
-from heddle.data.history import History, HistoryLayout
+from heddle.features.events import Events, Windows
+from heddle.features.history import History, HistoryLayout
 from heddle.ingest.load import load_dataset
 from heddle.ingest.readers.base import ReadOptions
 from heddle.ingest.readers.registry import DataSettings
@@ -48,16 +48,17 @@ def test_statistics_equal_brute_force(seed):
     own[random.random(own.shape) < 0.3] = np.nan
     rows, others = random.permutation(count), random.integers(5, size=count)
     shared = random.normal(size=(5, 1)).astype(np.float32)
-    events = Events(ptr, times, EventColumns(own, rows, shared, others), unit=8)
+    events = Events(ptr, times, EventColumns(own, rows, shared, others), 8, Windows())
     groups, now = random.integers(len(sizes), size=30), random.integers(-5, 260, 30).astype(float)
-    names, cells = statistic_names("abc"), np.hstack([own[rows], shared[others]]).astype(float)
-    assert is_mean(3).tolist() == ["mean" in name or "latest" in name for name in names]
-    for group, moment, found in zip(groups, now, events.statistics(groups, now), strict=True):
+    columns, cells = Windows().columns("abc"), np.hstack([own[rows], shared[others]]).astype(float)
+    names = [column.name for column in columns]
+    assert [c.centred for c in columns] == ["mean" in name or "latest" in name for name in names]
+    for group, moment, found in zip(groups, now, events(groups, now), strict=True):
         span = slice(*ptr[group : group + 2])
         expected = brute_force(times[span], dict(zip("abc", cells[span].T, strict=True)), moment, 8)
         assert sorted(expected) == sorted(names)
         np.testing.assert_allclose(found, [expected[name] for name in names], rtol=1e-5, atol=1e-6)
-    assert (events.have_begun(groups, now) == (events.statistics(groups, now)[:, 0] > 0)).all()
+    assert (events.have_begun(groups, now) == (events(groups, now)[:, 0] > 0)).all()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -74,16 +75,16 @@ def test_a_graphs_history_equals_brute_force_on_its_tables(seed):
         "edges": {"buys": {"file": sales, "time": "t", "features": {"n": "numeric"}} | ends},
     }
     dataset = load_dataset(heddle.load_graph(spec), DataSettings(), ReadOptions(history=True))
-    layout, users = HistoryLayout.of(dataset, ["user"], 20), random.integers(6, size=20)
+    layout, users = HistoryLayout.fit(dataset, ["user"], 20), random.integers(6, size=20)
     now = random.integers(420, size=20).astype(float)
     seeds = torch.from_numpy(users) + dataset.graph.start_of("user")
-    found = History(dataset, layout)(seeds, torch.from_numpy(now))
+    found = History.open(dataset, layout)(seeds, torch.from_numpy(now))
     assert found.by_type[0].shape == (0, 0) and found.rows.tolist() == list(range(20))
     for user, moment, row in zip(users, now, found.by_type[1], strict=True):
         own = sales[sales.user == user].sort_values("t")
         cells = {"n": own.n.to_numpy(float), "item.price": items.price[own.item].to_numpy()}
         expected = brute_force(own.t.to_numpy(), cells, moment, 20)
-        wanted = [expected[name.removeprefix("buys: ")] for name in layout.names(1)]
+        wanted = [expected[column.name] for column in layout.columns[1]]
         np.testing.assert_allclose(row, wanted, rtol=1e-5)
 
 
@@ -91,9 +92,9 @@ def test_a_huge_value_costs_the_ranges_beside_it_no_precision():
     values, rows = np.ones((100_000, 1), np.float32), np.arange(100_000)
     values[[3, 99_999]] = 1e30
     columns = EventColumns(values, rows, values[:, :0].copy(), rows)
-    events = Events(np.array([0, 4, 100_000]), rows.astype(float), columns, unit=1000)
-    row = events.statistics(np.array([1]), np.array([99_998.0]))[0]
-    found = dict(zip(statistic_names("a"), row, strict=True))
+    events = Events(np.array([0, 4, 100_000]), rows.astype(float), columns, 1000, Windows())
+    row = events(np.array([1]), np.array([99_998.0]))[0]
+    found = {column.name: value for column, value in zip(Windows().columns("a"), row, strict=True)}
     assert (found["a, sum"], found["a, sum in the last 1 horizon"]) == (99_995, 1000)
     assert block_sums(columns).sums.nbytes < values.nbytes / 3
 

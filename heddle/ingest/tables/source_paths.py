@@ -13,10 +13,10 @@ def would_read(source: Source, file: Path) -> bool:
     if source.frame is not None or source.database:
         return False
     patterns = [pattern for pattern, _ in source.parts] or [source.file]
-    return any(_reaches(source.folder, pattern, file.resolve()) for pattern in patterns)
+    return any(_matches(source.folder, pattern, file.resolve()) for pattern in patterns)
 
 
-def _reaches(folder: Path, pattern: str, file: Path) -> bool:
+def _matches(folder: Path, pattern: str, file: Path) -> bool:
     if (folder / pattern).exists():
         return _is_within((folder / pattern).resolve(), file)
     path = Path(pattern.replace("\\", "/"))

@@ -1,0 +1,1 @@
+"""The columns that a model reads beside its messages, and the names of all of its inputs."""

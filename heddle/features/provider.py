@@ -1,0 +1,130 @@
+"""A feature provider turns nodes and times into columns, each with a record of what it is.
+
+The model's inputs, the report, explanations and `init_from` go by those records, and never by a
+column's position. To add a statistic, write a subclass of `Provider` in a file of `providers/`.
+"""
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from heddle.data.dataset import Dataset
+from heddle.data.graph import Relation
+from heddle.data.overlay import Overlay
+from heddle.features import providers
+from heddle.runtime.errors import HeddleError
+
+# From ids within a node type and their times to `[nodes, columns]`, with NaN where undefined.
+Read = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+REGISTERED: dict[str, type["Provider"]] = {}
+
+
+@dataclass(frozen=True)
+class ColumnRecord:
+    """What one column is. Equal records in two runs are the same column.
+
+    Args:
+        statistic: Such as `count` or `mean of the last 3`.
+        path: The relations that lead from the events to the node. Empty if it reads no edge.
+        window: How far back it looks, in the provider's `unit`. None for no limit.
+        sources: The columns of the user's tables that it is computed from.
+        group: A name for columns that say much the same, and so are weighed together.
+        centred: True for a mean. Counts, sums and ages keep their zero when they are scaled.
+        is_duration: Whether its value is a length of time, in the provider's `unit`.
+    """
+
+    statistic: str
+    path: tuple[Relation, ...] = ()
+    window: float | None = None
+    sources: tuple[str, ...] = ()
+    group: str = field(default="", compare=False)
+    centred: bool = field(default=False, compare=False)
+    is_duration: bool = field(default=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.name_with(lambda units: f"{units:g} horizon{'s' * (units != 1)}")
+
+    def name_with(self, duration: Callable[[float], str]) -> str:
+        """Such as `amount, sum in the last 30 days`, where `duration` spells the window."""
+        window = "" if self.window is None else f" in the last {duration(self.window)}"
+        return ", ".join([*self.sources, self.statistic + window])
+
+    @property
+    def restates_cells(self) -> bool:
+        """Whether it reads only the node's own cells, which are weighed and explained as such."""
+        return bool(self.sources) and not self.path
+
+
+@dataclass(frozen=True)
+class Provider(ABC):
+    """A subclass is a frozen dataclass with a `kind`, under which it is registered.
+
+    Its fields are its settings, which are stored with the run as JSON. It may read the graph's
+    edges, and the tables' history columns and dates, but only what was known by a row's time.
+    """
+
+    kind: ClassVar[str]
+    reads_edges: ClassVar[bool] = True  # Then it is fitted only with `model.history`.
+
+    unit: float  # Of time: a forecast's horizon, or else the usual step between examples.
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            REGISTERED[cls.kind] = cls
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, dataset: Dataset, node_type: str, unit: float) -> Sequence[Self]:
+        """The providers of this kind for the examples of one node type, which may be none."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> Sequence[ColumnRecord]: ...
+
+    @abstractmethod
+    def open(self, dataset: Dataset) -> Read:
+        """On the training data, on newer data, or on the small graph of an explanation."""
+
+    def reopen(self, read: Any, overlay: Overlay) -> Read:
+        """On a graph with new rows, for one question. `read` is open on the graph without them,
+        so a provider whose `open` is costly can build on it."""
+        return self.open(overlay)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.kind} | asdict(self)
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> Self:
+        return TypeAdapter(cls).validate_python(stored)
+
+
+def registered() -> list[type[Provider]]:
+    """By kind, so that the order of the columns does not depend on that of any imports."""
+    _import_providers()
+    return [REGISTERED[kind] for kind in sorted(REGISTERED)]
+
+
+def restore_provider(stored: dict[str, Any]) -> Provider:
+    """From `Provider.describe`. The kind is only looked up: a run never causes an import."""
+    for provider in registered():
+        if provider.kind == stored["kind"]:
+            return provider.restore(stored)
+    raise HeddleError(
+        f"The run reads columns of the provider {stored['kind']!r}, and this Heddle has only "
+        f"{', '.join(sorted(REGISTERED))}. Upgrade Heddle, or import the code that defines it."
+    )
+
+
+@cache
+def _import_providers() -> None:
+    for module in pkgutil.iter_modules(providers.__path__, f"{providers.__name__}."):
+        importlib.import_module(module.name)

@@ -1,0 +1,1 @@
+"""Feature providers. Every file here is imported, so a new provider needs no other change."""
