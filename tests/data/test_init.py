@@ -235,7 +235,8 @@ def test_each_file_gets_the_keys_that_it_needs(propose):
     person = found.nodes["person"]
     assert (person["missing"], person["short_rows"]) == (["\\N"], "pad")
     assert (found.edges["knows"]["comment"], found.edges["knows"]["header"]) == ("#", False)
-    assert (found.edges["rated"]["time"], found.edges["rated"]["features"]) == (3, {2: "numeric"})
+    rated = found.edges["rated"]
+    assert (rated["time"], rated["features"]) == ("3", {"2": "numeric"})
     assert found.counts == {"person": N}
     assert [len(edges.src) for edges in found.graph.edges.values()] == [len(PAIRS)] * 2
 

@@ -161,7 +161,7 @@ def _questions(
     returns = [c for c in numeric if c.says(_QUANTITIES) and _has_negatives(c)]
 
     def ask(**forecast: Any) -> dict[str, Any]:
-        forecast |= {"where": {returns[0].name: {"above": "0"}}} if returns else {}
+        forecast |= {"where": {returns[0].name: {"above": 0}}} if returns else {}
         return {"node": link.type, "forecast": {"of": edge.name, **forecast}, **window}
 
     earlier = np.unique(nodes[(times <= end - length) & (nodes >= 0)])

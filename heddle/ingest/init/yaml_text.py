@@ -1,25 +1,23 @@
 """Writing YAML in which users' names stay text."""
 
-import re
+import math
 from typing import Any
 
-_PLAIN = re.compile(r"(\.\./)*[A-Za-z_][\w./-]*|0|[1-9]\d*[hdw]?", re.ASCII)
-_KEYWORDS = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")
+import yaml
+
+
+class _OneLineDumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> yaml.Node:
+        """Only double quotes allow escapes. Other styles would spell a line break as one."""
+        if isinstance(data, str) and not data.isprintable():
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return super().represent_data(data)
 
 
 def flow(value: Any) -> str:
-    """A value on one line."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(flow, value))}]"
-    if value is None or isinstance(value, bool):
-        return "null" if value is None else str(value).lower()
-    if _PLAIN.fullmatch(value) and value.lower() not in _KEYWORDS:
-        return value
-    if value.isprintable() and "\\" in value and "'" not in value:
-        return f"'{value}'"
-    return '"' + printable(value.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+    """A value on one line. It is written inside a list, so that it is valid there too."""
+    style: Any = {"default_flow_style": True, "allow_unicode": True, "sort_keys": False}
+    return printable(yaml.dump([value], None, _OneLineDumper, width=math.inf, **style)[1:-2])
 
 
 def printable(text: str) -> str:
