@@ -20,9 +20,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from heddle.inference.serve.settings import ServeSettings
 from heddle.ingest.readers.registry import DataSettings
-from heddle.overrides import CONF, literal, quoted
+from heddle.overrides import CONF, keys_in, literal, quoted
 from heddle.runtime.errors import HeddleError, suggest
-from heddle.runtime.options import walk
+from heddle.runtime.options import default_of, walk
 from heddle.settings import PredictSettings, Settings
 
 GROUPS = ("model", "data", "task", "devices", "tracking", "experiment", "recipe")
@@ -48,7 +48,7 @@ def _sweep_dir(run_dir: str | None, now: str) -> str:
 OmegaConf.register_new_resolver("heddle_sweep_dir", _sweep_dir, replace=True)
 # For a recipe's value that must give way when the user sets a key that excludes it.
 OmegaConf.register_new_resolver(
-    "heddle_unless", lambda key, own: None if key else own, replace=True
+    "heddle_unless", lambda key, value: None if key else value, replace=True
 )
 
 
@@ -59,13 +59,12 @@ def group_options(group: str) -> list[str]:
 def reference(command: str) -> Iterator[tuple[str, str, str]]:
     """Each key of a command, with its default as an override spells it, and its description."""
     for key, entry in walk(SCHEMAS[command]):
-        default = entry.default_factory() if entry.default is MISSING else entry.default
         about, choices = entry.metadata["about"], entry.metadata["choices"]
         if about.startswith("Set by"):
             continue
         listed = f" One of: {', '.join(choices)}." if choices else ""
-        listed += f" At most {most:,}." if (most := entry.metadata["most"]) else ""
-        yield key, json.dumps(default, separators=(",", ":")).strip('"'), about + listed
+        listed += f" At most {most:,}." if (most := entry.metadata["limits"].get("le")) else ""
+        yield key, json.dumps(default_of(entry), separators=(",", ":")).strip('"'), about + listed
 
 
 def prepare_overrides(arguments: list[str], command: str, multirun: bool = False) -> list[str]:
@@ -92,7 +91,7 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
 def _text_list(typed: str) -> str:
     """Its brackets are optional, and so are the quotes around an item without a comma."""
     items = _ITEM.findall(typed.removeprefix("[").removesuffix("]"))
-    words = [own or quoted(bare.strip()) for own, bare in items if own or bare.strip()]
+    words = [given or quoted(bare.strip()) for given, bare in items if given or bare.strip()]
     return f"[{','.join(words)}]"
 
 
@@ -111,7 +110,7 @@ def to_settings(config: DictConfig, command: str, typed: Iterable[str] = ()) -> 
         values = OmegaConf.to_container(config)
         merged: Any = OmegaConf.merge(OmegaConf.structured(SCHEMAS[command]), values)
         if merged.get("init_from"):
-            _inherit(merged, {word.partition("=")[0].lstrip("+") for word in typed})
+            _inherit(merged, keys_in(typed))
         return OmegaConf.to_object(merged)
 
 
@@ -161,8 +160,9 @@ def compose(values: Mapping[str, Any], data_kind: str | None = None) -> Settings
             if chosen.get(key, MISSING) is not value:
                 plain = str(value) if isinstance(value, Path) else value
                 OmegaConf.update(config, key, _as_typed(key, plain), force_add=True)
-    nested = (f"{k}.{key}" for k, own in values.items() if isinstance(own, Mapping) for key in own)
-    named = (key for key, own in values.items() if not isinstance(own, Mapping))
+    groups = {name: keys for name, keys in values.items() if isinstance(keys, Mapping)}
+    nested = (f"{name}.{key}" for name, keys in groups.items() for key in keys)
+    named = values.keys() - groups.keys()
     return to_settings(config, "train", [*named, *nested])
 
 

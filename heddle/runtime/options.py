@@ -3,11 +3,12 @@
 `--help` and docs/configuration.md are generated from their descriptions.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass, make_dataclass
 from typing import Any, ClassVar, TypeVar
+
+from pydantic_core import SchemaValidator, ValidationError
 
 from heddle.runtime.errors import HeddleError, suggest
 
@@ -17,14 +18,15 @@ def setting(
     about: str,
     *,
     choices: Sequence[str] | None = None,
-    least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    most: float | None = None,
+    least: int | None = None,
+    above: int | None = None,
+    below: int | None = None,
+    most: int | None = None,
 ) -> Any:
     """A dataclass field with its description and its limits."""
-    limits = {"least": least, "above": above, "below": below, "most": most}
-    rules = {"about": about, "choices": choices, **limits}
+    limits = {"ge": least, "gt": above, "lt": below, "le": most, "allow_inf_nan": False}
+    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    rules = {"about": about, "choices": choices, "limits": limits}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: deepcopy(default), metadata=rules)
     return field(default=default, metadata=rules)
@@ -42,16 +44,13 @@ class Group:
                 continue
             if rules["choices"] and value not in rules["choices"]:
                 raise self.error(entry.name, f"not allowed. {suggest(value, rules['choices'])}")
-            if isinstance(value, float) and not math.isfinite(value):
-                raise self.error(entry.name, "must be a finite number.")
-            if rules["least"] is not None and value < rules["least"]:
-                raise self.error(entry.name, f"must be at least {rules['least']}.")
-            if rules["above"] is not None and value <= rules["above"]:
-                raise self.error(entry.name, f"must be above {rules['above']}.")
-            if rules["below"] is not None and value >= rules["below"]:
-                raise self.error(entry.name, f"must be below {rules['below']}.")
-            if rules["most"] is not None and value > rules["most"]:
-                raise self.error(entry.name, f"the limit is {rules['most']:,}.")
+            if isinstance(value, int | float):
+                kind = "int" if isinstance(value, int) else "float"
+                try:
+                    SchemaValidator({"type": kind, **rules["limits"]}).validate_python(value)
+                except ValidationError as error:
+                    problem = error.errors()[0]["msg"].replace("Input should", "must")
+                    raise self.error(entry.name, f"{problem}.") from None
         self.check()
 
     def check(self) -> None:
@@ -80,7 +79,7 @@ def all_kinds(
     A `default` that is not among the `kinds` leaves the choice, and so the checks, for later.
     """
     group = base.prefix.rstrip(".")
-    keys = {kind: {entry.name for entry in fields(own)} for kind, own in kinds.items()}
+    keys = {kind: {entry.name for entry in fields(cls)} for kind, cls in kinds.items()}
 
     def check(self: Choice) -> None:
         if self.kind not in kinds:
@@ -104,8 +103,8 @@ def all_kinds(
 
 def own_kind(settings: Choice, kinds: Mapping[str, type[C]]) -> C:
     """The settings of the chosen kind alone, with that kind's methods."""
-    own = kinds[settings.kind]
-    return own(**{entry.name: getattr(settings, entry.name) for entry in fields(own)})
+    chosen = kinds[settings.kind]
+    return chosen(**{entry.name: getattr(settings, entry.name) for entry in fields(chosen)})
 
 
 def default_of(entry: Field[Any]) -> Any:
