@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +14,7 @@ import pyarrow as pa
 import pytest
 import torch
 import yaml
+from diskcache.core import MODE_PICKLE
 
 import heddle
 from heddle.inference.run import snapshot
@@ -111,9 +114,20 @@ def test_writers_at_once_agree_and_a_damaged_cache_is_rebuilt(folder, tmp_path, 
     with ThreadPoolExecutor(4) as pool:  # Each has a connection of its own, as a process would.
         first, *others = pool.map(lambda _: text_vectors(model, texts, ""), range(4))
     assert all(np.array_equal(first, other) for other in others)
-    (cache,) = (tmp_path / "cache" / "texts").iterdir()
+    (cache,) = (tmp_path / "cache" / "texts").glob("*/cache.db")
     cache.write_bytes(b"damaged" * 1000)
     assert text_vectors(model, texts, "").shape == (1000, 4)
+
+
+def test_the_cache_is_private_and_unpickles_nothing(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(TextModel, "encode", lambda _, t: np.ones((len(t), 4), np.float32))
+    model, texts = TextModel.find("tiny", folder, None), pa.array(["red"])
+    text_vectors(model, texts, "")
+    (cache,) = (tmp_path / "cache" / "texts").iterdir()
+    assert cache.stat().st_mode & 0o077 == 0
+    with closing(sqlite3.connect(cache / "cache.db")) as database, database:
+        assert database.execute("UPDATE Cache SET mode = ?", [MODE_PICKLE]).rowcount == 1
+    assert text_vectors(model, texts, "").tolist() == [[1] * 4]
 
 
 def test_a_run_keeps_to_its_model_and_notices_a_changed_folder(folder, tmp_path, encoded):

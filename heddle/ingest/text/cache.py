@@ -1,16 +1,17 @@
-"""The vectors of texts, each computed once and kept in an SQLite file for the model's revision.
+"""The vectors of texts, each computed once and kept on disk for the model's revision.
 
 Where two processes encode the same text at once, both use the vector that was stored first. A
 vector's last bits depend on the texts in its batch, and ranks must agree on their features.
 """
 
 import logging
+import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import diskcache
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,25 +26,35 @@ from heddle.runtime.files import cache_root
 
 log = logging.getLogger(__name__)
 
-CHUNK = 256  # Texts in one query, and in one commit. An interrupted run loses at most these.
-_WAIT_SECONDS = 120  # For another process to finish its commit.
+CHUNK = 256  # Texts in one commit. An interrupted run loses at most these.
+_SETTINGS = {
+    "eviction_policy": "none",
+    "disk_min_file_size": 2**30,  # All vectors stay in the database.
+    "sqlite_journal_mode": "truncate",  # A write-ahead log fails on a network file system.
+    "sqlite_mmap_size": 0,
+    "sqlite_busy_timeout": 120_000,  # Milliseconds to wait for another process, on opening too.
+}
+
+
+class _PlainBytes(diskcache.Disk):
+    def fetch(self, mode: int, filename: str, value: bytes, read: bool) -> bytes:
+        """As it is stored. The library's own method would unpickle what is marked as a pickle."""
+        return value
 
 
 def text_vectors(model: TextModel, texts: pa.Array, title: str) -> np.ndarray:
     """`[texts, width]` in float32, for one or more distinct texts."""
-    name = xxhash.xxh3_128_hexdigest(model.revision.encode())
-    path = cache_root() / "texts" / f"{name}.sqlite"
+    path = cache_root() / "texts" / _key(model.revision).hex()
     try:
-        path.parent.mkdir(exist_ok=True)
         try:
             return _through(path, model, texts, title)
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorname not in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
                 raise
         log.warning("The cache of texts in %s is damaged. Rebuilding it.", path)
-        path.unlink(missing_ok=True)
+        shutil.rmtree(path)
         return _through(path, model, texts, title)
-    except (sqlite3.Error, OSError) as error:
+    except (sqlite3.Error, diskcache.Timeout, OSError) as error:
         raise HeddleError(
             f"its vectors cannot be cached in {path}: {error}. "
             "Free some space, or choose another folder with HEDDLE_CACHE_DIR."
@@ -51,19 +62,20 @@ def text_vectors(model: TextModel, texts: pa.Array, title: str) -> np.ndarray:
 
 
 def _through(path: Path, model: TextModel, texts: pa.Array, title: str) -> np.ndarray:
-    with closing(sqlite3.connect(path, timeout=_WAIT_SECONDS)) as cache:
-        cache.execute("CREATE TABLE IF NOT EXISTS vectors (text BLOB PRIMARY KEY, vector BLOB)")
-        lacking = [vector is None for chunk in _chunks(texts) for vector in _stored(cache, chunk)]
-        if any(lacking):
-            _add(cache, model, texts.filter(lacking), title)
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with diskcache.Cache(path, disk=_PlainBytes, **_SETTINGS) as cache:
         matrix = RowWriter(len(texts))
         for chunk in _chunks(texts):
-            rows = torch.frombuffer(bytearray().join(_stored(cache, chunk)), dtype=torch.float32)
+            if None in (vectors := _stored(cache, chunk)):
+                _add_lacking(cache, model, texts, title)
+                vectors = _stored(cache, chunk)
+            rows = torch.frombuffer(bytearray().join(vectors), dtype=torch.float32)
             matrix.append(rows.view(len(chunk), -1))
         return matrix.finish().numpy()
 
 
-def _add(cache: sqlite3.Connection, model: TextModel, texts: pa.Array, title: str) -> None:
+def _add_lacking(cache: diskcache.Cache, model: TextModel, texts: pa.Array, title: str) -> None:
+    texts = texts.filter([v is None for chunk in _chunks(texts) for v in _stored(cache, chunk)])
     # Texts of like length share a batch, so that little of it is padding.
     texts = texts.take(pc.array_sort_indices(pc.binary_length(texts), order="descending"))
     is_long = len(texts) > CHUNK
@@ -74,9 +86,10 @@ def _add(cache: sqlite3.Connection, model: TextModel, texts: pa.Array, title: st
             # Another process may have added some by now.
             found = zip(chunk, _stored(cache, chunk), strict=True)
             if new := [text for text, vector in found if vector is None]:
-                rows = zip(map(_key, new), map(np.ndarray.tobytes, model.encode(new)), strict=True)
-                with cache:
-                    cache.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
+                vectors = model.encode(new)
+                with cache.transact():
+                    for text, vector in zip(new, vectors, strict=True):
+                        cache.add(_key(text), vector.tobytes())
             bar.update(len(chunk))
 
 
@@ -88,8 +101,7 @@ def _key(text: str) -> bytes:
     return xxhash.xxh3_128_digest(text.encode())
 
 
-def _stored(cache: sqlite3.Connection, texts: list[str]) -> list[Any]:
+def _stored(cache: diskcache.Cache, texts: list[str]) -> list[Any]:
     """The bytes of each text's vector, or None."""
-    keys = list(map(_key, texts))
-    query = f"SELECT text, vector FROM vectors WHERE text IN ({','.join('?' * len(keys))})"
-    return list(map(dict(cache.execute(query, keys).fetchall()).get, keys))
+    with cache.transact():  # One lock for all, which is much quicker than one for each.
+        return [cache.get(_key(text)) for text in texts]
