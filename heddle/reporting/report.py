@@ -43,19 +43,19 @@ def _number(value: Any, sign: str = "") -> str:
 def _verdict(summary: dict[str, Any], analysis: dict[str, Any]) -> tuple[str, str, str] | None:
     """Who won, as `won`, `lost` or `tied`; that in a sentence; and the figures behind it.
 
-    The first rival is the one that the model does worst against.
+    The first baseline is the one that the model does worst against.
     """
-    if "rivals" not in analysis:
+    if "baselines" not in analysis:
         return None
     metric, sign = analysis["metric"], -1 if analysis["lower_is_better"] else 1
-    rival, value = analysis["rivals"][0], analysis["model"][metric]
-    if rival["interval"] is None:
+    baseline, value = analysis["baselines"][0], analysis["model"][metric]
+    if baseline["interval"] is None:
         why = f"{metric} is undefined on the {analysis['split']} rows, whose labels are all alike."
         return "tied", "The model cannot be compared with anything.", why
-    name = rival["name"][0].lower() + rival["name"][1:]
-    name = f"the {name} baseline" if rival["is_baseline"] else name
-    low, high = sorted(sign * end for end in rival["interval"])
-    other, ends = rival["metrics"][metric], (_number(end, "+") for end in rival["interval"])
+    name = baseline["name"][0].lower() + baseline["name"][1:]
+    name = f"the {name} baseline" if baseline["is_simplest"] else name
+    low, high = sorted(sign * end for end in baseline["interval"])
+    other, ends = baseline["metrics"][metric], (_number(end, "+") for end in baseline["interval"])
     figures = (
         f"The model's {metric} is {_number(value)} against {_number(other)}, a difference of "
         f"{_number(value - other, '+')} (95% interval {' to '.join(ends)})."
@@ -68,7 +68,7 @@ def _verdict(summary: dict[str, Any], analysis: dict[str, Any]) -> tuple[str, st
         ),
     }
     unbeaten = [
-        key for key, own in others.items() if own is not None and sign * own >= sign * value
+        key for key, score in others.items() if score is not None and sign * score >= sign * value
     ]
     but = f" does not beat {' or '.join(unbeaten)}."
     if low > 0 and unbeaten:
@@ -78,6 +78,6 @@ def _verdict(summary: dict[str, Any], analysis: dict[str, Any]) -> tuple[str, st
         return "lost", f"The model loses to {name}.", figures
     if low <= 0:
         return "tied", f"No clear difference between the model and {name}.", figures
-    if len(analysis["rivals"]) > 1:
-        return "won", f"The model beats every rival below. The closest is {name}.", figures
+    if len(analysis["baselines"]) > 1:
+        return "won", f"The model beats every baseline below. The closest is {name}.", figures
     return "won", f"The model beats {name}.", figures

@@ -32,7 +32,7 @@ def analyse(trainer: Trainer, budget: Budget) -> Record:
         LabelAnalysis(task, pipeline, split, metric) if isinstance(task, LabelledTask) else None
     )
     full = labels.outcomes() if labels else task.outcomes(open_inference(pipeline), split)
-    bare, baseline = None, full.baseline()
+    bare, simplest = None, full.baseline()
     if importance.relations_in_reach(pipeline):
         edgeless = importance.without(pipeline, pipeline.dataset.graph.relations)
         bare = (
@@ -52,39 +52,39 @@ def analyse(trainer: Trainer, budget: Budget) -> Record:
         "breakdown": sorted(full.breakdown(), key=lambda row: -row[1]),
         **_distributions(full),
     }
-    record |= trainer.ranks.lead(lambda: _comparison(full, baseline, bare, labels, metric))
+    record |= trainer.ranks.lead(lambda: _comparison(full, simplest, bare, labels, metric))
     return record | (_importance(trainer, labels, metric, budget) if "valid" in task.splits else {})
 
 
 def _comparison(
     full: Outcomes,
-    baseline: Metrics,
+    simplest: Metrics,
     bare: Measure | None,
     labels: LabelAnalysis | None,
     metric: str,
 ) -> Record:
-    """The model beside its rivals. This runs no model, so one rank can do it alone."""
-    guesses, notes = labels.rivals() if labels else ({}, [])
-    measures = {name: labels.measure_of(guess) for name, guess in guesses.items() if labels}
-    measures[full.baseline_name] = full.baseline_measure or (lambda rows: baseline)
+    """The model beside its baselines. This runs no model, so one rank can do it alone."""
+    members, notes = labels.baselines() if labels else ({}, [])
+    measures = {name: labels.measure_of(member) for name, member in members.items() if labels}
+    measures[full.baseline_name] = full.baseline_measure or (lambda rows: simplest)
     items, model = np.arange(len(full.degree)), full.overall()
     groups = labels.groups() if labels else items
     draws = bootstrap(measures | {"": full.measure}, groups, full.cost)
-    rivals = [
+    baselines = [
         {
             "name": name,
-            "is_baseline": name == full.baseline_name,
+            "is_simplest": name == full.baseline_name,
             "metrics": measure(items),
             "interval": interval(draws[""][metric] - draws[name][metric]),
         }
         for name, measure in measures.items()
     ]
     sign = -1 if metric in LOWER_IS_BETTER else 1
-    rivals.sort(key=lambda rival: _threat(rival, metric, sign), reverse=True)
-    first = str(rivals[0]["name"])
+    baselines.sort(key=lambda baseline: _threat(baseline, metric, sign), reverse=True)
+    first = str(baselines[0]["name"])
     compared = {"model": full.measure}
     if full.baseline_measure:
-        compared["strongest rival"] = measures[first]
+        compared["strongest baseline"] = measures[first]
     by_degree = compared | ({"edges removed": bare} if bare else {})
     return {
         "model": model,
@@ -92,18 +92,18 @@ def _comparison(
         "resamples": len(draws[""][metric]),
         "paired": full.baseline_measure is not None,
         "grouped": bool(groups.max() + 1 < len(groups)),
-        "rivals": rivals,
-        "rival_notes": notes,
+        "baselines": baselines,
+        "baseline_notes": notes,
         "by_degree": breakdowns.by_group(breakdowns.octaves(full.degree), by_degree, metric),
-        **(labels.sections(compared, guesses.get(first)) if labels else {}),
+        **(labels.sections(compared, members.get(first)) if labels else {}),
     }
 
 
-def _threat(rival: Record, metric: str, sign: int) -> tuple[bool, bool, float]:
-    """Rivals that clearly beat the model rank highest, and then those that it does not clearly
+def _threat(baseline: Record, metric: str, sign: int) -> tuple[bool, bool, float]:
+    """Baselines that clearly beat the model rank highest, and then those that it does not clearly
     beat. So the model wins against the first only if it wins against all."""
-    low, high = sorted(sign * end for end in rival["interval"] or (0, 0))
-    return high < 0, low <= 0, sign * rival["metrics"][metric]
+    low, high = sorted(sign * end for end in baseline["interval"] or (0, 0))
+    return high < 0, low <= 0, sign * baseline["metrics"][metric]
 
 
 def _importance(
@@ -155,8 +155,8 @@ def _distributions(outcomes: Outcomes) -> Record:
 
 def _schema(dataset: Dataset) -> Record:
     graph = dataset.graph
-    own = [(r, n) for r, n in zip(graph.relations, graph.edge_counts, strict=True) if not r.reverse]
+    sizes = zip(graph.relations, graph.edge_counts, strict=True)
     return {
         "types": dict(zip(graph.node_types, graph.node_counts, strict=True)),
-        "relations": [(r.src, r.name, r.dst, count) for r, count in own],
+        "relations": [(r.src, r.name, r.dst, count) for r, count in sizes if not r.reverse],
     }

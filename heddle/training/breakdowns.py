@@ -13,6 +13,7 @@ from heddle.data.graph import Graph
 from heddle.ingest.tables.questions import show_times
 from heddle.ops.cpu.ranges import first_after
 from heddle.ops.segments import offsets, select_segments
+from heddle.tasks.label_kinds import LABEL_KINDS
 from heddle.tasks.outcomes import Measure, Metrics
 
 MAX_PERIODS = 12
@@ -68,7 +69,7 @@ def split_dates(dataset: Dataset, examples: Examples) -> list[dict[str, Any]]:
             found.append({"split": name, "count": len(rows)})
             if time is not None:
                 found[-1]["dates"] = _span(dataset, time[rows].numpy())
-            if labels and labels.kind in ("binary", "regression"):
+            if labels and LABEL_KINDS[labels.kind].one_score:
                 found[-1]["mean"] = float(labels.values[rows].double().mean())
     return found
 

@@ -1,26 +1,13 @@
-"""Measuring any scores on any of their rows, and the bootstrap that does so many times."""
+"""The bootstrap, which gives each metric an interval."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from heddle.tasks import metrics
 from heddle.tasks.outcomes import Measure, Metrics
 
 MOST_RESAMPLES, FEWEST_RESAMPLES = 200, 40
 RESAMPLED_CELLS = 2e7
-
-
-def label_measure(kind: str, truth: np.ndarray, scores: np.ndarray, threshold: float) -> Measure:
-    """As `LabelHead.score_metrics` of condensed scores, but with a threshold of their own."""
-    if kind == "multiclass":
-        return lambda rows: metrics.multiclass(truth[rows], scores[rows])
-    if kind == "regression":
-        return lambda rows: metrics.regression(truth[rows], scores[rows, 0])
-    flags, chosen = truth.astype(bool), scores > threshold
-    if kind == "binary":
-        return lambda rows: metrics.binary(flags[rows], scores[rows, 0], chosen[rows, 0])
-    return lambda rows: metrics.multilabel(flags[rows], scores[rows], chosen[rows])
 
 
 def bootstrap(
@@ -36,8 +23,8 @@ def bootstrap(
         for name, measure in measures.items():
             draws[name].append(measure(rows))
     return {
-        name: {key: np.array([draw[key] for draw in own]) for key in own[0]}
-        for name, own in draws.items()
+        name: {key: np.array([draw[key] for draw in found]) for key in found[0]}
+        for name, found in draws.items()
     }
 
 

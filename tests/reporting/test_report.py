@@ -63,7 +63,7 @@ def test_a_node_report(browser, tmp_path):
     assert accuracy.pop("The model") == f"{run.summary['test']['accuracy']:.3f}"
     assert accuracy["Majority"] == "0.333" and max(map(float, accuracy.values())) < 0.7
     assert {"Gradient boosting on own columns", "An MLP trained without the graph"} < set(accuracy)
-    assert page.inner_text(".verdict").startswith("The model beats every rival")
+    assert page.inner_text(".verdict").startswith("The model beats every baseline")
     columns = [row[:2] for row in rows_under(page, "Which columns")[1:]]
     assert len(columns) == 5 and [MARKUP, "customer"] in columns and ["tags", "product"] in columns
     first = rows_under(page, "Which relations")[1]
