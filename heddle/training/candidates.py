@@ -1,16 +1,17 @@
 """The set-ups that `model=auto` tries for each kind of data, and their settings."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
 
 from heddle.models.registry import MODELS
-from heddle.overrides import defaults_for, flattened
+from heddle.overrides import as_words, defaults_for, flattened
 from heddle.runtime.options import from_dict
 from heddle.settings import Settings
-from heddle.tasks.base import Task
+from heddle.tasks.base import Metrics, Task
 
 Keys = dict[str, Any]
+Status = Literal["waiting", "paused", "finished", "dropped", "failed", "skipped"]
 
 MANY_RELATIONS = 64  # With reverses. Beyond this, a weight for each has too few edges to learn.
 FEW_LABELS = 2048
@@ -21,11 +22,27 @@ _HISTORY = _NORM | {"model.history": True, "model.ages": True, "model.dropout": 
 _HISTORY |= {"sampler.batch_size": 256, "trainer.lr": 0.003, "trainer.average": 0.99}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Candidate:
+    """A set-up, and what the search has learned of it."""
+
     model: str
     keys: Keys  # On top of the defaults of the data's recipe and of the model.
     share: float = 1.0  # Of the time, relative to the others.
+    status: Status = "waiting"
+    note: str = ""  # Why it has that status.
+    limits: dict[str, int] = field(default_factory=dict)  # The keys that fit it into its time.
+    valid: Metrics = field(default_factory=dict)
+    curve: list[tuple[int, float]] = field(default_factory=list)  # Steps, and the best merit yet.
+    steps: int = 0
+    seconds: float = 0.0
+    build_seconds: float = 0.0
+    validation_seconds: float = 0.0
+    deaths: int = 0  # How often the process ended in it with nothing saved, this time included.
+
+    @property
+    def label(self) -> str:
+        return " ".join([f"model={self.model}", *as_words(self.keys)])
 
 
 def candidates_for(task: Task, recipe: str | None) -> list[Candidate]:

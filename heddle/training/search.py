@@ -33,14 +33,14 @@ from heddle.tasks.registry import build_task
 from heddle.training import folder as run_folder
 from heddle.training import setup
 from heddle.training.budget import Budget
-from heddle.training.candidates import candidates_for, settings_of, users_keys
+from heddle.training.candidates import Candidate, Status, candidates_for, settings_of, users_keys
 from heddle.training.digests import data_digests
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan
+from heddle.training.referee import Halt, Referee, reserve
 from heddle.training.resume import refuse_differences
 from heddle.training.search_state import SearchState
 from heddle.training.trainer import Trainer, merit
-from heddle.training.trial import Halt, Referee, Status, Trial
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +81,9 @@ class Search(FitPlan):
                 "model=auto chooses on validation rows, and this data has none. Give it a valid "
                 "split, or name a model, such as model=rgcn."
             )
-        trials = _distinct_trials(task, users_keys(settings, reader.recipe, named), reader.recipe)
+        candidates = _distinct(task, users_keys(settings, reader.recipe, named), reader.recipe)
         metric = settings.trainer.metric or task.metric_names[0]
-        self.state = SearchState({}, data_digests(dataset), self.ranks.size, metric, trials)
+        self.state = SearchState({}, data_digests(dataset), self.ranks.size, metric, candidates)
 
     def choose(self, settings: Settings) -> Fit:
         """The winner, whose files have become those of the run."""
@@ -92,13 +92,13 @@ class Search(FitPlan):
         state.settings = asdict(settings)
         state = self.state = self.ranks.lead(lambda: self._open(settings))
         self.budget.started -= state.seconds
-        for trial in state.trials if state.ranks != self.ranks.size else ():
-            self._batch_size(trial)  # It may refuse, and must do so before any candidate fails.
+        for candidate in state.trials if state.ranks != self.ranks.size else ():
+            self._batch_size(candidate)  # It may refuse, and must do so before any candidate fails.
         if state.winner is None:
             state.budget_minutes = self.budget.seconds / 60
-            for trial in state.trials:
-                while trial.status == "waiting":
-                    self._give_time(trial, is_last=False)
+            for candidate in state.trials:
+                while candidate.status == "waiting":
+                    self._give_time(candidate, is_last=False)
             while unfinished := self._next_to_finish():
                 self._give_time(unfinished, is_last=True)
             self._name_winner()
@@ -129,15 +129,15 @@ class Search(FitPlan):
 
     # Who trains next, and for how long
 
-    def _merit(self, trial: Trial) -> tuple[float, float]:
-        return merit(trial.valid, self.state.metric)
+    def _merit(self, candidate: Candidate) -> tuple[float, float]:
+        return merit(candidate.valid, self.state.metric)
 
-    def _best(self, *statuses: str, but: Trial | None = None) -> Trial | None:
+    def _best(self, *statuses: str, but: Candidate | None = None) -> Candidate | None:
         """Of equals, the first."""
         trials = (t for t in self.state.trials if t.status in statuses and t.valid and t is not but)
         return max(trials, key=self._merit, default=None)
 
-    def _next_to_finish(self) -> Trial | None:
+    def _next_to_finish(self) -> Candidate | None:
         finished, paused = self._best("finished"), self._best("paused")
         if finished is None:  # A dropped one stands in where all that were ahead of it have failed.
             return paused or self._best("dropped")
@@ -145,61 +145,63 @@ class Search(FitPlan):
             return paused
         return None
 
-    def _has_time(self, like: Trial) -> bool:
+    def _has_time(self, like: Candidate) -> bool:
         """Whether a candidate as slow as this one could be built, trained and validated."""
         left = self._deadline(like) - self.budget.spent()
         return left > 2 * (like.build_seconds + like.validation_seconds)
 
-    def _deadline(self, trial: Trial) -> float:
-        contenders = filter(None, (trial, self._best("finished", "paused")))
-        return self.budget.seconds - max(one.reserve(self.budget) for one in contenders)
+    def _deadline(self, candidate: Candidate) -> float:
+        contenders = filter(None, (candidate, self._best("finished", "paused")))
+        return self.budget.seconds - max(reserve(one, self.budget) for one in contenders)
 
-    def _fraction(self, trial: Trial, decays: bool) -> float:
+    def _fraction(self, candidate: Candidate, decays: bool) -> float:
         """Of the time that is left, for a candidate's first stretch. One whose learning rate decays
         can use no second stretch, so as the last in the list it gets all."""
-        later = sum(t.share for t in self.state.trials if t.status == "waiting" and t is not trial)
+        waiting = (other for other in self.state.trials if other.status == "waiting")
+        later = sum(other.share for other in waiting if other is not candidate)
         leader = self._best("finished", "paused")
         if later or (leader and leader.status == "paused" and not decays):
             later += LEADERS_SHARE
-        return trial.share / (trial.share + later)
+        return candidate.share / (candidate.share + later)
 
     # Training one candidate
 
-    def _give_time(self, trial: Trial, is_last: bool) -> None:
-        leader = self._best("finished", "paused", but=trial)
-        if trial.deaths >= MOST_DEATHS:
-            trial.status, trial.note = "failed", "The process died in it twice. Is memory short?"
+    def _give_time(self, candidate: Candidate, is_last: bool) -> None:
+        leader = self._best("finished", "paused", but=candidate)
+        if candidate.deaths >= MOST_DEATHS:
+            candidate.status = "failed"
+            candidate.note = "The process died in it twice. Is memory short?"
         elif leader and not is_last and not self._has_time(leader):
-            trial.status, trial.note = "skipped", "No time was left for it."
+            candidate.status, candidate.note = "skipped", "No time was left for it."
         else:
-            number, count = self.state.trials.index(trial) + 1, len(self.state.trials)
-            log.info("Candidate %d of %d: %s", number, count, trial.label)
-            trial.deaths += 1
+            number, count = self.state.trials.index(candidate) + 1, len(self.state.trials)
+            log.info("Candidate %d of %d: %s", number, count, candidate.label)
+            candidate.deaths += 1
             self._save()
-            with self._surviving(trial), memory_advice("training"):
-                self._train(trial, leader, is_last)
-            trial.deaths = 0
+            with self._surviving(candidate), memory_advice("training"):
+                self._train(candidate, leader, is_last)
+            candidate.deaths = 0
             gc.collect()
         self._save()
-        if trial.status == "failed":
-            log.warning("Warning: %s failed, and is left out. %s", trial.label, trial.note)
-        elif trial.status != "waiting":
-            metric = self.state.metric
-            value = f", with valid/{metric} {trial.valid[metric]:.4f}" if trial.valid else ""
-            log.info("%s: %s%s. %s", trial.label, trial.status, value, trial.note)
+        if candidate.status == "failed":
+            log.warning("Warning: %s failed, and is left out. %s", candidate.label, candidate.note)
+        elif candidate.status != "waiting":
+            metric, valid = self.state.metric, candidate.valid
+            value = f", with valid/{metric} {valid[metric]:.4f}" if valid else ""
+            log.info("%s: %s%s. %s", candidate.label, candidate.status, value, candidate.note)
 
     @contextmanager
-    def _surviving(self, trial: Trial) -> Iterator[None]:
-        started, before = self.budget.spent(), trial.seconds
+    def _surviving(self, candidate: Candidate) -> Iterator[None]:
+        started, before = self.budget.spent(), candidate.seconds
         try:
             yield
         except Stopped as stop:
-            trial.deaths, trial.seconds = 0, before + self.budget.spent() - started
+            candidate.deaths, candidate.seconds = 0, before + self.budget.spent() - started
             self._save()
             advice = f"Add resume=true run_dir={self.folder} to go on."
             raise Stopped(f"Stopped during the search. {advice}", stop.signal) from None
         except (KeyboardInterrupt, SystemExit):  # Outside the steps, so the ranks have not agreed.
-            trial.deaths = 0
+            candidate.deaths = 0
             if self.ranks.leads:
                 self.state.write(self.folder)
             raise
@@ -208,10 +210,10 @@ class Search(FitPlan):
                 raise
             known = isinstance(error, HeddleError)
             note = str(error) if known else f"{type(error).__name__}: {error}"
-            trial.status, trial.note = "failed", self.ranks.gather(note)[0]
+            candidate.status, candidate.note = "failed", self.ranks.gather(note)[0]
             if not known:
                 log.warning("Warning: a candidate crashed.", exc_info=True)
-        trial.seconds = before + self.budget.spent() - started
+        candidate.seconds = before + self.budget.spent() - started
 
     def _all_ranks_failed(self) -> bool:
         """Where only some have, the others wait in a collective, and the job cannot go on."""
@@ -222,69 +224,71 @@ class Search(FitPlan):
             return False
         return True
 
-    def _train(self, trial: Trial, leader: Trial | None, is_last: bool) -> None:
-        started, settings, place = self.budget.spent(), self._settings(trial), self._place(trial)
-        trainer = self._build(settings)
+    def _train(self, candidate: Candidate, leader: Candidate | None, is_last: bool) -> None:
+        started, settings = self.budget.spent(), self._settings(candidate)
+        trainer, place = self._build(settings), self._place(candidate)
         fit = Fit(settings, trainer, place, resumes=self.ranks.lead(lambda: _prepare(place)))
-        trial.build_seconds = self.budget.spent() - started
-        start, saved_at = started - trial.seconds, fit.resumer.saved_at
-        fraction = 1.0 if is_last else self._fraction(trial, settings.trainer.lr_decay)
+        candidate.build_seconds = self.budget.spent() - started
+        start, saved_at = started - candidate.seconds, fit.resumer.saved_at
+        fraction = 1.0 if is_last else self._fraction(candidate, settings.trainer.lr_decay)
 
         def end() -> float:
-            return start + fraction * (self._deadline(trial) - start)
+            return start + fraction * (self._deadline(candidate) - start)
 
         to_beat = self._merit(leader)[0] if leader else None
-        referee = Referee(trial, trainer, self.budget, to_beat, end, is_last)
+        referee = Referee(candidate, trainer, self.budget, to_beat, end, is_last)
 
         def watch() -> None:
             nonlocal saved_at
             if fit.resumer.saved_at != saved_at:
-                trial.deaths, saved_at = 1, fit.resumer.saved_at
+                candidate.deaths, saved_at = 1, fit.resumer.saved_at
                 self._save()
             referee.after_step()
 
         with closing(fit.open_trackers(dashboards=False)) as trackers:
             try:
                 fit.train(trackers, watch)
-                self._record(trial, trainer, "finished")
+                self._record(candidate, trainer, "finished")
             except Halt as halt:
                 if halt.status == "waiting":
                     self.ranks.lead(lambda: _make_empty(place))
                 else:
                     fit.resumer.save()
-                    self._record(trial, trainer, halt.status, halt.note)
+                    self._record(candidate, trainer, halt.status, halt.note)
 
-    def _record(self, trial: Trial, trainer: Trainer, status: Status, note: str = "") -> None:
-        trial.valid, trial.steps = trainer.progress.best or {}, trainer.progress.step
-        if status == "paused" and not trial.valid:
+    def _record(
+        self, candidate: Candidate, trainer: Trainer, status: Status, note: str = ""
+    ) -> None:
+        candidate.valid, candidate.steps = trainer.progress.best or {}, trainer.progress.step
+        if status == "paused" and not candidate.valid:
             # Not through the trainer's own validation, which the winner's command could not repeat.
             before = self.budget.spent()
             with trainer.optimizer.averaged():
-                trial.valid = trainer.measure()
-            trial.validation_seconds = self.budget.spent() - before
-        trial.status, trial.note = status, note
-        if trial.status == "finished" and trial.steps == trial.limits.get("trainer.max_steps"):
-            trial.note = "The budget set its length."
+                candidate.valid = trainer.measure()
+            candidate.validation_seconds = self.budget.spent() - before
+        candidate.status, candidate.note = status, note
+        if status == "finished" and candidate.steps == candidate.limits.get("trainer.max_steps"):
+            candidate.note = "The budget set its length."
 
-    def _settings(self, trial: Trial) -> Settings:
-        keys = trial.keys | self.held | trial.limits | {BATCH: self._batch_size(trial)}
-        return settings_of(trial.model, keys, self.reader.recipe)
+    def _settings(self, candidate: Candidate) -> Settings:
+        keys = candidate.keys | self.held | candidate.limits | {BATCH: self._batch_size(candidate)}
+        return settings_of(candidate.model, keys, self.reader.recipe)
 
-    def _batch_size(self, trial: Trial) -> int:
+    def _batch_size(self, candidate: Candidate) -> int:
         """A search that resumes on other ranks keeps each candidate's items of a step."""
         if BATCH in self.held:
             return self.held[BATCH]
-        size = (defaults_for(trial.model, self.reader.recipe) | trial.keys)[BATCH]
+        size = (defaults_for(candidate.model, self.reader.recipe) | candidate.keys)[BATCH]
         if (total := size * self.state.ranks) % self.ranks.size:
             raise HeddleError(
                 f"resume=true: the search in {self.folder} began on {self.state.ranks} ranks, and "
-                f"{self.ranks.size} cannot divide the {total} items of a step of {trial.label}. "
-                "Use a number of ranks that can."
+                f"{self.ranks.size} cannot divide the {total} items of a step of "
+                f"{candidate.label}. Use a number of ranks that can."
             )
         return total // self.ranks.size
 
-    def _place(self, trial: Trial) -> Path:
-        return self.folder / run_folder.CANDIDATES / str(self.state.trials.index(trial))
+    def _place(self, candidate: Candidate) -> Path:
+        return self.folder / run_folder.CANDIDATES / str(self.state.trials.index(candidate))
 
     def _build(self, settings: Settings) -> Trainer:
         """The data is described once, and only the last data set is kept."""
@@ -302,9 +306,9 @@ class Search(FitPlan):
         if winner is None:
             self.ranks.lead(self._clear)
             raise HeddleError(f"model=auto: no candidate could be trained. {trials[0].note}")
-        for trial in trials:
-            if trial.status == "paused":
-                trial.status, trial.note = "dropped", "It was behind when the time ran out."
+        for candidate in trials:
+            if candidate.status == "paused":
+                candidate.status, candidate.note = "dropped", "It was behind when the time ran out."
         self.state.winner = trials.index(winner)
         self._save()
 
@@ -314,7 +318,7 @@ class Search(FitPlan):
         for name in (SEARCH_STATE, "config.yaml"):
             (self.folder / name).unlink()
 
-    def _promote(self, winner: Trial) -> None:
+    def _promote(self, winner: Candidate) -> None:
         """Move the winner's files up. After an interruption, this does what is left to do."""
         place = self._place(winner)
         if winner.limits and (place / BEST).exists():
@@ -328,14 +332,14 @@ class Search(FitPlan):
         shutil.rmtree(place.parent, ignore_errors=True)
 
 
-def _distinct_trials(task: Task, held: dict[str, Any], recipe: str | None) -> list[Trial]:
+def _distinct(task: Task, held: dict[str, Any], recipe: str | None) -> list[Candidate]:
     """The user's keys may make two candidates the same."""
-    trials: dict[str, Trial] = {}
-    for candidate in candidates_for(task, recipe):
-        keys = {key: value for key, value in candidate.keys.items() if key not in held}
-        trial = Trial(candidate.model, keys, candidate.share)
-        trials.setdefault(trial.label, trial)
-    return list(trials.values())
+    distinct: dict[str, Candidate] = {}
+    for listed in candidates_for(task, recipe):
+        keys = {key: value for key, value in listed.keys.items() if key not in held}
+        candidate = Candidate(listed.model, keys, listed.share)
+        distinct.setdefault(candidate.label, candidate)
+    return list(distinct.values())
 
 
 def _reading(settings: Settings) -> tuple[bool, bool]:

@@ -8,7 +8,7 @@ from typing import Any
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import atomic_write
-from heddle.training.trial import Trial
+from heddle.training.candidates import Candidate
 
 
 @dataclass
@@ -19,7 +19,7 @@ class SearchState:
     data: dict[str, str]
     ranks: int
     metric: str
-    trials: list[Trial]
+    trials: list[Candidate]  # The name under which search.json stores them.
     budget_minutes: float = 0.0
     seconds: float = 0.0
     winner: int | None = None
@@ -29,7 +29,9 @@ class SearchState:
         path = folder / SEARCH_STATE
         try:
             stored = json.loads(path.read_text("utf-8"))
-            return SearchState(**stored | {"trials": [Trial(**keys) for keys in stored["trials"]]})
+            return SearchState(
+                **stored | {"trials": [Candidate(**keys) for keys in stored["trials"]]}
+            )
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:
@@ -43,11 +45,11 @@ class SearchState:
         """What summary.json and the report say of the search."""
         candidates = [
             {
-                "settings": trial.label,
-                "status": "won" if number == self.winner else trial.status,
-                **{key: getattr(trial, key) for key in ("note", "valid", "steps", "seconds")},
+                "settings": candidate.label,
+                "status": "won" if number == self.winner else candidate.status,
+                **{key: getattr(candidate, key) for key in ("note", "valid", "steps", "seconds")},
             }
-            for number, trial in enumerate(self.trials)
+            for number, candidate in enumerate(self.trials)
         ]
         spent = {"budget_minutes": self.budget_minutes, "seconds": self.seconds}
         return spent | {"metric": self.metric, "candidates": candidates}

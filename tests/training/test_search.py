@@ -21,8 +21,8 @@ from heddle.runtime.errors import HeddleError, Stopped
 from heddle.tasks.labelled import LabelledTask
 from heddle.training import budget, search
 from heddle.training.candidates import Candidate, settings_of
+from heddle.training.referee import is_hopeless
 from heddle.training.trainer import Trainer
-from heddle.training.trial import is_hopeless
 from tests.commands import command, quick
 from tests.shop import SPEC, shop_frames, write_shop
 from tests.worlds import TASKS, make_world

@@ -1,17 +1,12 @@
-"""One candidate of a search: what is known of it, and when its training should stop."""
+"""When the training of a search's candidate should stop."""
 
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
 
-from heddle.overrides import as_words
-from heddle.tasks.base import Metrics
 from heddle.training.budget import Budget
+from heddle.training.candidates import Candidate, Status
 from heddle.training.trainer import Trainer, merit
-
-Status = Literal["waiting", "paused", "finished", "dropped", "failed", "skipped"]
 
 PROBE_STEPS = 5  # These tell how long a step takes.
 # Before both of these, a learning curve says too little for its candidate to be dropped.
@@ -21,30 +16,10 @@ GRACE_STEPS, GRACE_VALIDATIONS = 20, 3
 FINAL_PASSES, FINAL_SHARE, MOST_RESERVED = 6, 0.1, 0.5
 
 
-@dataclass
-class Trial:
-    model: str
-    keys: dict[str, Any]
-    share: float
-    status: Status = "waiting"
-    note: str = ""  # Why it has that status.
-    limits: dict[str, int] = field(default_factory=dict)  # The keys that fit it into its time.
-    valid: Metrics = field(default_factory=dict)
-    curve: list[tuple[int, float]] = field(default_factory=list)  # Steps, and the best merit yet.
-    steps: int = 0
-    seconds: float = 0.0
-    build_seconds: float = 0.0
-    validation_seconds: float = 0.0
-    deaths: int = 0  # How often the process ended in it with nothing saved, this time included.
-
-    @property
-    def label(self) -> str:
-        return " ".join([f"model={self.model}", *as_words(self.keys)])
-
-    def reserve(self, budget: Budget) -> float:
-        """The seconds that it would need to finish the run as the winner."""
-        passes = self.build_seconds + FINAL_PASSES * self.validation_seconds
-        return min(passes + FINAL_SHARE * budget.seconds, MOST_RESERVED * budget.seconds)
+def reserve(candidate: Candidate, budget: Budget) -> float:
+    """The seconds that a candidate would need to finish the run as the winner."""
+    passes = candidate.build_seconds + FINAL_PASSES * candidate.validation_seconds
+    return min(passes + FINAL_SHARE * budget.seconds, MOST_RESERVED * budget.seconds)
 
 
 class Halt(Exception):
@@ -73,44 +48,44 @@ class Referee:
 
     def __init__(
         self,
-        trial: Trial,
+        candidate: Candidate,
         trainer: Trainer,
         budget: Budget,
         to_beat: float | None,
         end: Callable[[], float],
         is_last: bool,
     ) -> None:
-        self.trial, self.trainer, self.budget = trial, trainer, budget
+        self.candidate, self.trainer, self.budget = candidate, trainer, budget
         self.to_beat, self.end, self.is_last = to_beat, end, is_last
         self.time = budget.spent()
         self.probes: list[float] = []
         self.between = trainer.settings.eval_every * trainer.loader.steps_per_epoch
-        trial.curve = [point for point in trial.curve if point[0] <= trainer.progress.step]
+        candidate.curve = [point for point in candidate.curve if point[0] <= trainer.progress.step]
 
     def after_step(self) -> None:
-        trial, trainer, step = self.trial, self.trainer, self.trainer.progress.step
+        candidate, trainer, step = self.candidate, self.trainer, self.trainer.progress.step
         validated = step % self.between == 0 or step == trainer.total_steps
         self._time_step(validated)
         if validated and trainer.progress.best:
-            trial.curve.append((step, merit(trainer.progress.best, trainer.metric)[0]))
+            candidate.curve.append((step, merit(trainer.progress.best, trainer.metric)[0]))
         if trainer.is_done or step == 1:  # One step says too little of the speed.
             return
-        too_slow = 3 * trial.validation_seconds > self.budget.seconds - self.time
-        if too_slow and self.to_beat is not None and not (trial.curve or trial.valid):
+        too_slow = 3 * candidate.validation_seconds > self.budget.seconds - self.time
+        if too_slow and self.to_beat is not None and not (candidate.curve or candidate.valid):
             raise Halt("dropped", "It is too slow to be validated and tested in time.")
-        if validated and self.to_beat is not None and is_hopeless(trial.curve, self.to_beat):
+        if validated and self.to_beat is not None and is_hopeless(candidate.curve, self.to_beat):
             raise Halt("dropped", "It was behind, and gained too slowly.")
-        if step == PROBE_STEPS and not self.is_last and not trial.limits:
+        if step == PROBE_STEPS and not self.is_last and not candidate.limits:
             self._plan()
-        if self.time + self.step_seconds + trial.validation_seconds < self.end():
+        if self.time + self.step_seconds + candidate.validation_seconds < self.end():
             return
         if not self.is_last:
             raise Halt("paused")
         if step + 1 < trainer.total_steps:
             trainer.total_steps = step + 1  # The last step is always validated.
-            trial.limits["trainer.max_steps"] = step + 1
+            candidate.limits["trainer.max_steps"] = step + 1
             if trainer.settings.lr_decay:
-                trial.limits["trainer.decay_steps"] = trainer.decay_steps
+                candidate.limits["trainer.decay_steps"] = trainer.decay_steps
 
     @property
     def step_seconds(self) -> float:
@@ -118,23 +93,23 @@ class Referee:
         return statistics.median_low(self.probes or [0.0])
 
     def _time_step(self, validated: bool) -> None:
-        trial, before, self.time = self.trial, self.time, self.budget.spent()
+        candidate, before, self.time = self.candidate, self.time, self.budget.spent()
         if validated:
-            trial.validation_seconds = max(0.0, self.time - before - self.step_seconds)
+            candidate.validation_seconds = max(0.0, self.time - before - self.step_seconds)
         elif len(self.probes) < PROBE_STEPS:
             self.probes.append(self.time - before)
-            if len(self.probes) > 1 and not (trial.curve or trial.valid):
+            if len(self.probes) > 1 and not (candidate.curve or candidate.valid):
                 # Until one is timed, a validation counts as half of training on as many rows.
                 task, steps = self.trainer.task, self.trainer.loader.steps_per_epoch
                 rows = len(task.examples.rows["valid"]) / task.num_items
-                trial.validation_seconds = self.step_seconds * steps * min(rows, 1.0) / 2
+                candidate.validation_seconds = self.step_seconds * steps * min(rows, 1.0) / 2
 
     def _plan(self) -> None:
         """Where the learning rate would not reach zero in time, start again with fewer steps."""
-        trial, trainer, left = self.trial, self.trainer, self.end() - self.time
-        each = self.step_seconds + trial.validation_seconds / self.between
-        left -= trial.build_seconds + trial.validation_seconds
+        candidate, trainer, left = self.candidate, self.trainer, self.end() - self.time
+        each = self.step_seconds + candidate.validation_seconds / self.between
+        left -= candidate.build_seconds + candidate.validation_seconds
         fitting = math.floor(left / each) if each else math.inf
         if trainer.settings.lr_decay and PROBE_STEPS < fitting < trainer.total_steps:
-            trial.limits["trainer.max_steps"] = int(fitting)
+            candidate.limits["trainer.max_steps"] = int(fitting)
             raise Halt("waiting")
