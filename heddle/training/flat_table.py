@@ -21,7 +21,7 @@ MAX_PLAIN = 64  # A column of more fixed values than this is wide.
 MAX_VECTOR = 2048
 MAX_DEGREES = 128
 MAX_FACTS = 32
-MAX_EVENTS = 50_000_000  # For a history that only the rivals would use.
+MAX_EVENTS = 50_000_000  # For a history that only the baselines would use.
 ROWS_AT_ONCE = 8192
 
 
@@ -44,7 +44,7 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
     types = _end_types(examples)
     history, names = _history(pipeline, types, table.notes), PathNames(graph)
     if pipeline.model.needs.one_hot_rows:
-        table.notes.append("With one-hot input, the rivals get no node's columns either.")
+        table.notes.append("With one-hot input, the baselines get no node's columns either.")
     for end, (name, nodes) in enumerate(zip(types, ends, strict=True)):
         number, local = graph.node_types.index(name), nodes - graph.start_of(name)
         prefix = ""
@@ -94,7 +94,7 @@ def _add_own(
             table.own[f"{prefix}time since {column.name}"] = _finite(time - dates)
         if dense and features.dense is not None:
             if len(dense) > MAX_VECTOR:
-                table.notes.append(f"The rivals read the first {MAX_VECTOR:,} values of {name}.")
+                table.notes.append(f"The baselines read the first {MAX_VECTOR:,} values of {name}.")
             stop = min(dense.stop, dense.start + MAX_VECTOR)
             values = features.dense[:, dense.start : stop][rows].float().numpy()
             if len(dense) > MAX_PLAIN:
@@ -164,7 +164,7 @@ def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History 
     if time is None or not (events := int(time.isfinite().sum())):
         return None
     if events > MAX_EVENTS:
-        notes.append("The graph is too large to work out history for the rivals alone.")
+        notes.append("The graph is too large to work out history for the baselines alone.")
         return None
     unit = unit_of_time(dataset, "report.enabled")
     by_type = zip(dataset.graph.node_types, dataset.features, strict=True)

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from tests.reporting.test_baselines import USERS, trainer_of, users
 
 from heddle.inference.paths import open_inference
 from heddle.training.baselines import BaselineData, Constant, fit_baselines
 from heddle.training.flat_table import flat_table
 from heddle.training.members import GnnMember, Member
+from tests.reporting.test_baselines import USERS, trainer_of, users
 
 COUNTS = np.random.default_rng(0).integers(1, 10, USERS)
 LABELS = {

@@ -26,7 +26,10 @@ def headline(run):
 
 
 def results(analysis):
-    return {rival["name"]: rival["metrics"][analysis["metric"]] for rival in analysis["rivals"]}
+    return {
+        baseline["name"]: baseline["metrics"][analysis["metric"]]
+        for baseline in analysis["baselines"]
+    }
 
 
 def users(label, counts=2, features=None, kind=None, **columns):
@@ -94,7 +97,7 @@ def test_a_label_two_hops_away_is_won_by_the_model(tmp_path):
     assert (table, names) == ("maker", ["size"]) and change < -0.1
 
 
-def test_words_and_categories_reach_the_rivals_under_their_names(tmp_path):
+def test_words_and_categories_reach_the_baselines_under_their_names(tmp_path):
     random = np.random.default_rng(0)
     label = random.integers(3, size=USERS)
     text = [f"w{random.integers(40)} {'abc'[y]}{random.integers(8)} and so on" for y in label]
@@ -104,7 +107,7 @@ def test_words_and_categories_reach_the_rivals_under_their_names(tmp_path):
     assert found["The best single column, “bio”"] == found["Gradient boosting on own columns"] == 1
 
 
-def test_no_rival_learns_from_test_labels(tmp_path):
+def test_no_baseline_learns_from_test_labels(tmp_path):
     """The column tells the label in training and validation, and its opposite in the test."""
     label, split = np.arange(USERS) % 2, np.repeat(["train", "train", "valid", "test"], 100)
     spec = users(label, hint=label ^ (split == "test"), truth=label * (split == "test"))
@@ -115,7 +118,7 @@ def test_no_rival_learns_from_test_labels(tmp_path):
 
 
 @pytest.mark.parametrize("history", [True, False])
-def test_the_rivals_history_ends_at_each_example(history):
+def test_the_baselines_history_ends_at_each_example(history):
     spec = visits(40)
     table, (ids,), examples = flat(spec, **{"model.history": history})
     orders = spec["edges"]["bought"]["file"]
@@ -276,10 +279,10 @@ def test_a_link_forecast_is_set_beside_its_best_baseline(tmp_path):
     spec = visits()
     spec["predict"] = {"edge": "bought", "horizon": "30d", "repeats": True}
     run, analysis = analysed(tmp_path, spec, **{"task.k": 3})
-    test, (rival,) = run.summary["test"], analysis["rivals"]
+    test, (baseline,) = run.summary["test"], analysis["baselines"]
     best = max(test["popularity_recall@3"], test["own_history_recall@3"])
-    assert rival["metrics"]["recall@3"] == best and rival["name"].lower() in headline(run)[1]
-    assert rival["interval"][0] < test["recall@3"] - best < rival["interval"][1]
+    assert baseline["metrics"]["recall@3"] == best and baseline["name"].lower() in headline(run)[1]
+    assert baseline["interval"][0] < test["recall@3"] - best < baseline["interval"][1]
 
 
 def test_the_headline_follows_the_interval(tmp_path):
@@ -292,6 +295,8 @@ def test_the_headline_follows_the_interval(tmp_path):
         ([0.1, 0.2], None, "The model loses to the training mean baseline."),
         (None, None, "The model cannot be compared"),
     ]:
-        rivals = [own | {"interval": ends} for own in analysis["rivals"] if own["is_baseline"]]
-        write_report(run.run_dir, run.summary, analysis | {"rivals": rivals, "mlp": mlp})
+        baselines = [
+            own | {"interval": ends} for own in analysis["baselines"] if own["is_simplest"]
+        ]
+        write_report(run.run_dir, run.summary, analysis | {"baselines": baselines, "mlp": mlp})
         assert headline(run)[1].startswith(expected)
