@@ -104,7 +104,7 @@ class Provider(ABC):
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Self:
-        return TypeAdapter(cls).validate_python(stored)
+        return _adapter(cls).validate_python(stored)
 
 
 def registered() -> list[type[Provider]]:
@@ -122,6 +122,12 @@ def restore_provider(stored: dict[str, Any]) -> Provider:
         f"The run reads columns of the provider {stored['kind']!r}, and this Heddle has only "
         f"{', '.join(sorted(REGISTERED))}. Upgrade Heddle, or import the code that defines it."
     )
+
+
+@cache
+def _adapter(provider: type[Provider]) -> TypeAdapter[Any]:
+    """Making one takes milliseconds, and a run may have dozens of providers of a kind."""
+    return TypeAdapter(provider)
 
 
 @cache

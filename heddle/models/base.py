@@ -111,12 +111,12 @@ class LayerSettings(Choice):
         """The training data as the model sees it."""
         if self.id_embeddings:
             return dataset
-        features = (replace(own, embedding_rows=None, num_embeddings=0) for own in dataset.features)
+        features = (replace(f, embedding_rows=None, num_embeddings=0) for f in dataset.features)
         return replace(dataset, features=tuple(features))
 
     def make_encoders(self, shape: ModelShape) -> list[nn.Module]:
         """One for each node type. Each has `out_channels`."""
-        return [InputEncoder(own, self.table_width, self.input_dropout) for own in shape.inputs]
+        return [InputEncoder(part, self.table_width, self.input_dropout) for part in shape.inputs]
 
     def make_layers(self, shapes: list[LayerShape]) -> list[Layer]:
         return list(map(self.make_layer, shapes))

@@ -76,7 +76,7 @@ def weigh_relations(
 
 
 @dataclass(frozen=True)
-class _Column:
+class _Weighable:
     kind: str  # node, edge, example or history
     table: str
     inputs: NamedInput
@@ -103,10 +103,10 @@ def weigh_columns(
         skipped += [group[0].source for group in groups[passes // 2 :]]
         groups = groups[: passes // 2]
 
-    def weighed(parts: list[list[_Column]]) -> list[tuple[list[_Column], float]]:
+    def weighed(parts: list[list[_Weighable]]) -> list[tuple[list[_Weighable], float]]:
         return [(part, change(_shuffled(pipeline, part))) for part in parts]
 
-    def loss(entry: tuple[list[_Column], float]) -> float:
+    def loss(entry: tuple[list[_Weighable], float]) -> float:
         return math.inf if math.isnan(entry[1]) else sign * entry[1]
 
     found, passes = weighed(groups), passes - len(groups)
@@ -120,14 +120,14 @@ def weigh_columns(
     return rows, skipped
 
 
-def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
+def _columns(pipeline: Pipeline) -> tuple[list[_Weighable], list[str]]:
     """Those that the model can see, nearest first; and the tables that are too large to copy."""
     dataset, relations = pipeline.dataset, relations_in_reach(pipeline)
     examples, types = dataset.examples, dataset.graph.node_types
     assert examples is not None
     seeds = _seed_types(dataset)
     found = [
-        _Column("example", examples.relations[0].name.split(":")[0], column)
+        _Weighable("example", examples.relations[0].name.split(":")[0], column)
         for column in example_inputs(dataset)
     ]
     skipped: list[str] = []
@@ -136,7 +136,7 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
         if features.dense is not None and features.dense.nbytes > memory_limit() // 16:
             skipped.append(name)
         else:
-            found.extend(_Column(kind, name, column) for column in inputs)
+            found.extend(_Weighable(kind, name, column) for column in inputs)
 
     def add_nodes(names: Sequence[str]) -> None:
         for name in dict.fromkeys(names):
@@ -152,7 +152,7 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Column], list[str]]:
     return pipeline.ranks.gather((found, skipped))[0]
 
 
-def _history_columns(pipeline: Pipeline) -> list[_Column]:
+def _history_columns(pipeline: Pipeline) -> list[_Weighable]:
     """Those without sources, such as counts. A column's sums are shuffled with that column."""
     graph, layout, found = pipeline.dataset.graph, pipeline.shape.history, []
     names = PathNames(graph)
@@ -160,11 +160,11 @@ def _history_columns(pipeline: Pipeline) -> list[_Column]:
         for group in column_groups(columns):
             if not (first := columns[group[0]]).sources:
                 name = names.title(first.path, first.group or first.statistic)
-                found.append(_Column("history", table, NamedInput(name), tuple(group)))
+                found.append(_Weighable("history", table, NamedInput(name), tuple(group)))
     return found
 
 
-def _shuffled(pipeline: Pipeline, columns: list[_Column]) -> Pipeline:
+def _shuffled(pipeline: Pipeline, columns: list[_Weighable]) -> Pipeline:
     """`columns` are of one table."""
     first, inputs = columns[0], [column.inputs for column in columns]
     if first.kind != "history":

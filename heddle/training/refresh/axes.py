@@ -96,7 +96,7 @@ class Axes:
                 if grown == size // count * (count + index.growth)
                 if size == count or index.repeats
             ]
-            fitting.sort(key=lambda own: (len(own.match) != size, own.node_type != node_type))
+            fitting.sort(key=lambda i: (len(i.match) != size, i.node_type != node_type))
             found += fitting[:1]
             if fitting and not fitting[0].repeats:
                 return fitting[:1]
@@ -118,9 +118,9 @@ class Axes:
         # Diagonal blocks are used where they divide the widths, and that must stay as it is.
         step = getattr(self.new.settings.model, "num_blocks", None) or 1
         columns = [
-            replace(own, growth=step)
+            replace(index, growth=step)
             for of in (names.node_columns, names.message_columns)
-            for own in self._by_type(of, False)
+            for index in self._by_type(of, False)
         ]
         probes = [
             Probe(
@@ -207,9 +207,13 @@ def _with_another_type(shape: ModelShape) -> ModelShape:
 def _with_more(shape: ModelShape, part: str, step: int = 1) -> ModelShape:
     """More fixed values for each type, or more embeddings for each that has them."""
 
-    def larger(own: InputShape) -> InputShape:
+    def larger(inputs: InputShape) -> InputShape:
         if part == "dense":
-            return replace(own, dense=(own.dense or 0) + step)
-        return own if own.embeddings is None else replace(own, embeddings=own.embeddings + step)
+            return replace(inputs, dense=(inputs.dense or 0) + step)
+        return (
+            inputs
+            if inputs.embeddings is None
+            else replace(inputs, embeddings=inputs.embeddings + step)
+        )
 
     return replace(shape, inputs=tuple(map(larger, shape.inputs)))

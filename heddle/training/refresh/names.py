@@ -75,16 +75,16 @@ def ids(model: Description, node_type: str) -> Names:
 
 def node_columns(model: Description, node_type: str) -> Names:
     """Those of the first layer's input."""
-    own = model.schema.types[node_type]
-    degrees = [r for r in model.schema.relations if r.dst == node_type and own.degrees]
-    return _columns(own.inputs, model.settings.model.table_width, degrees)
+    stored = model.schema.types[node_type]
+    degrees = [r for r in model.schema.relations if r.dst == node_type and stored.degrees]
+    return _columns(stored.inputs, model.settings.model.table_width, degrees)
 
 
 def pair_columns(model: Description) -> Names:
     """Those that a head for edge labels reads: both ends, their product, and the edge's own."""
     head = model.task.head
-    own = _columns(InputShape(**head["inputs"]), head["channels"]) if head.get("inputs") else []
-    return [*(("ends", at) for at in range(3 * head["channels"])), *own]
+    of_edge = _columns(InputShape(**head["inputs"]), head["channels"]) if head.get("inputs") else []
+    return [*(("ends", at) for at in range(3 * head["channels"])), *of_edge]
 
 
 def edge_parts(model: Description, node_type: str) -> dict[tuple[str, ...], InputShape]:
@@ -98,8 +98,8 @@ def edge_columns(model: Description, node_type: str) -> Names:
 
 def message_columns(model: Description, node_type: str) -> Names:
     """For a layer that lays an edge's inputs beside its source's row."""
-    own = [("source", name) for name in node_columns(model, node_type)]
-    return [*own, *edge_columns(model, node_type)]
+    of_source = [("source", name) for name in node_columns(model, node_type)]
+    return [*of_source, *edge_columns(model, node_type)]
 
 
 def hidden_message_columns(model: Description, node_type: str) -> Names:

@@ -41,10 +41,10 @@ def take_weights(origin: Origin, pipeline: Pipeline, task: Task) -> None:
 
     axes = Axes(old, new, shape, make_head)
     module = nn.ModuleDict({"model": pipeline.model, "head": task.head})
-    own = _of_new_labels(module, is_same_label=_label(old) in (None, _label(new)), axes=axes)
+    fresh = _of_new_labels(module, is_same_label=_label(old) in (None, _label(new)), axes=axes)
     copied, unfit, shapes, tables = {}, [], whole_shapes(module), named_tables(module)
     for name, tensor in module.state_dict().items():
-        if name not in own and all(shapes[name]) and (found := axes.locate(name)):
+        if name not in fresh and all(shapes[name]) and (found := axes.locate(name)):
             if (values := origin.weights.get(found[0])) is None:
                 continue
             if name.endswith("tokens.weight"):  # New columns' come last.
@@ -84,23 +84,23 @@ def _copy(old: Tensor, new: Tensor, axes: list[Match]) -> int:
     if not new.is_floating_point():  # Such a buffer numbers the relations or types themselves.
         return 0
     places = [(axis.positions >= 0).nonzero()[:, 0] for axis in axes]
-    sources = [axis.positions[own] for axis, own in zip(axes, places, strict=True)]
+    sources = [axis.positions[at] for axis, at in zip(axes, places, strict=True)]
     values = old[torch.meshgrid(*sources, indexing="ij")].to(new)
-    new[torch.meshgrid(*(own.to(new.device) for own in places), indexing="ij")] = values
+    new[torch.meshgrid(*(at.to(new.device) for at in places), indexing="ij")] = values
     return values.numel()
 
 
 def _copy_rows(
-    old: StoredTable | Tensor, own: Tensor, part: slice, rows: Match, columns: Match
+    old: StoredTable | Tensor, table: Tensor, part: slice, rows: Match, columns: Match
 ) -> int:
     """Into this rank's `part` of a table, piece by piece. Counts the values of all ranks."""
     sources, places = rows.positions[part].sort()
     for start, piece in pieces_of(old):
         span = slice(*torch.searchsorted(sources, torch.tensor([start, start + len(piece)])))
-        there = places[span].to(own.device)
-        values = own.index_select(0, there)
+        there = places[span].to(table.device)
+        values = table.index_select(0, there)
         _copy(piece, values, [Match(sources[span] - start, len(piece)), columns])
-        own.index_copy_(0, there, values)
+        table.index_copy_(0, there, values)
     return rows.kept * columns.kept
 
 
@@ -112,7 +112,7 @@ def _counts(old: Description, new: Description, axes: Axes) -> list[str]:
         matches[f"{name} embeddings"] = index.match
     matches["classes"] = Match.of(*(model.task.head.get("classes", []) for model in (old, new)))
     return [
-        f"{what}: {own.kept:,} kept, {len(own) - own.kept:,} new, {own.old_count - own.kept:,} gone"
-        for what, own in matches.items()
-        if len(own) or own.old_count
+        f"{what}: {m.kept:,} kept, {len(m) - m.kept:,} new, {m.old_count - m.kept:,} gone"
+        for what, m in matches.items()
+        if len(m) or m.old_count
     ]
