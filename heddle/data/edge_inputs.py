@@ -4,7 +4,6 @@ The loader sums these over each bag, as it does fixed node features, so no row i
 edge unless a layer asks for that.
 """
 
-import copy
 from dataclasses import dataclass
 
 import torch
@@ -14,9 +13,7 @@ from heddle.data.batch import EdgeInputs, EdgeRows, Fetched, fetch_bags
 from heddle.data.blocks import Bags, Block
 from heddle.data.dataset import Columns, Dataset, EdgeTable, Features, InputShape, TokenBags
 from heddle.data.feature_tables import PlacedFeatures
-from heddle.data.overlay import Overlay
 from heddle.data.placement import Placement
-from heddle.data.stacked import placed_with, stacked
 from heddle.data.transfer import send
 from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import offsets, segment_ids
@@ -153,28 +150,6 @@ class EdgeFetcher:
             self.on.place_features(table.features) if _has_inputs(shape) else None,
             self._dates_of(table.features.dates, table.count, wanted.dates),
         )
-
-    def overlaid(self, overlay: Overlay) -> "EdgeFetcher":
-        """On the same graph with new rows. The old ones stay where they are."""
-
-        def dates_with(old: Tensor | None, new: Columns | None) -> Tensor | None:
-            return stacked(old, new.values) if old is not None and new else old
-
-        other = copy.copy(self)
-        by_type = zip(self._dates, overlay.new_nodes, strict=True)
-        other._dates = [dates_with(old, new.features.dates) for old, new in by_type]
-        other._tables = dict(self._tables)
-        for table in overlay.edge_tables:
-            if old := self._tables.get(table.name):
-                new = overlay.new_edge_rows.get(table.name, Features())
-                ids = torch.arange(old.stop - old.start, table.count)
-                other._tables[table.name] = _PlacedTable(
-                    table.start,
-                    table.start + table.count,
-                    old.features and placed_with(old.features, ids, new),
-                    dates_with(old.dates, new.dates),
-                )
-        return other
 
     def __call__(self, block: Block) -> EdgeInputs:
         return tuple(

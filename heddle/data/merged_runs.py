@@ -6,14 +6,24 @@ each new edge knows its place in the merged order. So the n-th edge of a run is 
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 
 from heddle.data.graph import Graph, InEdges
 from heddle.ops.cpu.ranges import first_after
-from heddle.ops.cpu.sampling import locate, offsets
+from heddle.ops.cpu.sampling import draw_positions, locate, offsets
+from heddle.ops.sampling_types import RECENT, WEIGHTED, Csc, Rules
+
+
+class Draw(NamedTuple):
+    """How one hop of inference chooses among a node's edges."""
+
+    fanout: int  # -1 takes all.
+    each: bool  # Whether each relation has a fanout of its own.
+    strategy: int  # A position in `STRATEGIES`.
+    key: int
 
 
 class _Rows:
@@ -170,3 +180,34 @@ class MergedRuns:
     def all_edges(self, runs: Runs) -> InEdges:
         owner, places = spans(np.zeros_like(runs.length), runs.length)
         return self.edges_at(runs.take(owner), places)
+
+    def draw(
+        self, nodes: np.ndarray, keys: np.ndarray, now: np.ndarray | None, draw: Draw
+    ) -> tuple[InEdges, np.ndarray]:
+        """The edges that a graph built with the edits would give these nodes, and their relations.
+
+        The kernel draws from runs that have only lengths, and just the drawn edges are looked up.
+        `keys` are the nodes' `Graph.node_key`.
+        """
+        runs = self.runs_of(nodes, now)
+        ptr = offsets(runs.length)
+        if draw.fanout < 0:
+            picked = np.arange(ptr[-1])
+        else:
+            run_ptr = offsets(np.bincount(runs.row, minlength=len(nodes)))
+            # The kernel reads no source, and takes only their number from this.
+            lengths = Csc(run_ptr, runs.relation.astype(np.int32), ptr, np.empty(ptr[-1], np.int32))
+            fanout, time, sums = min(draw.fanout, int(ptr[-1])), np.empty(0), np.empty(0)
+            if draw.strategy == RECENT:  # The kernel reads back one edge further than it takes.
+                tails = runs.length.clip(max=fanout + 1)
+                owner, places = spans(runs.length - tails, tails)
+                time = np.empty(ptr[-1])
+                time[ptr[owner] + places] = self.edges_at(runs.take(owner), places).time
+            elif draw.strategy == WEIGHTED:
+                sums = np.append(0, self.all_edges(runs).weight.cumsum())
+            rules = Rules(draw.strategy, time, np.empty(0), np.empty(0, np.int64), sums, keys)
+            _, picked = draw_positions(
+                lengths, np.arange(len(nodes)), fanout, draw.each, draw.key, rules
+            )
+        owner = ptr.searchsorted(picked, "right") - 1
+        return self.edges_at(runs.take(owner), picked - ptr[owner]), runs.relation[owner]

@@ -2,6 +2,8 @@
 
 New nodes come after the old ones of their type, and new rows after the old ones of their edge
 table. Edges lie in the order that a graph built with them would have, so draws are the same.
+
+It only answers lookups, for tasks and history. A model runs on a `Neighbourhood` of it.
 """
 
 from collections.abc import Sequence
@@ -19,6 +21,7 @@ from heddle.data.dataset import Dataset, EdgeTable, Features
 from heddle.data.graph import Graph, InEdges
 from heddle.data.ids import IdIndex
 from heddle.data.merged_runs import MergedRuns, NewEdges, Numbering
+from heddle.data.stacked import rows_of
 from heddle.ops.cpu.sampling import offsets
 
 
@@ -27,7 +30,6 @@ class NewNodes:
     """Of one type. Those that its table lists come first, in its order."""
 
     ids: pa.Array
-    features: Features  # `dense` lacks the degrees.
     keys: np.ndarray  # As `Graph.node_key`.
     listed: tuple[int, int] | None = None  # How many old and new nodes the table lists.
 
@@ -35,12 +37,11 @@ class NewNodes:
 @dataclass(frozen=True)
 class Overlay(Dataset):
     """Its `graph` numbers nodes and relations, but holds no edges: those are in `runs`. Its
-    `features` and `edge_tables` have only facts and dates."""
+    `features` and `edge_tables` can only have their rows looked up."""
 
     old: Dataset
     runs: MergedRuns
     new_nodes: tuple[NewNodes, ...]  # For each type.
-    new_edge_rows: dict[str, Features]  # By table.
 
     @staticmethod
     def of(old: Dataset) -> "Overlay":
@@ -50,16 +51,10 @@ class Overlay(Dataset):
         runs = MergedRuns(
             graph, Numbering(nodes, nodes), Numbering(rows, rows), NewEdges.none(), none
         )
-        nothing = NewNodes(pa.array([], pa.large_string()), Features(), none)
-        own = {field.name: getattr(old, field.name) for field in fields(Dataset)}
-        own["graph"] = without_runs(graph)
-        return Overlay(
-            **own,
-            old=old,
-            runs=runs,
-            new_nodes=(nothing,) * len(graph.node_types),
-            new_edge_rows={},
-        )
+        nothing = NewNodes(pa.array([], pa.large_string()), none)
+        parts = {field.name: getattr(old, field.name) for field in fields(Dataset)}
+        parts["graph"] = _without_runs(graph)
+        return Overlay(**parts, old=old, runs=runs, new_nodes=(nothing,) * len(graph.node_types))
 
     def without(self, edges: Tensor) -> "Overlay":
         """As `without_edges`."""
@@ -96,7 +91,7 @@ class Overlay(Dataset):
         found = self.old.all_ids.take(old.clip(min=0))
         if (old >= 0).all():
             return found
-        new = pa.concat_arrays([own.ids for own in self.new_nodes])
+        new = pa.concat_arrays([nodes.ids for nodes in self.new_nodes])
         at = self._new.searchsorted(nodes.numpy()).clip(max=len(new) - 1)
         return pc.if_else(old < 0, new.take(at), found)
 
@@ -124,33 +119,29 @@ class Overlay(Dataset):
         order = pc.sort_indices(self.ids_at(rest)).to_numpy().astype(np.int64)
         return torch.cat([old[:a], added[:b], rest[order]])
 
-    def changed_inputs(self, number: int) -> tuple[Tensor, Features]:
-        """A type's nodes whose fixed features are new or differ, by id within it, and the type's
-        new features with a row of `dense` for each of those."""
-        old, new, graph = self.old.features[number], self.new_nodes[number].features, self.graph
-        count = self.old.graph.node_counts[number]
-        start, stop = graph.type_starts[number : number + 2]
-        if not old.has_degrees or old.dense is None:
-            return torch.arange(count, stop - start), new
-        nodes = self.touched[(self.touched >= start) & (self.touched < stop)]
-        ids, runs = torch.from_numpy(nodes - start), self.runs.runs_of(nodes)
-        reaches = np.array([r.dst == graph.node_types[number] for r in graph.relations])
-        degrees = torch.zeros(len(ids), int(reaches.sum()))
-        degrees[runs.row, reaches.cumsum()[runs.relation] - 1] = (
-            torch.from_numpy(runs.length).float().log1p()
-        )
-        width = old.dense.shape[1] - degrees.shape[1]
-        own = [old.dense[ids[ids < count]], *([] if new.dense is None else [new.dense])]
-        dense = torch.cat([torch.cat([rows[:, :width] for rows in own]), degrees], dim=1)
-        return ids, replace(new, dense=dense.to(old.dense.dtype))
+
+def node_features(dataset: Dataset, node_type: int, nodes: np.ndarray) -> Features:
+    """A copy of the rows of some global ids of one type. An overlay's degrees are counted again."""
+    graph = dataset.graph
+    ids = torch.from_numpy(nodes - graph.type_starts[node_type])
+    features = rows_of(dataset.features[node_type], ids)
+    if isinstance(dataset, Overlay) and features.has_degrees and features.dense is not None:
+        touched = np.flatnonzero(np.isin(nodes, dataset.touched))
+        runs = dataset.runs.runs_of(nodes[touched])
+        reaches = np.array([r.dst == graph.node_types[node_type] for r in graph.relations])
+        degrees = features.dense.numpy()[:, features.dense.shape[1] - reaches.sum() :]
+        degrees[touched] = 0
+        counts = torch.from_numpy(runs.length).float().log1p().numpy()
+        degrees[touched[runs.row], reaches.cumsum()[runs.relation] - 1] = counts
+    return features
 
 
 def edge_id_starts(tables: Sequence[EdgeTable]) -> np.ndarray:
     return offsets(np.array([table.count for table in tables], int))
 
 
-def without_runs(graph: Graph) -> Graph:
+def _without_runs(graph: Graph) -> Graph:
     """Its arrays are empty, so that code which should read an overlay's `runs` fails at once."""
-    own = {field.name: getattr(graph, field.name) for field in fields(graph)}
-    emptied: dict[str, Any] = {k: v[:0] for k, v in own.items() if isinstance(v, Tensor)}
+    parts = {field.name: getattr(graph, field.name) for field in fields(graph)}
+    emptied: dict[str, Any] = {k: v[:0] for k, v in parts.items() if isinstance(v, Tensor)}
     return replace(graph, **emptied)

@@ -13,7 +13,7 @@ from heddle.data.ids import IdIndex
 from heddle.data.merged_runs import NewEdges, Numbering
 from heddle.data.ordering import content_keys, place_among
 from heddle.data.overlay import NewNodes, Overlay, edge_id_starts
-from heddle.data.stacked import columns_with, rows_of, stacked
+from heddle.data.stacked import extended, rows_of, stacked
 from heddle.ops.cpu.sampling import offsets
 
 
@@ -36,12 +36,12 @@ def overlay_of(old: Dataset, part: Part, embedded: Mapping[str, IdIndex]) -> Ove
     small = assemble(replace(raw, nodes=plain, symmetric=frozenset(old.symmetric) & set(raw.edges)))
     assert small.graph.node_key is not None
 
-    new_nodes, times = list(overlay.new_nodes), list(old.times)
+    new_nodes, times, features = list(overlay.new_nodes), list(old.times), list(old.features)
     counts = list(graph.node_counts)
     # For each node of `small`: its type, its id within it, and how it sorts among the old nodes.
     types, within = np.empty((2, small.graph.num_nodes), np.int64)
     order = np.empty(small.graph.num_nodes)
-    for own, name in enumerate(small.graph.node_types):
+    for small_type, name in enumerate(small.graph.node_types):
         number, nodes = graph.node_types.index(name), small.listed(name)
         found = old.find(name, small.ids_at(nodes))
         types[nodes.numpy()], within[nodes.numpy()] = number, found
@@ -51,19 +51,17 @@ def overlay_of(old: Dataset, part: Part, embedded: Mapping[str, IdIndex]) -> Ove
             within[new.numpy()] = counts[number] + np.arange(len(new))
             places = [place_among(old.ids_of(name), text) for text in ids.to_pylist()]
             order[new.numpy()] = graph.type_starts[number] + np.array(places) - 0.5
-            features = _node_features(small, own, rows, old.features[number])
+            added = _node_features(small, small_type, rows, old)
             if name in embedded:
-                features = replace(
-                    features, embedding_rows=torch.from_numpy(embedded[name].find(ids))
-                )
+                added = replace(added, embedding_rows=torch.from_numpy(embedded[name].find(ids)))
+            features[number] = extended(features[number], added)
             keys = small.graph.node_key[new].numpy()
-            new_nodes[number] = NewNodes(ids, features, keys, part.listed[name])
+            new_nodes[number] = NewNodes(ids, keys, part.listed[name])
             if (time := old.times[number]) is not None:
                 times[number] = stacked(time, small.time_of(name, new))  # type: ignore[arg-type]
             counts[number] += len(new)
 
-    added = {table.name: table for table in small.edge_tables}
-    tables, edge_ids = _tables_with(old, added)
+    tables, edge_ids = _tables_with(old, {table.name: table for table in small.edge_tables})
     starts = offsets(np.array(counts))
     new_edges = _placed_edges(old, small, starts[types] + within, order, edge_ids)
     runs = replace(
@@ -80,23 +78,30 @@ def overlay_of(old: Dataset, part: Part, embedded: Mapping[str, IdIndex]) -> Ove
         graph=replace(
             overlay.graph, node_counts=tuple(counts), edge_counts=tuple(edge_counts.tolist())
         ),
-        features=tuple(map(columns_with, old.features, (new.features for new in new_nodes))),
+        features=tuple(features),
         times=tuple(times),
         edge_tables=tables,
         last_time=max((t for t in (old.last_time, small.last_time) if t is not None), default=None),
         runs=runs,
         new_nodes=tuple(new_nodes),
-        new_edge_rows={name: table.features for name, table in added.items()},
     )
 
 
-def _node_features(small: Dataset, number: int, rows: torch.Tensor, old: Features) -> Features:
-    if old.dense is None:
-        return replace(rows_of(small.features[number], rows), dense=None)
-    if old.dense.dtype == torch.float16:
-        only = tuple(own if at == number else Features() for at, own in enumerate(small.features))
+def _node_features(small: Dataset, number: int, rows: torch.Tensor, old: Dataset) -> Features:
+    """In the form of the old ones, with zeros for any degrees."""
+    name = small.graph.node_types[number]
+    like = old.features[old.graph.node_types.index(name)]
+    if like.dense is not None and like.dense.dtype == torch.float16:
+        only = tuple(f if at == number else Features() for at, f in enumerate(small.features))
         small = with_feature_dtype(replace(small, features=only), "float16")
-    return rows_of(small.features[number], rows)
+    features = rows_of(small.features[number], rows)
+    if like.dense is None or not like.has_degrees:
+        return features
+    dense = like.dense.new_zeros(len(rows), like.dense.shape[1])
+    if features.dense is not None:
+        width = dense.shape[1] - sum(r.dst == name for r in old.graph.relations)
+        dense[:, :width] = features.dense[:, :width]
+    return replace(features, dense=dense)
 
 
 def _tables_with(
@@ -106,7 +111,7 @@ def _tables_with(
     tables, ids, start = [], [np.empty(0, np.int64)], 0
     for table in old.edge_tables:
         new = added.get(table.name, EdgeTable(table.name, (), 0, 0, Features()))
-        features = columns_with(table.features, new.features)
+        features = extended(table.features, new.features)
         tables.append(replace(table, start=start, count=table.count + new.count, features=features))
         ids.append(start + table.count + np.arange(new.count))
         start += tables[-1].count
@@ -118,9 +123,9 @@ def _placed_edges(
 ) -> NewEdges:
     """`numbers` and `order` are those of the nodes of `small`."""
     known = {relation: number for number, relation in enumerate(old.graph.relations)}
-    src, own, dst = small.graph.edge_list().numpy()
+    src, small_relation, dst = small.graph.edge_list().numpy()
     edges = small.graph.edges_at(dst, np.arange(len(dst)))
-    relation = np.array([known[r] for r in small.graph.relations], np.int64)[own]
+    relation = np.array([known[r] for r in small.graph.relations], np.int64)[small_relation]
     parts = relation, order[dst], order[src], edges.time, edges.edge_id, edges.weight
     found = [_place(old, small, *edge) for edge in zip(*parts, strict=True)]
     start, position, shares_time, is_copy = np.array(found, np.int64).reshape(-1, 4).T

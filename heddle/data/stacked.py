@@ -1,14 +1,11 @@
-"""Tables with a few rows added or replaced, and no copy made of the rest."""
+"""Tables with a few rows added, and no copy made of the rest."""
 
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from heddle.data.dataset import Columns, Features, TokenBags
-from heddle.data.feature_tables import FeatureTable, MemoryTable, PlacedFeatures
-from heddle.ops import deduplicate
 from heddle.ops.segments import select_segments
 
 
@@ -39,65 +36,50 @@ def stacked(old: Tensor, new: Tensor) -> Any:
     return _Stacked(old, new) if len(new) else old
 
 
-class PatchedTable:
-    """A table in which the ascending `ids` get `rows`. Some may be past its end."""
+def extended(old: Features, new: Features) -> Features:
+    """The rows of both, for `rows_of` and history to look up."""
 
-    def __init__(self, table: FeatureTable, ids: Tensor, rows: Tensor) -> None:
-        self.table, self.ids, self.rows = table, ids, rows
+    def rows(a: Tensor | None, b: Tensor | None) -> Any:
+        return a if a is None or b is None else stacked(a, b)
 
-    def read_bags(
-        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
-    ) -> Tensor:
-        distinct, index = deduplicate(ids)
-        at = torch.searchsorted(self.ids, distinct).clamp(max=len(self.ids) - 1)
-        is_old = self.ids[at] != distinct
-        old, rows = distinct[is_old], self.rows.index_select(0, at)
-        singly = torch.arange(len(old) + 1, device=old.device)
-        rows[is_old] = self.table.read_bags(singly, old, None, "sum", rows.device)
-        return MemoryTable(rows).read_bags(ptr, index, weights, reduce, device)
-
-
-def patched(placed: PlacedFeatures, ids: Tensor, rows: Tensor | None) -> PlacedFeatures:
-    """With these rows of fixed features."""
-    if placed.fixed is None or rows is None or not len(ids):
-        return placed
-    table = PatchedTable(placed.fixed, ids.to(placed.device), rows.to(placed.device, torch.float32))
-    return replace(placed, fixed=table)
-
-
-def placed_with(placed: PlacedFeatures, ids: Tensor, new: Features) -> PlacedFeatures:
-    """`ids` are the rows that `new.dense` adds or replaces. The other parts only add."""
-    tokens, rows = placed.tokens, placed.embedding_rows
-    if tokens is not None and new.tokens is not None:
-        tokens = TokenBags(
-            stacked(tokens.ptr, new.tokens.ptr[1:] + len(tokens.tokens)),
-            stacked(tokens.tokens, new.tokens.tokens),
-            stacked(tokens.weights, new.tokens.weights),
-            tokens.vocabulary_size,
-        )
-    if rows is not None and new.embedding_rows is not None:
-        rows = stacked(rows, new.embedding_rows)
-    return replace(patched(placed, ids, new.dense), tokens=tokens, embedding_rows=rows)
-
-
-def columns_with(old: Features, new: Features) -> Features:
-    """Only the facts and the dates."""
-
-    def both(a: Columns | None, b: Columns | None) -> Columns | None:
+    def columns(a: Columns | None, b: Columns | None) -> Columns | None:
         return Columns(a.names, stacked(a.values, b.values)) if a and b else a
 
-    return Features(facts=both(old.facts, new.facts), dates=both(old.dates, new.dates))
+    bags = old.tokens
+    if bags and new.tokens:
+        bags = TokenBags(
+            stacked(bags.ptr, new.tokens.ptr[1:] + len(bags.tokens)),
+            stacked(bags.tokens, new.tokens.tokens),
+            stacked(bags.weights, new.tokens.weights),
+            bags.vocabulary_size,
+        )
+    return replace(
+        old,
+        dense=rows(old.dense, new.dense),
+        tokens=bags,
+        embedding_rows=rows(old.embedding_rows, new.embedding_rows),
+        facts=columns(old.facts, new.facts),
+        dates=columns(old.dates, new.dates),
+    )
 
 
 def rows_of(features: Features, rows: Tensor) -> Features:
-    """Without embeddings."""
+    """A copy of some rows."""
 
-    def of(own: Columns | None) -> Columns | None:
-        return own and Columns(own.names, own.values.index_select(0, rows))
+    def take(values: Tensor | None) -> Any:
+        return None if values is None else values.index_select(0, rows)
 
-    dense, bags = features.dense, features.tokens
-    if bags is not None:
+    def columns(named: Columns | None) -> Columns | None:
+        return named and Columns(named.names, take(named.values))
+
+    if bags := features.tokens:
         entries, ptr = select_segments(bags.ptr, rows)
         bags = TokenBags(ptr, bags.tokens[entries], bags.weights[entries], bags.vocabulary_size)
-    dense = None if dense is None else dense.index_select(0, rows)
-    return Features(dense, bags, facts=of(features.facts), dates=of(features.dates))
+    return replace(
+        features,
+        dense=take(features.dense),
+        tokens=bags,
+        embedding_rows=take(features.embedding_rows),
+        facts=columns(features.facts),
+        dates=columns(features.dates),
+    )

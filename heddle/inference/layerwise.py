@@ -14,9 +14,10 @@ from heddle.data.assemble import without_edges
 from heddle.data.batch import Reduced, fetch_inputs
 from heddle.data.blocks import Block
 from heddle.data.feature_tables import PlacedFeatures
-from heddle.data.graph import Graph
 from heddle.data.known_labels import FOLDS
+from heddle.data.merged_runs import Draw
 from heddle.data.placement import HOST
+from heddle.data.sampler import NeighborSampler
 from heddle.inference.collect import collect
 from heddle.inference.footprint import most_drawn
 from heddle.inference.memory import CHUNK_BYTES, inference_fanouts
@@ -25,6 +26,7 @@ from heddle.inference.seed_chunks import seeds_at_once
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
+from heddle.ops.sampling_types import STRATEGIES
 from heddle.runtime.host import memory_limit
 from heddle.tasks.base import table_spans
 
@@ -116,14 +118,12 @@ class Inference:
             )
         nodes, there = nodes.long(), self.graph.device
         targets = deduplicate(nodes).unique_nids
-        last_layer: Callable[[Tensor], Tensor] = partial(self._from_remembered, layer=depth - 1)
-        if not self._remembers(len(targets)):
-            last_layer = self._layer_by_layer(targets.to(there), depth, device)
+        last_layer = self._last_layer(targets.to(there), depth, device)
 
         def rows_of(span: slice) -> Tensor:
-            own, rows = deduplicate(nodes[span])
-            out = last_layer(own.to(there))
-            if torch.equal(own, nodes[span]):
+            distinct, rows = deduplicate(nodes[span])
+            out = last_layer(distinct.to(there))
+            if torch.equal(distinct, nodes[span]):
                 return out
             return out.index_select(0, rows.to(out.device))
 
@@ -132,20 +132,40 @@ class Inference:
     def _seed_by_seed(
         self, nodes: Tensor, time: Tensor, depth: int, hidden: bool, device: torch.device
     ) -> Tensor:
-        sampler = copy.copy(self.sampler)
-        sampler.fanouts = sampler.fanouts[-depth:]
-
-        def rows(chunk: tuple[Tensor, Tensor]) -> Tensor:
-            return self.model(
-                self.pipeline.fetch(sampler.sample(chunk[0], -1, chunk[1]), -1), hidden
-            )
-
         size = self.pipeline.settings.sampler.batch_size
         if not self.pipeline.known:  # With labels as input, a chunk's seeds hide each other's.
-            most = seeds_at_once(sampler, self.pipeline.costs, size)
+            most = seeds_at_once(self._sampler_of(depth), self.pipeline.costs, size)
             size = max(size, min(most, len(nodes) // self.ranks.size + 1))
         chunks = list(zip(nodes.split(size), time.split(size), strict=True))
-        return collect(self.pipeline, self.ranks.map(rows, chunks), len(nodes), device)
+        parts = self.ranks.map(lambda chunk: self._timed_rows(*chunk, depth, hidden), chunks)
+        return collect(self.pipeline, parts, len(nodes), device)
+
+    def _timed_rows(self, nodes: Tensor, time: Tensor, depth: int, hidden: bool) -> Tensor:
+        sample = self._sampler_of(depth).sample(nodes, -1, time)
+        return self.model(self.pipeline.fetch(sample, -1), hidden)
+
+    def _sampler_of(self, depth: int) -> NeighborSampler:
+        sampler = copy.copy(self.sampler)
+        sampler.fanouts = sampler.fanouts[-depth:]
+        return sampler
+
+    def draws(self, depth: int, timed: bool) -> list[Draw]:
+        """How the first `depth` layers choose their edges, from the seeds outward."""
+        sampler = self.sampler
+        if timed:
+            fanouts = enumerate(sampler.fanouts[-depth:])
+            hops = [(fanout, stream_key("sample", sampler.seed, -1, at)) for at, fanout in fanouts]
+        else:
+            hops = [self._hop(layer) for layer in reversed(range(depth))]
+        each, strategy = sampler.scope == "relation", STRATEGIES.index(sampler.strategy)
+        return [Draw(fanout, each, strategy, key) for fanout, key in hops]
+
+    def _last_layer(
+        self, nodes: Tensor, depth: int, device: torch.device
+    ) -> Callable[[Tensor], Tensor]:
+        if self.remember and 0 < len(nodes) <= max(1, FEW_NODES * self.graph.num_nodes):
+            return partial(self.rows_after, layer=depth - 1)
+        return self._layer_by_layer(nodes, depth, device)
 
     def _layer_by_layer(
         self, nodes: Tensor, depth: int, device: torch.device
@@ -155,9 +175,9 @@ class Inference:
         for layer in range(depth - 1, 0, -1):
             needed.insert(0, self._with_sources(needed[0], layer))
         features, positions = self.pipeline.features, None
-        for layer, own in enumerate(needed[:-1]):
-            out = self._layer(layer, own, features, positions, self.pipeline.placement.compute)
-            by_type = self.graph.split_by_type(own)
+        for layer, lower in enumerate(needed[:-1]):
+            out = self._layer(layer, lower, features, positions, self.pipeline.placement.compute)
+            by_type = self.graph.split_by_type(lower)
             features = tuple(map(PlacedFeatures.of_rows, out.split([len(ids) for ids in by_type])))
             positions = list(map(_positions, by_type, self.graph.node_counts))
         return lambda some: self._layer(depth - 1, some, features, positions, device)
@@ -174,16 +194,15 @@ class Inference:
             for layer in self.model.layers
         ]
 
-    def _remembers(self, count: int) -> bool:
-        """Whether a question about so many nodes goes through the remembered rows."""
-        return self.remember and 0 < count <= max(1, FEW_NODES * self.graph.num_nodes)
-
-    def _from_remembered(self, nodes: Tensor, layer: int) -> Tensor:
-        """As `_layer_by_layer`, with no work for nodes outside the neighbourhood."""
-        table = self.table_with(nodes, layer)
+    def rows_after(self, nodes: Tensor, layer: int) -> Tensor:
+        """A layer's output for ascending nodes, on the host. With `remember`, no work is done for
+        nodes that they cannot see."""
+        if not self.remember:
+            return self._layer_by_layer(nodes, layer + 1, HOST)(nodes)
+        table = self._table_with(nodes, layer)
         return table.index_select(0, nodes.to(table.device)).cpu()
 
-    def table_with(self, nodes: Tensor, layer: int) -> Tensor:
+    def _table_with(self, nodes: Tensor, layer: int) -> Tensor:
         """A layer's remembered output, in which the rows of these ascending nodes are filled."""
         table, known = self._remembered[layer]
         if len(missing := nodes[~known[nodes]]):
@@ -199,33 +218,31 @@ class Inference:
             for chunk in self._chunks(nodes, layer):
                 by_type = zip(self._block(chunk, layer).bags, self.graph.type_starts, strict=False)
                 reached += [bags.index.long() + start for bags, start in by_type]
-            features = self._as_features(deduplicate(torch.cat(reached)).unique_nids, layer - 1)
+            below = self._table_with(deduplicate(torch.cat(reached)).unique_nids, layer - 1)
+            features = tuple(map(PlacedFeatures.of_rows, below.split(list(self.graph.node_counts))))
         return self._layer(layer, nodes, features, None, device)
-
-    def _as_features(self, nodes: Tensor, layer: int) -> tuple[PlacedFeatures, ...]:
-        """A layer's output for each type. Only the rows of `nodes` may be read."""
-        by_type = self.table_with(nodes, layer).split(list(self.graph.node_counts))
-        return tuple(map(PlacedFeatures.of_rows, by_type))
 
     def _chunks(self, nodes: Tensor, layer: int) -> tuple[Tensor, ...]:
         """Of about `chunk_edges` edges, or fewer so that they fit in `CHUNK_BYTES` and each rank
         gets one. A hub is never cut."""
         if len(nodes) <= 1:
             return (nodes,)
-        return nodes.split(self._chunk_sizes(self.graph, nodes, layer))
-
-    def _chunk_sizes(self, graph: Graph, nodes: Tensor, layer: int) -> list[int]:
-        fanout = self.fanouts[layer]
+        graph, fanout = self.graph, self.fanouts[layer]
         cost = graph.in_degree(nodes) * (fanout != 0) + ROW_COST
         if self.pipeline.costs:
             drawn = most_drawn(graph, nodes, fanout, self.sampler.scope)
             share = self.pipeline.costs[layer].of(drawn) / CHUNK_BYTES
             cost = cost.maximum((share * CHUNK_EDGES).long())
         size = min(self.chunk_edges, int(cost.sum()) // self.ranks.size + 1)
-        return (cost.cumsum(0) // size).unique_consecutive(return_counts=True)[1].tolist()
+        sizes = (cost.cumsum(0) // size).unique_consecutive(return_counts=True)[1]
+        return nodes.split(sizes.tolist())
+
+    def _hop(self, layer: int) -> tuple[int, int]:
+        """The fanout and the key of a layer's draw, for nodes without times."""
+        return self.fanouts[layer], stream_key("inference", layer)
 
     def _block(self, chunk: Tensor, layer: int) -> Block:
-        return self.sampler.hop(chunk, self.fanouts[layer], stream_key("inference", layer))
+        return self.sampler.hop(chunk, *self._hop(layer))
 
     def _with_sources(self, nodes: Tensor, layer: int) -> Tensor:
         graph = self.graph
@@ -236,8 +253,8 @@ class Inference:
                 by_type[number].fill_(1)
             return reached.nonzero().squeeze(1)
         for chunk in self._chunks(nodes, layer)[self.ranks.rank :: self.ranks.size]:
-            for own, bags in zip(by_type, self._block(chunk, layer).bags, strict=True):
-                own.index_fill_(0, bags.index.long(), 1)
+            for flags, bags in zip(by_type, self._block(chunk, layer).bags, strict=True):
+                flags.index_fill_(0, bags.index.long(), 1)
         return self.ranks.max_(reached).nonzero().squeeze(1)
 
     def _whole_source_types(self, nodes: Tensor, layer: int) -> list[int] | None:
@@ -263,28 +280,36 @@ class Inference:
         positions: list[Tensor | None] | None,
         device: torch.device,
     ) -> Tensor:
-        """A hidden layer's output is a table of fixed features to the layer after it."""
-
         def rows(chunk: Tensor) -> Tensor:
-            block, model, there = (
-                self._block(chunk, layer),
-                self.model,
-                self.pipeline.placement.compute,
-            )
-            edges = self.pipeline.edges(block) if self.pipeline.edges else None
-            if positions:
-                block = _renumbered(block, positions)
-            needs = model.layers[layer].needs if layer else model.needs
-            inputs, block = fetch_inputs(block, features, needs, there)
-            sources = _as_sources(inputs) if layer else model.encode(inputs, there)
-            return model.apply_layer(layer, sources, block, edges)
+            return run_layer(self.pipeline, layer, self._block(chunk, layer), features, positions)
 
         parts = self.ranks.map(rows, self._chunks(nodes, layer))
         return collect(self.pipeline, parts, len(nodes), device)
 
 
+def run_layer(
+    pipeline: Pipeline,
+    layer: int,
+    block: Block,
+    features: Sequence[PlacedFeatures],
+    positions: list[Tensor | None] | None = None,
+) -> Tensor:
+    """A hidden layer's output is a table of fixed features to the layer after it. Where that table
+    has only some nodes, `positions` has their rows."""
+    model, device = pipeline.model, pipeline.placement.compute
+    edges = pipeline.edges(block) if pipeline.edges else None
+    if positions:
+        block = _renumbered(block, positions)
+    needs = model.layers[layer].needs if layer else model.needs
+    inputs, block = fetch_inputs(block, features, needs, device)
+    sources = _as_sources(inputs) if layer else model.encode(inputs, device)
+    return model.apply_layer(layer, sources, block, edges)
+
+
 def _as_sources(inputs: Sequence[Any]) -> list[Source]:
-    return [own.fixed if own.roots is None else Reduced.of(own.fixed, own.roots) for own in inputs]
+    return [
+        rows.fixed if rows.roots is None else Reduced.of(rows.fixed, rows.roots) for rows in inputs
+    ]
 
 
 def _positions(ids: Tensor, count: int) -> Tensor | None:

@@ -75,7 +75,7 @@ class Pipeline:
             *(settings, dataset, shape, model, placement, ranks, costs, known, sharded),
             features=with_labels(features, labels and labels.to(placement.graph)),
             sampler=make_sampler(settings, model, placement.place_graph(dataset.graph), known),
-            edges=_edge_fetcher(dataset, shape, model, placement),
+            edges=edge_fetcher(dataset, shape, model, placement),
             history=_history(dataset, shape),
             label_table=labels,
         )
@@ -102,7 +102,7 @@ class Pipeline:
             dataset=dataset,
             features=with_labels(features, self.placed_labels),
             sampler=sampler,
-            edges=_edge_fetcher(dataset, shape, self.model, self.placement),
+            edges=edge_fetcher(dataset, shape, self.model, self.placement),
             history=history or _history(dataset, shape),
         )
 
@@ -179,7 +179,7 @@ def _history(dataset: Dataset, shape: ModelShape) -> History | None:
     return History.open(dataset, shape.history) if shape.history else None
 
 
-def _edge_fetcher(
+def edge_fetcher(
     dataset: Dataset, shape: ModelShape, model: Gnn, placement: Placement
 ) -> EdgeFetcher | None:
     if model.edges is None or shape.edges is None:

@@ -19,7 +19,6 @@ from heddle.data.placement import DeviceSettings
 from heddle.data.schema import align
 from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.checkpoint import Description
-from heddle.inference.overlaid import LoadedInference
 from heddle.inference.paths import PathPipeline, open_inference
 from heddle.ingest.load import load_aligned
 from heddle.ingest.new_rows import NewRows, RowReader
@@ -27,6 +26,7 @@ from heddle.ingest.readers.base import Reader, ReadOptions
 from heddle.ingest.readers.tables import TablesReader
 from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
+from heddle.predict.loaded import LoadedInference
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
 from heddle.tasks.base import Metrics, Question, Task

@@ -45,9 +45,9 @@ def questions(run: heddle.Run, count: int) -> list[Question]:
 def candidates(inputs: Inputs, only_own: bool) -> list[Change]:
     """All that the prediction sees, or only the node's own columns, history and drawn edges."""
     view = inputs.view
-    edges, nodes = view.edges.edge, np.arange(len(view.nodes))
+    edges, nodes = np.arange(len(view.edges.src)), np.arange(len(view.nodes))
     if only_own:
-        edges, nodes = np.unique(view.layers[-1].edge), view.seeds
+        edges, nodes = np.unique(view.numbers[-2]), view.seeds
     cells = [NodeCell(node, own) for node in nodes.tolist() for own in inputs.of_node(node)]
     return [*map(Cut, edges[:, None]), *cells, *inputs.statistics()]
 

@@ -60,9 +60,7 @@ def test_new_rows_give_what_appending_them_to_the_files_gives(case, tmp_path, mo
     run, random = trained(tmp_path, spec, **settings), np.random.default_rng(len(case))
     batch, moved = heddle.Run(run.run_dir), 0
     monkeypatch.delattr(RowReader, "tables")  # None of these rows needs the old ones.
-    monkeypatch.setattr(
-        "heddle.inference.overlaid.FEW_EDGES", 0
-    )  # So batch scoring has no overlay.
+    monkeypatch.setattr("heddle.predict.loaded.FEW_EDGES", 0)  # So batch scoring has no overlay.
     old = questions(spec, {"bought": []}, random)[0]
     before = run.predict(**old)
     for trial, sizes in enumerate([(0, 0, 2, 0), (3, 2, 30, 6)]):

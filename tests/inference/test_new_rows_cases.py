@@ -114,6 +114,19 @@ def test_a_node_of_training_that_comes_back_has_its_embedding_label_and_split(la
     assert_same(found.sort_by("id"), labelled.predict().sort_by("id"))
 
 
+@pytest.mark.parametrize("limit", [("CHUNK_BYTES", 20_000), ("memory_limit", lambda: 0)])
+def test_small_chunks_and_no_room_to_remember_change_no_answer(labelled, limit, monkeypatch):
+    rows = {"bought": [SALE], "customer": [CUSTOMER | {"customer": "new"}]}
+    expected = labelled.predict(rows=rows)
+    monkeypatch.setattr(f"heddle.inference.layerwise.{limit[0]}", limit[1])
+    assert_same(heddle.Run(labelled.run_dir).predict(rows=rows), expected)
+
+
+def test_rows_with_no_id_give_an_empty_table(forecast, labelled):
+    for run in (forecast, labelled):
+        assert len(run.predict(ids=[], rows={"bought": [SALE]})) == 0
+
+
 def test_a_row_may_come_in_parts_under_the_entries_that_share_its_table(forecast):
     whole, ids = REVIEW | {"review": "new", "stars": 3}, [REVIEW["customer"]]
     parts = {

@@ -5,7 +5,7 @@ import torch
 
 from heddle.inference.layerwise import Inference
 from heddle.inference.one_seed import OneSeed
-from heddle.inference.overlaid import LoadedInference
+from heddle.predict.loaded import LoadedInference
 from tests.jobs import FIRST_ID, trainer_for
 
 FORECAST = "node_classification-forecast"

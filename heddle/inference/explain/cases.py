@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import cast
 
 import pyarrow as pa
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset, Features
-from heddle.data.overlay import Overlay
 from heddle.inference.layerwise import Inference
 from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
@@ -34,19 +32,10 @@ class Case:
     own: Features | None = None  # The features of the pairs that were asked about with it,
     own_row: int = 0  # and its row of them.
 
-    @cached_property
-    def tables(self) -> Dataset:
-        """A data set with the features that it sees. Hiding a pair's edge changes degrees."""
-        dataset = self.embed.pipeline.dataset
-        if not isinstance(dataset, Overlay):
-            return dataset
-        features = list(dataset.old.features)
-        for number, own in enumerate(features):
-            if own.has_degrees and own.dense is not None:
-                rows, changed = dataset.changed_inputs(number)
-                assert changed.dense is not None
-                features[number] = replace(own, dense=own.dense.index_copy(0, rows, changed.dense))
-        return replace(dataset.old, features=tuple(features))
+    @property
+    def dataset(self) -> Dataset:
+        """The one that it sees. Hiding a pair's edge changes degrees and history."""
+        return self.embed.pipeline.dataset
 
 
 def cases_of(task: Task, embed: Inference, question: Question) -> Iterator[Case]:

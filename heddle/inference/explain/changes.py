@@ -1,14 +1,12 @@
 """What can be taken away from a prediction. Nodes and edges are numbered as in its `View`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 
-from heddle.data.dataset import Columns, Features, TokenBags
+from heddle.data.dataset import Features
 from heddle.features.inputs import NamedInput
-from heddle.ops.segments import select_segments
 
 PAIR = 2  # In place of a seed's position, for the history of a pair.
 
@@ -49,39 +47,18 @@ Change = Cut | NodeCell | EdgeCell | OwnCell | Statistics
 Variant = Sequence[Change]  # Changes that are made together.
 
 
-def with_blanks(
-    features: Features, rows: np.ndarray, blanks: Sequence[tuple[int, NamedInput]]
-) -> Features:
-    """Some rows of a table. `blanks` are positions among them, each with a column to take away.
-
-    A number becomes the median of training. A category, tag or word becomes an unknown one.
-    """
-    index = torch.from_numpy(rows)
-
-    def columns(own: Columns | None) -> Columns | None:
-        return own and replace(own, values=own.values[index])
-
-    dense, embedding_rows = (
-        None if part is None else part.index_select(0, index)
-        for part in (features.dense, features.embedding_rows)
-    )
-    bags, facts, dates = features.tokens, columns(features.facts), columns(features.dates)
-    if bags:
-        entries, ptr = select_segments(bags.ptr, index)
-        bags = TokenBags(ptr, bags.tokens[entries], bags.weights[entries], bags.vocabulary_size)
-    for row, column in blanks:
-        if dense is not None:
-            dense.numpy()[row, column.dense.start : column.dense.stop] = 0
-        if bags and column.tokens:
-            span = slice(*bags.ptr.numpy()[row : row + 2])
-            tokens, weights = bags.tokens.numpy()[span], bags.weights.numpy()[span]
-            weights[(tokens >= column.tokens.start) & (tokens < column.tokens.stop)] = 0
-        for at in column.facts if facts else ():
-            assert facts is not None
-            is_number = facts.names[at] == column.name
-            facts.values.numpy()[row, at] = column.state["scale"][0] if is_number else 0
-        if dates:
-            dates.values.numpy()[row, list(column.dates)] = np.nan
-    return replace(
-        features, dense=dense, tokens=bags, embedding_rows=embedding_rows, facts=facts, dates=dates
-    )
+def blank(features: Features, row: int, column: NamedInput) -> None:
+    """Take a cell away, in place. A number becomes the median of training. A category, tag or word
+    becomes an unknown one."""
+    if features.dense is not None:
+        features.dense.numpy()[row, column.dense.start : column.dense.stop] = 0
+    if (bags := features.tokens) and column.tokens:
+        span = slice(*bags.ptr.numpy()[row : row + 2])
+        tokens, weights = bags.tokens.numpy()[span], bags.weights.numpy()[span]
+        weights[(tokens >= column.tokens.start) & (tokens < column.tokens.stop)] = 0
+    if summed := features.facts:
+        for at in column.facts:
+            is_number = summed.names[at] == column.name
+            summed.values.numpy()[row, at] = column.state["scale"][0] if is_number else 0
+    if features.dates:
+        features.dates.values.numpy()[row, list(column.dates)] = np.nan

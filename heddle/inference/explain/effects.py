@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.data.batch import Batch, fetch_bags
+from heddle.data.batch import SeedHistory, fetch_bags
 from heddle.data.dataset import Dataset
 from heddle.data.placement import HOST, Placement
+from heddle.data.stacked import rows_of
+from heddle.engine.neighbourhood import graph_of
+from heddle.features.history import History
 from heddle.inference.explain.cases import Case
-from heddle.inference.explain.changes import PAIR, OwnCell, Statistics, Variant, with_blanks
-from heddle.inference.explain.labels import labels_seen
+from heddle.inference.explain.changes import PAIR, OwnCell, Statistics, Variant, blank
 from heddle.inference.explain.variants import Variants
 from heddle.inference.explain.view import View
-from heddle.inference.pipeline import Pipeline, with_labels
 from heddle.tasks.base import Task
 from heddle.tasks.edge_values import EdgeValueTask
 from heddle.tasks.labelled import LabelledTask
@@ -35,10 +36,10 @@ class Effects:
     """
 
     def __init__(self, case: Case) -> None:
-        self.case, self.view, self._labels = case, View.of(case), labels_seen(case)
+        self.case, self.view = case, View.of(case)
         self.score = 0.0
         self.label: str | None = None
-        self._size = sum(len(own.src) for own in (*self.view.layers, self.view.events))
+        self._size = sum(len(edges.src) for edges in self.view.lists)
 
     def __call__(self, variants: Sequence[Variant]) -> np.ndarray:
         """For each, the score minus the score with its changes."""
@@ -55,32 +56,30 @@ class Effects:
 
     def _outputs(self, together: Variants, variants: Sequence[Variant]) -> Tensor:
         """`[variants, outputs]`."""
-        case, real = self.case, self.case.embed.pipeline
-        task, dataset = case.task, together.dataset(case.tables, case.embed.graph)
-        placement = replace(real.placement, graph=HOST, storage=None)
-        sampler = replace(real.settings.sampler, strategy="uniform")  # The draws are made.
-        settings = replace(real.settings, sampler=sampler)
-        pipeline = Pipeline.of(settings, dataset, real.shape, real.model, placement)
-        labels = self._labels and together.labels(self._labels, dataset.graph)
-        features = with_labels(pipeline.features, labels)
-        pipeline = replace(pipeline, features=features, label_table=labels)
-        sample = together.sample(
-            dataset.graph, case.time, real.model.needs, real.sampler.with_edges
-        )
-        batch = pipeline.fetch(sample, -1)
-        _blank_histories(batch, variants)
-        ends = real.model(batch).split(len(variants))
+        case, whole, around = self.case, self.case.embed.pipeline, together.neighbourhood()
+        task, dataset = case.task, around.dataset(whole)
+        together.blank_cells(dataset)
+        events = replace(dataset, graph=graph_of(around.events, dataset.graph))
+        history = None
+        if whole.history and around.time is not None:
+            seeds, time = map(torch.from_numpy, (around.seeds, around.time[around.seeds]))
+            history = History.open(events, whole.history.layout)(seeds, time)
+            _blank_histories(history, variants)
+        pipeline = around.pipeline(whole, dataset, together.unlabelled())
+        ends = whole.model(around.batch(pipeline, history)).split(len(variants))
         if isinstance(task, LinkTask):
             role = torch.full((len(variants),), 2 * (case.relation or 0))
             return (task.head.query(ends[0], role) * ends[1]).sum(1, keepdim=True)
         if isinstance(task, LinkForecastTask):
-            return self._forecasts(task, ends, dataset, together.seeds, variants)[:, None]
+            return self._forecasts(task, ends, events, around.seeds, variants)[:, None]
         if not isinstance(task, EdgeValueTask):
             return ends[0]
         own = None
         if case.own is not None and task.head.inputs is not None:
-            blanks = [(at, c.column) for at, c in _each(variants) if isinstance(c, OwnCell)]
-            rows = with_blanks(case.own, np.full(len(variants), case.own_row), blanks)
+            rows = rows_of(case.own, torch.full((len(variants),), case.own_row))
+            for at, change in _each(variants):
+                if isinstance(change, OwnCell):
+                    blank(rows, at, change.column)
             placed = Placement().place_features(rows)
             own = fetch_bags(placed, None, torch.arange(len(variants)), "sum", HOST)
         return task.head(*ends, own)
@@ -94,7 +93,7 @@ class Effects:
         variants: Sequence[Variant],
     ) -> Tensor:
         time = torch.full((len(variants),), self.case.time or 0.0, dtype=torch.float64)
-        src, dst = torch.from_numpy(seeds)
+        src, dst = torch.from_numpy(seeds).view(2, -1)
         past = PairHistory(dataset, task.head).between(src, dst, time)
         rows = dict(zip(past.rows.tolist(), past.statistics.numpy(), strict=True))
         for at, change in _each(variants):
@@ -120,14 +119,8 @@ def _each(variants: Sequence[Variant]) -> Iterator[tuple[int, object]]:
     return ((at, change) for at, changes in enumerate(variants) for change in changes)
 
 
-def _blank_histories(batch: Batch, variants: Sequence[Variant]) -> None:
-    if batch.history is None:
-        return
-    places = batch.history.rows.cpu().numpy()
-    masks = [np.zeros(own.shape, bool) for own in batch.history.by_type]
-    rows = [row for mask in masks for row in mask]
+def _blank_histories(history: SeedHistory, variants: Sequence[Variant]) -> None:
+    rows, places = [row for part in history.by_type for row in part.numpy()], history.rows.tolist()
     for at, change in _each(variants):
         if isinstance(change, Statistics) and change.of != PAIR:
-            rows[places[change.of * len(variants) + at]][list(change.positions)] = True
-    for own, mask in zip(batch.history.by_type, masks, strict=True):
-        own.masked_fill_(torch.from_numpy(mask).to(own.device), torch.nan)
+            rows[places[change.of * len(variants) + at]][list(change.positions)] = np.nan

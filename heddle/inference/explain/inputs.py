@@ -26,7 +26,7 @@ class HistoryRow(NamedTuple):
 
 class Inputs:
     def __init__(self, case: Case, view: View) -> None:
-        self.case, self.view, self.dataset = case, view, case.tables
+        self.case, self.view, self.dataset = case, view, case.dataset
         self._columns: dict[int | str, list[NamedInput]] = {}
 
     def type_of(self, node: int) -> int:

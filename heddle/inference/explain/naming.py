@@ -4,8 +4,10 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from heddle.data.dataset import Dataset
+from heddle.data.overlay import node_features
 from heddle.features.inputs import NamedInput, direction
 from heddle.inference.explain.cells import Cells, date_text, worked_back
 from heddle.inference.explain.changes import PAIR, Cut, EdgeCell, NodeCell, OwnCell, Statistics
@@ -22,8 +24,7 @@ SHORT_TYPES = ("numeric", "category")  # The columns that an edge's `value` list
 def node_named(dataset: Dataset, node: int) -> Node:
     graph = dataset.graph
     number = int(np.searchsorted(graph.type_starts, node, side="right")) - 1
-    name = graph.node_types[number]
-    return Node(name, dataset.ids_of(name)[int(node) - graph.type_starts[number]].as_py())
+    return Node(graph.node_types[number], dataset.ids_at(torch.tensor([node]))[0].as_py())
 
 
 def link_named(dataset: Dataset, src: int, relation: int, dst: int) -> Link:
@@ -83,8 +84,8 @@ class Namer:
         if column.state.get("type") == LABEL:
             return labels_text(self.case, node)
         number, named = self.inputs.type_of(node), node_named(self.dataset, node)
-        features, row = self.dataset.features[number], node - self.dataset.graph.type_starts[number]
-        return self.cells.value(f"nodes.{named.type}", named.id, features, row, column)
+        features = node_features(self.dataset, number, np.array([node]))
+        return self.cells.value(f"nodes.{named.type}", named.id, features, 0, column)
 
     def _edge_cell(self, edge: int, column: NamedInput) -> str | None:
         table, row = self.inputs.table_of(edge)

@@ -54,7 +54,7 @@ def strongest(effects: Effects, inputs: Inputs, top: int) -> list[Trial]:
     for seed in view.seeds.tolist():
         waiting += search.around(seed, (), SEED_GROUPS)
     # A pass costs much the same for a few trials as for many, so a few edges need not wait.
-    drawn, hops = view.layers[-1].edge, len(view.layers)
+    drawn, hops = view.numbers[-2], len(view.layers)
     if len(drawn) <= GROUPS:
         cuts = [own for own in waiting if isinstance(own.change, Cut) and own.size == 1]
         near = [own for own in cuts if own.edge in drawn]
@@ -63,8 +63,8 @@ def strongest(effects: Effects, inputs: Inputs, top: int) -> list[Trial]:
     groups = [own for own in search.found[:top] if isinstance(own.change, Statistics)]
     singles = [_singles(own) for own in groups]
     waiting = [one for own in singles for one in own]
-    own_edges = sum(np.isin(own.dst, view.seeds).sum() for own in (*view.layers, view.events))
-    width = int(np.clip(ROUND_EDGES // (1 + own_edges), GROUPS, TRIALS))
+    seed_edges = sum(np.isin(edges.dst, view.seeds).sum() for edges in view.lists)
+    width = int(np.clip(ROUND_EDGES // (1 + seed_edges), GROUPS, TRIALS))
     for number in range(hops + EXTRA_ROUNDS):
         main = search.found[min(top, 3) - 1 :][:1] if number >= hops else []
         trials = search.further(width, abs(main[0].effect) if main else 0.0)
@@ -90,7 +90,7 @@ class _Search:
         self.found: list[Trial] = []  # The strongest first.
         self._leads: list[Trial] = []  # Cuts that nothing has looked behind yet.
         self._visited: set[int] = set()
-        self._untried = np.ones(len(self.view.edges.edge), bool)
+        self._untried = np.ones(len(self.view.edges.src), bool)
 
     def measure(self, trials: list[Trial], aside: list[Trial] | None = None) -> None:
         """Those `aside` get their effects, and are not kept."""
@@ -130,8 +130,11 @@ class _Search:
             return []
         self._visited.add(node)
         trials = [Trial(NodeCell(node, own), route, node) for own in self.inputs.of_node(node)]
-        for wires, count in ((self.view.layers, groups), ([self.view.events], GROUPS)):
-            parts = [own.edge[slice(*own.dst.searchsorted([node, node + 1]))] for own in wires]
+        *drawn, events = (
+            numbers[slice(*edges.dst.searchsorted([node, node + 1]))]
+            for edges, numbers in zip(self.view.lists, self.view.numbers, strict=True)
+        )
+        for parts, count in ((drawn, groups), ([events], GROUPS)):
             edges = np.unique(np.concatenate(parts))
             trials += _cuts(edges[self._untried[edges]], count, route, node)
             self._untried[edges] = False

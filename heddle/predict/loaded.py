@@ -1,0 +1,168 @@
+"""Inference for a loaded run: on its graph as it is, or with rows added or edges removed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from heddle.data.ids import IdIndex
+from heddle.data.known_labels import LabelTable
+from heddle.data.overlay import Overlay
+from heddle.data.placement import HOST
+from heddle.engine.neighbourhood import Neighbourhood
+from heddle.inference.collect import collect
+from heddle.inference.layerwise import Inference, run_layer
+from heddle.inference.one_seed import OneSeed
+from heddle.inference.pipeline import Pipeline
+
+FEW_EDGES = 1000  # To remove more than these, the graph is built again.
+
+
+class LoadedInference(Inference):
+    """That of a trained model, which answers many small questions."""
+
+    @cached_property
+    def _by_fold(self) -> dict[int, "LoadedInference"]:
+        return {}
+
+    def without_fold(self, fold: int) -> "LoadedInference":
+        if fold not in self._by_fold:
+            pipeline = self.pipeline.without_fold(fold)
+            self._by_fold[fold] = LoadedInference(pipeline, remember=self.remember)
+        return self._by_fold[fold]
+
+    @cached_property
+    def _one_seed(self) -> OneSeed | None:
+        return OneSeed.of(self.pipeline)
+
+    def in_spans(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        if (out := self._of_one(nodes, hidden, time)) is not None:
+            return iter([(slice(0, 1), out)])
+        return super().in_spans(nodes, hidden=hidden, time=time)
+
+    def __call__(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Tensor:
+        out = self._of_one(nodes, hidden, time)
+        return super().__call__(nodes, hidden=hidden, time=time) if out is None else out
+
+    def _of_one(self, nodes: Tensor, hidden: bool, time: Tensor | None) -> Tensor | None:
+        if len(nodes) != 1 or self.graph.time is None or not self._one_seed:
+            return None
+        if (time := self.pipeline.seed_time(nodes, time)) is None:
+            return None
+        return self._one_seed(nodes.tolist()[0], time.tolist()[0], self._depth(hidden), hidden)
+
+    @cached_property
+    def _labelled_ids(self) -> IdIndex:
+        return IdIndex(self.pipeline.known and self.pipeline.known.ids)
+
+    def on(self, overlay: Overlay) -> "EditedInference":
+        old = self.pipeline
+        labels, history = old.label_table, old.history and old.history.with_new_rows(overlay)
+        if labels and old.known:
+            labels = replace(labels, start=overlay.graph.type_starts[labels.node_type])
+            if overlay.adds_any(overlay.graph.node_types[labels.node_type], self._labelled_ids):
+                labels = LabelTable.of(old.known, overlay)  # A node of training has come back.
+        edited = replace(old, dataset=overlay, history=history, label_table=labels)
+        return EditedInference(edited, overlay, self)
+
+    def without(self, edges: Tensor) -> Inference:
+        dataset, relations = self.pipeline.dataset, set(self.graph.relations)
+        both_ways = all(r.flipped() in relations or r in dataset.symmetric for r in relations)
+        if edges.shape[1] > FEW_EDGES or not (both_ways and dataset.by_id):
+            return super().without(edges)
+        overlay = Overlay.of(dataset).without(edges)
+        return self.on(overlay) if len(overlay.touched) else self
+
+
+class EditedInference(Inference):
+    """Runs the model on neighbourhoods of an overlay. Its pipeline's sampler and placed features
+    are still those of the loaded graph, so it never samples or fetches through them.
+
+    Timed seeds take their whole neighbourhood. Other nodes go one layer at a time, and each row
+    that the edits cannot change comes from `loaded`, so an untouched hub's edges are not read.
+    Every relation must have a reverse, so that the nodes which a node reaches also reach it.
+    """
+
+    def __init__(self, pipeline: Pipeline, overlay: Overlay, loaded: LoadedInference) -> None:
+        super().__init__(pipeline)
+        self.overlay, self.loaded = overlay, loaded
+        self._changed = [overlay.touched]  # The nodes within 0, 1, ... hops of an edit.
+
+    def without(self, edges: Tensor) -> Inference:
+        return self.loaded.on(self.overlay.without(edges))
+
+    def without_fold(self, fold: int) -> Inference:
+        pipeline = self.pipeline.without_fold(fold)
+        return EditedInference(pipeline, self.overlay, self.loaded.without_fold(fold))
+
+    def _timed_rows(self, nodes: Tensor, time: Tensor, depth: int, hidden: bool) -> Tensor:
+        whole = self.pipeline
+        around = Neighbourhood.extract(self.overlay, nodes, time, self.draws(depth, timed=True))
+        history = whole.history(nodes, time) if whole.history else None
+        small = around.pipeline(whole, around.dataset(whole))
+        return self.model(around.batch(small, history), hidden)
+
+    def _last_layer(
+        self, nodes: Tensor, depth: int, device: torch.device
+    ) -> Callable[[Tensor], Tensor]:
+        return lambda some: self.rows_after(some, depth - 1)
+
+    def rows_after(self, nodes: Tensor, layer: int) -> Tensor:
+        ids = nodes.cpu().numpy()
+        changed = self._may_change(ids, layer)
+        out = torch.empty(len(ids), self.model.layers[layer].shape.out_channels)
+        if not changed.all():
+            out[~changed] = self.loaded.rows_after(self._old_ids(ids[~changed]), layer)
+        if changed.any():
+            out[changed] = self._computed_again(ids[changed], layer)
+        return out
+
+    def _computed_again(self, nodes: np.ndarray, layer: int) -> Tensor:
+        whole, draws = self.pipeline, self.draws(layer + 1, timed=False)[:1]
+        # In sizing the chunks, each node counts with its old edges.
+        sizes = [len(chunk) for chunk in self._chunks(self._old_ids(nodes).clamp(min=0), layer)]
+        chunks = torch.from_numpy(nodes).split(sizes)
+
+        @lru_cache(1)  # Most questions have one chunk, and then it is drawn only once.
+        def extract(at: int) -> Neighbourhood:
+            return Neighbourhood.extract(self.overlay, chunks[at], None, draws)
+
+        if layer:  # The layer below is computed once for all chunks, which may share a hub.
+            reached = np.unique(np.concatenate([extract(at).nodes for at in range(len(chunks))]))
+            below = self.rows_after(torch.from_numpy(reached), layer - 1)
+
+        def rows(at: int) -> Tensor:
+            around = extract(at)
+            inputs = below[reached.searchsorted(around.nodes)] if layer else None
+            small = around.pipeline(whole, around.dataset(whole, inputs))
+            features = small.features
+            if layer:  # Only the first layer reads labels.
+                features = tuple(replace(placed, labels=None) for placed in features)
+            return run_layer(small, layer, around.sample(small).blocks[0], features)
+
+        return collect(whole, map(rows, range(len(chunks))), len(nodes), HOST)
+
+    def _old_ids(self, nodes: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.overlay.runs.nodes.to_old(nodes)).to(self.graph.device)
+
+    def _may_change(self, nodes: np.ndarray, layer: int) -> np.ndarray:
+        """Which of the nodes may have another row after this layer than they had."""
+        runs = self.overlay.runs
+        has_degrees = any(features.has_degrees for features in self.overlay.features)
+        hops = (layer + has_degrees) * self.model.needs.uses_edges
+        if hops and self._edge_count(nodes) <= self._edge_count(self.overlay.touched):
+            return np.ones(len(nodes), bool)  # That is less work than finding out.
+        while len(self._changed) <= hops:
+            last = self._changed[-1]
+            self._changed.append(np.union1d(last, runs.all_edges(runs.runs_of(last)).source))
+        return np.isin(nodes, self._changed[hops])
+
+    def _edge_count(self, nodes: np.ndarray) -> int:
+        return int(self.overlay.runs.runs_of(nodes).length.sum())
