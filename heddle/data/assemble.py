@@ -30,14 +30,16 @@ def assemble(
     drop: Sequence[str] = (),
     symmetric: Sequence[str] = (),
     split_seed: int = 0,
-    by_id: bool = True,
 ) -> Dataset:
     """`drop` and `symmetric` name relations, as `data.drop_relations` and `data.symmetric` do.
 
-    `by_id` is that of `ReadOptions`. Without it, the result is that of checkpoint format 1.
+    Nodes are numbered in the order of their ids, and get hashes of those as keys. With the reading
+    `node_order: file` they keep their order, and their positions take the place of keys.
     """
-    raw, file_order = in_id_order(raw) if by_id else (raw, {})
-    keys = node_keys(raw.nodes) if by_id else None
+    keys, file_order = None, dict[str, Tensor]()
+    if raw.readings.get("node_order") != "file":
+        raw, file_order = in_id_order(raw)
+        keys = node_keys(raw.nodes)
     dropped = find_relations(raw.edges, drop, "data.drop_relations")
     both_ways = (raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")) - dropped
     tables = _edge_tables(raw)
@@ -48,7 +50,9 @@ def assemble(
     audits.refuse_future_degrees(examples, raw.nodes)
     edges: dict[Relation, Edges] = {}
     for relation, pairs in placed.items():
-        edges[relation] = _symmetrised(relation, pairs, by_id) if relation in both_ways else pairs
+        if relation in both_ways:
+            pairs = _symmetrised(relation, _heaviest_first(pairs) if keys else pairs)
+        edges[relation] = pairs
         if relation not in both_ways and relation not in raw.mirrored:
             edges[relation.flipped()] = pairs.flipped()
     graph = build_graph({name: nodes.count for name, nodes in raw.nodes.items()}, edges)
@@ -65,8 +69,9 @@ def assemble(
         warnings += audits.ignored_times(examples, warnings)
     # A link forecast's graph holds the held-out windows too, which `min_degree` must not count.
     until = target.rule.valid if isinstance(target, EdgeChoice) and target.horizon else None
-    timed_pairs = by_id and examples and examples.relations and examples.time is not None
-    if counted := [name for name, nodes in by_type.items() if nodes.degrees and timed_pairs]:
+    timed_pairs = examples and examples.relations and examples.time is not None
+    counted = [name for name, nodes in by_type.items() if nodes.degrees and timed_pairs]
+    if counted and not raw.readings.get("keeps_degrees"):
         by_type |= {name: replace(by_type[name], degrees=False) for name in counted}
         warnings.append(
             f"`degrees` of {', '.join(counted)} is left out, since it would show a training edge "
@@ -86,7 +91,6 @@ def assemble(
         raw.readings,
         tuple(file_order.get(name) for name in by_type),
         last_time,
-        by_id,
     )
 
 
@@ -164,12 +168,14 @@ def find_relations(
     return found
 
 
-def _symmetrised(relation: Relation, edges: Edges, by_id: bool) -> Edges:
-    """Each pair once in each direction, whether the data lists one direction or both."""
+def _heaviest_first(edges: Edges) -> Edges:
+    return edges if edges.weight is None else edges.take((-edges.weight).argsort(kind="stable"))
+
+
+def _symmetrised(relation: Relation, edges: Edges) -> Edges:
+    """The first copy of each pair in each direction, whether the data lists one or both."""
     if relation.src != relation.dst:
         raise HeddleError(f"{relation} cannot be symmetric: its two ends have different types.")
-    if by_id and edges.weight is not None:  # Of several copies, the heaviest stays.
-        edges = edges.take((-edges.weight).argsort(kind="stable"))
     both = edges.take(np.tile(np.arange(len(edges)), 2))
     src, dst = np.concatenate([edges.src, edges.dst]), np.concatenate([edges.dst, edges.src])
     keys = [src.astype(np.int64) * (int(src.max(initial=0)) + 1) + dst]

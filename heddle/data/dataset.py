@@ -248,7 +248,10 @@ class Dataset:
     # Each type's nodes in the order of the user's table; None where they are numbered so.
     file_order: tuple[Tensor | None, ...]
     last_time: float | None  # Of any edge or node.
-    by_id: bool  # As in `ReadOptions`.
+
+    @property
+    def by_id(self) -> bool:
+        return self.graph.node_key is not None
 
     @cached_property
     def all_ids(self) -> pa.Array:

@@ -29,7 +29,10 @@ class GraphSchema:
     dropped: tuple[str, ...]  # The names of relations that training left out.
     encoders: dict[str, Any]
     readings: dict[str, Any]
-    by_id: bool
+
+    @property
+    def by_id(self) -> bool:
+        return self.readings.get("node_order") != "file"
 
     @staticmethod
     def of(dataset: Dataset, dropped: list[str]) -> "GraphSchema":
@@ -46,7 +49,6 @@ class GraphSchema:
             tuple(dropped),
             dataset.encoders,
             dataset.readings,
-            dataset.by_id,
         )
 
 
@@ -75,7 +77,7 @@ def align(raw: RawGraph, schema: GraphSchema, drop: list[str], split_seed: int =
         symmetric=frozenset(schema.symmetric),
         mirrored=frozenset(r for r in known if r.flipped() not in schema.relations),
     )
-    dataset = assemble(conformed, split_seed=split_seed, by_id=schema.by_id)
+    dataset = assemble(conformed, split_seed=split_seed)
     notes += dataset.notes[len(raw.notes) :]
     features = tuple(
         _features(dataset, name, found, schema.types[name], notes)

@@ -13,8 +13,25 @@ writes the ordinary keys that ask for that behaviour. The files on disk stay as 
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from functools import reduce
 from typing import Any
+
+import numpy as np
+
+from heddle.data.dataset import RawGraph
+from heddle.ingest.cells.dates import date_cells
+from heddle.ingest.cells.table import Table
+from heddle.ingest.cells.time_units import unit_by_extremes
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import Fingerprint, Reader
+from heddle.ingest.readers.tables import TablesReader
+from heddle.ingest.readers.triples import NODE_TYPE
+from heddle.ingest.spec.spec import GraphSpec
+from heddle.ingest.tables.entries import Entries
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.nodes import node_target
+from heddle.questions.splits import random_split, strata_of
 
 FORMAT = 4
 Stored = dict[str, Any]
@@ -80,7 +97,7 @@ def upgraded(stored: Stored) -> Stored:
 
 def _model_from_format_1(stored: Stored, meta: Stored) -> None:
     _add_missing(stored, step=None, split_time=None, split_labels=None, known_labels={})
-    _add_missing(meta, readings={}, by_id=False, edges=None, history=None)
+    _add_missing(meta, readings={}, edges=None, history=None)
     if "node_type" in (target := meta["target"]):
         _add_missing(target, listed=False, timed=False)
     elif "columns" in target:
@@ -89,6 +106,8 @@ def _model_from_format_1(stored: Stored, meta: Stored) -> None:
 
 def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
+    meta["readings"].pop("legacy", None)
+    meta["readings"] |= _node_order(meta)
     _add_providers(meta)
 
 
@@ -120,13 +139,96 @@ def _add_providers(meta: Stored) -> None:
 
 def _state_from_format_1(stored: Stored, meta: Stored) -> None:
     _add_missing(stored["optimizer"], averages=[])
-    _add_missing(meta, by_id=False, ranks=1, loss_sums=[])
+    _add_missing(meta, ranks=1, loss_sums=[])
 
 
 def _state_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
+    # Its encoders may have been fitted on other rows than today's are, so it keeps its model's.
+    meta["readings"] = _node_order(meta)
+
+
+def _node_order(meta: Stored) -> Stored:
+    """A run that began in format 1 kept its order in the later formats that it wrote."""
+    return {} if meta.pop("by_id", False) else {"node_order": "file"}
 
 
 def _add_missing(stored: Stored, **values: Any) -> None:
     for key, value in values.items():
         stored.setdefault(key, value)
+
+
+# Format 1 stored neither its readings nor, for every run, its split. They come from the data.
+
+
+def reader(data: Reader, readings: Stored | None) -> Reader:
+    """The reader that gives `data` to the run that stored these `readings`."""
+    return _Format1Reader(data) if readings and readings.get("node_order") == "file" else data
+
+
+class _Format1Reader(Reader):
+    """Works out what the first release would have inferred, and passes that on as readings."""
+
+    def __init__(self, data: Reader) -> None:
+        self.data = data
+
+    def inputs(self) -> Fingerprint | None:
+        return self.data.inputs()
+
+    def read(self, options: ReadOptions) -> RawGraph:
+        if isinstance(self.data, TablesReader):
+            options = _options_for_tables(self.data.spec, options)
+        else:
+            of_pyg = {"attributes": [], "edge_targets": False, "relation_order": "name"}
+            of_triples = {"ids": {NODE_TYPE: {"keeps_point": True}}}
+            options = replace(
+                options, readings={**(options.readings or {}), **of_pyg, **of_triples}
+            )
+        raw = self.data.read(options)
+        return replace(raw, readings=raw.readings | {"node_order": "file", "keeps_degrees": True})
+
+
+def _options_for_tables(spec: GraphSpec, options: ReadOptions) -> ReadOptions:
+    """Ids keep `.0`, numbers get a unit by their extremes, and nodes are split by position."""
+    entries = Entries(spec, replace(options, readings={**(options.readings or {}), "clock": {}}))
+    entries.readings["ids"] = {name: {"keeps_point": True} for name in spec.nodes}
+    for key, table in entries.tables.items():
+        for column in entries.columns[key]:
+            table.reading(column)["keeps_point"] = True
+    times = []
+    for key, entry in spec.entries.items():
+        if entry.time_column:
+            times.append(_time_reading(entries.tables[key], entry.time_column))
+        for feature in entry.features:
+            if feature.type == "date":
+                _infer_unit(entries.tables[key], feature.column)
+    if any(reading.get("time_unit") != "steps" for reading in times):
+        for reading in times:  # Plain numbers were put in one order with dates, as seconds.
+            if reading.get("time_unit") == "steps":
+                reading["time_unit"] = "unix_s"
+    options = replace(options, readings=deepcopy(entries.readings))
+    if (predict := entries.predict) and predict.node:
+        target = node_target(Joined(entries), predict, predict.node)
+        if target.split_at_random:
+            strata = np.where(target.split.numpy() > 0, strata_of(target.labels), -1)
+            return replace(options, node_split=random_split(strata, options.split_seed))
+    return options
+
+
+def _infer_unit(table: Table, column: str) -> None:
+    numbers, reading = date_cells(table, column).numbers, table.reading(column)
+    if np.isfinite(numbers).any() and not reading.get("unit"):
+        reading["unit"] = unit_by_extremes(numbers)
+
+
+def _time_reading(table: Table, column: str) -> Stored:
+    """The column's reading, with a `time_unit`, by which the clock takes it without question."""
+    cells, reading = date_cells(table, column, numbers_first=True), table.reading(column)
+    if np.isfinite(cells.numbers).any():
+        unit, largest = unit_by_extremes(cells.numbers), np.nanmax(np.abs(cells.numbers))
+        is_small = largest < 1e7 or (largest < 1e8 and unit != "yyyymmdd")
+        are_steps = reading.get("steps", is_small and not np.isfinite(cells.written).any())
+        reading.setdefault("time_unit", "steps" if are_steps else reading.get("unit") or unit)
+    elif cells.period:
+        reading.setdefault("time_unit", "yyyymm" if cells.period == "month" else "years")
+    return reading

@@ -80,7 +80,6 @@ def save_checkpoint(
         "dropped": schema.dropped,
         "encoders": schema.encoders,
         "readings": schema.readings,
-        "by_id": schema.by_id,
         "edges": description.edges and asdict(description.edges),
         "history": description.history and description.history.describe(),
     }
@@ -113,7 +112,7 @@ def load_checkpoint(path: Path, lazily: bool = False) -> tuple[Description, dict
         relations, symmetric = (
             tuple(Relation(*parts) for parts in meta[key]) for key in ("relations", "symmetric")
         )
-        fitted = tuple(meta["dropped"]), meta["encoders"], meta["readings"], meta["by_id"]
+        fitted = tuple(meta["dropped"]), meta["encoders"], meta["readings"]
         examples = stored["split"], stored["split_time"], stored["split_labels"]
         description = Description(
             from_dict(Settings, migrate.settings(meta["settings"])),

@@ -14,6 +14,7 @@ from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
 from heddle.data.hashing import id_keys
 from heddle.data.schema import GraphSchema, align
+from heddle.engine import migrate
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.base import Reader, ReaderSettings
 from heddle.runtime.errors import HeddleError
@@ -30,7 +31,7 @@ def load_dataset(
     relations = settings.drop_relations, settings.symmetric
 
     def make(raw: RawGraph) -> Dataset:
-        return assemble(raw, *relations, options.split_seed, options.by_id)
+        return assemble(raw, *relations, options.split_seed)
 
     return _through_cache(reader, settings, options, relations, make)
 
@@ -43,8 +44,8 @@ def load_aligned(
     drop: list[str],
 ) -> Dataset:
     """A data set for a trained model, read and numbered as its training data was."""
-    stored = {"encoders": schema.encoders, "readings": schema.readings, "by_id": schema.by_id}
-    options = replace(options, **stored)  # type: ignore[arg-type]
+    options = replace(options, encoders=schema.encoders, readings=schema.readings)
+    reader = migrate.reader(reader, schema.readings)
     types = {
         name: (own.inputs, own.degrees, _digest(own.embedding_ids))
         for name, own in schema.types.items()

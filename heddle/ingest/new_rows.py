@@ -46,7 +46,6 @@ class RowReader:
             encoders=_Fitted(dataset.encoders),
             readings=dataset.readings | {key: _Fitted(dataset.readings[key]) for key in fitted},
             with_labels=False,
-            by_id=dataset.by_id,
         )
         sources = spec.sources
         self._same = {a: [b for b in sources if same_table(a, b)] for a in sources}

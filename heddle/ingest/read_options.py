@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -11,7 +13,7 @@ class ReadOptions:
         encoders, readings: What a trained model stored of its `RawGraph`. With them, cells are
             read and features encoded as in its training, and nothing is inferred again.
         with_labels: False where a trained model only predicts, so that the data needs no labels.
-        by_id: Random splits follow ids. Runs of checkpoint format 1 follow the rows' positions.
+        node_split: A `NodeTarget.split`, in place of the random one that would be drawn.
         history: Fit `facts` for the nodes and edges. A trained model gets those that it had.
         relative_dates: Date features become `dates`, and stay out of `dense`. A trained model
             gets them as it had them.
@@ -24,7 +26,7 @@ class ReadOptions:
     encoders: dict[str, Any] | None = None
     readings: dict[str, Any] | None = None
     with_labels: bool = True
-    by_id: bool = True
+    node_split: np.ndarray | None = None
     history: bool = False
     relative_dates: bool = False
     trains: bool = False

@@ -30,7 +30,8 @@ def hold_out(
 ) -> tuple[Examples, dict[Relation, Edges]]:
     """The chosen edges as examples, and the edges that may carry messages.
 
-    `keys` hash the nodes' ids. Without them, the split is that of checkpoint format 1.
+    `keys` hash the nodes' ids. Nodes in the order of their files have none. Their edges are then
+    split by position, and by time only if all of them have one.
     """
     choice = replace(choice, relations=tuple(sorted(edges.keys() & set(choice.relations))))
     parts = [edges[relation] for relation in choice.relations]
@@ -74,11 +75,12 @@ def hold_out(
 
 
 def _examples(
-    edges: Edges, relation: np.ndarray, choice: EdgeChoice, protocol: str, by_id: bool
+    edges: Edges, relation: np.ndarray, choice: EdgeChoice, protocol: str, sort: bool
 ) -> Examples:
-    """`relation` has each edge's position in `choice.relations`."""
+    """`relation` has each edge's position in `choice.relations`. With `sort`, training takes the
+    edges in an order that does not depend on that of their rows."""
     order = None
-    if by_id:
+    if sort:
         # Copies of an edge come in the order of their features, which settles the last ties.
         label = None if edges.label is None else row_keys(edges.label)
         keys = [label, edges.weight, edges.dst, edges.src, edges.time, relation]

@@ -51,9 +51,10 @@ def split_nodes(
     if time is not None and (by_default or isinstance(predict.split, TimeSplit)):
         split = _by_time(entries, time, rows.labelled, horizon)
         return split, _describe(entries, split, time), False
-    keys = rows.keys(joined.ids[node_type]) if entries.options.by_id else None
+    if entries.options.node_split is not None:
+        return entries.options.node_split[: len(rows.nodes)], "a random split", True
     strata = np.where(rows.labelled, strata_of(rows.labels), -1)
-    split = random_split(strata, entries.options.split_seed, keys)
+    split = random_split(strata, entries.options.split_seed, rows.keys(joined.ids[node_type]))
     if empty := first_empty(split):
         raise entries.error(
             "predict",

@@ -78,13 +78,14 @@ def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> LabelledRow
     return rows
 
 
-def node_examples(target: NodeTarget, nodes: RawNodes, by_id: bool, notes: list[str]) -> Examples:
-    """An example without a time of its own has that of its node."""
+def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool, notes: list[str]) -> Examples:
+    """An example without a time of its own has that of its node. With `sort`, training takes
+    listed examples in an order that does not depend on that of their rows."""
     rows = torch.arange(nodes.count) if target.nodes is None else target.nodes
     time, split, order, listed = target.time, target.split, None, target.nodes is not None
     if time is None and nodes.time is not None:
         time = nodes.time[rows]
-    if by_id and listed:
+    if sort and listed:
         keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
         order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
     if listed and target.split_at_random:

@@ -72,7 +72,7 @@ class Fit:
 
         def read() -> int | None:
             stored.update(read_tensors(self.folder / BEST, lazily=True))
-            return stored.get("step")  # Format 1 does not say.
+            return stored["step"]  # None where it is not known.
 
         step = self.ranks.lead(read)
         load_weights(trainer.module, stored.get("weights", {}), self.ranks)

@@ -82,7 +82,7 @@ class Optimizer:
         """Every rank calls this, and only the first one's `state` counts."""
 
         def small_parts() -> tuple[Any, ...]:
-            parts = state["dense"], state["steps"], state.get("averages", [])
+            parts = state["dense"], state["steps"], state["averages"]
             return map_tensors(parts, Tensor.clone)  # They may be mapped from a file.
 
         dense, self.steps, averages = self.ranks.lead(small_parts)

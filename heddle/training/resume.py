@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
+from heddle.engine import migrate
+from heddle.inference.checkpoint import BEST, load_checkpoint, read_tensors, write_tensors
 from heddle.inference.stored_tables import check_tables
 from heddle.overrides import flattened
 from heddle.reporting.compare import SEARCH_STATE
@@ -51,6 +52,8 @@ class Resumer:
         self.paths = [folder / state for state in STATES]
         self.data = data_digests(trainer.pipeline.dataset)
         self.ranks, self.saved_at, self.signals = trainer.ranks, time.monotonic(), Signals()
+        # None for a run whose readings and encoders follow from its data. See `stored_reading`.
+        self.readings: dict[str, Any] | None = None
         if any(theirs != self.data for theirs in self.ranks.gather(self.data)):
             raise HeddleError("The ranks have read different data. Give every host the same files.")
 
@@ -67,7 +70,7 @@ class Resumer:
         meta = {
             "settings": asdict(trainer.pipeline.settings),
             "data": self.data,
-            "by_id": trainer.pipeline.dataset.by_id,
+            "readings": self.readings,
             "ranks": self.ranks.size,
             "progress": asdict(replace(trainer.progress, loss_sum=0.0)),
             "loss_sums": losses,
@@ -95,6 +98,7 @@ class Resumer:
         if stored:
             self._refuse_differences(meta)
             self._refuse_going_back(progress.step)
+            self.readings = meta["readings"]
         elif (self.folder / BEST).exists() or (self.folder / SEARCH_STATE).exists():
             # config.yaml does not give the number of ranks, so take any that makes the same batch.
             config: Any = stored_config(self.folder)
@@ -169,14 +173,14 @@ def refuse_differences(
     folder: Path, meta: dict[str, Any], now: Settings, data: dict[str, str], ranks: int
 ) -> None:
     """`meta` has the settings, the digests of the data and the ranks of the run in `folder`."""
-    before = flattened(from_dict(Settings, meta["settings"]))
+    before = flattened(from_dict(Settings, migrate.settings(meta["settings"])))
     changed = [
         f"{key} was {before[key]} and is now {value}"
         for key, value in flattened(now).items()
         if not key.startswith(_FREE) and str(before[key]) != str(value)
     ]
     changed += _another_batch(
-        before["sampler.batch_size"], meta.get("ranks", 1), now.sampler.batch_size, ranks
+        before["sampler.batch_size"], meta["ranks"], now.sampler.batch_size, ranks
     )
     changed = changed or [
         f"the data differs in its {part}"
@@ -203,9 +207,20 @@ def _another_batch(before: int, ranks_before: int, now: int, ranks: int) -> list
     ]
 
 
-def follows_ids(folder: Path) -> bool:
-    """`ReadOptions.by_id` of the run in a folder. A run keeps the splits that it started with."""
-    for state in STATES:
+def stored_reading(settings: Settings) -> dict[str, Any]:
+    """The `readings` and `encoders` with which the run that `settings` resume must read its data.
+
+    Most runs need neither, since their data gives the same again, and so find their graph in the
+    cache. A state that holds `readings` needs its model's, or those if it has no model yet.
+    """
+    folder, readings = Path(settings.run_dir or "").expanduser(), None
+    for state in STATES if settings.resume else ():
         with suppress(HeddleError, OSError):
-            return json.loads(read_tensors(folder / state, lazily=True)["meta"]).get("by_id", False)
-    return True
+            readings = json.loads(read_tensors(folder / state, lazily=True)["meta"])["readings"]
+            break
+    if readings is None:
+        return {}
+    with suppress(HeddleError, OSError):
+        schema = load_checkpoint(folder / BEST, lazily=True)[0].schema
+        return {"readings": schema.readings, "encoders": schema.encoders}
+    return {"readings": readings, "encoders": None}

@@ -25,7 +25,7 @@ from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan, SingleFit
 from heddle.training.refresh.origin import keep_origin
-from heddle.training.resume import follows_ids
+from heddle.training.resume import stored_reading
 from heddle.training.search import Search
 from heddle.training.search_state import SearchState
 from heddle.training.setup import training_data
@@ -64,12 +64,12 @@ def _start(settings: Settings, reader: Reader | None, named: Collection[str]) ->
     started = budget.clock()
     check_run_dir(settings)
     # Before the process group starts, so that no collective waits for a long build.
-    reader, folder = reader or open_reader(settings.data), Path(settings.run_dir or "").expanduser()
+    reader = reader or open_reader(settings.data)
     _keep_out_of_tables(settings, reader)
-    by_id = follows_ids(folder) if settings.resume else True
-    dataset = training_data(settings, reader, by_id)
+    stored = stored_reading(settings)
+    dataset = training_data(settings, reader, stored)
     ranks = join_ranks()
-    if (leads := ranks.gather(by_id)[0]) != by_id:  # Only the first host need have the run folder.
+    if (leads := ranks.lead(lambda: stored)) != stored:  # Only its host need have the run folder.
         dataset = training_data(settings, reader, leads)
     plan: FitPlan
     if settings.model.kind == "auto":

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.pages import move_to_huge_pages
 from heddle.data.placement import HOST
+from heddle.engine import migrate
 from heddle.features.history import HistoryLayout
 from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.pipeline import Pipeline
@@ -27,6 +29,7 @@ from heddle.tasks.registry import build_task
 from heddle.training.refresh.origin import Origin
 from heddle.training.refresh.overlap import overlap_warnings
 from heddle.training.refresh.weights import take_weights
+from heddle.training.resume import stored_reading
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
 
@@ -37,16 +40,23 @@ SCALER_SEEDS = 16_384
 SCALER_STEPS = 16
 
 
-def training_data(settings: Settings, reader: Reader, by_id: bool = True) -> Dataset:
+def training_data(
+    settings: Settings, reader: Reader, stored: dict[str, Any] | None = None
+) -> Dataset:
+    """`stored` stands in for this host's own `stored_reading`."""
     options = ReadOptions(
         settings.data.split_seed,
         settings.task.kind,
-        by_id=by_id,
         history=settings.model.history,
         relative_dates=settings.model.ages,
     )
-    origin = Origin.of(settings)
-    return load_dataset(reader, settings.data, origin.reading(options) if origin else options)
+    if origin := Origin.of(settings):
+        options = origin.reading(options)
+    if stored := stored_reading(settings) if stored is None else stored:
+        readings = (options.readings or {}) | stored["readings"]
+        encoders = stored["encoders"] or options.encoders
+        options = replace(options, readings=readings, encoders=encoders, trains=True)
+    return load_dataset(migrate.reader(reader, options.readings), settings.data, options)
 
 
 def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:

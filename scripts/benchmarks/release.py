@@ -1,6 +1,6 @@
 """This tree beside a released one: the same numbers for a seed, and a MAG step no slower.
 
-python scripts/benchmarks/release.py [--revision c01e6f3] [--only numbers|steps]
+python scripts/benchmarks/release.py [--revision 50f2915] [--only numbers|steps]
 
 It fails if a number differs by more than rounding.
 """
@@ -94,7 +94,7 @@ def steps(trees: dict[str, Path], scratch: Path, scale: float, turns: int) -> st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--revision", default="c01e6f3")
+    parser.add_argument("--revision", default="50f2915")
     parser.add_argument("--only", choices=["numbers", "steps"])
     parser.add_argument("--scale", type=float, default=1.0, help="of the timed graph")
     parser.add_argument("--turns", type=int, default=4, help="of each tree, for each model")

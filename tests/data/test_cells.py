@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.origin import TIME_UNITS, Source
 from heddle.ingest.sources import read_table
 from heddle.runtime.errors import HeddleError
+from tests.specs import edge, named_edges, read
 
 DAY = 86_400
 
@@ -188,15 +190,29 @@ def test_pairs_are_read_on_the_trained_clock():
             steps.read(column(cell), "v")
 
 
-def test_a_run_of_format_1_reads_as_it_was_trained():
-    def old(*cells):
-        return replace(column(*cells), legacy=True)
+def decimals(*numbers, kind=None):
+    cells = pa.array(map(Decimal, numbers), kind or pa.decimal128(38, 10))
+    return read_table(Source(Path(), "a.parquet", frame=pa.table({"v": cells})), None, [])
 
-    assert dates(old(1994, 2005, 0), "v")[0].tolist() == [1994, 2005, 0]
-    clock = clock_of(old("2024-03-25"))
-    assert clock.read(old(20240325143000), "v") == [20240325143]
-    assert clock.read(old(202403), "v") == [202403] and clock.warnings
-    assert values.ids(old("17850.0"), "v").to_pylist() == ["17850.0"]
+
+@pytest.mark.parametrize("scale", [0, 1, 2, 10])
+def test_whole_decimal_ids_are_integers(scale):
+    numbers = ["0", "1", "-20", "100", "12345678901234567890123"]
+    table = decimals(*numbers, kind=pa.decimal128(38, scale))
+    assert values.ids(table, "v").to_pylist() == numbers
+
+
+def test_decimal_ids_join_integer_ids():
+    users = pa.table({"id": pa.array(map(Decimal, "012"), pa.decimal128(38, 10))})
+    visits = edge({"user": [2, 0], "shop": "s"}, "user", "shop")
+    raw = read({"nodes": {"user": {"file": users, "id": "id"}}, "edges": {"visited": visits}})
+    assert named_edges(raw) == [("0", "visited", "s"), ("2", "visited", "s")]
+
+
+def test_decimal_ids_keep_their_places_beside_a_fraction_or_as_they_were_trained():
+    assert values.ids(decimals("1", "1.5"), "v").to_pylist() == ["1.0000000000", "1.5000000000"]
+    trained = replace(decimals("0", "1"), readings={"v": {"keeps_point": True}})
+    assert values.ids(trained, "v").to_pylist() == ["0E-10", "1.0000000000"]
 
 
 @pytest.mark.parametrize("known", ["25/03/2024", "1711324800000", "20240325", "86400000000000"])

@@ -409,7 +409,11 @@ def test_triples_in_other_shapes(tmp_path, row, top, order):
     [
         ("3 r 1", {}, ["1", "2", "3"]),
         ("1.1 r 2.0", {}, ["1.0", "1.1", "2.0"]),
-        ("3 r 4", {"by_id": False}, ["1.0", "2.0", "3", "4"]),
+        (
+            "3 r 4",
+            {"readings": {"ids": {"entity": {"keeps_point": True}}}},
+            ["1.0", "2.0", "3", "4"],
+        ),
         ("1.1 r 2.0", {"readings": {"ids": {"entity": {"keeps_point": False}}}}, ["1", "1.1", "2"]),
     ],
 )

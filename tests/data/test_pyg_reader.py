@@ -9,6 +9,7 @@ from torch_geometric.data import Data, HeteroData, TemporalData
 from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
 from heddle.data.graph import Relation
+from heddle.engine import migrate
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.pyg import PygReader
@@ -139,7 +140,8 @@ def test_a_trained_model_gets_only_the_attributes_that_it_had():
 
 def test_a_run_of_format_1_gets_none_of_them():
     data = ratings(time=STEPS, edge_attr=torch.ones(EDGES), test_mask=STEPS > 20)
-    raw = read(data, "link_prediction", by_id=False)
+    options = ReadOptions(task="link_prediction", readings={"node_order": "file"})
+    raw = migrate.reader(PygReader(data), options.readings).read(options)
     ((relation, edges),) = raw.edges.items()
     assert relation.name == "rated_by" and edges.time is edges.split is edges.row is None
 

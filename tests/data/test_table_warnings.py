@@ -96,11 +96,11 @@ def test_types_that_share_their_ids(ids, key, warned):
 def test_the_order_of_rows_changes_no_split_class_or_vocabulary():
     spec = labelled({"y": list("pq") * 10, "c": list("abcd") * 5}, features={"c": "category"})
 
-    def outcome(**options):
-        raw = read(spec, history=True, **options)
+    def outcome():
+        raw = read(spec, history=True)
         split = dict(zip(raw.nodes["user"].ids.to_pylist(), raw.target.split.tolist(), strict=True))
         return split, raw.target.labels.classes, raw.encoders, raw.readings["facts"]
 
-    before, by_position = outcome(), outcome(by_id=False)
+    before = outcome()
     spec["nodes"]["user"]["file"] = spec["nodes"]["user"]["file"].sample(frac=1, random_state=0)
-    assert outcome() == before and outcome(by_id=False) != by_position
+    assert outcome() == before

@@ -49,6 +49,8 @@ SECOND = {
     "link_forecast_paths": PATHS | LINKS,
     "link_prediction_paths": PATHS | LINKS,
     "link_prediction_history_timed": {"model": "rgcn", **HISTORY, **LINKS},
+    # Its scalers were fitted on customers who came after the training edges, too.
+    "edge_regression_late_nodes_timed": {"model": "rgcn", **EDGES},
     "edge_classification_paths": PATHS | EDGES,
     "edge_regression_hgt_timed": {"model": "hgt", "model.heads": 2, **HISTORY, **EDGES},
     "triples_paths": PATHS | LINKS,

@@ -176,7 +176,7 @@ def graph_of(name, is_first_release):
         bought["features"] = {"quantity": "numeric"}
     if name.endswith("timed"):
         bought["time"], predict["split"] = "day", {"by": "time"}
-    if name.startswith("node_regression"):
+    if name.startswith("node_regression") or "late_nodes" in name:
         customer["time"] = "seen"
     if name == "link_prediction_timed":
         product["degrees"] = customer["degrees"] = True

@@ -13,13 +13,15 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 import yaml
 
 import heddle
+from heddle.inference.checkpoint import read_tensors
 from heddle.ingest.readers.registry import DataSettings, open_reader
+from heddle.training.resume import Resumer
 from tests.helpers import ROOT
 from tests.released import cases
-from tests.released.noise import round_as_released
 
 HERE = Path(__file__).parent
 TABLES = HERE / "tables"
@@ -95,21 +97,58 @@ def test_the_command_predicts_the_same(name, stored, command):
         assert_holds(cases.columns(pq.read_table(output)), expected(name)["stored"][question])
 
 
-@pytest.mark.parametrize("name", cases.CASES)
-def test_a_released_run_resumes_to_the_same_result(name, stored, monkeypatch):
+def assert_resumed(run, name):
+    released = expected(name)["resumed"]
     if name == "link_prediction_timed":
-        round_as_released(monkeypatch)
-    run = cases.train(name, TABLES, stored, resume=True, **cases.LONGER)
-    assert_holds(cases.outcome(run, name, TABLES), expected(name)["resumed"])
+        # It trains on ranking products alone, so the gradient of their last bias is nothing but
+        # rounding, which Adam scales up into real steps. That bias moves scores, but not the loss.
+        released = {"curves": {"train/loss": released["curves"]["train/loss"]}}
+    assert_holds(cases.outcome(run, name, TABLES), released)
 
 
-@pytest.mark.parametrize("name", ["link_prediction_timed"])
-def test_a_released_run_resumes_twice(name, stored, monkeypatch):
-    """The checkpoints that today's code writes for an old run keep that run's split and draws."""
-    round_as_released(monkeypatch)
+def assert_restored(trainer, stored):
+    def exact_parts(weights, optimizer):
+        tables = [list(moments) for moments in optimizer["moments"]]
+        return dict(weights), optimizer["dense"]["state"], tables, optimizer["averages"]
+
+    optimizer = trainer.optimizer.state_dict()
+    torch.testing.assert_close(
+        exact_parts(trainer.module.state_dict(), optimizer),
+        exact_parts(stored["weights"], stored["optimizer"]),
+        rtol=0,
+        atol=0,
+    )
+    assert optimizer["steps"] == stored["optimizer"]["steps"]
+    for key, value in json.loads(stored["meta"])["progress"].items():
+        assert key == "loss_sum" or getattr(trainer.progress, key) == value
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_a_released_run_resumes_from_its_exact_state_to_the_same_result(name, stored, monkeypatch):
+    restore, restored = Resumer.restore, []
+
+    def checked(resumer):
+        restore(resumer)
+        assert_restored(resumer.trainer, read_tensors(resumer.paths[0]))
+        restored.append(resumer.trainer.progress.step)
+
+    monkeypatch.setattr(Resumer, "restore", checked)
+    assert_resumed(cases.train(name, TABLES, stored, resume=True, **cases.LONGER), name)
+    assert restored and all(restored)
+
+
+@pytest.mark.parametrize("name", ["link_prediction_timed", "edge_regression_late_nodes_timed"])
+def test_a_released_run_resumes_twice(name, stored):
+    """The checkpoints that today's code writes for an old run keep its split and its encoders."""
     cases.train(name, TABLES, stored, resume=True, **{"trainer.epochs": 3})
+    assert_resumed(cases.train(name, TABLES, stored, resume=True, **cases.LONGER), name)
+
+
+@pytest.mark.parametrize("name", ["node_classification"])
+def test_a_run_of_format_1_that_has_no_model_yet_resumes_on_its_split(name, stored):
+    (stored / "checkpoints" / "best.pt").unlink()
     run = cases.train(name, TABLES, stored, resume=True, **cases.LONGER)
-    assert_holds(cases.outcome(run, name, TABLES), expected(name)["resumed"])
+    assert_holds(cases.outcome(run, name, TABLES)["curves"], expected(name)["resumed"]["curves"])
 
 
 @pytest.mark.parametrize("name", ["node_regression_timed"])

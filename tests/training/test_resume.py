@@ -12,7 +12,7 @@ from filelock import FileLock
 from pyarrow import parquet
 
 import heddle
-from heddle.inference.checkpoint import BEST, read_tensors
+from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
 from heddle.runtime.errors import HeddleError
 from heddle.training.trainer import Trainer
 from tests.helpers import ROOT
@@ -126,9 +126,8 @@ def test_the_summary_describes_a_best_model_that_was_ahead_of_the_state(
     crash_at(crash, monkeypatch, path, tmp_path, **settings)
     stored = read_tensors(tmp_path / BEST)
     assert stored["step"] == crash // 4 * 4 > crash // every * every
-    if released:
-        del stored["step"]
-        torch.save(stored | {"format_version": 1}, tmp_path / BEST)
+    if released:  # As format 1 is migrated, which did not store the step.
+        write_tensors(tmp_path / BEST, stored | {"step": None})
     run = train(path, tmp_path, resume=True, **settings, **{"trainer.epochs": epochs})
     assert run.predict().equals(parquet.read_table(tmp_path / "predictions.parquet"))
     for split, measured in run.evaluate().items():

@@ -40,7 +40,6 @@ class Cells:
             encoders=dataset.encoders,
             readings=dataset.readings,
             with_labels=False,
-            by_id=dataset.by_id,
         )
 
     @cached_property

@@ -80,10 +80,9 @@ class Clock:
         if found is None:
             return time
         for other in self._columns:
-            conflict = _conflict(other, found, self._trained)
-            if conflict and not table.legacy:
+            if conflict := _conflict(other, found, self._trained):
                 raise table.column_error(column, conflict)
-            if (doubt := conflict or _doubt(other, found)) and doubt not in self.warnings:
+            if (doubt := _doubt(other, found)) and doubt not in self.warnings:
                 self.warnings.append(doubt)
         if not self._trained and found not in self._columns:
             self._columns.append(found)
@@ -163,14 +162,14 @@ class Clock:
 
 def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
     reading = table.reading(column)
-    cells = date_cells(table, column, table.legacy or "time_unit" in reading)
+    cells = date_cells(table, column, "time_unit" in reading)
     if len(table) == 0:
         return cells.written, None
     if declared := reading.get("time_unit"):
         reading["steps"] = declared == "steps"
     elif "steps" not in reading:
-        reading["steps"] = _are_steps(cells, table.legacy)
-        if reading["steps"] and not table.legacy and time_units.end_with_years(cells.numbers):
+        reading["steps"] = _are_steps(cells)
+        if reading["steps"] and time_units.end_with_years(cells.numbers):
             raise table.column_error(
                 column,
                 f"{shown(table.columns[column][0])} looks like a date that ends with its year. Set "
@@ -188,13 +187,9 @@ def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
     return time, _Column(column, table.source.file, dict(reading), unit, looks_like, period, median)
 
 
-def _are_steps(cells: DateCells, legacy: bool) -> bool:
+def _are_steps(cells: DateCells) -> bool:
     if np.isfinite(cells.written).any() or not np.isfinite(cells.numbers).any():
         return False
-    if legacy:
-        largest = np.nanmax(np.abs(cells.numbers))
-        unit = time_units.unit_by_extremes(cells.numbers)
-        return bool(largest < 1e7 or (largest < 1e8 and unit != "yyyymmdd"))
     return time_units.infer_unit(cells.numbers) in (None, *_SMALL_UNITS)
 
 

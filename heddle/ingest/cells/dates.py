@@ -74,12 +74,12 @@ def on_calendar(
     if not np.isfinite(numbers).any():
         return cells.written, None
     if not (declared or unit):
-        unit = None if table.legacy else time_units.infer_unit(numbers)
-        if not (unit or table.legacy) and (trained or np.isfinite(cells.written).any()):
+        unit = time_units.infer_unit(numbers)
+        if not unit and (trained or np.isfinite(cells.written).any()):
             return cells.written, None
         # Numbers that fit no unit are miswritten dates, or counts that keep their order as seconds.
         unit = unit or time_units.unit_by_extremes(numbers)
-        reading["strict"] = not (table.legacy or time_units.reaches_1970(numbers, unit))
+        reading["strict"] = not time_units.reaches_1970(numbers, unit)
     unit = reading["unit"] = declared or unit
     values = time_units.seconds(numbers, unit)
     if not declared and reading.get("strict"):
@@ -141,7 +141,7 @@ def _written(
 
     reading, values = table.reading(column), np.full(len(spellings), np.nan)
     if pattern := reading.get("date_format"):
-        if pattern in ("%d%m%Y", "%m%d%Y") and not table.legacy:  # Spreadsheets drop a first zero.
+        if pattern in ("%d%m%Y", "%m%d%Y"):  # Spreadsheets drop a first zero.
             spellings = pc.replace_substring_regex(spellings, r"^(\d{7})$", r"0\1")
         try:
             values = by_formats(spellings, [pattern])

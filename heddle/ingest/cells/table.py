@@ -37,8 +37,6 @@ class Table:
     positions: np.ndarray | None = None  # Each row's position, where rows were left out.
     # By column: what was inferred of its spelling, as JSON values. What is here is never inferred.
     readings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # Read cells as the runs of checkpoint format 1 did, which stored no readings.
-    legacy: bool = False
 
     def __len__(self) -> int:
         return self.columns.num_rows

@@ -77,7 +77,7 @@ def infer_unit(numbers: np.ndarray) -> str | None:
 
 
 def unit_by_extremes(numbers: np.ndarray) -> str:
-    """The unit whose range holds all the numbers. Runs of checkpoint format 1 used only this."""
+    """The unit whose range holds all the numbers."""
     low, high = np.nanmin(numbers), np.nanmax(numbers)
     for unit in ("years", "spreadsheet_days", "yyyymmdd"):
         if _RANGES[unit][0] <= low and high < _RANGES[unit][1]:

@@ -79,7 +79,7 @@ def without_missing_marks(cells: Cells) -> Cells:
 
 def ids(table: Table, column: str) -> Cells:
     """Text, with `17850.0` as `17850`. Refused where it can no longer be the id that was meant."""
-    return _as_ids(table, column, _id_text(table, column))
+    return _as_ids(table, column, written_ids(table, column))
 
 
 def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
@@ -90,9 +90,12 @@ def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
     readings = [table.reading(column) for table, column, _ in columns]
     stored = [reading["keeps_point"] for reading in readings if "keeps_point" in reading]
     cells = (
-        _split(table, column, separator)[1]
-        if separator or is_list(table.columns[column].type)
-        else text(table, column)
+        _less_scale(
+            table.columns[column].type,
+            _split(table, column, separator)[1]
+            if separator or is_list(table.columns[column].type)
+            else text(table, column),
+        )
         for table, column, separator in columns
     )
     keeps = any(stored or map(_point_matters, cells))
@@ -100,15 +103,22 @@ def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
         reading["keeps_point"] = keeps
 
 
-def _as_ids(table: Table, column: str, cells: Cells) -> Cells:
-    if table.legacy:
-        return cells
-    reading = table.reading(column)
+def _as_ids(table: Table, column: str, written: Cells) -> Cells:
+    reading, cells = table.reading(column), _less_scale(table.columns[column].type, written)
     if "keeps_point" not in reading:
         reading["keeps_point"] = _point_matters(cells)
-    if reading["keeps_point"] or not pc.any(pc.ends_with(cells, ".0")).as_py():
+    if reading["keeps_point"]:
+        return written
+    if not pc.any(pc.ends_with(cells, ".0")).as_py():
         return cells
     return pc.if_else(pc.match_substring_regex(cells, _FLOAT_ID), _less_point(cells), cells)
+
+
+def _less_scale(kind: pa.DataType, cells: Cells) -> Cells:
+    """Whole decimals as integers. Arrow spells 1 and 0 of DECIMAL(38,10) 1.0000000000 and 0E-10."""
+    if not pa.types.is_decimal(kind.value_type if is_list(kind) else kind):
+        return cells
+    return pc.replace_substring_regex(cells, r"^(?:(-?\d+)\.0+|(0)E-\d+)$", r"\1\2")
 
 
 def _point_matters(cells: Cells) -> bool:
@@ -127,7 +137,8 @@ def _less_point(cells: Cells) -> Cells:
     return pc.utf8_slice_codeunits(cells, 0, -2)
 
 
-def _id_text(table: Table, column: str) -> Cells:
+def written_ids(table: Table, column: str) -> Cells:
+    """As `ids`, but `17850.0` stays as it is written."""
     cells = table.columns[column]
     if pa.types.is_floating(cells.type):
         exact_below = 2.0 ** (53 if cells.type == pa.float64() else 24)

@@ -38,16 +38,14 @@ _ABOUT_SPLITS = re.compile(r"(^|_)(train|val|valid|test|split|time|timestamp|lab
 class PygImport:
     """One pass over the graph.
 
-    A trained model gets the optional attributes that it was trained with, and no others. A run of
-    checkpoint format 1 (`by_id` is false) was trained with none.
+    A trained model gets the optional attributes that it was trained with, and no others.
     """
 
     def __init__(self, data: Any, options: ReadOptions, ignore: Sequence[str]) -> None:
         self.options, self.stored = options, options.readings or {}
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.legacy = self.stored.get("legacy", not options.by_id)
-        allowed = [] if self.legacy else self.stored.get("attributes")
+        allowed = self.stored.get("attributes")
         if hasattr(data, "node_types"):
             self.node_stores = {n: Store(n, data[n], allowed, ignore) for n in data.node_types}
             edge_stores = {
@@ -143,7 +141,8 @@ class PygImport:
     def _one_way_graph(self, predicts: bool) -> RawGraph:
         """An edge must be held out or left out together with its mirror, so one of each is kept."""
         edges = self._relations()
-        listed = self._read_edge_targets() if predicts and not self.legacy else []
+        reads_targets = predicts and self.stored.get("edge_targets", True)
+        listed = self._read_edge_targets() if reads_targets else []
         chosen = [kind for kind in self.types if kind.edges.split is not None]
         rank = self._rank(edges, {r for kind in chosen for r in kind.rows})
         mirrors = find_mirrors(edges, rank)
@@ -242,7 +241,8 @@ class PygImport:
     ) -> Callable[[Relation], Any]:
         """Orders relations, so that the first of two mirrored ones is the one to keep."""
         trained = set(self.stored.get("relations", ()))
-        order = {r: at for at, r in enumerate(sorted(edges) if self.legacy else edges)}
+        by_name = self.stored.get("relation_order") == "name"
+        order = {r: at for at, r in enumerate(sorted(edges) if by_name else edges)}
         return lambda r: (
             str(r) not in trained,
             r not in chosen,
@@ -254,7 +254,6 @@ class PygImport:
         """With its edge tables, its readings, and a note of all that was read or left out."""
         timed = any(key in _ALL_TIME_KEYS for store in self.stores for key in store.chosen)
         readings: dict[str, Any] = {
-            "legacy": self.legacy,
             "attributes": [store.full(key) for store in self.stores for key in store.chosen],
             "relations": list(map(str, raw.edges)),
             "history": self.stored.get("history", self.options.history),

@@ -90,14 +90,13 @@ class TriplesReader(Reader):
         split = numbers.repeat([len(heads) for heads, _, _ in parts])
         columns = [pa.concat_arrays(list(column)) for column in zip(*parts, strict=True)]
         reading = dict((options.readings or {}).get("ids", {}).get(NODE_TYPE, {}))
-        if options.by_id:
-            columns[::2] = _entity_ids(columns[0], columns[2], reading)
+        columns[::2] = _entity_ids(columns[0], columns[2], reading)
         nodes, edges = triples_graph(columns, split)
         rule = SplitRule("given" if len(parts) > 1 else "random")
         choice = EdgeChoice(tuple(edges), rule, columns=("head", "tail", "relation", None))
         warnings = _order_warnings(columns) if self.order == "auto" else ()
         raw = RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
-        return replace(raw, readings={"legacy": not options.by_id, "ids": {NODE_TYPE: reading}})
+        return replace(raw, readings={"ids": {NODE_TYPE: reading}})
 
 
 def _entity_ids(heads: pa.Array, tails: pa.Array, reading: dict[str, Any]) -> list[pa.Array]:
@@ -124,10 +123,11 @@ def _order_warnings(triples: list[pa.Array]) -> tuple[str, ...]:
 def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
     try:
-        table = replace(read_table(source, None, notes), legacy=True)  # `1.0` is settled later.
+        table = read_table(source, None, notes)
     except UnevenRowError as error:
         raise HeddleError(f"{error.problem} {_FORM}.") from error
-    cells = {name: values.whole(values.ids(table, name)) for name in table.columns.column_names}
+    # How `1.0` is read is settled later, for all files together.
+    cells = {n: values.whole(values.written_ids(table, n)) for n in table.columns.column_names}
     cells = {name: column for name, column in cells.items() if column.null_count < len(table)}
     # A quote is part of a name, as in a literal, unless the program quoted every cell.
     if all(pc.all(pc.match_substring_regex(c, '^".*"$')).as_py() for c in cells.values()):

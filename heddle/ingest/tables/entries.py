@@ -37,7 +37,6 @@ class Entries:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.readings: dict[str, Any] = deepcopy(options.readings or {})
-        self.readings.setdefault("legacy", not options.by_id)
         self.readings.setdefault("recipe", spec.predict and spec.predict.recipe)
         self.clock = Clock(self.readings.setdefault("clock", {}))
         self.sources = {key: e.source for key, e in spec.entries.items() if e.source}
@@ -130,7 +129,7 @@ class Entries:
             if fold(name) in stored:
                 readings.setdefault(name, stored[fold(name)])
         table = with_columns(table, {name: name for name in self.columns[key]})
-        return replace(table, readings=readings, legacy=self.readings["legacy"])
+        return replace(table, readings=readings)
 
 
 def entry_columns(spec: GraphSpec, entry: NodeSpec | EdgeSpec) -> list[str]:

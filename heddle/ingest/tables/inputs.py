@@ -12,7 +12,6 @@ from heddle.data.graph import Relation
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.drift.compare import MIN_ROWS, drift_warnings, profile_columns
-from heddle.ingest.spec.spec import TimeFrom
 from heddle.ingest.tables.facts import choose_facts, read_facts
 from heddle.ingest.tables.features import Column, encode
 from heddle.ingest.tables.joined import Joined
@@ -30,15 +29,12 @@ class EntryEncoder:
         if not self.entries.trained:
             readings["history"] = options.history
             readings["relative_dates"] = options.relative_dates and self.entries.clock.is_calendar
-        # Specs that released runs were trained on still fit the other types on all their rows.
-        self.cuts_nodes = any(readings.get(key) for key in ("recipe", "history", "relative_dates"))
-        self.cuts_nodes |= any(isinstance(e.time, TimeFrom) for e in joined.spec.entries.values())
 
     def nodes(self, name: str) -> RawNodes:
         joined, key = self.joined, f"nodes.{name}"
         spec, ids, time = joined.spec.nodes[name], joined.ids[name], joined.node_times[name]
         fit_rows = self.seen.rows.get(key, np.ones(len(ids), bool))
-        if time is not None and self.cuts_nodes:
+        if time is not None:
             fit_rows = fit_rows & (time <= self.seen.until)
         listed = joined.node_tables.get(name)
         columns = self._columns(

@@ -153,7 +153,7 @@ def _open(file: Any, name: str, readings: Readings) -> Table:
     source = Source(Path(), name, frame=file, missing=missing)
     if isinstance(file, str | os.PathLike):
         source = replace(source, file=str(file), frame=None)
-    return replace(read_table(source, None, []), legacy=readings.get("legacy", False))
+    return read_table(source, None, [])
 
 
 def _first_named(table: Table, names: Sequence[str | None]) -> str | None:
@@ -204,7 +204,6 @@ def _ids(table: Table, column: str, node_type: str, readings: Readings) -> pa.Ar
     own = replace(
         with_columns(table, {column: column}),
         readings={column: dict(readings.get("ids", {}).get(node_type, {}))},
-        legacy=readings.get("legacy", False),
     )
     ids = values.whole(values.ids(own, column))
     if ids.null_count:

@@ -63,9 +63,7 @@ class Origin:
         """To read cells, encode features and split rows as this run did."""
         schema = self.description.schema
         readings = {key: own for key, own in schema.readings.items() if key not in _READ_ANEW}
-        return replace(
-            options, encoders=schema.encoders, readings=readings, by_id=schema.by_id, trains=True
-        )
+        return replace(options, encoders=schema.encoders, readings=readings, trains=True)
 
     def check(self, task: Task) -> None:
         """Refuse a task or a graph that is no newer version of this run's."""

@@ -1,20 +1,14 @@
 """Short runs of one seed, by whichever Heddle is on the path. It prints their losses and metrics.
 
 python short_runs.py FOLDER
-
-Random splits, the numbering of nodes and the order of training edges follow ids, and in checkpoint
-format 1 they followed rows. So the cases in `AS_FORMAT_1` run as a resumed run of that format does.
 """
 
-import contextlib
 import json
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import heddle
-from heddle.training import run as training
 
 SHOP = Path(__file__).resolve().parents[3] / "tests" / "released" / "tables"
 COMMON = {
@@ -36,13 +30,11 @@ def shop(name: str) -> dict[str, Any]:
     return {"data": "tables", "data.path": str(SHOP / f"{name}.yaml"), "sampler.batch_size": 16}
 
 
-AS_NEW = {
+CASES = {
     "MAG, R-GCN": generated("mag") | {"model": "rgcn"},
     "MAG, GraphSAGE": generated("mag") | {"model": "graphsage"},
     "MAG with learned rows, R-GCN": generated("mag_embed"),
     "KG, R-GCN with bases": generated("kg") | {"model.num_bases": 4},
-}
-AS_FORMAT_1 = {
     "WordNet verbs": {"data": "wordnet"},
     "KG links": generated("kg") | {"task": "link_prediction"},
     "MAG, unsupervised": generated("mag") | {"task": "unsupervised", "model": "graphsage"},
@@ -50,12 +42,6 @@ AS_FORMAT_1 = {
     "timed amounts of nodes": shop("node_regression_timed"),
     "classes of edges": shop("edge_classification"),
 }
-
-
-def format_1() -> contextlib.AbstractContextManager[Any]:
-    if not (read := getattr(training, "training_data", None)):  # The release knows no other format.
-        return contextlib.nullcontext()
-    return mock.patch.object(training, "training_data", lambda *given: read(*given[:2], False))
 
 
 def outcome(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -70,10 +56,7 @@ def outcome(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    found = {name: outcome(case, folder / name) for name, case in AS_NEW.items()}
-    with format_1():
-        for name, case in AS_FORMAT_1.items():
-            found[f"{name} (format 1)"] = outcome(case, folder / name)
+    found = {name: outcome(case, folder / name) for name, case in CASES.items()}
     print(json.dumps({"tree": str(Path(heddle.__file__).parents[1]), "cases": found}))
 
 
