@@ -24,7 +24,7 @@ from heddle.training.analysis import analyse
 from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan, SingleFit
-from heddle.training.refresh.origin import keep_origin
+from heddle.training.refresh.origin import keep_initial_weights
 from heddle.training.resume import stored_reading
 from heddle.training.search import Search
 from heddle.training.search_state import SearchState
@@ -108,7 +108,7 @@ def _carry_out(plan: FitPlan, settings: Settings, reader: Reader, started: float
     fit = plan.choose(settings)
     settings, folder, ranks = fit.settings, fit.folder, fit.ranks
     ranks.lead(lambda: run_folder.write_config(folder, settings))
-    ranks.lead(lambda: keep_origin(settings))
+    ranks.lead(lambda: keep_initial_weights(settings))
     trackers = fit.open_trackers(replay=plan.replays and not run_folder.is_finished(folder))
     with closing(trackers), memory_advice("training"):  # Trackers get the real exit status.
         chosen = budget.clock()

@@ -26,7 +26,7 @@ from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task
-from heddle.training.refresh.origin import Origin
+from heddle.training.refresh.origin import OldRun
 from heddle.training.refresh.overlap import overlap_warnings
 from heddle.training.refresh.weights import take_weights
 from heddle.training.resume import stored_reading
@@ -50,8 +50,8 @@ def training_data(
         history=settings.model.history,
         relative_dates=settings.model.ages,
     )
-    if origin := Origin.of(settings):
-        options = origin.reading(options)
+    if old_run := OldRun.of(settings):
+        options = old_run.reading(options)
     if stored := stored_reading(settings) if stored is None else stored:
         readings = (options.readings or {}) | stored["readings"]
         encoders = stored["encoders"] or options.encoders
@@ -61,7 +61,7 @@ def training_data(
 
 def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:
     """Summarise the job, refuse one that cannot fit, and build all that its steps need."""
-    dataset, origin = with_model_inputs(dataset, settings.model), Origin.of(settings)
+    dataset, old_run = with_model_inputs(dataset, settings.model), OldRun.of(settings)
     for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
         log.info("%s", line)
     _warn(dataset.warnings, ranks)
@@ -70,20 +70,20 @@ def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) ->
         task = build_task(dataset, job_of(settings, ranks))
     for line in task.summary():
         log.info("%s", line)
-    if origin:
-        origin.check(task)
-        _warn(seen := overlap_warnings(origin, task), ranks)
+    if old_run:
+        old_run.check(task)
+        _warn(seen := overlap_warnings(old_run, task), ranks)
         dataset = replace(dataset, warnings=(*dataset.warnings, *seen))
-    shape = model_shape(settings, dataset, task, origin.unit_of_time if origin else None)
+    shape = model_shape(settings, dataset, task, old_run.unit_of_time if old_run else None)
     pipeline = assemble_pipeline(settings, dataset, shape, task.seeds_per_step, ranks)
     for table in () if pipeline.sharded else learned_tables(task.head):
         table.make_whole()
     on_host = pipeline.placement.features == HOST and pipeline.placement.storage is None
     move_to_huge_pages(pipeline.sampler.graph, dataset.features if on_host else ())
     _fit_history_scalers(pipeline, task)
-    if origin:
+    if old_run:
         with divided_among(ranks):  # It makes other heads, to learn their shapes.
-            take_weights(origin, pipeline, task)
+            take_weights(old_run, pipeline, task)
     if ranks.size > 1:
         items, threads = f"{ranks.size * settings.sampler.batch_size:,}", torch.get_num_threads()
         log.info("Ranks: %d, with %d threads each; %s items a step", ranks.size, threads, items)

@@ -27,20 +27,20 @@ _READ_ANEW = ("question", "recipe", "profiles")
 
 
 @dataclass(frozen=True)
-class Origin:
+class OldRun:
     name: str  # As `init_from` spells it.
     description: Description
     weights: dict[str, Any]  # As `read_tensors` gives them lazily.
 
     @staticmethod
-    def of(settings: Settings) -> "Origin | None":
+    def of(settings: Settings) -> "OldRun | None":
         """Refuses settings that do not fit its weights."""
         if not settings.init_from:
             return None
         path = _checkpoint(settings.init_from, settings.run_dir, settings.resume)
-        origin = Origin(settings.init_from, *load_checkpoint(path, lazily=True))
-        origin.check_settings(_by_key(settings))
-        return origin
+        old_run = OldRun(settings.init_from, *load_checkpoint(path, lazily=True))
+        old_run.check_settings(_by_key(settings))
+        return old_run
 
     def check_settings(self, values: Mapping[str, Any]) -> None:
         old = _by_key(self.description.settings)
@@ -62,7 +62,7 @@ class Origin:
     def reading(self, options: ReadOptions) -> ReadOptions:
         """To read cells, encode features and split rows as this run did."""
         schema = self.description.schema
-        readings = {key: own for key, own in schema.readings.items() if key not in _READ_ANEW}
+        readings = {key: value for key, value in schema.readings.items() if key not in _READ_ANEW}
         return replace(options, encoders=schema.encoders, readings=readings, trains=True)
 
     def check(self, task: Task) -> None:
@@ -110,7 +110,7 @@ def _checkpoint(init_from: str, run_dir: str | None, resume: bool) -> Path:
     return source / BEST
 
 
-def keep_origin(settings: Settings) -> None:
+def keep_initial_weights(settings: Settings) -> None:
     """Copy the checkpoint into the new run's folder, so that resuming does not need the old run."""
     target = Path(str(settings.run_dir), INITIAL)
     if settings.init_from and not target.exists():
@@ -120,18 +120,20 @@ def keep_origin(settings: Settings) -> None:
 def inherited_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """The old run's value for each dotted key that is not among those `given`."""
     path = _checkpoint(given["init_from"], given.get("run_dir"), given.get("resume", False))
-    origin = Origin(given["init_from"], *load_checkpoint(path, lazily=True))
-    origin.check_settings(given)  # Before the inherited values can clash with these.
-    old = origin.description.settings
-    values = {key: own for key, own in _by_key(old).items() if not key.startswith(_NOT_INHERITED)}
+    old_run = OldRun(given["init_from"], *load_checkpoint(path, lazily=True))
+    old_run.check_settings(given)  # Before the inherited values can clash with these.
+    old = old_run.description.settings
+    values = {
+        key: value for key, value in _by_key(old).items() if not key.startswith(_NOT_INHERITED)
+    }
     if old.model.kind == "custom" and not given.get("model.layer"):
         raise HeddleError(
-            f"init_from={origin.name} has a layer of your own, {old.model.layer!r}. A "
+            f"init_from={old_run.name} has a layer of your own, {old.model.layer!r}. A "
             "checkpoint never runs code, so name it again if you trust it: model.layer=CLASS."
         )
     if (kind := given.get("data.kind") or _kind_of_data(given, old)) != old.data.kind:
-        own = {key for key in values if key.startswith("data.")} - _OF_ANY_READER
-        values = {key: values[key] for key in values.keys() - own} | {"data.kind": kind}
+        of_old_reader = {key for key in values if key.startswith("data.")} - _OF_ANY_READER
+        values = {key: values[key] for key in values.keys() - of_old_reader} | {"data.kind": kind}
     return {key: value for key, value in values.items() if key not in given}
 
 

@@ -13,26 +13,26 @@ from heddle.inference.checkpoint import Description
 from heddle.tasks.base import Task, TaskState
 from heddle.tasks.edges import pair_state
 from heddle.training.refresh.names import Match
-from heddle.training.refresh.origin import Origin
+from heddle.training.refresh.origin import OldRun
 
 ADVICE = "Keep the old split, or hold out only rows that are newer than that run's data."
 
 
-def overlap_warnings(origin: Origin, task: Task) -> list[str]:
-    old, warnings = origin.description.task, []
+def overlap_warnings(old_run: OldRun, task: Task) -> list[str]:
+    old, warnings = old_run.description.task, []
     if not old.target or not task.splits:  # An unsupervised run has seen no label.
         return []
     if old.labels is None and not {"node_type", "trained_until"} & old.target.keys():
         return [
-            f"init_from={origin.name} does not record which edges it trained on. If the test "
+            f"init_from={old_run.name} does not record which edges it trained on. If the test "
             f"edges are among them, the test scores are too good. {ADVICE}"
         ]
     for split in task.splits:
         rows = task.examples.rows[split]
-        if seen := _count_seen(origin.description, task, rows):
+        if seen := _count_seen(old_run.description, task, rows):
             warnings.append(
                 f"{seen:,} of the {len(rows):,} {split} rows were training rows of "
-                f"init_from={origin.name}, so the {split} scores may be too good. {ADVICE}"
+                f"init_from={old_run.name}, so the {split} scores may be too good. {ADVICE}"
             )
     return warnings
 

@@ -18,15 +18,15 @@ from heddle.tasks.labels import LabelHead
 from heddle.tasks.registry import build_task
 from heddle.training.refresh.axes import Arguments, Axes
 from heddle.training.refresh.names import Match
-from heddle.training.refresh.origin import Origin
+from heddle.training.refresh.origin import OldRun
 
 log = logging.getLogger(__name__)
 
 
-def take_weights(origin: Origin, pipeline: Pipeline, task: Task) -> None:
+def take_weights(old_run: OldRun, pipeline: Pipeline, task: Task) -> None:
     """What the old run lacks keeps the value that it has."""
     old, settings, shape, state = (
-        origin.description,
+        old_run.description,
         pipeline.settings,
         pipeline.shape,
         task.state(),
@@ -45,7 +45,7 @@ def take_weights(origin: Origin, pipeline: Pipeline, task: Task) -> None:
     copied, unfit, shapes, tables = {}, [], whole_shapes(module), named_tables(module)
     for name, tensor in module.state_dict().items():
         if name not in fresh and all(shapes[name]) and (found := axes.locate(name)):
-            if (values := origin.weights.get(found[0])) is None:
+            if (values := old_run.weights.get(found[0])) is None:
                 continue
             if name.endswith("tokens.weight"):  # New columns' come last.
                 found[1][0] = Match.of(range(values.shape[0]), range(shapes[name][0]))
@@ -57,7 +57,7 @@ def take_weights(origin: Origin, pipeline: Pipeline, task: Task) -> None:
                 copied[name] = _copy(values, tensor, found[1])
     sizes = {name: math.prod(shapes[name]) for name, _ in module.named_parameters()}
     kept = sum(copied.get(name, 0) for name in sizes)
-    log.info("From %s: %s of %s parameters", origin.name, f"{kept:,}", f"{sum(sizes.values()):,}")
+    log.info("From %s: %s of %s parameters", old_run.name, f"{kept:,}", f"{sum(sizes.values()):,}")
     for line in _counts(old, new, axes):
         log.info("  %s", line)
     if unfit:
