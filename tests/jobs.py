@@ -146,8 +146,11 @@ def dataset_for(task, timed=False, rich=False):
 
     for name in ("user", "item"):
         count = nodes[name].count
-        facts, dates = columns(count, "x", torch.float32), columns(count, "d", torch.float64)
-        nodes[name] = replace(nodes[name], facts=facts, dates=dates, time=None)
+        history_columns, dates = (
+            columns(count, "x", torch.float32),
+            columns(count, "d", torch.float64),
+        )
+        nodes[name] = replace(nodes[name], history_columns=history_columns, dates=dates, time=None)
     relations[BUYS] = replace(relations[BUYS], row=np.arange(160))
     notes = TokenBags(torch.arange(161), torch.arange(160).int() % 4, torch.ones(160), 4)
     own = Features(torch.randn(160, 3, generator=generator), notes)

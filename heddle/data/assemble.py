@@ -97,7 +97,9 @@ def assemble(
 def _edge_tables(raw: RawGraph) -> tuple[EdgeTable, ...]:
     tables, start = [], 0
     for name, table in sorted(raw.edge_tables.items()):
-        features = Features(table.dense, table.tokens, facts=table.facts, dates=table.dates)
+        features = Features(
+            table.dense, table.tokens, history_columns=table.history_columns, dates=table.dates
+        )
         tables.append(EdgeTable(name, table.relations, start, table.count, features))
         start += table.count
     return tuple(tables)
@@ -202,7 +204,7 @@ def _features(graph: Graph, name: str, nodes: RawNodes, until: float | None) -> 
     if dense is None and nodes.tokens is None and rows is None:
         # With a constant input, the mere presence of such a neighbour still says something.
         dense = torch.ones(nodes.count, 1)
-    extras = nodes.degrees, nodes.facts, nodes.dates
+    extras = nodes.degrees, nodes.history_columns, nodes.dates
     return Features(dense, nodes.tokens, rows, num_embeddings, *extras)
 
 

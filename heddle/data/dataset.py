@@ -45,7 +45,7 @@ class Features:
     embedding_rows: Tensor | None = None  # int32 [nodes], a row of the learned table or -1
     num_embeddings: int = 0
     has_degrees: bool = False  # Whether the last columns of `dense` are degrees.
-    facts: Columns | None = None  # float32, the columns that history sums
+    history_columns: Columns | None = None  # float32, what history sums
     dates: Columns | None = None  # float64, the columns that count from a seed's time
 
 
@@ -183,7 +183,7 @@ class RawNodes:
     embedding_min_degree: int | None = None
     degrees: bool = False  # Whether the degrees are features too.
     time: Tensor | None = None  # float64 [count], from when each node exists
-    facts: Columns | None = None  # float32 [count], what history sums of this node's columns
+    history_columns: Columns | None = None  # float32 [count], what history sums
     dates: Columns | None = None  # float64 [count], on the graph's clock
 
 
@@ -195,7 +195,7 @@ class RawEdgeTable:
     count: int
     dense: Tensor | None = None
     tokens: TokenBags | None = None
-    facts: Columns | None = None  # As those of `RawNodes`.
+    history_columns: Columns | None = None  # As those of `RawNodes`.
     dates: Columns | None = None
     # Where the table's own edges have labels: its features, without the label's column.
     own: Features | None = None

@@ -101,14 +101,14 @@ def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:
         dense=None if dense is None else as_tensor(take_rows(dense.numpy(), order.numpy())),
         tokens=tokens,
         time=None if nodes.time is None else nodes.time[order],
-        facts=columns(nodes.facts),
+        history_columns=columns(nodes.history_columns),
         dates=columns(nodes.dates),
     )
 
 
 def content_keys(table: RawEdgeTable | Features, count: int) -> np.ndarray | None:
     """A hash of each row's features, if it has any."""
-    matrices = [own.values for own in (table.facts, table.dates) if own is not None]
+    matrices = [own.values for own in (table.history_columns, table.dates) if own is not None]
     matrices += [] if table.dense is None else [table.dense]
     if not matrices and table.tokens is None:
         return None

@@ -58,7 +58,7 @@ def extended(old: Features, new: Features) -> Features:
         dense=rows(old.dense, new.dense),
         tokens=bags,
         embedding_rows=rows(old.embedding_rows, new.embedding_rows),
-        facts=columns(old.facts, new.facts),
+        history_columns=columns(old.history_columns, new.history_columns),
         dates=columns(old.dates, new.dates),
     )
 
@@ -80,6 +80,6 @@ def rows_of(features: Features, rows: Tensor) -> Features:
         dense=take(features.dense),
         tokens=bags,
         embedding_rows=take(features.embedding_rows),
-        facts=columns(features.facts),
+        history_columns=columns(features.history_columns),
         dates=columns(features.dates),
     )

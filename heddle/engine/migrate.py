@@ -108,6 +108,8 @@ def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     meta["readings"].pop("legacy", None)
     meta["readings"] |= _node_order(meta)
+    if "facts" in meta["readings"]:
+        meta["readings"]["history_columns"] = meta["readings"].pop("facts")
     _add_providers(meta)
 
 

@@ -18,7 +18,7 @@ class NamedInput:
     name: str
     dense: range = range(0)
     tokens: range = range(0)
-    facts: tuple[int, ...] = ()
+    history_columns: tuple[int, ...] = ()
     dates: tuple[int, ...] = ()
     categories: tuple[str, ...] = ()  # Where `dense` has a flag for each.
     state: dict[str, Any] = field(default_factory=dict, compare=False)  # Its encoder's.
@@ -38,8 +38,8 @@ def node_inputs(dataset: Dataset, node_type: str, with_degrees: bool = False) ->
     graph = dataset.graph
     features = dataset.features[graph.node_types.index(node_type)]
     degrees = sum(r.dst == node_type for r in graph.relations) * features.has_degrees
-    facts = dataset.readings.get("facts", {}).get(f"nodes.{node_type}", [])
-    found = _named(features, dataset.encoders.get(node_type, []), facts, degrees)
+    summed = dataset.readings.get("history_columns", {}).get(f"nodes.{node_type}", [])
+    found = _named(features, dataset.encoders.get(node_type, []), summed, degrees)
     if with_degrees and features.has_degrees and features.dense is not None:
         last = range(features.dense.shape[1] - degrees, features.dense.shape[1])
         found.append(NamedInput("degrees", last, state={"type": "degrees"}))
@@ -48,8 +48,8 @@ def node_inputs(dataset: Dataset, node_type: str, with_degrees: bool = False) ->
 
 def edge_inputs(dataset: Dataset, table: EdgeTable) -> list[NamedInput]:
     states = dataset.readings.get("edge_encoders", {}).get(table.name, [])
-    facts = dataset.readings.get("facts", {}).get(f"edges.{table.name}", [])
-    return _named(table.features, states, facts)
+    summed = dataset.readings.get("history_columns", {}).get(f"edges.{table.name}", [])
+    return _named(table.features, states, summed)
 
 
 def example_inputs(dataset: Dataset) -> list[NamedInput]:
@@ -98,7 +98,7 @@ def column_groups(columns: Sequence[ColumnRecord]) -> list[list[int]]:
 def _named(
     features: Features,
     states: list[dict[str, Any]],
-    facts: Sequence[list[str]] = (),
+    history_columns: Sequence[list[str]] = (),
     degrees: int = 0,
 ) -> list[NamedInput]:
     """`states` are the encoders', in the order of their outputs."""
@@ -109,7 +109,7 @@ def _named(
         width, size = (0, 0) if name in dates else _sizes(state)
         dense = range(dense.stop, dense.stop + width)
         tokens = range(tokens.stop, tokens.stop + size)
-        summed = tuple(at for at, fact in enumerate(facts) if fact[0] == name)
+        summed = tuple(at for at, (source, *_) in enumerate(history_columns) if source == name)
         dated = (dates.index(name),) if name in dates else ()
         categories = tuple(state.get("vocabulary", ())) if width else ()
         found.append(NamedInput(name, dense, tokens, summed, dated, categories, state))

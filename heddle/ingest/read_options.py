@@ -14,7 +14,7 @@ class ReadOptions:
             read and features encoded as in its training, and nothing is inferred again.
         with_labels: False where a trained model only predicts, so that the data needs no labels.
         node_split: A `NodeTarget.split`, in place of the random one that would be drawn.
-        history: Fit `facts` for the nodes and edges. A trained model gets those that it had.
+        history: Choose the columns that history sums. A trained model gets those that it had.
         relative_dates: Date features become `dates`, and stay out of `dense`. A trained model
             gets them as it had them.
         trains: The stored encoders and readings start a new training. What they lack is fitted,

@@ -27,7 +27,7 @@ def data_digests(dataset: Dataset) -> dict[str, str]:
         "times": dataset.times,
         "target": examples and _target(examples),
         "examples": examples and (examples.subjects, examples.time, examples.inputs),
-        "history columns": tuple((f.facts, f.dates) for f in dataset.features),
+        "history columns": tuple((f.history_columns, f.dates) for f in dataset.features),
         "edge features": (g.edge_id, dataset.edge_tables) if _has_features(dataset) else None,
     }
     return {name: _digest(part) for name, part in parts.items()}
@@ -35,7 +35,11 @@ def data_digests(dataset: Dataset) -> dict[str, str]:
 
 def _has_features(dataset: Dataset) -> bool:
     features = (table.features for table in dataset.edge_tables)
-    return any(part is not None for f in features for part in (f.dense, f.tokens, f.facts, f.dates))
+    return any(
+        part is not None
+        for f in features
+        for part in (f.dense, f.tokens, f.history_columns, f.dates)
+    )
 
 
 def _target(e: Examples) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from heddle.features.history import History, HistoryLayout
 from heddle.features.inputs import NamedInput, PathNames, edge_inputs, example_inputs, node_inputs
 from heddle.features.providers.event_statistics import timed_relations
 from heddle.inference.pipeline import Pipeline
+from heddle.ingest.tables.history_columns import MAX_HISTORY_COLUMNS
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks.edges import just_before
 from heddle.training.setup import unit_of_time
@@ -20,7 +21,6 @@ from heddle.training.setup import unit_of_time
 MAX_PLAIN = 64  # A column of more fixed values than this is wide.
 MAX_VECTOR = 2048
 MAX_DEGREES = 128
-MAX_FACTS = 32
 MAX_EVENTS = 50_000_000  # For a history that only the baselines would use.
 ROWS_AT_ONCE = 8192
 
@@ -170,27 +170,31 @@ def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History 
     by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
     dataset = replace(
         dataset,
-        features=tuple(_with_facts(own, node_inputs(dataset, name)) for name, own in by_type),
+        features=tuple(
+            _with_history_columns(own, node_inputs(dataset, name)) for name, own in by_type
+        ),
         edge_tables=tuple(
-            replace(table, features=_with_facts(table.features, edge_inputs(dataset, table)))
+            replace(
+                table, features=_with_history_columns(table.features, edge_inputs(dataset, table))
+            )
             for table in dataset.edge_tables
         ),
     )
     return History.open(dataset, HistoryLayout.fit(dataset, types, unit))
 
 
-def _with_facts(features: Features, inputs: list[NamedInput]) -> Features:
-    """Tables that were read without history have no facts, so their scaled inputs are summed."""
+def _with_history_columns(features: Features, inputs: list[NamedInput]) -> Features:
+    """Tables that were read without history have none, so their scaled inputs are summed."""
     named = [
         (value.name, value.dense.start)
         for column in inputs
-        if len(column.dense) <= MAX_FACTS
+        if len(column.dense) <= MAX_HISTORY_COLUMNS
         for value in column.each_value()[: None if column.categories else 1]
     ]
-    if features.facts or features.dense is None or not named:
+    if features.history_columns or features.dense is None or not named:
         return features
-    names, positions = zip(*named[:MAX_FACTS], strict=True)
-    return replace(features, facts=Columns(names, features.dense[:, positions].float()))
+    names, positions = zip(*named[:MAX_HISTORY_COLUMNS], strict=True)
+    return replace(features, history_columns=Columns(names, features.dense[:, positions].float()))
 
 
 def _past(

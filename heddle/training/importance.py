@@ -169,7 +169,7 @@ def _shuffled(pipeline: Pipeline, columns: list[_Weighable]) -> Pipeline:
     first, inputs = columns[0], [column.inputs for column in columns]
     if first.kind != "history":
         dataset = _with_shuffled(pipeline.dataset, first.kind, first.table, inputs)
-        is_summed = any(column.facts or column.dates for column in inputs)
+        is_summed = any(column.history_columns or column.dates for column in inputs)
         return pipeline.on(dataset, None if is_summed else pipeline.history)
     positions = [at for column in columns for at in column.positions]
 

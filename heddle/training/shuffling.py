@@ -39,6 +39,8 @@ def shuffled(features: Features, inputs: Sequence[NamedInput]) -> Features:
         features,
         dense=None if dense is None else mixed(dense, [c for own in inputs for c in own.dense]),
         tokens=bags,
-        facts=mixed_columns(features.facts, [c for own in inputs for c in own.facts]),
+        history_columns=mixed_columns(
+            features.history_columns, [c for own in inputs for c in own.history_columns]
+        ),
         dates=mixed_columns(features.dates, [c for own in inputs for c in own.dates]),
     )

@@ -1,4 +1,4 @@
-"""Edge features, facts and dates, and what a trained model keeps of them."""
+"""Edge features, history columns and dates, and what a trained model keeps of them."""
 
 import json
 from copy import deepcopy
@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from heddle.ingest.tables.facts import MAX_FACTS
+from heddle.ingest.tables.history_columns import MAX_HISTORY_COLUMNS
 from heddle.runtime.errors import HeddleError
 from tests.specs import edge, node, read, read_again
 
@@ -56,28 +56,28 @@ def test_an_edges_label_is_never_among_its_own_features():
             read(spec)
 
 
-def test_facts_are_named_columns_in_their_own_units():
-    assert read(ratings()).edge_tables["rated"].facts is None
-    facts = read(ratings(), history=True).edge_tables["rated"].facts
+def test_history_columns_are_named_columns_in_their_own_units():
+    assert read(ratings()).edge_tables["rated"].history_columns is None
+    summed = read(ratings(), history=True).edge_tables["rated"].history_columns
     expected = {
         "how is empty": [0, 0, 0, 1], "how=web": [1, 1, 0, 0], "how=app": [0, 0, 1, 0],
         "mood is empty": [0, 0, 1, 1], "mood=sad": [1, 1, 0, 0], "mood=glad": [0, 1, 0, 0],
         "paid": [3, np.nan, 1, 2], "paid is empty": [0, 1, 0, 0], "stars": [1.5, 2, 4, 5],
     }  # fmt: skip
-    assert facts.names == tuple(expected)
-    np.testing.assert_array_equal(facts.values[:4].T, list(expected.values()))
+    assert summed.names == tuple(expected)
+    np.testing.assert_array_equal(summed.values[:4].T, list(expected.values()))
 
 
-def test_facts_have_a_limit_that_every_column_gets_a_share_of():
+def test_history_columns_have_a_limit_that_every_column_gets_a_share_of():
     columns = {f"c{i}": list("abcdefgh") for i in range(10)}
     users = node(columns | {"id": list("abcdefgh")}, features=dict.fromkeys(columns, "category"))
     spec = {
         "nodes": {"user": users},
         "edges": {"e": edge({"user": ["z"], "b": [1]}, "user", "b", dangling="add")},
     }
-    facts = read(spec, history=True).nodes["user"].facts
-    assert len(facts.names) == MAX_FACTS and {"c0=a", "c9=c"} <= set(facts.names)
-    assert facts.values[8].isnan().all()
+    summed = read(spec, history=True).nodes["user"].history_columns
+    assert len(summed.names) == MAX_HISTORY_COLUMNS and {"c0=a", "c9=c"} <= set(summed.names)
+    assert summed.values[8].isnan().all()
 
 
 @pytest.mark.parametrize(("times", "relative"), [(None, True), (range(20), False)])
@@ -108,7 +108,7 @@ def test_rows_after_training_do_not_reach_the_encoders(predict):
             "row": node(table, time="day", features={"paid": "numeric", "how": "category"})
         }
         raw = read(spec | {"predict": predict}, history=True)
-        return raw.encoders, raw.readings["edge_encoders"], raw.readings["facts"]
+        return raw.encoders, raw.readings["edge_encoders"], raw.readings["history_columns"]
 
     assert fitted(99, "web") == fitted(None, "new")
 
@@ -121,7 +121,9 @@ def test_newer_data_is_read_as_training_was():
     raw = read_again(newer, trained, with_labels=False)
     assert set(next(iter(raw.edges.values())).time) == {pd.Timestamp("2024-03-02").timestamp()}
     old, new = trained.edge_tables["rated"], raw.edge_tables["rated"]
-    assert new.facts.names == old.facts.names and torch.equal(new.dense[:, 3:], old.dense[:, 3:])
+    assert new.history_columns.names == old.history_columns.names and torch.equal(
+        new.dense[:, 3:], old.dense[:, 3:]
+    )
     assert trained.readings == stored
     assert any("'day'" in note and "day_first" in note for note in trained.notes)
     del newer["edges"]["rated"]["features"]["how"]

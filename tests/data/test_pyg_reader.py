@@ -46,7 +46,7 @@ def test_edge_values_are_read_and_the_rest_is_named():
     edges, (table,) = raw.edges[TO], raw.edge_tables.values()
     assert (edges.time.tolist(), edges.weight[4]) == (STEPS.tolist(), 5)
     assert torch.equal(table.dense[edges.row], features) and table.relations == (TO,)
-    assert table.facts.names == ("edge_attr[0]", "edge_attr[1]")
+    assert table.history_columns.names == ("edge_attr[0]", "edge_attr[1]")
     assert "Left out of the PyG graph: pos." in raw.notes and not raw.warnings
     assert Clock(raw.readings["clock"]).moment("1700000000000") == 1.7e12
 

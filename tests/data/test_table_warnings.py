@@ -99,7 +99,7 @@ def test_the_order_of_rows_changes_no_split_class_or_vocabulary():
     def outcome():
         raw = read(spec, history=True)
         split = dict(zip(raw.nodes["user"].ids.to_pylist(), raw.target.split.tolist(), strict=True))
-        return split, raw.target.labels.classes, raw.encoders, raw.readings["facts"]
+        return split, raw.target.labels.classes, raw.encoders, raw.readings["history_columns"]
 
     before = outcome()
     spec["nodes"]["user"]["file"] = spec["nodes"]["user"]["file"].sample(frac=1, random_state=0)

@@ -42,7 +42,13 @@ class EventStatistics(Provider):
     def of(cls, dataset: Dataset, relation: Relation, unit: float, most: int = MAX_COLUMNS) -> Self:
         of_edge = _names(_edge_columns(dataset, relation)[0])[:most]
         source = dataset.features[dataset.graph.node_types.index(relation.src)]
-        return cls(unit, relation, of_edge, _names(source.facts)[: most - len(of_edge)], Windows())
+        return cls(
+            unit,
+            relation,
+            of_edge,
+            _names(source.history_columns)[: most - len(of_edge)],
+            Windows(),
+        )
 
     @property
     def columns(self) -> list[ColumnRecord]:
@@ -104,7 +110,9 @@ class EventStatistics(Provider):
         sources = edges.source - dataset.graph.type_starts[number]
         columns = EventColumns(
             *select_columns(of_edge, self.of_edge, edges.edge_id - start, np.float32),
-            *select_columns(dataset.features[number].facts, self.of_source, sources, np.float32),
+            *select_columns(
+                dataset.features[number].history_columns, self.of_source, sources, np.float32
+            ),
         )
         ptr = offsets(np.bincount(edges.row, minlength=groups))
         time = np.require(edges.time, requirements=["C", "W"])
@@ -128,7 +136,7 @@ def _edge_columns(dataset: Dataset, relation: Relation) -> tuple[Columns | None,
     """The history columns of the relation's table, and the table's first edge id."""
     for table in dataset.edge_tables:
         if {relation, relation.flipped()} & set(table.relations):
-            return table.features.facts, table.start
+            return table.features.history_columns, table.start
     return None, 0
 
 

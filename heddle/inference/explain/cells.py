@@ -22,7 +22,7 @@ from heddle.ingest.readers.base import Reader, ReadOptions
 from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.entries import Entries, with_columns
-from heddle.ingest.tables.features import Column, encode
+from heddle.ingest.tables.features import FeatureColumn, encode
 from heddle.ingest.tables.joined import Joined
 from heddle.runtime.errors import HeddleError
 
@@ -91,7 +91,7 @@ def _text(table: Table, spec: FeatureSpec) -> str | None:
 def _is_what_was_read(
     table: Table, spec: FeatureSpec, features: Features, row: int, column: NamedInput
 ) -> bool:
-    again = Column(table, spec, np.zeros(1, bool), dict(column.state))
+    again = FeatureColumn(table, spec, np.zeros(1, bool), dict(column.state))
     try:
         if column.dates and features.dates:
             date = features.dates.values.numpy()[row, list(column.dates)]

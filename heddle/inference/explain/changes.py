@@ -56,8 +56,8 @@ def blank(features: Features, row: int, column: NamedInput) -> None:
         span = slice(*bags.ptr.numpy()[row : row + 2])
         tokens, weights = bags.tokens.numpy()[span], bags.weights.numpy()[span]
         weights[(tokens >= column.tokens.start) & (tokens < column.tokens.stop)] = 0
-    if summed := features.facts:
-        for at in column.facts:
+    if summed := features.history_columns:
+        for at in column.history_columns:
             is_number = summed.names[at] == column.name
             summed.values.numpy()[row, at] = column.state["scale"][0] if is_number else 0
     if features.dates:

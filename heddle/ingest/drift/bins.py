@@ -10,7 +10,7 @@ import numpy as np
 
 from heddle.data.mapped import row_blocks
 from heddle.ingest.init import names
-from heddle.ingest.tables.features import MAX_ONE_HOT, Column, commonest
+from heddle.ingest.tables.features import MAX_ONE_HOT, FeatureColumn, commonest
 
 UNSEEN = 0  # The bin of values unlike any in training.
 COMMON_VALUES = 20  # So many of a category's values have a bin each. The others share one.
@@ -52,7 +52,7 @@ class Bins(ABC):
 class Emptiness(Bins):
     size = 3
 
-    def __init__(self, column: Column, profile: dict[str, Any]) -> None:
+    def __init__(self, column: FeatureColumn, profile: dict[str, Any]) -> None:
         self.profile, self.rows = profile, np.arange(len(column.table))
         self.bins = np.full(len(self.rows), 1, np.int8)
         self.bins[column.filled] = 2
@@ -107,7 +107,7 @@ class Distances(Amounts):
 class Tokens(Bins):
     """Categories, tags or words."""
 
-    def __init__(self, column: Column, profile: dict[str, Any]) -> None:
+    def __init__(self, column: FeatureColumn, profile: dict[str, Any]) -> None:
         assert column.tokens is not None
         self.column, self.rows, self.profile = column, column.filled, profile
         (self.items, self.tokens), self.vocabulary = column.tokens, column.state["vocabulary"]
@@ -148,7 +148,7 @@ class Tokens(Bins):
         )
 
 
-def value_bins(column: Column, profile: dict[str, Any]) -> Bins:
+def value_bins(column: FeatureColumn, profile: dict[str, Any]) -> Bins:
     if column.tokens is not None:
         return Tokens(column, profile)
     if column.vectors is not None:
@@ -156,7 +156,7 @@ def value_bins(column: Column, profile: dict[str, Any]) -> Bins:
     return Amounts(column.filled, column.amounts[column.filled], profile)
 
 
-def moves_on(column: Column) -> bool:
+def moves_on(column: FeatureColumn) -> bool:
     """Whether later rows are bound to hold other values, as of a date or a serial number."""
     kind, words = column.spec.type, names.words(column.name)
     is_calendar = words[-1] in _CALENDAR or words[0] == "year" or words == ["time"]
@@ -173,7 +173,7 @@ def moves_on(column: Column) -> bool:
     return bool(is_dense and len(np.unique(amounts)) == len(amounts))
 
 
-def _is_id(column: Column) -> bool:
+def _is_id(column: FeatureColumn) -> bool:
     return names.words(column.name)[-1] in names.IDS | names.CODES
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from heddle.ingest.drift.bins import UNSEEN, Bins, Emptiness, Tokens, moves_on, value_bins
-from heddle.ingest.tables.features import Column
+from heddle.ingest.tables.features import FeatureColumn
 
 MIN_ROWS = 30  # Fewer say nothing about a distribution.
 FAR = 0.25  # The share of the values that must have moved, beyond what chance moves.
@@ -19,7 +19,7 @@ MANY_UNSEEN = 0.1
 MOVES_ON = 0.5  # Where this share moves from period to period in training, values are not compared.
 
 
-def profile_columns(columns: list[Column], time: np.ndarray | None) -> dict[str, Any]:
+def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> dict[str, Any]:
     """Of one table's encoded columns. `time` is that of each row, where rows have times."""
     timed = np.empty(0) if time is None else time[np.isfinite(time)]
     periods = None
@@ -62,7 +62,7 @@ class _Group:
 
 
 def drift_warnings(
-    key: str, columns: list[Column], time: np.ndarray | None, stored: dict[str, Any]
+    key: str, columns: list[FeatureColumn], time: np.ndarray | None, stored: dict[str, Any]
 ) -> Iterator[str]:
     """At most one for each column's values, and one for its empty cells."""
     for column in columns:

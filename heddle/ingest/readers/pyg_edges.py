@@ -163,7 +163,7 @@ class EdgeType:
             relations,
             len(dense),
             dense,
-            facts=Columns(names, dense) if history else None,
+            history_columns=Columns(names, dense) if history else None,
             own=Features(dense[:, own]) if own else None,
         )
 

@@ -32,7 +32,7 @@ _UNSPACED = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}])"
 
 
 @dataclass
-class Column:
+class FeatureColumn:
     """One feature column being encoded. With an empty `state`, it is fitted on `fit_rows`."""
 
     table: Table
@@ -85,7 +85,9 @@ class _Tokens:
     vocabulary_size: int
 
 
-def encode(columns: list[Column], count: int) -> tuple[torch.Tensor | None, TokenBags | None]:
+def encode(
+    columns: list[FeatureColumn], count: int
+) -> tuple[torch.Tensor | None, TokenBags | None]:
     """The dense inputs and token bags of `count` rows, of which the table holds the first."""
     encoded = [_ENCODERS[column.spec.type](column) for column in columns]
     for column in columns:
@@ -98,7 +100,7 @@ def encode(columns: list[Column], count: int) -> tuple[torch.Tensor | None, Toke
     return dense, _merge(bags, count) if bags else None
 
 
-def _is_empty(column: Column) -> bool:
+def _is_empty(column: FeatureColumn) -> bool:
     cells = column.table.columns[column.spec.column]
     blank = pc.sum(pc.equal(cells, "")).as_py() or 0 if values.is_text(cells.type) else 0
     return cells.null_count + blank == len(cells)
@@ -118,13 +120,13 @@ def _merge(parts: list[_Tokens], count: int) -> TokenBags:
     )
 
 
-def _marker(column: Column, missing: np.ndarray) -> np.ndarray:
+def _marker(column: FeatureColumn, missing: np.ndarray) -> np.ndarray:
     """A column that marks missing cells, if training has any to learn from."""
     marked = column.fitted("marker", lambda: bool(missing[column.fit_rows].any()))
     return missing[:, None][:, : int(marked)]
 
 
-def _scaled(column: Column, cells: np.ndarray) -> np.ndarray:
+def _scaled(column: FeatureColumn, cells: np.ndarray) -> np.ndarray:
     """Centred on the median and scaled by the quartiles; asinh and a cap tame the outliers."""
 
     def fit() -> list[float]:
@@ -142,19 +144,19 @@ def _scaled(column: Column, cells: np.ndarray) -> np.ndarray:
         return np.nan_to_num(np.arcsinh((cells - centre) / scale).clip(-8, 8))[:, None]
 
 
-def _numeric(column: Column) -> np.ndarray:
+def _numeric(column: FeatureColumn) -> np.ndarray:
     cells = column.amounts
     return np.hstack([_scaled(column, cells), _marker(column, np.isnan(cells))])
 
 
-def _date(column: Column) -> np.ndarray:
+def _date(column: FeatureColumn) -> np.ndarray:
     cells = column.amounts
     phases = 2 * np.pi * (cells[:, None] % _PERIODS) / _PERIODS
     cycles = np.nan_to_num(np.hstack([np.sin(phases), np.cos(phases)]))
     return np.hstack([_scaled(column, cells), cycles, _marker(column, np.isnan(cells))])
 
 
-def _vector(column: Column) -> np.ndarray:
+def _vector(column: FeatureColumn) -> np.ndarray:
     cells, missing = vectors(
         column.table, column.spec.column, column.spec.file, column.state.get("width")
     )
@@ -162,7 +164,7 @@ def _vector(column: Column) -> np.ndarray:
     return _marked(column, cells, missing)
 
 
-def _marked(column: Column, cells: np.ndarray, missing: np.ndarray) -> np.ndarray:
+def _marked(column: FeatureColumn, cells: np.ndarray, missing: np.ndarray) -> np.ndarray:
     column.rows, column.vectors = np.flatnonzero(~missing), cells
     marker = _marker(column, missing)
     return join_columns([cells, marker], len(cells)).numpy() if marker.size else cells
@@ -177,7 +179,7 @@ def commonest(items: values.Cells, limit: int, min_count: int = 1) -> list[str]:
 
 
 def _vocabulary(
-    column: Column, rows: np.ndarray, items: values.Cells, min_count: int
+    column: FeatureColumn, rows: np.ndarray, items: values.Cells, min_count: int
 ) -> np.ndarray:
     """Each item's number, or -1 for one that the vocabulary lacks."""
     items = values.plain_forms(items)
@@ -191,7 +193,7 @@ def _vocabulary(
     return tokens
 
 
-def _bags(column: Column, rows: np.ndarray, tokens: np.ndarray) -> _Tokens:
+def _bags(column: FeatureColumn, rows: np.ndarray, tokens: np.ndarray) -> _Tokens:
     """Each distinct known token once, weighted so that long and short bags weigh alike."""
     size = len(column.state["vocabulary"])
     known = tokens >= 0
@@ -199,7 +201,7 @@ def _bags(column: Column, rows: np.ndarray, tokens: np.ndarray) -> _Tokens:
     return _Tokens(rows, tokens, np.bincount(rows)[rows] ** -0.5, size)
 
 
-def _category(column: Column) -> np.ndarray | _Tokens:
+def _category(column: FeatureColumn) -> np.ndarray | _Tokens:
     # An empty cell is a category of its own.
     cells = values.text(column.table, column.spec.column).fill_null("")
     rows = np.arange(len(cells))
@@ -211,12 +213,12 @@ def _category(column: Column) -> np.ndarray | _Tokens:
     return tokens[:, None] == np.arange(size)
 
 
-def _tags(column: Column) -> _Tokens:
+def _tags(column: FeatureColumn) -> _Tokens:
     rows, items = values.lists(column.table, column.spec.column, column.spec.separator)
     return _bags(column, rows, _vocabulary(column, rows, items, min_count=1))
 
 
-def _text(column: Column) -> np.ndarray | _Tokens:
+def _text(column: FeatureColumn) -> np.ndarray | _Tokens:
     """A trained model reads the column as it did in training, whatever the spec now says."""
     spec, state = column.spec, column.state
     is_new = not state.keys() & {"model", "vocabulary"}
@@ -231,12 +233,12 @@ def _text(column: Column) -> np.ndarray | _Tokens:
     return found
 
 
-def _pretrained(column: Column) -> np.ndarray:
+def _pretrained(column: FeatureColumn) -> np.ndarray:
     cells, missing = pretrained_vectors(column.table, column.spec, column.fit_rows, column.state)
     return _marked(column, cells, missing)
 
 
-def _words(column: Column) -> _Tokens:
+def _words(column: FeatureColumn) -> _Tokens:
     cells = pc.utf8_lower(values.plain_forms(values.text(column.table, column.spec.column)))
     cells = pc.replace_substring_regex(cells, _UNSPACED, r" \1 ")
     words = values.whole(pc.split_pattern_regex(cells, r"[^\pL\pN\pM]+"))
@@ -248,7 +250,7 @@ def _words(column: Column) -> _Tokens:
     return _bags(column, rows, _vocabulary(column, rows, items, min_count=2))
 
 
-_ENCODERS: dict[str, Callable[[Column], np.ndarray | _Tokens]] = {
+_ENCODERS: dict[str, Callable[[FeatureColumn], np.ndarray | _Tokens]] = {
     "numeric": _numeric,
     "date": _date,
     "vector": _vector,

@@ -12,8 +12,8 @@ from heddle.data.graph import Relation
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.drift.compare import MIN_ROWS, drift_warnings, profile_columns
-from heddle.ingest.tables.facts import choose_facts, read_facts
-from heddle.ingest.tables.features import Column, encode
+from heddle.ingest.tables.features import FeatureColumn, encode
+from heddle.ingest.tables.history_columns import choose_history_columns, read_history_columns
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.question import Seen
 from heddle.runtime.errors import HeddleError
@@ -77,13 +77,13 @@ class EntryEncoder:
             return replace(found, own=Features(found.dense, found.tokens) if own else None)
         return replace(found, own=Features(*encode(own, len(table))) if own else None)
 
-    def _encode(self, key: str, columns: list[Column], count: int) -> dict[str, Any]:
-        readings, facts, dates = self.entries.readings, None, None
+    def _encode(self, key: str, columns: list[FeatureColumn], count: int) -> dict[str, Any]:
+        readings, summed, dates = self.entries.readings, None, None
         if readings.get("history"):
-            chosen = readings.setdefault("facts", {})
+            chosen = readings.setdefault("history_columns", {})
             if key not in chosen:
-                chosen[key] = choose_facts(columns)
-            facts = read_facts(columns, chosen[key], count)
+                chosen[key] = choose_history_columns(columns)
+            summed = read_history_columns(columns, chosen[key], count)
         dated = [column for column in columns if column.spec.type == "date"]
         if readings.get("relative_dates") and dated:
             matrix = np.full((count, len(dated)), np.nan)
@@ -91,9 +91,9 @@ class EntryEncoder:
             dates = Columns(tuple(column.name for column in dated), torch.from_numpy(matrix))
             columns = [column for column in columns if column.spec.type != "date"]
         dense, tokens = encode(columns, count)
-        return {"dense": dense, "tokens": tokens, "facts": facts, "dates": dates}
+        return {"dense": dense, "tokens": tokens, "history_columns": summed, "dates": dates}
 
-    def _watch(self, key: str, columns: list[Column], time: np.ndarray | None) -> None:
+    def _watch(self, key: str, columns: list[FeatureColumn], time: np.ndarray | None) -> None:
         """Warn of encoded columns that differ from their profile, or make one if there is none."""
         if not columns or (count := len(columns[0].table)) < MIN_ROWS:
             return
@@ -106,7 +106,7 @@ class EntryEncoder:
 
     def _columns(
         self, key: str, table: Table | None, fit_rows: np.ndarray, store: dict[str, Any], name: str
-    ) -> list[Column]:
+    ) -> list[FeatureColumn]:
         """An entry's features, with the states that `store` has or gets under `name`."""
         entries = self.entries
         specs = sorted(entries.spec.entries[key].features, key=lambda spec: fold(spec.column))
@@ -123,7 +123,7 @@ class EntryEncoder:
                 fix = "which the model was trained on. Add it."
                 raise HeddleError(f"{entries.spec.origin}: {problem}, {fix}")
             specs.remove(spec)
-            columns.append(Column(table, spec, fit_rows[: len(table)], state, entries.notes))
+            columns.append(FeatureColumn(table, spec, fit_rows[: len(table)], state, entries.notes))
         for spec in specs:
             entries.notes.append(
                 f"The model was not trained on {name}.{spec.column}, and ignores it."

@@ -27,7 +27,7 @@ from heddle.ingest.sources import read_table
 from heddle.ingest.spec.spec import FeatureSpec, GraphSpec
 from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.entries import with_columns
-from heddle.ingest.tables.features import Column, encode
+from heddle.ingest.tables.features import FeatureColumn, encode
 from heddle.runtime.errors import HeddleError, suggest
 
 # From a node type and ids to their positions within the type, with -1 for an unknown id.
@@ -181,7 +181,7 @@ def _own_features(table: Table, readings: Readings) -> Features | None:
             # Vectors that training had in a file of their own come in a column here.
             spec = FeatureSpec.model_construct(**stored | {"column": name, "file": None})
             own = _as_trained(table, name, name, readings)
-            columns.append(Column(own, spec, np.zeros(len(table), bool), dict(state)))
+            columns.append(FeatureColumn(own, spec, np.zeros(len(table), bool), dict(state)))
     return Features(*encode(columns, len(table)))
 
 

@@ -53,7 +53,7 @@ class History:
         is_new = (np.diff(self.time, prepend=0) != 0) | (
             np.diff(arrays["customer"], prepend=-1) > 0
         )
-        columns = np.column_stack([np.ones(len(is_new)), is_new, arrays["facts"]])
+        columns = np.column_stack([np.ones(len(is_new)), is_new, arrays["history_columns"]])
         self.sums = np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)])
         self.spans, self.latest = np.array([np.inf, *WINDOWS]) * UNIT, np.array([*LATEST, 1 << 40])
 

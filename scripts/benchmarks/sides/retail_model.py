@@ -20,16 +20,16 @@ BATCH_SIZE, FANOUTS, WIDTH, DROPOUT, LR, AVERAGE, UNIT = 256, [4, 4], 128, 0.2, 
 AGE_SCALES = torch.tensor([0.25, 1, 4, 16, 64, 256]) * UNIT
 WINDOWS, LATEST = [0.25, 1, 3, 12], [1, 3, 10, 30]
 # Of the sales, in order of customer and time: `customer`, `product`, `time`, the scaled `features`
-# and the raw `facts`. Of the examples: `seeds`, `seed_time` and `labels`.
+# and the raw `history_columns`. Of the examples: `seeds`, `seed_time` and `labels`.
 Arrays = Mapping[str, Any]
 
 
 def history(arrays: Arrays) -> Tensor:
     """Of every example, from prefix sums. It is computed once, outside the steps."""
-    time, facts, period = arrays["time"], arrays["facts"], 2.0**32
+    time, history_columns, period = arrays["time"], arrays["history_columns"], 2.0**32
     keys, base = arrays["customer"] * period + time, arrays["seeds"][:, None] * period
     now = arrays["seed_time"][:, None]
-    columns = np.column_stack([np.ones(len(keys)), np.diff(keys, prepend=0) > 0, facts])
+    columns = np.column_stack([np.ones(len(keys)), np.diff(keys, prepend=0) > 0, history_columns])
     sums = np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)])
     first, end = keys.searchsorted(base), keys.searchsorted(base + now, "right")
     starts = keys.searchsorted(base + now - np.array(WINDOWS) * UNIT, "right")

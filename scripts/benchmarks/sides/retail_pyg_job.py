@@ -27,7 +27,7 @@ def read_sales(path: str) -> tuple[dict[str, Any], Any]:
     customer, ids = pd.factorize(sales.CustomerID.astype(int))
     time = sales.InvoiceDate.to_numpy("datetime64[s]").astype(float)
     ends = {"customer": customer, "product": pd.factorize(sales.StockCode)[0]}
-    return ends | {"time": time, "facts": sales[columns[3:]].to_numpy()}, ids
+    return ends | {"time": time, "history_columns": sales[columns[3:]].to_numpy()}, ids
 
 
 def examples(sales: dict[str, Any], anchor: float) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def main(path: str, output: str, valid: str, test: str, epochs: str, workers: st
     starts = [pd.Timestamp(date).timestamp() for date in (valid, test)]
     arrays, ids = read_sales(path)
     arrays |= examples(arrays, starts[0])
-    arrays["features"] = scaled(arrays["facts"], arrays["time"] <= starts[0])
+    arrays["features"] = scaled(arrays["history_columns"], arrays["time"] <= starts[0])
     split, labels = np.searchsorted(starts, arrays["seed_time"], "right"), arrays["labels"]
     history = torch.from_numpy(scaled(retail_model.history(arrays).numpy(), split == 0))
     data = retail_model.graph(arrays)

@@ -26,7 +26,7 @@ CHECKED = 1000  # Examples, from all dates.
 def sales_arrays(dataset: Dataset, history: HistoryLayout | None) -> dict[str, Any]:
     """The sales, in order of customer and time."""
     graph, sales = dataset.graph, dataset.edge_tables[0].features
-    assert history and sales.dense is not None and sales.facts
+    assert history and sales.dense is not None and sales.history_columns
     relation = graph.relations.index(history.relations[0])
     edges = dataset.edges_into(relation, graph.nodes_of("customer"))
     return {
@@ -34,7 +34,7 @@ def sales_arrays(dataset: Dataset, history: HistoryLayout | None) -> dict[str, A
         "product": edges.source - graph.start_of("product"),
         "time": edges.time,
         "features": sales.dense.numpy()[edges.edge_id],
-        "facts": sales.facts.values.numpy()[edges.edge_id],
+        "history_columns": sales.history_columns.values.numpy()[edges.edge_id],
     }
 
 

@@ -9,16 +9,16 @@ import torch
 from heddle.data.dataset import Columns
 from heddle.ingest.cells import values
 from heddle.ingest.cells.table import as_mask
-from heddle.ingest.tables.features import Column, commonest
+from heddle.ingest.tables.features import FeatureColumn, commonest
 
-MAX_FACTS = 32
+MAX_HISTORY_COLUMNS = 32
 MAX_VALUES = 6  # Of one category.
 _LARGEST = 1e30  # Sums of many such numbers still fit in 32 bits.
-# A fact is [column, kind, value], where the kind is `number`, `empty` or `value`.
-Fact = list[str]
+# [the feature's name, kind, value], where the kind is `number`, `empty` or `value`.
+HistoryColumn = list[str]
 
 
-def choose_facts(columns: list[Column]) -> list[Fact]:
+def choose_history_columns(columns: list[FeatureColumn]) -> list[HistoryColumn]:
     """Numbers come first, then empty cells, then each category's values in turn, by frequency."""
     found = [[c.name, "number", ""] for c in columns if c.spec.type == "numeric"]
     for column in columns:
@@ -26,35 +26,39 @@ def choose_facts(columns: list[Column]) -> list[Fact]:
             empty = _is_empty(column)[column.fit_rows]
             found += [[column.name, "empty", ""]] * bool(empty.any() and not empty.all())
     by_column = [_commonest(c) for c in columns if c.spec.type in ("category", "tags")]
-    found += [fact for same_rank in zip_longest(*by_column) for fact in same_rank if fact]
-    return sorted(found[:MAX_FACTS], key=lambda fact: fact[0])
+    found += [value for same_rank in zip_longest(*by_column) for value in same_rank if value]
+    return sorted(found[:MAX_HISTORY_COLUMNS], key=lambda chosen: chosen[0])
 
 
-def read_facts(columns: list[Column], facts: list[Fact], count: int) -> Columns | None:
+def read_history_columns(
+    columns: list[FeatureColumn], chosen: list[HistoryColumn], count: int
+) -> Columns | None:
     """For `count` rows, of which the table holds the first. The others are all NaN."""
-    if not facts:
+    if not chosen:
         return None
-    matrix = np.full((count, len(facts)), np.nan, np.float32)
+    matrix = np.full((count, len(chosen)), np.nan, np.float32)
     for column in columns:
-        own = {at: fact for at, fact in enumerate(facts) if fact[0] == column.name}
-        size = len(column.table)
-        asked = {at: value for at, (_, kind, value) in own.items() if kind == "value"}
+        size, asked = len(column.table), {}
+        for at, (name, kind, value) in enumerate(chosen):
+            if name != column.name:
+                continue
+            if kind == "number":
+                matrix[:size, at] = column.amounts.clip(-_LARGEST, _LARGEST)
+            elif kind == "empty":
+                matrix[:size, at] = _is_empty(column)
+            else:
+                asked[at] = value
         if asked:
             rows, items = _items(column)
             codes = values.codes(items, pa.array(list(asked.values()), values.TEXT))
             matrix[:size, list(asked)] = 0
             matrix[rows[codes >= 0], np.array(list(asked))[codes[codes >= 0]]] = 1
-        for at, (_, kind, _) in own.items():
-            if kind == "number":
-                matrix[:size, at] = column.amounts.clip(-_LARGEST, _LARGEST)
-            elif kind == "empty":
-                matrix[:size, at] = _is_empty(column)
     spelling = {"number": "{}", "empty": "{} is empty", "value": "{}={}"}
-    names = tuple(spelling[kind].format(name, value) for name, kind, value in facts)
+    names = tuple(spelling[kind].format(name, value) for name, kind, value in chosen)
     return Columns(names, torch.from_numpy(matrix))
 
 
-def _items(column: Column) -> tuple[np.ndarray, values.Cells]:
+def _items(column: FeatureColumn) -> tuple[np.ndarray, values.Cells]:
     table, spec = column.table, column.spec
     if spec.type == "tags":
         rows, items = values.lists(table, spec.column, spec.separator)
@@ -63,7 +67,7 @@ def _items(column: Column) -> tuple[np.ndarray, values.Cells]:
     return rows, values.plain_forms(items)
 
 
-def _is_empty(column: Column) -> np.ndarray:
+def _is_empty(column: FeatureColumn) -> np.ndarray:
     if column.spec.type in ("numeric", "date"):
         return np.isnan(column.amounts)
     if column.spec.type == "tags":
@@ -71,7 +75,7 @@ def _is_empty(column: Column) -> np.ndarray:
     return as_mask(values.text(column.table, column.spec.column).is_null())
 
 
-def _commonest(column: Column) -> list[Fact]:
+def _commonest(column: FeatureColumn) -> list[HistoryColumn]:
     rows, items = _items(column)
     common = commonest(items.filter(column.fit_rows[rows]), MAX_VALUES)
     return [[column.name, "value", value] for value in common]
