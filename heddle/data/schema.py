@@ -30,10 +30,6 @@ class GraphSchema:
     encoders: dict[str, Any]
     readings: dict[str, Any]
 
-    @property
-    def by_id(self) -> bool:
-        return self.readings.get("node_order") != "file"
-
     @staticmethod
     def of(dataset: Dataset, dropped: list[str]) -> "GraphSchema":
         types = {}

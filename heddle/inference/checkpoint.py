@@ -148,15 +148,15 @@ def _label_tensors(known: KnownLabels) -> dict[str, Tensor]:
 
 def split_labels(loaded: dict[str, Tensor]) -> tuple[dict[str, Tensor], KnownLabels | None]:
     """What a checkpoint holds of a model: its weights, and any labels that it reads."""
-    own = {k.removeprefix(_LABELS): v for k, v in loaded.items() if k.startswith(_LABELS)}
-    if not own:
+    labels = {k.removeprefix(_LABELS): v for k, v in loaded.items() if k.startswith(_LABELS)}
+    if not labels:
         return loaded, None
-    node_type, columns, is_forecast = own["about"].tolist()
+    node_type, columns, is_forecast = labels["about"].tolist()
     known = KnownLabels(
         node_type,
-        _text_array(own["id_ptr"], own["id_text"]),
-        TokenBags(own["ptr"], own["tokens"], own["weights"], columns),
-        own.get("known_at"),
+        _text_array(labels["id_ptr"], labels["id_text"]),
+        TokenBags(labels["ptr"], labels["tokens"], labels["weights"], columns),
+        labels.get("known_at"),
         bool(is_forecast),
     )
     return {k: v for k, v in loaded.items() if not k.startswith(_LABELS)}, known

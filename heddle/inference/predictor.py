@@ -17,6 +17,7 @@ from heddle.data.ids import IdIndex
 from heddle.data.overlay_building import ChangesOldRows, overlay_of
 from heddle.data.placement import DeviceSettings
 from heddle.data.schema import align
+from heddle.engine import migrate
 from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.checkpoint import Description
 from heddle.inference.paths import PathPipeline, open_inference
@@ -87,9 +88,10 @@ class Predictor:
 
     @property
     def _takes_overlays(self) -> bool:
-        """In checkpoint format 1, draws follow the nodes' numbers, which new nodes may shift.
+        """Without keys, draws follow the nodes' numbers, which new nodes may shift.
         The kernels of `model=paths` walk one whole graph."""
-        return self.description.schema.by_id and self.settings.model.kind != "paths"
+        has_keys = self._row_reader.dataset.graph.node_key is not None
+        return has_keys and self.settings.model.kind != "paths"
 
     @cached_property
     def _row_reader(self) -> RowReader:
@@ -162,7 +164,8 @@ class Predictor:
             history=model.history,
             relative_dates=model.ages,
         )
-        dataset = load_aligned(self.reader, data, options, stored.schema, list(self.drop))
+        reader = migrate.reader(self.reader, stored.schema.readings)
+        dataset = load_aligned(reader, data, options, stored.schema, list(self.drop))
         for note in (*dataset.notes, *dataset.warnings):
             log.warning("Note: %s", note)
         if stored.history and dataset.graph.time is None:

@@ -14,7 +14,6 @@ from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
 from heddle.data.hashing import id_keys
 from heddle.data.schema import GraphSchema, align
-from heddle.engine import migrate
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.base import Reader, ReaderSettings
 from heddle.runtime.errors import HeddleError
@@ -45,7 +44,6 @@ def load_aligned(
 ) -> Dataset:
     """A data set for a trained model, read and numbered as its training data was."""
     options = replace(options, encoders=schema.encoders, readings=schema.readings)
-    reader = migrate.reader(reader, schema.readings)
     types = {
         name: (own.inputs, own.degrees, _digest(own.embedding_ids))
         for name, own in schema.types.items()

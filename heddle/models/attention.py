@@ -60,7 +60,7 @@ class HeadSettings(LayerSettings):
     )
 
     def __post_init__(self) -> None:
-        # Where 1 is the default, it may be spelt out, as stored runs of any model do.
+        # Where 1 is the default, it may be spelt out.
         if self.heads == 1 and self.kind not in ("", "rgat", "hgt"):
             self.heads = None
         super().__post_init__()

@@ -75,7 +75,7 @@ class LoadedInference(Inference):
     def without(self, edges: Tensor) -> Inference:
         dataset, relations = self.pipeline.dataset, set(self.graph.relations)
         both_ways = all(r.flipped() in relations or r in dataset.symmetric for r in relations)
-        if edges.shape[1] > FEW_EDGES or not (both_ways and dataset.by_id):
+        if edges.shape[1] > FEW_EDGES or not (both_ways and dataset.graph.node_key is not None):
             return super().without(edges)
         overlay = Overlay.of(dataset).without(edges)
         return self.on(overlay) if len(overlay.touched) else self

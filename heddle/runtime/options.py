@@ -121,7 +121,7 @@ def walk(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def from_dict(schema: Any, values: dict[str, Any]) -> Any:
-    """Settings from `dataclasses.asdict`. Keys that were added since keep their defaults."""
+    """Settings from `dataclasses.asdict`. Stored ones go through `migrate.settings` first."""
     given = {
         entry.name: from_dict(entry.type, values[entry.name])
         if is_dataclass(entry.type)

@@ -41,8 +41,8 @@ class NodeTask(LabelledTask):
         super().__init__(name, dataset, job, state)
         self.head = self.labels = label_head(**state.head) if state else self.fitted_labels()
         target = state.target if state else self._target()
-        self.node_type, self.listed = target["node_type"], target.get("listed", False)
-        self.timed = target.get("timed", False)  # Whether listed examples have times.
+        self.node_type, self.listed = target["node_type"], target["listed"]
+        self.timed = target["timed"]  # Whether listed examples have times.
         self.unit = "examples" if self.listed else "nodes"
 
     @staticmethod

@@ -30,7 +30,7 @@ _ID_LENGTH = 12  # In the name of a folder of tables.
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
     """The `state_dict`, with `Slices` for each sharded table."""
-    sharded = {name: own.slices for name, own in named_tables(module).items() if own.slices}
+    sharded = {name: table.slices for name, table in named_tables(module).items() if table.slices}
     return module.state_dict() | sharded
 
 
@@ -50,7 +50,7 @@ def store_slices(contents: Any, path: Path, ranks: Ranks) -> Any:
 
     folder = ranks.lead(make_folder)
     try:
-        stored = write_slices({name: own for own, name in names.items()}, folder, ranks)
+        stored = write_slices({name: slices for slices, name in names.items()}, folder, ranks)
     except HeddleError:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -65,7 +65,9 @@ def _names(value: Any, prefix: str = "") -> dict[Slices, str]:
         return {}
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return {
-        own: name for key, item in items for own, name in _names(item, f"{prefix}{key}.").items()
+        slices: name
+        for key, item in items
+        for slices, name in _names(item, f"{prefix}{key}.").items()
     }
 
 
@@ -93,22 +95,22 @@ def save_model(
 
 def load_weights(module: nn.Module, stored: dict[str, Any], ranks: Ranks) -> None:
     """Only the first rank's `stored` counts."""
-    tables, own = named_tables(module), module.state_dict()
+    tables, weights = named_tables(module), module.state_dict()
 
     def load_layers() -> None:
         if {name: tuple(value.shape) for name, value in stored.items()} != whole_shapes(module):
             raise HeddleError("The checkpoint in the run folder is that of another model.")
-        module.load_state_dict(stored | {name: own[name] for name in tables})
+        module.load_state_dict(stored | {name: weights[name] for name in tables})
 
     ranks.lead(load_layers)
-    ranks.copy_lead_([value for name, value in own.items() if name not in tables])
+    ranks.copy_lead_([value for name, value in weights.items() if name not in tables])
     for name, table in tables.items():
-        load_rows(own[name], table.part, stored.get(name), ranks)
+        load_rows(weights[name], table.part, stored.get(name), ranks)
 
 
-def load_rows(own: Tensor, part: slice, stored: StoredTable | Tensor | None, ranks: Ranks) -> None:
-    """Fill `own` with that `part` of the table that the first rank has `stored`."""
+def load_rows(rows: Tensor, part: slice, stored: StoredTable | Tensor | None, ranks: Ranks) -> None:
+    """Fill `rows` with that `part` of the table that the first rank has `stored`."""
     pieces = pieces_of(stored) if ranks.leads and stored is not None else iter(())
-    arrays = ((start, rows.numpy()) for start, rows in pieces)
+    arrays = ((start, values.numpy()) for start, values in pieces)
     while piece := ranks.lead(lambda: next(arrays, None)):
-        copy_overlap(own, part.start, torch.from_numpy(piece[1]), piece[0])
+        copy_overlap(rows, part.start, torch.from_numpy(piece[1]), piece[0])

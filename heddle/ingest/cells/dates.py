@@ -59,9 +59,9 @@ def _declared_unit(table: Table, column: str, numbers: np.ndarray) -> str | None
     unit = table.reading(column).get("time_unit")
     if unit in (None, "steps"):
         return None
-    own = table.reading(column).get("unit") or time_units.infer_unit(numbers)
+    inferred = table.reading(column).get("unit") or time_units.infer_unit(numbers)
     fits = np.abs(time_units.seconds(numbers, unit)) >= time_units.DAY
-    return unit if own is None or 2 * fits.sum() >= np.isfinite(numbers).sum() else None
+    return unit if inferred is None or 2 * fits.sum() >= np.isfinite(numbers).sum() else None
 
 
 def on_calendar(
