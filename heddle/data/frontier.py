@@ -147,6 +147,14 @@ class PathGraph:
             sum(int(degrees.index_select(0, own).sum()) for own in places[1:]),
         )
 
+    def to_pairs(
+        self, edges: Tensor, until: Tensor | None, exclude: Tensor | None = None
+    ) -> Frontier:
+        """One query for each of `[3, edges]`, from its source to its destination alone."""
+        (src, relation, dst), count = edges.contiguous(), edges.shape[1]
+        reach = self.reach(self.seen(count, until, exclude), src)
+        return self.frontier(relation, reach, rows_of(torch.arange(count), dst, count))
+
     def _profiles(
         self, edges: SeenEdges, levels: list[QueryRows]
     ) -> tuple[Tensor, Profiles, tuple[Tensor, ...]]:

@@ -72,6 +72,7 @@ class PathInference:
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline, self.paths = pipeline, pipeline.paths
+        self.channels = pipeline.shape.out_channels
         values = STATE_VALUES["gpu" if pipeline.placement.gpu else "cpu"]
         self.rows_at_once = max(1, values // pipeline.settings.model.hidden_channels)
 

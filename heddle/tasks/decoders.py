@@ -54,6 +54,13 @@ class LinkHead(Head):
         d = d * (1 - 2 * (role % 2))[:, None]  # Towards the source, the relation is conjugated.
         return torch.cat([a * c - b * d, a * d + b * c], dim=1)
 
+    def against(self, anchors: Tensor, role: Tensor, columns: Tensor) -> Tensor:
+        """`[queries, candidates]`, where each candidate's embedding is one of the `columns`."""
+        return linear(self.query(anchors, role), columns, None, "auto")
+
+    def of_pairs(self, src: Tensor, dst: Tensor, relation: Tensor) -> Tensor:
+        return (self.query(src, 2 * relation).to(dst.device) * dst).sum(1)
+
     def _vectors(self, role: Tensor) -> Tensor:
         return self.relation.index_select(0, role if self.reciprocal else role // 2)
 

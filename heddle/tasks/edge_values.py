@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Fetched, fetch_bags
-from heddle.data.dataset import TRAIN, Dataset, Examples, Features, InputShape
+from heddle.data.dataset import Dataset, Examples, Features, InputShape
 from heddle.data.placement import HOST, Placement
 from heddle.data.transfer import map_tensors
 from heddle.models.inputs import InputEncoder
 from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
-from heddle.tasks.base import Embed, Head, Job, Question, Request, TaskState, split_names
+from heddle.tasks.base import Embed, Head, Job, Request, TaskState
 from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.labels import LabelHead
+from heddle.tasks.pairs import Pairs, PairTask
 
 
 class EdgeHead(Head):
@@ -49,11 +50,13 @@ class EdgeHead(Head):
         return self.out(self.hidden(torch.cat(parts, dim=1)).relu())
 
     def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
-        values, own = targets
-        return self.labels.loss(self(*outputs.chunk(2), own), values)
+        values, inputs = targets
+        if len(outputs) == len(values):  # A pair's one row stands for both of its ends.
+            outputs = outputs.repeat(2, 1)
+        return self.labels.loss(self(*outputs.chunk(2), inputs), values)
 
 
-class EdgeValueTask(LabelledTask):
+class EdgeValueTask(PairTask, LabelledTask):
     head: EdgeHead
     unit = "edges"
 
@@ -73,10 +76,6 @@ class EdgeValueTask(LabelledTask):
         return bool(examples.labels.classes) == (name == "edge_classification")
 
     @cached_property
-    def examples(self) -> Examples:
-        return on_pairs.without_trained(self, super().examples)
-
-    @cached_property
     def _items(self) -> Tensor:
         """An edge without a time has always existed, so its label would be in its own history."""
         rows, time = self.examples.rows["train"], self.examples.time
@@ -88,24 +87,26 @@ class EdgeValueTask(LabelledTask):
 
     @property
     def seeds_per_step(self) -> int:
-        return 2 * min(self.job.batch_size, self.num_items)
+        return min(self.job.batch_size, self.num_items) * (2 if self.scorer.embeds_nodes else 1)
 
     @cached_property
     def _relations(self) -> Tensor:
         return self.examples.edges[1].unique()
 
+    def query_edges(self, edges: Tensor) -> Tensor:
+        """Always under the same relation, since an edge's own may be its label."""
+        first = self.dataset.graph.relations.index(self.relations[0])
+        return edges.index_fill(0, torch.tensor(1), first)
+
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         examples, rows = self.examples, self._items.index_select(0, items)
         edges, rows = examples.edges.index_select(1, rows), rows[part]
-        time = (
-            None if examples.time is None else on_pairs.just_before(examples.time[rows]).repeat(2)
-        )
+        time = None if examples.time is None else on_pairs.just_before(examples.time[rows])
         # The relation may be the label, so the pair is left out under all of the table's relations.
         exclude = self.dataset.graph.with_reverses(on_pairs.under_all(edges, self._relations))
-        own = self.own_inputs(
-            examples.inputs, rows if examples.input_rows is None else examples.input_rows[rows]
-        )
-        return Request(edges[::2, part].flatten(), (self.values[rows], own), time, exclude)
+        input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
+        targets = self.values[rows], self.own_inputs(examples.inputs, input_rows)
+        return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
 
     def own_inputs(self, features: Features | None, rows: Tensor) -> Fetched | None:
         if self.head.inputs is None:
@@ -116,42 +117,19 @@ class EdgeValueTask(LabelledTask):
             )
         return fetch_bags(Placement().place_features(features), None, rows, "sum", HOST)
 
-    @torch.no_grad()
-    def _outputs(
-        self, embed: Embed, edges: Tensor, time: Tensor | None, own: Features | None, rows: Tensor
-    ) -> Iterator[tuple[slice, Tensor]]:
-        for span, src, dst in on_pairs.embedded_pairs(edges, embed, time, self.labels.in_channels):
-            yield span, self.head(src, dst, self.own_inputs(own, rows[span]))
+    @property
+    def num_outputs(self) -> int:
+        return self.labels.in_channels
+
+    def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
+        return self.head(src, dst, self.own_inputs(pairs.inputs, pairs.rows))
 
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        examples, frozen = self.examples, on_pairs.frozen_times(self)
-        time = None if frozen is None else frozen[examples.nodes[:, rows]]
-        own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
-        return self._outputs(embed, examples.edges[:, rows], time, examples.inputs, own_rows)
-
-    def state(self) -> TaskState:
-        return on_pairs.pair_state(self)
+        return self.pair_outputs(embed, self.example_pairs(rows))
 
     def summary(self) -> list[str]:
-        audit = on_pairs.audit(self.dataset, self.examples, self.protocol)
-        return [f"Label of the edges: {self.describe_labels()}", *audit]
+        return [f"Label of the edges: {self.describe_labels()}", *super().summary()]
 
-    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
-        """Held-out and unlabelled edges. A training edge is in the graph, and would see itself."""
-        rows = (self.examples.split != TRAIN).nonzero().squeeze(1)
-        for span, outputs in self.output_spans(embed, rows):
-            table = self._table(self.examples.edges[:, rows[span]], outputs)
-            yield table.add_column(3, "split", split_names(self.examples.split[rows[span]]))
-
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        if question.pairs is None:
-            raise HeddleError(f"A run of {self.name} scores the pairs of a table. Add pairs=FILE")
-        pairs = on_pairs.asked_pairs(self, question, by_relation=False)
-        embed, time = on_pairs.hidden_from_themselves(self, pairs, question.at, embed)
-        rows = torch.arange(pairs.edges.shape[1])
-        for span, outputs in self._outputs(embed, pairs.edges, time, pairs.own, rows):
-            yield self._table(pairs.edges[:, span], outputs)
-
-    def _table(self, edges: Tensor, outputs: Tensor) -> pa.Table:
-        ends = on_pairs.edge_columns(self.dataset, edges, with_relation=False)
+    def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
+        ends = on_pairs.edge_columns(self.dataset, pairs.edges, with_relation=False)
         return pa.table(ends | self.labels.columns(self.labels.scores(outputs)))

@@ -16,7 +16,7 @@ from heddle.data.graph import Relation
 from heddle.data.hashing import mix
 from heddle.ingest.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
 from heddle.ingest.tables.questions import read_pairs
-from heddle.tasks.base import Embed, Question, Task, TaskState, ids_column, table_spans
+from heddle.tasks.base import Embed, Question, Task, TaskState, ids_column
 from heddle.tasks.lookup import moment_of
 
 log = logging.getLogger(__name__)
@@ -130,26 +130,6 @@ def frozen_times(task: Task) -> Tensor | None:
     return times.scatter_reduce_(
         0, examples.nodes[0, held], just_before(examples.time[held]), "amin"
     )
-
-
-def embedded_pairs(
-    edges: Tensor, embed: Embed, time: Tensor | None = None, width: int = 1
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Spans of `[3, edges]` with the embeddings of their two ends.
-
-    `time` is `[edges]` or `[2, edges]`: up to when each end may see. The spans are short enough
-    for `width` outputs of each pair.
-    """
-    spans = table_spans(edges.shape[1], width)
-    if time is None:
-        nodes, rows = edges[::2].unique(return_inverse=True)
-        table = embed(nodes)
-        for span in spans:
-            yield span, table[rows[0, span]], table[rows[1, span]]
-        return
-    src, dst = time.expand(2, -1)
-    for span in spans:
-        yield span, embed(edges[0, span], time=src[span]), embed(edges[2, span], time=dst[span])
 
 
 def edge_columns(

@@ -1,31 +1,36 @@
 """Link prediction: which edges will appear."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import SPLITS, TRAIN, UNUSED, Dataset, Examples
-from heddle.data.graph import Relation
-from heddle.data.overlay import Overlay
+from heddle.data.dataset import SPLITS, UNUSED, Dataset, Examples
+from heddle.data.graph import Graph, Relation
 from heddle.data.transfer import send
 from heddle.ops.keys import stream_key
 from heddle.runtime.options import setting
 from heddle.tasks import edges as on_pairs
 from heddle.tasks import ranking
-from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, split_names
-from heddle.tasks.decoders import LinkHead
+from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
 from heddle.tasks.outcomes import Measure, Outcomes
+from heddle.tasks.pairs import Pairs, PairTask
 from heddle.tasks.ranking import Answers, Queries, ScoreQueries
-from heddle.tasks.top_k import NodeVectors, Recommender, TopKOptions
+from heddle.tasks.scorers.base import LinkSteps
+from heddle.tasks.top_k import TopKOptions, recommend
+
+WEIGHING_EDGES = 300
+# Each metric's value for every query, with the queries' anchors.
+QueryValues = dict[str, tuple[Tensor, Tensor]]
 
 log = logging.getLogger(__name__)
 
@@ -39,39 +44,28 @@ class LinkOptions(TopKOptions, NegativeOptions):
     )
 
 
-class LinkTask(Task):
+class LinkTask(PairTask):
     Options = LinkOptions
-    head: LinkHead
+    head: Any  # The scorer chooses it.
+    names_relations = True
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
         self.k, self.sampled = job.options.k, job.options.eval_negatives
-        self.head = self.make_head(state)
+        self.head = self.scorer.link_head(state.head if state else None)
         by_rank = "mrr", "hits@1", "hits@3", "hits@10"
-        top, relations = (f"recall@{self.k}", f"ndcg@{self.k}"), on_pairs.target_relations(self)
+        top, relations = (f"recall@{self.k}", f"ndcg@{self.k}"), self.relations
         recommends = len(relations) == 1 and relations[0].src != relations[0].dst
         self.metric_names = (*top, *by_rank) if recommends else (*by_rank, *top)
-        self._popular: dict[str, dict[str, tuple[Tensor, Tensor]]] = {}
-        self._recommender = self.make_recommender(relations)
+        self._most_edges: int | None = None  # Of a split.
+        self._popular: dict[str, QueryValues] = {}
+        self._tested: tuple[Graph, QueryValues] | None = None
         if state:
             _warn_of_unknown_nodes(dataset, relations)
-
-    def make_head(self, state: TaskState | None) -> LinkHead:
-        job = self.job
-        return (
-            LinkHead(**state.head) if state else job.options.make_head(self.dataset, job.channels)
-        )
-
-    def make_recommender(self, relations: tuple[Relation, ...]) -> Recommender:
-        return Recommender(self.dataset, relations, self.head)
 
     @staticmethod
     def fits(name: str, examples: Examples) -> bool:
         return bool(examples.relations) and not examples.labels and examples.horizon is None
-
-    @cached_property
-    def examples(self) -> Examples:
-        return on_pairs.without_trained(self, super().examples)
 
     @cached_property
     def batches(self) -> LinkBatches:
@@ -79,13 +73,18 @@ class LinkTask(Task):
         time = None if examples.time is None else examples.time[train]
         return LinkBatches(self.dataset, examples.edges[:, train], time, self.job)
 
+    @cached_property
+    def steps(self) -> LinkSteps:
+        valid = self.examples.edges[:, self.examples.rows["valid"]]
+        return self.scorer.link_steps(self.batches, valid)
+
     @property
     def shuffle_window(self) -> int | None:  # type: ignore[override]
-        return self.batches.shuffle_window
+        return self.steps.shuffle_window
 
     @property
     def seeds_per_step(self) -> int:
-        return self.batches.seeds_per_step(self.job.batch_size)
+        return self.steps.seeds_per_step(self.job.batch_size)
 
     @property
     def protocol(self) -> str:
@@ -93,13 +92,10 @@ class LinkTask(Task):
         return f"{self.examples.protocol}; filtered ranks against {against} candidates"
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
-        return self.batches.request(items, step, part)
-
-    def state(self) -> TaskState:
-        return on_pairs.pair_state(self)
+        return self.steps.request(items, step, part)
 
     def summary(self) -> list[str]:
-        return list(on_pairs.audit(self.dataset, self.examples, self.protocol))
+        return [*super().summary(), *self.steps.notes]
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         edges, values = self.ranked_edges(split), self.model_values(embed, split)
@@ -117,13 +113,29 @@ class LinkTask(Task):
         sampled = {"sampled_negatives": self.sampled} if self.sampled else {}
         return metrics | sampled
 
-    def model_values(self, embed: Embed, split: str) -> dict[str, tuple[Tensor, Tensor]]:
-        nodes = torch.cat([self.ranked_edges(split)[::2].flatten(), *self._candidates.values()])
-        return self.query_values(
-            NodeVectors(nodes, embed, self.head, on_pairs.frozen_times(self)).against, split
-        )
+    def model_values(self, embed: Any, split: str) -> QueryValues:
+        """Where each query costs a pass of the model, the report reuses the summary's test. Only
+        the final weights are tested, so the two differ in nothing but the graph."""
+        if self.scorer.embeds_nodes or split != "test":
+            return self._ranked_by(embed, split)
+        graph = embed.pipeline.dataset.graph
+        if self._tested is None or self._tested[0] is not graph:
+            self._tested = graph, self._ranked_by(embed, split)
+        return self._tested[1]
 
-    def _popularity_values(self, split: str) -> dict[str, tuple[Tensor, Tensor]]:
+    def _ranked_by(self, embed: Embed, split: str) -> QueryValues:
+        ranker = self.scorer.ranker(embed, self.head, on_pairs.frozen_times(self))
+        anchors, candidates = self.ranked_edges(split)[::2].flatten(), self._candidates.values()
+        return self.query_values(ranker.for_anchors(anchors, torch.cat([*candidates])), split)
+
+    def for_weighing(self) -> tuple[Task, int | None]:
+        if self.scorer.embeds_nodes or len(self.examples.rows["valid"]) <= WEIGHING_EDGES:
+            return self, None
+        thinned = copy.copy(self)
+        thinned._most_edges, thinned._popular = WEIGHING_EDGES, {}
+        return thinned, WEIGHING_EDGES
+
+    def _popularity_values(self, split: str) -> QueryValues:
         if split not in self._popular:
             self._popular[split] = self.query_values(self._popularity, split)
         return self._popular[split]
@@ -141,7 +153,7 @@ class LinkTask(Task):
         keys, item = Queries.of(edges, both_directions=False).keys.unique(return_inverse=True)
         source, relation = (torch.zeros_like(keys).scatter_(0, item, part) for part in edges[:2])
 
-        def measure_of(by_query: dict[str, tuple[Tensor, Tensor]]) -> Measure:
+        def measure_of(by_query: QueryValues) -> Measure:
             both, sums = item.repeat(2), {}
             for name, (value, _) in by_query.items():
                 owner = both if len(value) == len(both) else torch.arange(len(keys))
@@ -170,8 +182,7 @@ class LinkTask(Task):
             baseline_measure=measure_of(self._popularity_values(split)),
         )
 
-    def query_values(self, score: ScoreQueries, split: str) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each metric's value for every query, with the queries' anchors."""
+    def query_values(self, score: ScoreQueries, split: str) -> QueryValues:
         edges, part = self.ranked_edges(split), SPLITS.index(split)
         known = self.examples.split != UNUSED
         # For the top k, a source's held-out answers compete with each other. For MRR they do not.
@@ -193,19 +204,22 @@ class LinkTask(Task):
                 )
                 counts[:, :, rows] = torch.stack([torch.stack([s.above, s.tied]) for s in found])
         self.job.ranks.sum_(counts)
-        forward = torch.arange(edges.shape[1])
-        top, anchors = ranking.top_k_values(
-            queries[forward], ranking.Standing(*counts[0, :, forward]), self.k
-        )
+        forward = queries[torch.arange(edges.shape[1])]
+        keys, group = forward.keys.unique(return_inverse=True)
+        sources = torch.empty_like(keys).scatter_(0, group, forward.anchor)
+        top = ranking.top_k_values(group, ranking.Standing(*counts[0, :, : len(forward)]), self.k)
         ranks = ranking.rank_values(ranking.Standing(*counts[1]))
         return {name: (value, queries.anchor) for name, value in ranks.items()} | {
-            name: (value, anchors) for name, value in top.items()
+            name: (value, sources) for name, value in top.items() if name in self.metric_names
         }
 
     def ranked_edges(self, split: str) -> Tensor:
         """An edge that a split repeats is ranked once."""
-        edges = self.examples.edges[:, self.examples.split == SPLITS.index(split)]
-        return torch.from_numpy(np.unique(edges.numpy(), axis=1))
+        edges = np.unique(self.examples.edges[:, self.examples.rows[split]].numpy(), axis=1)
+        if self._most_edges:
+            chosen = np.random.default_rng(self.job.split_seed).permutation(edges.shape[1])
+            edges = edges[:, np.sort(chosen[: self._most_edges])]
+        return torch.from_numpy(edges)
 
     @cached_property
     def _candidates(self) -> dict[int, Tensor]:
@@ -240,34 +254,11 @@ class LinkTask(Task):
         table, device = torch.stack(counts).float(), self.head.device
         return send(table, device).index_select(0, send(rows, device))
 
-    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
-        """The score of each edge outside the training split."""
-        examples, frozen = self.examples, on_pairs.frozen_times(self)
-        rest = examples.split != TRAIN
-        time = None if frozen is None else frozen[examples.nodes[:, rest]]
-        for span, table in self.pair_scores(examples.edges[:, rest], embed, time):
-            yield table.append_column("split", split_names(examples.split[rest][span]))
+    def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
+        return self.head.of_pairs(src, dst, pairs.edges[1])[:, None]
 
-    def on(self, overlay: Overlay) -> Self:
-        other = super().on(overlay)
-        other._recommender = Recommender(overlay, self._recommender.relations, self.head)
-        return other
-
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        if question.pairs is None:
-            return self._recommender.answer(question, embed)
-        pairs = on_pairs.asked_pairs(self, question, by_relation=True)
-        embed, time = on_pairs.hidden_from_themselves(self, pairs, question.at, embed)
-        return (table for _, table in self.pair_scores(pairs.edges, embed, time))
-
-    @torch.no_grad()
-    def pair_scores(
-        self, edges: Tensor, embed: Embed, time: Tensor | None
-    ) -> Iterator[tuple[slice, pa.Table]]:
-        for span, src, dst in on_pairs.embedded_pairs(edges, embed, time):
-            scores = (self.head.query(src, 2 * edges[1, span]).cpu() * dst).sum(1)
-            ends = on_pairs.edge_columns(self.dataset, edges[:, span])
-            yield span, pa.table(ends | {"score": scores.numpy()})
+    def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        return recommend(self, question, embed)
 
 
 def _warn_of_unknown_nodes(dataset: Dataset, relations: tuple[Relation, ...]) -> None:

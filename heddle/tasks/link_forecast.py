@@ -15,7 +15,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.assemble import find_relations
 from heddle.data.dataset import SPLITS, Dataset, Examples
 from heddle.data.overlay import Overlay
 from heddle.features.providers.event_statistics import EventStatistics
@@ -24,8 +23,8 @@ from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
-from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState, table_spans
-from heddle.tasks.lookup import existing, find_nodes, moment_of
+from heddle.tasks.base import Embed, Job, Metrics, Question, Request, TaskState
+from heddle.tasks.lookup import moment_of
 from heddle.tasks.negatives import DrawOptions
 from heddle.tasks.outcomes import Outcomes
 from heddle.tasks.pair_history import (
@@ -36,8 +35,10 @@ from heddle.tasks.pair_history import (
     Score,
     positions_in,
 )
-from heddle.tasks.ranking import queries_at_once
-from heddle.tasks.top_k import TopKOptions, best_targets, top_k_of, vectors_for
+from heddle.tasks.pairs import Pairs, PairTask
+from heddle.tasks.ranking import Queries, Standing, queries_at_once, top_k_values, top_standing
+from heddle.tasks.scorers.base import Grid, Ranker
+from heddle.tasks.top_k import TopKOptions, asked_sources, best_cells, top_k_of
 
 DEFAULT_NEGATIVES = 4096
 FEWEST_NEGATIVES = 256  # For each date of a step.
@@ -77,28 +78,26 @@ class _Items:
         return segment_ids(ptr, len(entries)), self.answers[entries]
 
 
-class LinkForecastTask(Task):
+class LinkForecastTask(PairTask):
     Options = LinkForecastOptions
-    Head = PairHead
     head: PairHead
     shuffle_window = 1  # A step then has few dates, and its sources share their candidates.
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
-        (self.relation,), self.k = on_pairs.target_relations(self), job.options.k
+        (self.relation,), self.k = self.relations, job.options.k
         self.metric_names = f"recall@{self.k}", f"ndcg@{self.k}", f"map@{self.k}"
         graph = dataset.graph
         self.number = graph.relations.index(self.relation)
         if state:
-            self.head = self.Head(**state.head)
+            self.head = self.scorer.forecast_head(**state.head)
         else:
             # A source's own edges are those that reach it through the reverse.
             reverse = graph.relations[int(graph.reverses[self.number])]
             provider = EventStatistics.of(dataset, reverse, float(self.examples.horizon or 0))
             of_edges = replace(provider, of_source=()).describe()
-            self.head = self.Head(job.channels, of_edges, self.examples.repeats)
+            self.head = self.scorer.forecast_head(job.channels, of_edges, self.examples.repeats)
         self.pairs = PairHistory(dataset, self.head)
-        self._kept: tuple[float, Tensor, Score] | None = None
         if not state:
             items = self._items["train"]
             some = torch.linspace(0, len(items.source) - 1, SOURCES_AT_ONCE).long().unique()
@@ -126,26 +125,27 @@ class LinkForecastTask(Task):
     @property
     def seeds_per_step(self) -> int:
         items, negatives = min(self.job.batch_size, self.num_items), self.job.options.num_negatives
+        if not self.scorer.embeds_nodes:
+            return items
         answers = items * len(self._items["train"].answers) // self.num_items
         return items + 2 * min(answers + (negatives or DEFAULT_NEGATIVES), len(self.pairs.targets))
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         """The candidates of a date are those of all ranks' items together."""
         train, items = self._items["train"], self._order[items]
-        dates, seeds, times, steps = train.time[items].unique(), [], [], []
+        dates, grids, steps = train.time[items].unique(), [], []
         count = self.job.options.num_negatives or max(
             FEWEST_NEGATIVES, DEFAULT_NEGATIVES // len(dates)
         )
         for number, date in enumerate(dates):
-            own = items[part][train.time[items[part]] == date]
-            if len(own):
+            dated = items[part][train.time[items[part]] == date]
+            if len(dated):
                 wanted = train.answers_of(items[train.time[items] == date])[1]
                 key = stream_key("negatives", self.job.seed, step, number)
                 candidates, shift = self._draw(self.pairs.candidates(date), wanted, count, key)
-                steps.append(self._step(own, date, candidates, shift))
-                seeds += [train.source[own], candidates]
-                times.append(date.expand(len(own) + len(candidates)))
-        return Request(torch.cat(seeds), tuple(steps), torch.cat(times))
+                steps.append(self._step(dated, date, candidates, shift))
+                grids.append(Grid(train.source[dated], candidates, date))
+        return self.scorer.request_grids(self.number, grids, tuple(steps))
 
     @staticmethod
     def _draw(candidates: Tensor, wanted: Tensor, count: int, key: int) -> tuple[Tensor, Tensor]:
@@ -169,7 +169,8 @@ class LinkForecastTask(Task):
 
     def state(self) -> TaskState:
         end = float(self._items["train"].time.max()) + self.head.horizon
-        return replace(super().state(), target=on_pairs.pair_target(self) | {"trained_until": end})
+        target = on_pairs.pair_target(self) | {"trained_until": end}
+        return TaskState(self.name, self.head.describe(), target)
 
     @cached_property
     def splits(self) -> tuple[str, ...]:
@@ -188,29 +189,35 @@ class LinkForecastTask(Task):
         ]
         return [f"Split: {', '.join(sizes)}", f"Protocol: {self.protocol}"]
 
-    def scorer(self, embed: Embed, date: Tensor) -> tuple[Tensor, Score]:
-        candidates = self.pairs.candidates(date)
-        vectors = vectors_for(self.head, embed, candidates, date.expand(len(candidates)))
+    def _scores(self, ranker: Ranker, sources: Tensor, date: Tensor) -> tuple[Tensor, Score]:
+        """A date's candidates, and the scores of any of the `sources` against them."""
+        candidates, against = self.pairs.candidates(date), ranker.for_anchors(sources)
 
-        @torch.no_grad()
-        def score(sources: Tensor) -> Tensor:
-            past = self.pairs.among(sources, date, candidates)
-            own = vectors_for(self.head, embed, sources, date.expand(len(sources)))
-            scores = self.head(own, vectors, past)
+        def score(some: Tensor) -> Tensor:
+            past = self.pairs.among(some, date, candidates)
+            scores = against(Queries.asking(some, self.number), candidates, past)
             if scores.isnan().any():
                 raise HeddleError("The scores are not finite. Lower trainer.lr.")
             return scores
 
         return candidates, score
 
+    def _split_scores(self, embed: Embed, split: str) -> tuple[Tensor, Score]:
+        sources, date = self._items[split].source, self._items[split].time[0]
+        return self._scores(self.scorer.ranker(embed, self.head, date), sources, date)
+
+    def _chunks(self, sources: Tensor, candidates: Tensor) -> tuple[Tensor, ...]:
+        """Positions among the sources. There is at least one chunk."""
+        size = min(SOURCES_AT_ONCE, queries_at_once(len(candidates), self.head.device))
+        return torch.arange(len(sources)).split(size)
+
     def _top(
         self, sources: Tensor, candidates: Tensor, score: Score, k: int
     ) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
         """In chunks: the position of a source, one of its best candidates, and their columns."""
-        size = min(SOURCES_AT_ONCE, queries_at_once(len(candidates), self.head.device))
-        for start in range(0, max(1, len(sources)), size):
-            row, column, columns = best_targets(score(sources[start : start + size]), k)
-            yield row + start, candidates[column], columns
+        for chunk in self._chunks(sources, candidates):
+            row, column, columns = best_cells(score(sources[chunk]), k)
+            yield chunk[row], candidates[column], columns
 
     def _hits(self, items: _Items, rows: Tensor, targets: Tensor) -> Tensor:
         nodes = self.dataset.graph.num_nodes
@@ -218,18 +225,17 @@ class LinkForecastTask(Task):
         return torch.isin(rows * nodes + targets, truth)
 
     def _values(self, split: str, candidates: Tensor, score: Score) -> Values:
-        items, k = self._items[split], min(self.k, len(self.pairs.targets))
-        hits = np.zeros((len(items.source), k))
-        for rows, targets, columns in self._top(items.source, candidates, score, k):
-            hits[rows.numpy(), columns["rank"] - 1] = self._hits(items, rows, targets).numpy()
-        sizes, ranks = items.ptr.diff().numpy(), np.arange(1, k + 1)
-        discounts, reachable = 1 / np.log2(ranks + 1), sizes.clip(max=k)
-        values = (
-            hits.sum(1) / sizes,
-            hits @ discounts / discounts.cumsum()[reachable - 1],
-            (hits * hits.cumsum(1) / ranks).sum(1) / reachable,
-        )
-        return dict(zip(self.metric_names, values, strict=True))
+        """An answer that is no candidate has no place, and counts as missed."""
+        items = self._items[split]
+        above, tied = torch.full_like(items.answers, self.k), torch.zeros_like(items.answers)
+        for chunk in self._chunks(items.source, candidates):
+            rows, answers = items.answers_of(chunk)
+            columns, found = positions_in(candidates, answers)
+            standing = top_standing(score(items.source[chunk]), rows[found], columns[found], self.k)
+            at = items.ptr[chunk[0]] + found.nonzero().squeeze(1)
+            above[at], tied[at] = standing.above, standing.tied
+        values = top_k_values(segment_ids(items.ptr, len(above)), Standing(above, tied), self.k)
+        return {name: value.numpy() for name, value in values.items()}
 
     @cached_property
     def _baselines(self) -> dict[str, dict[str, Values]]:
@@ -250,7 +256,7 @@ class LinkForecastTask(Task):
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         items = self._items[split]
-        values = self._values(split, *self.scorer(embed, items.time[0]))
+        values = self._values(split, *self._split_scores(embed, split))
         name, best = max(
             self._baselines[split].items(), key=lambda b: b[1][self.metric_names[0]].mean()
         )
@@ -268,49 +274,38 @@ class LinkForecastTask(Task):
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         """The top k of each held-out source, and whether each came true."""
         for split in self.splits:
-            items, date = self._items[split], self._items[split].time[0]
-            for rows, targets, columns in self._top(
-                items.source, *self.scorer(embed, date), self.k
-            ):
+            items, scored = self._items[split], self._split_scores(embed, split)
+            for rows, targets, columns in self._top(items.source, *scored, self.k):
                 columns["split"] = pa.repeat(split, len(rows))
                 columns["label"] = self._hits(items, rows, targets).numpy()
-                yield self._table(items.source[rows], targets, date.expand(len(rows)), columns)
+                yield self._table(items.source[rows], targets, items.time[rows], columns)
 
     def on(self, overlay: Overlay) -> Self:
         other = super().on(overlay)
-        other.pairs, other._kept = OverlaidPairHistory(self.pairs, overlay), None
+        other.pairs = OverlaidPairHistory(self.pairs, overlay)
         return other
 
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        if question.pairs is not None:
-            yield from self._pair_scores(question, embed)
-            return
+    def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
         k, date = top_k_of(question), moment_of(self.dataset, question.at)
-        find_relations(
-            [self.relation], [question.relation] if question.relation else [], "relation"
-        )
-        sources = find_nodes(self.dataset, self.relation.src, question.ids)
-        if question.ids is None:
-            sources = existing(self.dataset, self.relation.src, sources, date)
-        if self._kept is None or self._kept[0] != float(date):
-            self._kept = float(date), *self.scorer(embed, date)
-        for rows, targets, columns in self._top(sources, *self._kept[1:], k):
+        sources = asked_sources(self, question, date)[self.relation]
+        scored = self._scores(self.ranker_at(embed, date), sources, date)
+        for rows, targets, columns in self._top(sources, *scored, k):
             yield self._table(sources[rows], targets, date.expand(len(rows)), columns)
 
-    @torch.no_grad()
-    def _pair_scores(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def view_of(self, asked: on_pairs.AskedPairs, at: Any, embed: Embed) -> tuple[Embed, Tensor]:
         """A pair's time is the date of its forecast, so it sees all up to and including it."""
-        pairs = on_pairs.asked_pairs(self, question, by_relation=False)
-        time = moment_of(self.dataset, question.at) if pairs.time is None else pairs.time
-        time = time.expand(pairs.edges.shape[1])
-        for span in table_spans(len(time)):
-            src, _, dst = pairs.edges[:, span]
-            scores = self.score_pairs(embed, src, dst, time[span])
-            yield self._table(src, dst, time[span], {"score": scores.cpu().numpy()})
+        time = moment_of(self.dataset, at) if asked.time is None else asked.time
+        return embed, time.expand(asked.edges.shape[1])
 
-    def score_pairs(self, embed: Embed, src: Tensor, dst: Tensor, time: Tensor) -> Tensor:
-        h_src, h_dst = (embed(ends, time=time) for ends in (src, dst))
-        return self.head.of_pairs(h_src, h_dst, self.pairs.between(src, dst, time))
+    def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
+        assert pairs.time is not None
+        past = self.pairs.between(pairs.edges[0], pairs.edges[2], pairs.time)
+        return self.head.of_pairs(src, dst, past)[:, None]
+
+    def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
+        assert pairs.time is not None
+        scores = {"score": outputs[:, 0].cpu().numpy()}
+        return self._table(pairs.edges[0], pairs.edges[2], pairs.time, scores)
 
     def _table(self, src: Tensor, dst: Tensor, time: Tensor, columns: dict[str, Any]) -> pa.Table:
         edges = torch.stack([src, torch.full_like(src, self.number), dst])

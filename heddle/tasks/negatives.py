@@ -52,6 +52,8 @@ class LinkBatches:
     false alike, are seen as they were before the batch's earliest edge, so that they can be shared
     and no edge's future is among them. Only destinations are ranked then."""
 
+    notes: tuple[str, ...] = ()
+
     def __init__(self, dataset: Dataset, edges: Tensor, time: Tensor | None, job: Job) -> None:
         if time is not None:
             time, order = time.sort(stable=True)

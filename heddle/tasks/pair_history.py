@@ -87,6 +87,10 @@ class PairHead(Head):
         )
         return flat.index_fill(0, past.barred, -torch.inf).view_as(scores)
 
+    def against(self, anchors: Tensor, role: Tensor, columns: Tensor, past: Past) -> Tensor:
+        """As `LinkHead.against`."""
+        return self(anchors, columns.T, past)
+
     def of_pairs(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
         """The diagonal of `forward`, with no pair barred."""
         src, dst, past = map_tensors((src, dst, past), lambda part: part.to(self.device))

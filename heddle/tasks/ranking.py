@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from heddle.data.placement import HOST
 from heddle.data.transfer import send
@@ -50,6 +51,11 @@ class Queries:
             torch.cat([2 * relation, 2 * relation + 1]),
             torch.cat([dst, src]),
         )
+
+    @staticmethod
+    def asking(sources: Tensor, relation: int) -> "Queries":
+        """For the destinations of one relation. Their answers are unknown, and mean nothing."""
+        return Queries(sources, torch.full_like(sources, 2 * relation), sources)
 
     def __len__(self) -> int:
         return len(self.anchor)
@@ -122,9 +128,9 @@ def standings(
         # Answers and rivals go through one product, so that equal scores come out equal.
         columns = candidates if complete else torch.cat([candidates, chunk.answer]).unique()
         scores, found = score(chunk, columns), []
-        own = send(torch.searchsorted(columns, chunk.answer)[:, None], scores.device)
-        level = scores.gather(1, own)
-        scores.scatter_(1, own, -torch.inf)
+        answer = send(torch.searchsorted(columns, chunk.answer)[:, None], scores.device)
+        level = scores.gather(1, answer)
+        scores.scatter_(1, answer, -torch.inf)
         if not complete:
             leave_out_columns(scores, ~torch.isin(columns, candidates))
         for known in filters:
@@ -134,12 +140,24 @@ def standings(
     return [Standing(*pair) for pair in torch.cat(counts, dim=1).cpu().long().split(2)]
 
 
+def top_standing(scores: Tensor, rows: Tensor, columns: Tensor, k: int) -> Standing:
+    """The standing of some cells within their rows, exact as far as place `k`. Where a row has
+    many answers, this costs far less than `standings`. A cell of minus infinity has no place."""
+    top = scores.topk(min(k, scores.shape[1])).values
+    on_the_edge = _above_and_tied(scores, top[:, -1:])[1].cpu()[rows]  # Ties may reach past `k`.
+    cells = send(rows * scores.shape[1] + columns, scores.device)
+    level, top = scores.flatten().index_select(0, cells).cpu()[:, None], top.cpu()[rows]
+    above, equal = _above_and_tied(top, level)
+    equal = torch.where(level[:, 0] == top[:, -1], on_the_edge, equal)
+    return Standing(above.masked_fill(level[:, 0] == -torch.inf, k), (equal - 1).clamp(min=0))
+
+
 def _above_and_tied(scores: Tensor, level: Tensor) -> list[Tensor]:
     if not scores.is_cpu:
         return [beats(scores, level).sum(1, dtype=torch.int32) for beats in (torch.gt, torch.eq)]
     # Counting packed bits is many times faster than summing flags.
     bits = (np.packbits(b(scores.numpy(), level.numpy()), axis=1) for b in (np.greater, np.equal))
-    return [torch.from_numpy(np.bitwise_count(own).sum(axis=1, dtype=np.int64)) for own in bits]
+    return [torch.from_numpy(np.bitwise_count(part).sum(axis=1, dtype=np.int64)) for part in bits]
 
 
 def rank_values(standing: Standing) -> dict[str, Tensor]:
@@ -148,20 +166,31 @@ def rank_values(standing: Standing) -> dict[str, Tensor]:
     return {"mrr": 1 / rank} | {f"hits@{k}": (rank <= k).double() for k in (1, 3, 10)}
 
 
-def top_k_values(queries: Queries, standing: Standing, k: int) -> tuple[dict[str, Tensor], Tensor]:
-    """Recall@k and NDCG@k of each (anchor, role), and those anchors.
+def top_k_values(group: Tensor, standing: Standing, k: int) -> dict[str, Tensor]:
+    """Recall@k, NDCG@k and MAP@k of each group of distinct answers, numbered from 0.
 
-    A tied answer counts by its chance of each place. The queries must be distinct.
+    Each is its mean over all orders of tied scores: an answer counts by its chance of each place.
     """
-    keys, group, sizes = queries.keys.unique(return_inverse=True, return_counts=True)
-    discounts = 1 / torch.log2(torch.arange(k, dtype=torch.float64) + 2)
-    gains = torch.cat([discounts.new_zeros(1), discounts.cumsum(0)])
+    sizes, places = group.bincount(), torch.arange(1, k + 1, dtype=torch.float64)
+    gains, harmonic = (
+        pad(part.cumsum(0), (1, 0)) for part in (1 / (places + 1).log2(), 1 / places)
+    )
     first, last = standing.above.clamp(max=k), (standing.above + standing.tied + 1).clamp(max=k)
 
     def total(values: Tensor) -> Tensor:
-        return torch.bincount(group, values.double() / (standing.tied + 1), len(keys))
+        return torch.bincount(group, values.double() / (standing.tied + 1), len(sizes))
 
+    # An answer's precision counts itself, the group's answers above its tie, and a share of those
+    # within the tie, which grows with each place that it stands further down.
+    keys = group * (k + 1) + first
+    start, lower, upper = torch.searchsorted(
+        keys.sort().values, torch.stack([keys - first, keys, keys + 1])
+    )
+    inverses = harmonic[last] - harmonic[first]
+    within = (upper - lower - 1).double() / standing.tied.clamp(min=1)
+    precisions = (lower - start + 1) * inverses + within * (last - first - (first + 1) * inverses)
     return {
         f"recall@{k}": total(last - first) / sizes,
         f"ndcg@{k}": total(gains[last] - gains[first]) / gains[sizes.clamp(max=k)],
-    }, keys & ((1 << 40) - 1)
+        f"map@{k}": total(precisions) / sizes.clamp(max=k),
+    }

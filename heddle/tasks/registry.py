@@ -8,9 +8,7 @@ from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import all_kinds, own_kind
 from heddle.tasks import edge_values, link, link_forecast, node, unsupervised
 from heddle.tasks.base import Job, Task, TaskOptions, TaskState
-from heddle.tasks.path_edge_values import PathEdgeValueTask
-from heddle.tasks.path_forecast import PathForecastTask
-from heddle.tasks.path_links import PathLinkTask
+from heddle.tasks.pairs import PairTask
 
 TASKS: dict[str, type[Task]] = {
     "node_classification": node.NodeTask,
@@ -20,12 +18,6 @@ TASKS: dict[str, type[Task]] = {
     "edge_classification": edge_values.EdgeValueTask,
     "edge_regression": edge_values.EdgeValueTask,
     "unsupervised": unsupervised.UnsupervisedTask,
-}
-PATH_TASKS: dict[str, type[Task]] = {
-    "link_prediction": PathLinkTask,
-    "link_forecast": PathForecastTask,
-    "edge_classification": PathEdgeValueTask,
-    "edge_regression": PathEdgeValueTask,
 }
 _OPTIONS = {name: task.Options for name, task in TASKS.items()}
 
@@ -39,14 +31,12 @@ def build_task(dataset: Dataset, job: Job, state: TaskState | None = None) -> Ta
     """`job.options` are the `TaskSettings`. A `state` gives a trained model's task again."""
     name = state.name if state else _name_for(dataset, job.options.kind)
     options = own_kind(replace(job.options, kind=name), _OPTIONS)
-    if job.paths and name not in PATH_TASKS:
+    if job.paths and not issubclass(TASKS[name], PairTask):
         raise HeddleError(
             f"model=paths scores pairs of nodes, and task={name} asks about single ones. Choose "
             "another model, or give graph.yaml a `predict: {edge: ...}`."
         )
-    return (PATH_TASKS if job.paths else TASKS)[name](
-        name, dataset, replace(job, options=options), state
-    )
+    return TASKS[name](name, dataset, replace(job, options=options), state)
 
 
 def _name_for(dataset: Dataset, wanted: str) -> str:

@@ -20,8 +20,9 @@ from heddle.cli import tune_process
 from heddle.config import compose
 from heddle.inference.paths import open_inference
 from heddle.ingest.readers.registry import open_reader
-from heddle.tasks.path_scores import CandidateScores, arrival
 from heddle.tasks.ranking import Queries
+from heddle.tasks.scorers.path_steps import arrival
+from heddle.tasks.scorers.paths import PathRanker
 from heddle.training.setup import build_trainer, training_data
 
 PYG_QUERIES = 2  # At once. More are slower, as each has a tensor of edges x width.
@@ -132,10 +133,14 @@ def main() -> None:
     def peer_ranks(queries: Queries) -> Tensor:
         return torch.cat(list(peer.parts(queries.anchor, arrival(queries, graph.reverses))))
 
-    CandidateScores(open_inference(pipeline))(held[torch.arange(2)], nodes)  # Loads the kernels.
+    PathRanker(open_inference(pipeline), task.head)(
+        held[torch.arange(2)], nodes
+    )  # Loads the kernels.
     for number in range(arguments.rounds):
         queries = held[torch.arange(count) + (2 * number + 1) * len(held) // (2 * arguments.rounds)]
-        ours = timed("ranking, Heddle", CandidateScores(open_inference(pipeline)), queries, nodes)
+        ours = timed(
+            "ranking, Heddle", PathRanker(open_inference(pipeline), task.head), queries, nodes
+        )
         theirs = timed("ranking, PyG", peer_ranks, queries)
         torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=1e-3)
         items, results = trainer.loader.items(5 + number), []

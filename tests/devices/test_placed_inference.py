@@ -11,7 +11,7 @@ from heddle.data import mapped
 from heddle.inference.layerwise import Inference
 from heddle.tasks import ranking
 from heddle.tasks.base import Question
-from heddle.tasks.top_k import NodeVectors
+from heddle.tasks.scorers.embeddings import NodeVectors
 from tests.devices.test_placement import HOST_FEATURES, logged, needs_the_log, placed, simulated
 from tests.jobs import FIRST_ID, ITEMS, USERS, trainer_for
 

@@ -103,6 +103,12 @@ def assert_resumed(run, name):
         # It trains on ranking products alone, so the gradient of their last bias is nothing but
         # rounding, which Adam scales up into real steps. That bias moves scores, but not the loss.
         released = {"curves": {"train/loss": released["curves"]["train/loss"]}}
+    if name.startswith("link_forecast"):
+        # The release broke the ties of these baselines by the candidates' order. They are now
+        # averaged, which tests/tasks/test_ranking.py checks against brute force.
+        for baseline in ("popularity_recall@3", "own_history_recall@3"):
+            del released["summary"]["valid"][baseline], released["summary"]["test"][baseline]
+            del released["curves"][f"valid/{baseline}"]
     assert_holds(cases.outcome(run, name, TABLES), released)
 
 

@@ -16,8 +16,9 @@ from heddle.inference.paths import open_inference
 from heddle.ingest.readers.triples import TriplesReader
 from heddle.ops import reference
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.path_scores import CandidateScores, pair_outputs
 from heddle.tasks.ranking import Queries
+from heddle.tasks.scorers.path_heads import PathHead
+from heddle.tasks.scorers.paths import PathRanker, pair_rows
 from heddle.training.setup import build_trainer, training_data
 from tests.graphs import random_raw, settings_of
 from tests.worlds import make_world
@@ -87,10 +88,10 @@ def test_pairs_and_candidates_score_as_the_dense_model_does(seed, layers):
     )
     queries = Queries(nodes, 2 * relation, nodes)
     for candidates in (nodes, nodes[3:6]):
-        found = CandidateScores(model)(queries, candidates)
+        found = PathRanker(model, PathHead())(queries, candidates)
         torch.testing.assert_close(found, expected[:, candidates], atol=1e-3, rtol=1e-4)
     src, dst = torch.randint(len(nodes), (2, 80))
-    found = pair_outputs(model, torch.stack([src, relation[src], dst]))[:, 0]
+    found = pair_rows(model, torch.stack([src, relation[src], dst]))[:, 0]
     torch.testing.assert_close(found, expected[src, dst], atol=1e-3, rtol=1e-4)
 
 

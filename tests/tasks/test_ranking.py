@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import permutations
 from statistics import mean
 
 import numpy as np
@@ -111,6 +112,29 @@ def test_equal_scores_give_the_middle_rank():
         queries, torch.arange(10), lambda *_: torch.ones(1, 10), [known], True
     )
     assert standing.rank.tolist() == [5.5]
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("k", [1, 3, 9])
+def test_top_k_metrics_are_their_means_over_all_orders_of_ties(seed, k):
+    random = np.random.default_rng(seed)
+    scores = random.choice([-np.inf, 0, 1, 2], (4, 6), p=[0.1, 0.4, 0.3, 0.2])
+    truth = (random.random((4, 6)) < 0.4) | np.eye(4, 6, dtype=bool)
+    rows, columns = torch.from_numpy(truth).nonzero().T
+    standing = ranking.top_standing(torch.from_numpy(scores), rows, columns, k)
+    found = torch.stack(list(ranking.top_k_values(rows, standing, k).values()), dim=1)
+    orders = np.array(list(permutations(range(6))))
+    for row, (values, answers) in enumerate(zip(scores, truth, strict=True)):
+        descending = orders[(values[orders[:, :-1]] >= values[orders[:, 1:]]).all(1)]
+        hits = (answers & np.isfinite(values))[descending][:, :k]
+        places, reachable = np.arange(1, hits.shape[1] + 1), min(k, answers.sum())
+        gains = 1 / np.log2(places + 1)
+        expected = (
+            hits.sum(1) / answers.sum(),
+            hits @ gains / gains[:reachable].sum(),
+            (hits * hits.cumsum(1) / places).sum(1) / reachable,
+        )
+        np.testing.assert_allclose(found[row], np.mean(expected, axis=1), atol=1e-12)
 
 
 @pytest.mark.parametrize("how", ["uniform", "shared", "in_batch", "all"])

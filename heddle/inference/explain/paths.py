@@ -5,20 +5,18 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
 
-from heddle.data.frontier import Frontier, rows_of
+from heddle.data.frontier import Frontier
 from heddle.inference.explain.cases import Case
 from heddle.inference.explain.effects import explained_scores
 from heddle.inference.explain.naming import link_named, node_named
 from heddle.inference.explain.reasons import Reason
 from heddle.inference.paths import PathInference
 from heddle.ops.reference import path_edges
-from heddle.tasks.path_edge_values import PathEdgeValueTask
-from heddle.tasks.path_forecast import PathForecastTask
+from heddle.tasks.pairs import Pairs, PairTask
 
 SPARE_PATHS = 10  # Measured beyond those that are shown.
 
@@ -28,41 +26,26 @@ Path = tuple[Edge, ...]
 
 def strongest_paths(case: Case, top: int) -> tuple[list[Reason], float, str | None]:
     """The reasons, the score, and the class that it is about."""
-    model: Any = case.embed
+    task, model = cast(PairTask, case.task), cast(PathInference, case.embed)
     source, target = case.seeds.tolist()
-    frontier = _frontier(case, model)
+    edge = torch.tensor([[source], [case.relation], [target]])
+    time = None if case.time is None else torch.tensor([case.time], dtype=torch.float64)
+    pair, asked = Pairs(edge, time, case.own, torch.tensor([case.own_row])), task.query_edges(edge)
+    frontier = model.paths.to_pairs(asked, time)
     paths = _heaviest(_saliences(model, frontier), frontier, source, target, top + SPARE_PATHS)
     hiding = (model.without(torch.tensor(path).T) for path in paths)
-    outputs = torch.cat([model(frontier), *(own(_frontier(case, own)) for own in hiding)])
-    scores, label = explained_scores(case.task, _through_head(case, outputs))
+    rows = torch.cat(
+        [model(frontier), *(each(each.paths.to_pairs(asked, time)) for each in hiding)]
+    )
+    with torch.no_grad():
+        outputs = task.through_head(rows, rows, pair[torch.zeros(len(rows), dtype=torch.int64)])
+    scores, label = explained_scores(task, outputs.cpu())
     dataset, effects = case.task.dataset, (scores[0] - scores[1:]).tolist()
     reasons = [
         Reason.of_path(node_named(dataset, source), [link_named(dataset, *e) for e in path], effect)
         for effect, path in sorted(zip(effects, paths, strict=True), key=lambda own: -abs(own[0]))
     ]
     return reasons[:top], float(scores[0]), label
-
-
-def _frontier(case: Case, model: PathInference) -> Frontier:
-    paths, relation = model.paths, torch.tensor([case.relation])
-    if isinstance(case.task, PathEdgeValueTask):
-        relation = case.task.asked_relation(1)
-    until = None if case.time is None else torch.tensor([case.time], dtype=torch.float64)
-    reach = paths.reach(paths.seen(1, until), case.seeds[:1])
-    return paths.frontier(relation, reach, rows_of(torch.zeros(1).long(), case.seeds[1:], 1))
-
-
-@torch.no_grad()
-def _through_head(case: Case, outputs: Tensor) -> Tensor:
-    task, count = case.task, len(outputs)
-    if isinstance(task, PathEdgeValueTask):
-        own = task.own_inputs(case.own, torch.full((count,), case.own_row))
-        return task.head(outputs, outputs, own).cpu()
-    if isinstance(task, PathForecastTask):
-        src, dst = case.seeds[:, None].repeat(1, count)
-        past = task.pairs.between(src, dst, torch.tensor([case.time] * count, dtype=torch.float64))
-        return task.head.with_past(outputs[:, 0], past.rows, past).cpu()[:, None]
-    return outputs
 
 
 def _saliences(model: PathInference, frontier: Frontier) -> Counter[Edge]:

@@ -17,7 +17,6 @@ from heddle.inference.predictor import Predictor
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Question
 from heddle.tasks.edge_values import EdgeValueTask
-from heddle.tasks.path_scores import OnPaths
 
 DEFAULT_TOP = 10
 SCHEMA = pa.schema(
@@ -44,7 +43,7 @@ def explanations(predictor: Predictor, question: Question, top: int) -> Iterator
 
 def _explain(case: Case, cells: Cells, top: int) -> Explanation:
     dataset = case.task.dataset
-    if isinstance(case.task, OnPaths):
+    if case.task.job.paths:
         reasons, score, label = strongest_paths(case, top)
     else:
         effects = Effects(case)

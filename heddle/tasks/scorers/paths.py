@@ -1,28 +1,31 @@
-"""Asking a `model=paths` about given pairs, or about all candidates."""
+"""Scoring pairs with `model=paths`, which gives one row for a pair and none for a node."""
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
-import pyarrow as pa
 import torch
 from torch import Tensor
 
 from heddle.data.frontier import Frontier, PathGraph, kept_rows, rows_of
 from heddle.ops.path_types import QueryRows, SeenEdges
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Question, Task
+from heddle.tasks.base import Head, Request, table_spans
+from heddle.tasks.negatives import LinkBatches
 from heddle.tasks.ranking import Queries
+from heddle.tasks.scorers.base import Grid, LinkSteps, PairScorer, Ranker
+from heddle.tasks.scorers.path_heads import PathHead, PathPairHead
+from heddle.tasks.scorers.path_steps import PathSteps, arrival
 
-FEW_CANDIDATES = (
-    1 / 8
-)  # Of the graph. Finding the rows that they need then saves more than it costs.
+# Below this share of the graph, finding the rows that candidates need saves more than it costs.
+FEW_CANDIDATES = 1 / 8
 
 
 class PathOutputs(Protocol):
     """What `Embed` is to the other models."""
 
     paths: PathGraph
+    channels: int  # Of an output.
     rows_at_once: int
 
     def __call__(self, frontier: Frontier) -> Tensor:
@@ -31,25 +34,45 @@ class PathOutputs(Protocol):
     def without(self, edges: Tensor) -> "PathOutputs": ...
 
 
-class OnPaths(Task):
-    """What the tasks of `model=paths` share."""
+class PathScorer(PairScorer):
+    forecast_head, embeds_nodes = PathPairHead, False
 
     @cached_property
     def paths(self) -> PathGraph:
         assert self.job.paths
         return PathGraph(self.dataset.graph, self.job.paths)
 
-    def embeddings(self, node_type: str, question: Question, embed: Any) -> Iterator[pa.Table]:
-        raise HeddleError(
-            f"embeddings={node_type}: under model=paths a node's state depends on the query, so it "
-            "has no embedding. Train model=rgcn for those."
-        )
+    def link_head(self, stored: dict[str, Any] | None) -> Head:
+        return PathHead()
 
+    def link_steps(self, batches: LinkBatches, valid: Tensor) -> LinkSteps:
+        return PathSteps(batches, self.paths, self.job.options.num_negatives, valid)
 
-def arrival(queries: Queries, reverses: Tensor) -> Tensor:
-    """The relation of an edge from each anchor to its answer."""
-    relation = queries.role // 2
-    return torch.where(queries.role % 2 == 1, reverses[relation], relation)
+    def request_pairs(
+        self, edges: Tensor, time: Tensor | None, exclude: Tensor, targets: tuple[Any, ...]
+    ) -> Request:
+        return Request(edges[0], targets, frontier=self.paths.to_pairs(edges, time, exclude))
+
+    def request_grids(self, relation: int, grids: list[Grid], targets: tuple[Any, ...]) -> Request:
+        anchors, paths = torch.cat([grid.sources for grid in grids]), self.paths
+        until = torch.cat([grid.date.expand(len(grid.sources)) for grid in grids])
+        each = [grid.candidates for grid in grids for _ in grid.sources]
+        query = torch.repeat_interleave(torch.tensor(list(map(len, each))))
+        reach = paths.reach(paths.seen(len(anchors), until), anchors)
+        scored = rows_of(query, torch.cat(each), len(anchors))
+        frontier = paths.frontier(torch.full_like(anchors, relation), reach, scored)
+        return Request(anchors, targets, frontier=frontier)
+
+    def ends(
+        self, embed: PathOutputs, edges: Tensor, time: Tensor | None, width: int
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """A pair's one row stands for both of its ends."""
+        for span in table_spans(edges.shape[1], width):
+            rows = pair_rows(embed, edges[:, span], None if time is None else time[span])
+            yield span, rows, rows
+
+    def ranker(self, embed: PathOutputs, head: Any, time: Tensor | None) -> Ranker:
+        return PathRanker(embed, head, time)
 
 
 class _Chunks:
@@ -73,7 +96,7 @@ def _finite(outputs: Tensor) -> Tensor:
     return outputs
 
 
-def pair_outputs(model: PathOutputs, edges: Tensor, time: Tensor | None = None) -> Tensor:
+def pair_rows(model: PathOutputs, edges: Tensor, time: Tensor | None = None) -> Tensor:
     """A row for each of `[3, edges]`, asked from its source, which sees up to `time`."""
     paths, nodes = model.paths, model.paths.graph.num_nodes
     time = torch.full((edges.shape[1],), torch.inf).double() if time is None else time
@@ -88,18 +111,25 @@ def pair_outputs(model: PathOutputs, edges: Tensor, time: Tensor | None = None) 
         reach = paths.reach(paths.seen(len(anchor), times[moment]), anchor)
         found.append(model(paths.frontier(relation, reach, targets)))
         chunks.rows = len(reach.rows) + len(targets)
-    return _finite(torch.cat(found))[order] if found else torch.empty(0, 1)
+    return _finite(torch.cat(found))[order] if found else torch.empty(0, model.channels)
 
 
-class CandidateScores:
-    """A `ScoreQueries`, as of `moment`. Nodes out of a query's reach score alike for every anchor,
-    so they are scored once for each relation. Ask queries in the order of their roles."""
+class PathRanker:
+    """Nodes out of a query's reach score alike for every anchor, so they are scored once for each
+    relation. Ask queries in the order of their roles."""
 
-    def __init__(self, model: PathOutputs, moment: Tensor | None = None) -> None:
-        self.model, self.paths, self.moment = model, model.paths, moment
+    def __init__(self, model: PathOutputs, head: Any, moment: Tensor | None = None) -> None:
+        self.model, self.paths, self.head, self.moment = model, model.paths, head, moment
         self._far: tuple[int, Tensor, Tensor] | None = None
 
-    def __call__(self, queries: Queries, candidates: Tensor) -> Tensor:
+    def for_anchors(self, anchors: Tensor, candidates: Tensor | None = None) -> Self:
+        return self
+
+    @torch.no_grad()
+    def __call__(self, queries: Queries, candidates: Tensor, *more: Any) -> Tensor:
+        return self.head.of_table(self._outputs(queries, candidates), *more)
+
+    def _outputs(self, queries: Queries, candidates: Tensor) -> Tensor:
         paths, nodes = self.paths, self.paths.graph.num_nodes
         keys = arrival(queries, paths.graph.reverses) * nodes + queries.anchor
         keys, copies = keys.unique(return_inverse=True)
@@ -107,8 +137,8 @@ class CandidateScores:
         scores = torch.empty(len(keys), len(candidates))
         if not scores.numel():
             return scores[copies]
-        for own in relation.unique().tolist():
-            scores[relation == own] = self._out_of_reach(own, candidates)
+        for number in relation.unique().tolist():
+            scores[relation == number] = self._out_of_reach(number, candidates)
         columns = torch.full((nodes,), -1).index_copy_(0, candidates, torch.arange(len(candidates)))
         prune = len(candidates) < FEW_CANDIDATES * nodes
         for span in (chunks := _Chunks(len(keys), self.model.rows_at_once)):
@@ -127,7 +157,7 @@ class CandidateScores:
         )
 
     def _out_of_reach(self, relation: int, candidates: Tensor) -> Tensor:
-        if not (self._far and self._far[0] == relation and self._far[1] is candidates):
+        if not (self._far and self._far[0] == relation and self._far[1].equal(candidates)):
             reach, found = self.paths.nowhere(self._seen(1)), []
             for part in candidates.int().split(self.model.rows_at_once):
                 targets = QueryRows(torch.tensor([0, len(part)]), part)

@@ -1,0 +1,141 @@
+"""The base of the tasks on pairs: link prediction, link forecasts and labels on edges."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import TRAIN, Dataset, Examples, Features
+from heddle.data.overlay import Overlay
+from heddle.runtime.errors import HeddleError
+from heddle.tasks import edges as on_pairs
+from heddle.tasks.base import Embed, Job, Question, Task, TaskState, split_names
+from heddle.tasks.scorers.base import PairScorer, Ranker
+from heddle.tasks.scorers.embeddings import EmbeddingScorer
+from heddle.tasks.scorers.paths import PathScorer
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Some pairs to score."""
+
+    edges: Tensor  # [3, pairs]
+    time: Tensor | None  # [pairs] or [2, pairs]: up to when each end may see
+    inputs: Features | None  # The pairs' own features,
+    rows: Tensor  # and each pair's row of them.
+
+    def __getitem__(self, chosen: slice | Tensor) -> "Pairs":
+        time = None if self.time is None else self.time[..., chosen]
+        return Pairs(self.edges[:, chosen], time, self.inputs, self.rows[chosen])
+
+
+class PairTask(Task):
+    """It reaches the model only through its `scorer`."""
+
+    names_relations = False  # Whether a table of pairs must say which relation each is about.
+
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        self.scorer: PairScorer = (PathScorer if job.paths else EmbeddingScorer)(dataset, job)
+        self.relations = on_pairs.target_relations(self)
+        self._ranker: tuple[float | None, Ranker] | None = None
+
+    @cached_property
+    def examples(self) -> Examples:
+        return on_pairs.without_trained(self, super().examples)
+
+    def state(self) -> TaskState:
+        return on_pairs.pair_state(self)
+
+    def summary(self) -> list[str]:
+        return list(on_pairs.audit(self.dataset, self.examples, self.protocol))
+
+    # Scoring given pairs
+
+    def query_edges(self, edges: Tensor) -> Tensor:
+        """`[3, edges]` as the model is asked about them."""
+        return edges
+
+    @property
+    def num_outputs(self) -> int:
+        """For each pair."""
+        return 1
+
+    @abstractmethod
+    def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
+        """`[pairs, num_outputs]`, from the rows that the scorer gives for their ends."""
+
+    @torch.no_grad()
+    def pair_outputs(self, embed: Embed, pairs: Pairs) -> Iterator[tuple[slice, Tensor]]:
+        edges = self.query_edges(pairs.edges)
+        for span, src, dst in self.scorer.ends(embed, edges, pairs.time, self.num_outputs):
+            yield span, self.through_head(src, dst, pairs[span])
+
+    def example_pairs(self, rows: Tensor) -> Pairs:
+        """Some of the examples, as evaluation sees them."""
+        examples, frozen = self.examples, on_pairs.frozen_times(self)
+        time = None if frozen is None else frozen[examples.nodes[:, rows]]
+        input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
+        return Pairs(examples.edges[:, rows], time, examples.inputs, input_rows)
+
+    def asked_pairs(self, question: Question, embed: Embed) -> tuple[Embed, Pairs]:
+        """The pairs of a question, and the model on the graph that they may see."""
+        asked = on_pairs.asked_pairs(self, question, self.names_relations)
+        embed, time = self.view_of(asked, question.at, embed)
+        return embed, Pairs(asked.edges, time, asked.own, torch.arange(asked.edges.shape[1]))
+
+    def view_of(
+        self, asked: on_pairs.AskedPairs, at: Any, embed: Embed
+    ) -> tuple[Embed, Tensor | None]:
+        """What to embed the pairs with, and up to when each may see."""
+        return on_pairs.hidden_from_themselves(self, asked, at, embed)
+
+    # Answering
+
+    def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
+        ends = on_pairs.edge_columns(self.dataset, pairs.edges)
+        return pa.table(ends | {"score": outputs[:, 0].cpu().numpy()})
+
+    def predictions(self, embed: Embed) -> Iterator[pa.Table]:
+        """Held-out and unlabelled edges. A training edge is in the graph, and would see itself."""
+        rows = (self.examples.split != TRAIN).nonzero().squeeze(1)
+        pairs = self.example_pairs(rows)
+        for span, outputs in self.pair_outputs(embed, pairs):
+            table = self.pair_table(pairs[span], outputs)
+            after = table.column_names.index("dst") + 2  # The score or the prediction comes first.
+            yield table.add_column(after, "split", split_names(self.examples.split[rows[span]]))
+
+    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        if question.pairs is None:
+            return self.best_targets(question, embed)
+        embed, pairs = self.asked_pairs(question, embed)
+        return (self.pair_table(pairs[span], out) for span, out in self.pair_outputs(embed, pairs))
+
+    def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        """The answer to a question that lists no pairs."""
+        raise HeddleError(f"A run of {self.name} scores the pairs of a table. Add pairs=FILE")
+
+    def ranker_at(self, embed: Embed, moment: Tensor | None) -> Ranker:
+        """For a trained model. It is kept, so a later question works only on its own sources."""
+        key = None if moment is None else float(moment)
+        if self._ranker is None or self._ranker[0] != key:
+            self._ranker = key, self.scorer.ranker(embed, self.head, moment)
+        return self._ranker[1]
+
+    def on(self, overlay: Overlay) -> Self:
+        other = super().on(overlay)
+        other._ranker = None
+        return other
+
+    def embeddings(self, node_type: str, question: Question, embed: Embed) -> Iterator[pa.Table]:
+        if not self.scorer.embeds_nodes:
+            raise HeddleError(
+                f"embeddings={node_type}: under model=paths a node's state depends on the query, "
+                "so it has no embedding. Train model=rgcn for those."
+            )
+        return super().embeddings(node_type, question, embed)

@@ -1,0 +1,1 @@
+"""The ways to score pairs of nodes. The tasks on pairs work with any of them."""
