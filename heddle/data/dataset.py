@@ -249,10 +249,6 @@ class Dataset:
     file_order: tuple[Tensor | None, ...]
     last_time: float | None  # Of any edge or node.
 
-    @property
-    def by_id(self) -> bool:
-        return self.graph.node_key is not None
-
     @cached_property
     def all_ids(self) -> pa.Array:
         """The user's id for each global id."""

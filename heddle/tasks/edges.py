@@ -63,8 +63,8 @@ def without_trained(task: Task, examples: Examples) -> Examples:
 
 
 def _edge_hashes(task: Task, examples: Examples, rows: Tensor) -> Any:
-    """Of the ends' ids, the time, and the relation unless that may be the label. None for a run
-    of checkpoint format 1, whose nodes have no keys."""
+    """Of the ends' ids, the time, and the relation unless that may be the label. None where the
+    nodes have no keys."""
     graph, edges = task.dataset.graph, examples.edges[:, rows]
     if graph.node_key is None:
         return None
@@ -109,7 +109,7 @@ def hidden_from_themselves(
     time = None if pairs.time is None else just_before(pairs.time)
     if at is not None:
         time = moment_of(dataset, at).expand(edges.shape[1])
-    if pairs.time is not None and target.get("timed", target["columns"][3] is not None):
+    if pairs.time is not None and target["timed"]:
         return embed, time
     numbers = torch.tensor([dataset.graph.relations.index(r) for r in target_relations(task)])
     return embed.without(under_all(edges, numbers)), time
