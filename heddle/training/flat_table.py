@@ -168,18 +168,12 @@ def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History 
         return None
     unit = unit_of_time(dataset, "report.enabled")
     by_type = zip(dataset.graph.node_types, dataset.features, strict=True)
-    dataset = replace(
-        dataset,
-        features=tuple(
-            _with_history_columns(own, node_inputs(dataset, name)) for name, own in by_type
-        ),
-        edge_tables=tuple(
-            replace(
-                table, features=_with_history_columns(table.features, edge_inputs(dataset, table))
-            )
-            for table in dataset.edge_tables
-        ),
-    )
+    of_nodes = [_with_history_columns(part, node_inputs(dataset, name)) for name, part in by_type]
+    tables = [
+        replace(table, features=_with_history_columns(table.features, edge_inputs(dataset, table)))
+        for table in dataset.edge_tables
+    ]
+    dataset = replace(dataset, features=tuple(of_nodes), edge_tables=tuple(tables))
     return History.open(dataset, HistoryLayout.fit(dataset, types, unit))
 
 

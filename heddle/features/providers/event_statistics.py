@@ -42,13 +42,8 @@ class EventStatistics(Provider):
     def of(cls, dataset: Dataset, relation: Relation, unit: float, most: int = MAX_COLUMNS) -> Self:
         of_edge = _names(_edge_columns(dataset, relation)[0])[:most]
         source = dataset.features[dataset.graph.node_types.index(relation.src)]
-        return cls(
-            unit,
-            relation,
-            of_edge,
-            _names(source.history_columns)[: most - len(of_edge)],
-            Windows(),
-        )
+        of_source = _names(source.history_columns)[: most - len(of_edge)]
+        return cls(unit, relation, of_edge, of_source, Windows())
 
     @property
     def columns(self) -> list[ColumnRecord]:
@@ -107,12 +102,11 @@ class EventStatistics(Provider):
     ) -> Events:
         number = dataset.graph.node_types.index(self.relation.src)
         of_edge, start = _edge_columns(dataset, self.relation)
+        of_source = dataset.features[number].history_columns
         sources = edges.source - dataset.graph.type_starts[number]
         columns = EventColumns(
             *select_columns(of_edge, self.of_edge, edges.edge_id - start, np.float32),
-            *select_columns(
-                dataset.features[number].history_columns, self.of_source, sources, np.float32
-            ),
+            *select_columns(of_source, self.of_source, sources, np.float32),
         )
         ptr = offsets(np.bincount(edges.row, minlength=groups))
         time = np.require(edges.time, requirements=["C", "W"])
