@@ -2,17 +2,17 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Batch
-from heddle.data.dataset import SPLITS, Dataset, Examples
+from heddle.data.dataset import SPLITS, Dataset, Examples, Features
 from heddle.data.frontier import Frontier, PathLimits
 from heddle.data.ids import take
 from heddle.data.known_labels import HiddenLabels, KnownLabels
@@ -24,6 +24,9 @@ from heddle.runtime.ranks import ALONE, Ranks
 from heddle.tasks.lookup import find_nodes, moment_of
 from heddle.tasks.outcomes import Metrics as Metrics
 from heddle.tasks.outcomes import Outcomes
+
+if TYPE_CHECKING:
+    from heddle.tasks.pair_history import PairHistory, Past
 
 LOWER_IS_BETTER = ("loss", "rmse", "mae", "probe_rmse")
 # Outputs are produced in tables of so many rows, or of fewer where the rows are wide.
@@ -119,6 +122,32 @@ class Embed(Protocol):
         """The same model, on the graph without `[3, edges]` and their reverses."""
 
 
+@dataclass(frozen=True)
+class Case:
+    """One prediction to explain."""
+
+    task: "Task"
+    embed: Any  # The model on the graph that it sees, which lacks a pair's own edge.
+    seeds: Tensor  # A node, or a pair's source and destination.
+    time: float | None  # Up to when it sees.
+    relation: int | None = None  # Of a pair.
+    inputs: Features | None = None  # One row: a pair's own features.
+
+    @property
+    def dataset(self) -> Dataset:
+        """The one that it sees. Hiding a pair's edge changes degrees and history."""
+        return self.embed.pipeline.dataset
+
+    @property
+    def edge(self) -> Tensor:
+        """A pair as `[3, 1]`."""
+        source, target = self.seeds.tolist()
+        return torch.tensor([[source], [self.relation], [target]])
+
+    def times(self, count: int) -> Tensor | None:
+        return None if self.time is None else torch.full((count,), self.time, dtype=torch.float64)
+
+
 class Head(nn.Module):
     """The part of a task that has weights: it turns the model's outputs into answers."""
 
@@ -149,6 +178,8 @@ class Task(ABC):
     output = "predictions.parquet"
     embeds_hidden = False  # Whether a node's embedding is the last hidden layer, not the output.
     gives_labels = False  # Whether its training labels can be a model's input.
+    predicts_links = False  # Whether an answer is about a link under a named relation.
+    pair_history: "PairHistory | None" = None  # For a head that reads a pair's earlier links.
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         if job.label_input and not self.gives_labels:
@@ -266,6 +297,27 @@ class Task(ABC):
         for rows, outputs in embed.in_spans(nodes, hidden=self.embeds_hidden, time=time):
             vectors = pa.FixedSizeListArray.from_arrays(outputs.numpy().ravel(), outputs.shape[1])
             yield pa.table({"id": ids_column(dataset, nodes[rows]), "embedding": vectors})
+
+    # Explaining
+
+    def cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+        """One at a time, with the times and the graph that `answer` gives the same question."""
+        raise HeddleError(f"explain: a run of task={self.name} has no prediction to explain.")
+
+    def variant_outputs(
+        self,
+        case: Case,
+        ends: Sequence[Tensor],
+        inputs: Features | None = None,
+        past: "Past | None" = None,
+    ) -> Tensor:
+        """`[variants, outputs]`, from the model's rows for each seed under some variants of a case.
+        `inputs` and `past` are a pair's own features and history, where those vary too."""
+        return ends[0]
+
+    def explained(self, outputs: Tensor) -> tuple[Tensor, str | None]:
+        """The number of each row that an explanation follows, and any class that it is about."""
+        return outputs[:, 0].double(), None
 
 
 def table_spans(count: int, width: int = 1) -> Iterator[slice]:

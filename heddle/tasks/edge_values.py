@@ -59,6 +59,7 @@ class EdgeHead(Head):
 class EdgeValueTask(PairTask, LabelledTask):
     head: EdgeHead
     unit = "edges"
+    predicts_links = False
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)

@@ -29,6 +29,9 @@ class LabelledTask(Task):
     def score_spans(self, embed: Embed, rows: Tensor) -> ScoreSpans:
         return ((span, self.labels.scores(part)) for span, part in self.output_spans(embed, rows))
 
+    def explained(self, outputs: Tensor) -> tuple[Tensor, str | None]:
+        return self.labels.explained(self.labels.scores(outputs).double())
+
     @property
     def is_forecast(self) -> bool:
         return self.examples.listed and self.examples.time is not None

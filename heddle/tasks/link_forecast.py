@@ -81,6 +81,7 @@ class _Items:
 class LinkForecastTask(PairTask):
     Options = LinkForecastOptions
     head: PairHead
+    pair_history: PairHistory
     shuffle_window = 1  # A step then has few dates, and its sources share their candidates.
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
@@ -97,11 +98,11 @@ class LinkForecastTask(PairTask):
             provider = EventStatistics.of(dataset, reverse, float(self.examples.horizon or 0))
             of_edges = replace(provider, of_source=()).describe()
             self.head = self.scorer.forecast_head(job.channels, of_edges, self.examples.repeats)
-        self.pairs = PairHistory(dataset, self.head)
+        self.pair_history = PairHistory(dataset, self.head)
         if not state:
             items = self._items["train"]
             some = torch.linspace(0, len(items.source) - 1, SOURCES_AT_ONCE).long().unique()
-            self.pairs.fit_scaler(items.source[some], items.time[some])
+            self.pair_history.fit_scaler(items.source[some], items.time[some])
 
     @staticmethod
     def fits(name: str, examples: Examples) -> bool:
@@ -128,7 +129,9 @@ class LinkForecastTask(PairTask):
         if not self.scorer.embeds_nodes:
             return items
         answers = items * len(self._items["train"].answers) // self.num_items
-        return items + 2 * min(answers + (negatives or DEFAULT_NEGATIVES), len(self.pairs.targets))
+        return items + 2 * min(
+            answers + (negatives or DEFAULT_NEGATIVES), len(self.pair_history.targets)
+        )
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         """The candidates of a date are those of all ranks' items together."""
@@ -142,7 +145,9 @@ class LinkForecastTask(PairTask):
             if len(dated):
                 wanted = train.answers_of(items[train.time[items] == date])[1]
                 key = stream_key("negatives", self.job.seed, step, number)
-                candidates, shift = self._draw(self.pairs.candidates(date), wanted, count, key)
+                candidates, shift = self._draw(
+                    self.pair_history.candidates(date), wanted, count, key
+                )
                 steps.append(self._step(dated, date, candidates, shift))
                 grids.append(Grid(train.source[dated], candidates, date))
         return self.scorer.request_grids(self.number, grids, tuple(steps))
@@ -164,7 +169,7 @@ class LinkForecastTask(PairTask):
         rows, answers = train.answers_of(items)
         columns, found = positions_in(candidates, answers)
         shares = 1 / rows.bincount(minlength=len(items))[rows[found]]
-        past = self.pairs.among(train.source[items], date, candidates)
+        past = self.pair_history.among(train.source[items], date, candidates)
         return DateStep(len(items), past, shift, (rows * len(candidates) + columns)[found], shares)
 
     def state(self) -> TaskState:
@@ -191,10 +196,10 @@ class LinkForecastTask(PairTask):
 
     def _scores(self, ranker: Ranker, sources: Tensor, date: Tensor) -> tuple[Tensor, Score]:
         """A date's candidates, and the scores of any of the `sources` against them."""
-        candidates, against = self.pairs.candidates(date), ranker.for_anchors(sources)
+        candidates, against = self.pair_history.candidates(date), ranker.for_anchors(sources)
 
         def score(some: Tensor) -> Tensor:
-            past = self.pairs.among(some, date, candidates)
+            past = self.pair_history.among(some, date, candidates)
             scores = against(Queries.asking(some, self.number), candidates, past)
             if scores.isnan().any():
                 raise HeddleError("The scores are not finite. Lower trainer.lr.")
@@ -243,7 +248,7 @@ class LinkForecastTask(PairTask):
         found = {}
         for split in self.splits:
             date = self._items[split].time[0]
-            candidates, scores = self.pairs.baselines(date)
+            candidates, scores = self.pair_history.baselines(date)
             found[split] = {
                 name: self._values(split, candidates, score) for name, score in scores.items()
             }
@@ -282,11 +287,14 @@ class LinkForecastTask(PairTask):
 
     def on(self, overlay: Overlay) -> Self:
         other = super().on(overlay)
-        other.pairs = OverlaidPairHistory(self.pairs, overlay)
+        other.pair_history = OverlaidPairHistory(self.pair_history, overlay)
         return other
 
+    def moment(self, at: Any) -> Tensor:
+        return moment_of(self.dataset, at)
+
     def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        k, date = top_k_of(question), moment_of(self.dataset, question.at)
+        k, date = top_k_of(question), self.moment(question.at)
         sources = asked_sources(self, question, date)[self.relation]
         scored = self._scores(self.ranker_at(embed, date), sources, date)
         for rows, targets, columns in self._top(sources, *scored, k):
@@ -294,12 +302,12 @@ class LinkForecastTask(PairTask):
 
     def view_of(self, asked: on_pairs.AskedPairs, at: Any, embed: Embed) -> tuple[Embed, Tensor]:
         """A pair's time is the date of its forecast, so it sees all up to and including it."""
-        time = moment_of(self.dataset, at) if asked.time is None else asked.time
+        time = self.moment(at) if asked.time is None else asked.time
         return embed, time.expand(asked.edges.shape[1])
 
     def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
         assert pairs.time is not None
-        past = self.pairs.between(pairs.edges[0], pairs.edges[2], pairs.time)
+        past = pairs.past or self.pair_history.between(pairs.edges[0], pairs.edges[2], pairs.time)
         return self.head.of_pairs(src, dst, past)[:, None]
 
     def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:

@@ -18,6 +18,7 @@ from heddle.data.overlay import Overlay
 from heddle.ingest.tables.questions import read_examples, show_times
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import (
+    Case,
     Embed,
     Job,
     Question,
@@ -153,6 +154,15 @@ class NodeTask(LabelledTask):
                 nodes = nodes[born <= moment]
             time = moment.expand(len(nodes))
         return self._tables(embed, nodes, time, born)
+
+    def cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+        question.allow_only(("ids", "at"), f"a run of {self.name} explains nodes, by their ids.")
+        nodes = find_nodes(self.dataset, self.node_type, question.ids)
+        time = self.dataset.time_of(self.node_type, nodes)
+        if self.timed or question.at is not None:
+            time = moment_of(self.dataset, question.at).expand(len(nodes))
+        for row, node in enumerate(nodes):
+            yield Case(self, embed, node[None], None if time is None else float(time[row]))
 
     def embeddings(self, node_type: str, question: Question, embed: Embed) -> Iterator[pa.Table]:
         return super().embeddings(node_type, question, self._blind(embed))

@@ -1,8 +1,8 @@
 """The base of the tasks on pairs: link prediction, link forecasts and labels on edges."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from heddle.data.dataset import TRAIN, Dataset, Examples, Features
 from heddle.data.overlay import Overlay
+from heddle.data.stacked import rows_of
 from heddle.runtime.errors import HeddleError
 from heddle.tasks import edges as on_pairs
-from heddle.tasks.base import Embed, Job, Question, Task, TaskState, split_names
+from heddle.tasks.base import Case, Embed, Job, Question, Task, TaskState, split_names
+from heddle.tasks.lookup import find_in_types, moment_of
+from heddle.tasks.pair_history import Past
 from heddle.tasks.scorers.base import PairScorer, Ranker
 from heddle.tasks.scorers.embeddings import EmbeddingScorer
 from heddle.tasks.scorers.paths import PathScorer
@@ -28,6 +31,7 @@ class Pairs:
     time: Tensor | None  # [pairs] or [2, pairs]: up to when each end may see
     inputs: Features | None  # The pairs' own features,
     rows: Tensor  # and each pair's row of them.
+    past: Past | None = None  # In place of their history in the graph, for an explanation.
 
     def __getitem__(self, chosen: slice | Tensor) -> "Pairs":
         time = None if self.time is None else self.time[..., chosen]
@@ -37,6 +41,7 @@ class Pairs:
 class PairTask(Task):
     """It reaches the model only through its `scorer`."""
 
+    predicts_links = True
     names_relations = False  # Whether a table of pairs must say which relation each is about.
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
@@ -139,3 +144,58 @@ class PairTask(Task):
                 "so it has no embedding. Train model=rgcn for those."
             )
         return super().embeddings(node_type, question, embed)
+
+    # Explaining
+
+    def cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+        """The pairs of the question, or of only its `ids`. Without pairs, each id's best target."""
+        if question.pairs is None:
+            yield from self._best_cases(question, embed)
+            return
+        embed, pairs = self.asked_pairs(replace(question, ids=None), embed)
+        if question.ids is not None:
+            sources = self._sources(question)
+            pairs = pairs[torch.isin(pairs.edges[0], sources)]
+            if len(sources) and not len(pairs.rows):
+                raise HeddleError("explain: none of the pairs has one of these ids as its source.")
+        for at, edge in enumerate(pairs.edges.T):
+            time = None if pairs.time is None else float(pairs.time[at])
+            inputs = pairs.inputs and rows_of(pairs.inputs, pairs.rows[at : at + 1])
+            yield Case(self, embed, edge[::2], time, int(edge[1]), inputs)
+
+    def _sources(self, question: Question) -> Tensor:
+        types = sorted({relation.src for relation in self.relations})
+        return torch.cat(list(find_in_types(self.dataset, types, question.ids).values()))
+
+    def moment(self, at: Any) -> Tensor | None:
+        """Up to when a question about the best targets sees."""
+        return None if at is None else moment_of(self.dataset, at)
+
+    def _best_cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+        """Of several relations, the one with the best score."""
+        dataset, graph, best = self.dataset, self.dataset.graph, {}
+        tables = self.best_targets(replace(question, top_k=1), embed)
+        time = None if (moment := self.moment(question.at)) is None else float(moment)
+        for row in sorted((r for t in tables for r in t.to_pylist()), key=lambda r: r["score"]):
+            for relation in (r for r in self.relations if r.name == row["relation"]):
+                ends = (relation.src, row["src"]), (relation.dst, row["dst"])
+                found = torch.tensor([dataset.find(name, pa.array([id_]))[0] for name, id_ in ends])
+                if found.min() >= 0:
+                    seeds = found + torch.tensor([graph.start_of(name) for name, _ in ends])
+                    number = graph.relations.index(relation)
+                    best[int(seeds[0])] = Case(self, embed, seeds, time, number)
+        return (best[node] for node in self._sources(question).tolist() if node in best)
+
+    @torch.no_grad()
+    def variant_outputs(
+        self,
+        case: Case,
+        ends: Sequence[Tensor],
+        inputs: Features | None = None,
+        past: Past | None = None,
+    ) -> Tensor:
+        count = len(ends[0])
+        rows = torch.arange(count) if inputs else torch.zeros(count, dtype=torch.int64)
+        edges = case.edge.repeat(1, count)
+        pairs = Pairs(edges, case.times(count), inputs or case.inputs, rows, past)
+        return self.through_head(ends[0], ends[1], pairs)

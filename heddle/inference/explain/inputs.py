@@ -9,11 +9,10 @@ import torch
 from heddle.data.dataset import EdgeTable
 from heddle.features.inputs import NamedInput, column_groups, edge_inputs, node_inputs, pair_inputs
 from heddle.features.provider import ColumnRecord
-from heddle.inference.explain.cases import Case
 from heddle.inference.explain.changes import PAIR, Statistics
 from heddle.inference.explain.labels import LABEL
 from heddle.inference.explain.view import View
-from heddle.tasks.link_forecast import LinkForecastTask
+from heddle.tasks.base import Case
 
 MAX_UNNAMED = 32  # Up to this width, each value of features without names is a column.
 
@@ -57,8 +56,8 @@ class Inputs:
         return self._columns[table.name] if table else []
 
     def of_pair(self) -> list[NamedInput]:
-        own = self.case.own
-        return [] if own is None else _one_by_one(pair_inputs(self.dataset, own))
+        features = self.case.inputs
+        return _one_by_one(pair_inputs(self.dataset, features)) if features else []
 
     @cached_property
     def histories(self) -> dict[int, HistoryRow]:
@@ -71,10 +70,10 @@ class Inputs:
                 node = np.array([seed - self.dataset.graph.type_starts[number]])
                 row = history.of_type(number, node, time)[0]
                 found[place] = HistoryRow(history.layout.columns[number], row, history.layout.unit)
-        if isinstance(task := case.task, LinkForecastTask):
-            past = task.pairs.between(case.seeds[:1], case.seeds[1:], torch.from_numpy(time))
+        if pairs := case.task.pair_history:
+            past = pairs.between(case.seeds[:1], case.seeds[1:], torch.from_numpy(time))
             for row in past.statistics.numpy():
-                found[PAIR] = HistoryRow(task.head.provider.columns, row, task.head.provider.unit)
+                found[PAIR] = HistoryRow(pairs.head.provider.columns, row, pairs.head.provider.unit)
         return found
 
     def statistics(self) -> list[Statistics]:

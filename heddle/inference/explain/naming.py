@@ -64,11 +64,11 @@ class Namer:
             link, value = self._link(change.edge), self._edge_cell(change.edge, change.column)
             reason = Reason("feature", trial.effect, *link, route=(*route, link))
         else:
-            assert isinstance(change, OwnCell) and self.case.own is not None
+            assert isinstance(change, OwnCell) and self.case.inputs is not None
             src, relation, dst = self._pair()
             # Where a column names each edge's relation, that may be the label.
             reason = Reason("feature", trial.effect, src, relation.partition(":")[0], dst)
-            value = worked_back(self.case.own, self.case.own_row, change.column)
+            value = worked_back(self.case.inputs, 0, change.column)
         return replace(reason, column=change.column.name, value=value)
 
     def _pair(self) -> Link:

@@ -10,13 +10,12 @@ from typing import Any, cast
 import torch
 
 from heddle.data.frontier import Frontier
-from heddle.inference.explain.cases import Case
-from heddle.inference.explain.effects import explained_scores
 from heddle.inference.explain.naming import link_named, node_named
 from heddle.inference.explain.reasons import Reason
 from heddle.inference.paths import PathInference
 from heddle.ops.reference import path_edges
-from heddle.tasks.pairs import Pairs, PairTask
+from heddle.tasks.base import Case
+from heddle.tasks.pairs import PairTask
 
 SPARE_PATHS = 10  # Measured beyond those that are shown.
 
@@ -28,18 +27,14 @@ def strongest_paths(case: Case, top: int) -> tuple[list[Reason], float, str | No
     """The reasons, the score, and the class that it is about."""
     task, model = cast(PairTask, case.task), cast(PathInference, case.embed)
     source, target = case.seeds.tolist()
-    edge = torch.tensor([[source], [case.relation], [target]])
-    time = None if case.time is None else torch.tensor([case.time], dtype=torch.float64)
-    pair, asked = Pairs(edge, time, case.own, torch.tensor([case.own_row])), task.query_edges(edge)
+    asked, time = task.query_edges(case.edge), case.times(1)
     frontier = model.paths.to_pairs(asked, time)
     paths = _heaviest(_saliences(model, frontier), frontier, source, target, top + SPARE_PATHS)
     hiding = (model.without(torch.tensor(path).T) for path in paths)
     rows = torch.cat(
         [model(frontier), *(each(each.paths.to_pairs(asked, time)) for each in hiding)]
     )
-    with torch.no_grad():
-        outputs = task.through_head(rows, rows, pair[torch.zeros(len(rows), dtype=torch.int64)])
-    scores, label = explained_scores(task, outputs.cpu())
+    scores, label = task.explained(task.variant_outputs(case, (rows, rows)).cpu())
     dataset, effects = case.task.dataset, (scores[0] - scores[1:]).tolist()
     reasons = [
         Reason.of_path(node_named(dataset, source), [link_named(dataset, *e) for e in path], effect)

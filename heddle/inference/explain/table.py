@@ -1,11 +1,11 @@
 """The reasons for predictions, as records and as a table."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
-from heddle.inference.explain.cases import Case, cases_of
 from heddle.inference.explain.cells import Cells
 from heddle.inference.explain.effects import Effects
 from heddle.inference.explain.inputs import Inputs
@@ -15,8 +15,7 @@ from heddle.inference.explain.reasons import Explanation
 from heddle.inference.explain.search import strongest
 from heddle.inference.predictor import Predictor
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Question
-from heddle.tasks.edge_values import EdgeValueTask
+from heddle.tasks.base import Case, Embed, Question, Task
 
 DEFAULT_TOP = 10
 SCHEMA = pa.schema(
@@ -34,11 +33,21 @@ def reasons_table(predictor: Predictor, question: Question, top: int) -> pa.Tabl
 
 
 def explanations(predictor: Predictor, question: Question, top: int) -> Iterator[Explanation]:
+    """Each id or pair is worked on only when it is asked for, so a caller can pause or stop."""
     if not isinstance(top, int) or top < 1:
         raise HeddleError(f"top={top}: must be a whole number, at least 1.")
     task, embed = predictor._unlabelled(question)
     cells = _cells.setdefault(predictor, Cells(predictor.reader, task.dataset))
     return (_explain(case, cells, top) for case in cases_of(task, embed, question))
+
+
+def cases_of(task: Task, embed: Embed, question: Question) -> Iterator[Case]:
+    cases = task.cases(question, embed)
+    if question.ids is None and question.pairs is None:
+        raise HeddleError("explain: name the ids, or the pairs, whose predictions to explain.")
+    for case in cases:
+        is_timed = case.time is None and case.embed.pipeline.history
+        yield replace(case, time=task.dataset.last_time or 0.0) if is_timed else case
 
 
 def _explain(case: Case, cells: Cells, top: int) -> Explanation:
@@ -52,7 +61,7 @@ def _explain(case: Case, cells: Cells, top: int) -> Explanation:
         score, label = effects.score, effects.label
     node, *target = (node_named(dataset, seed) for seed in case.seeds.tolist())
     relation = None
-    if case.relation is not None and not isinstance(case.task, EdgeValueTask):
+    if case.relation is not None and case.task.predicts_links:
         relation = dataset.graph.relations[case.relation].name
     return Explanation(
         node,

@@ -6,12 +6,10 @@ Reasons are chosen from these alone, so none can name an edge that the predictio
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from heddle.data.dataset import Dataset
 from heddle.engine.neighbourhood import EdgeList, Neighbourhood
-from heddle.inference.explain.cases import Case
-from heddle.tasks.link_forecast import LinkForecastTask
+from heddle.tasks.base import Case
 
 
 @dataclass(frozen=True)
@@ -23,9 +21,8 @@ class View(Neighbourhood):
 
     @staticmethod
     def of(case: Case) -> "View":
-        embed, time = case.embed, None
-        if case.time is not None and embed.graph.time is not None:
-            time = torch.full((len(case.seeds),), case.time, dtype=torch.float64)
+        embed = case.embed
+        time = None if embed.graph.time is None else case.times(len(case.seeds))
         draws = embed.draws(len(embed.fanouts), timed=time is not None)
         around = Neighbourhood.extract(case.dataset, case.seeds, time, draws, _events(case))
         lists = [*around.layers, around.events]
@@ -41,8 +38,8 @@ class View(Neighbourhood):
 def _events(case: Case) -> EdgeList:
     dataset, layout = case.dataset, case.embed.pipeline.shape.history
     relations = set(layout.relations if layout else ())
-    if isinstance(case.task, LinkForecastTask):
-        relations.add(case.task.pairs.relation)
+    if case.task.pair_history:
+        relations.add(case.task.pair_history.relation)
     seeds, parts = case.seeds.unique(), []
     for number in map(dataset.graph.relations.index, relations):
         seed, src, time, row, _ = dataset.edges_into(number, seeds)
