@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -60,8 +61,9 @@ def _join_parts(source: Source, parts: list[Part], notes: list[str]) -> Table:
     notes.extend(note for part in parts for note in part.notes)
     notes.extend(f"{part.name} has no rows." for part in parts if not len(part.row_numbers))
     sizes = np.array([0, *(len(part.row_numbers) for part in parts[:-1])])
+    found = {part.delimiter for part in parts}
     return Table(
-        source,
+        replace(source, usual_delimiter=found.pop() if len(found) == 1 else None),
         concatenate([without_marks(source.missing, part.columns) for part in parts]),
         tuple(part.name for part in parts),
         sizes.cumsum(),

@@ -15,7 +15,7 @@ from pyarrow import parquet
 from heddle.ingest.cells import values
 from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, same_table
-from heddle.ingest.files import encoding, layout
+from heddle.ingest.files import dialect, encoding, layout
 from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.excel import sheet_names
 from heddle.ingest.readers.base import ReadOptions
@@ -24,6 +24,7 @@ from heddle.ingest.readers.triples import TriplesReader
 from heddle.ingest.sources import read_table
 from heddle.ingest.tables.questions import read_ids
 from heddle.runtime.errors import HeddleError
+from tests import specs
 
 ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"]
 
@@ -226,6 +227,64 @@ def test_what_only_looks_like_a_comment_or_a_delimiter(tmp_path):
 )
 def test_awkward_files(tmp_path, text, wanted, expected):
     assert read(tmp_path, text, [wanted], "t.dat")[0] == [(cell,) for cell in expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "second"),
+    [
+        ("a\t0.1,0.2,0.3\n", "0.1,0.2,0.3"),
+        ("a,0.1|0.2|0.3\n", "0.1|0.2|0.3"),
+        ("a;Oslo;1,5\n", "Oslo"),
+        ('"a";"0.1,0.2,0.3"\n', "0.1,0.2,0.3"),
+    ],
+)
+def test_lists_and_decimal_commas_are_no_columns(tmp_path, text, second):
+    assert read(tmp_path, text * 5, ["0", "1"])[0] == [("a", second)] * 5
+
+
+def likes(folder, text, ends=("0", "1"), **keys):
+    (folder / "likes.csv").write_text(text)
+    src, dst = ({"type": "node", "column": column} for column in ends)
+    return {"edges": {"likes": {"file": str(folder / "likes.csv"), "src": src, "dst": dst} | keys}}
+
+
+def test_the_delimiter_is_stored_and_then_not_looked_for(tmp_path, monkeypatch):
+    spec = likes(tmp_path, "a;b,c\nd;e\n")
+    trained = specs.read(spec)
+    assert trained.readings["delimiters"] == {"edges.likes": ";"}
+    monkeypatch.setattr(dialect, "_sniff", lambda *_: pytest.fail("DuckDB was asked."))
+    assert specs.named_edges(specs.read_again(spec, trained)) == specs.named_edges(trained)
+
+
+@pytest.mark.parametrize(("header", "ends"), [("", ("0", "1")), ("from,to\n", ("from", "to"))])
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_newer_export_may_have_another_delimiter(tmp_path, header, ends, delimiter):
+    text = header + "a,b\nc,d\n"
+    trained = specs.read(likes(tmp_path, text, ends))
+    newer = specs.read_again(likes(tmp_path, text.replace(",", delimiter), ends), trained)
+    assert specs.named_edges(newer) == specs.named_edges(trained)
+    assert f"likes.csv was split at {delimiter!r}, and not at ',' as in training." in newer.notes
+
+
+def test_newer_rows_that_the_stored_delimiter_fits_are_split_at_it(tmp_path):
+    trained = specs.read(likes(tmp_path, "a;1\nb;2\n"))
+    newer = specs.read_again(likes(tmp_path, "a;1,5\nb;2,5\n"), trained)
+    assert specs.named_edges(newer) == [("a", "likes", "1,5"), ("b", "likes", "2,5")]
+
+
+def test_a_newer_export_that_seems_to_have_another_but_fits_both_is_refused(tmp_path):
+    trained, text = specs.read(likes(tmp_path, "a,1\nb,2\n")), "a;1,5\nb;2,5\n"
+    with pytest.raises(HeddleError, match=r"split at ',' or at ';'.*`delimiter`"):
+        specs.read_again(likes(tmp_path, text), trained)
+    newer = specs.read_again(likes(tmp_path, text, delimiter=";"), trained)
+    assert specs.named_edges(newer) == [("a", "likes", "1,5"), ("b", "likes", "2,5")]
+
+
+def test_a_doubt_in_training_is_noted_and_does_not_stop_the_run_on_its_own_data(tmp_path):
+    spec = likes(tmp_path, "12|507,a\n12|508,b\n")
+    trained = specs.read(spec)
+    assert any("but '|' fits too" in note for note in trained.notes)
+    assert specs.named_edges(specs.read_again(spec, trained))[0] == ("12|507", "likes", "a")
 
 
 def test_a_line_that_may_be_a_comment_is_pointed_out(tmp_path):

@@ -35,6 +35,8 @@ class Source:
     database: str | None = None  # A file or URL. Then `file` only names the table in messages.
     table: str | None = None
     query: str | None = None
+    # The delimiter that was found when the table was read before. It is tried first.
+    usual_delimiter: str | None = field(default=None, compare=False)
 
 
 def same_table(a: Source, b: Source) -> bool:

@@ -24,6 +24,7 @@ class Part:
     row_numbers: np.ndarray  # As a spreadsheet would number them.
     decimal_comma_likely: bool = False
     notes: tuple[str, ...] = ()
+    delimiter: str | None = None  # Of a text file, where it is beyond doubt.
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,16 @@ from pyarrow import csv
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.cells.table import Part, as_mask
 from heddle.ingest.cells.values import TEXT, tidy
-from heddle.ingest.files.dialect import Dialect, choose_dialect
+from heddle.ingest.files.dialect import DELIMITERS, Dialect, choose_dialect, rival_delimiter
 from heddle.ingest.files.encoding import MAX_ROW_BYTES, TextFile, whole_lines
-from heddle.ingest.files.layout import SAMPLE_ROWS, Batch, Layout, find_layout, read_rows
+from heddle.ingest.files.layout import (
+    SAMPLE_ROWS,
+    Batch,
+    Layout,
+    find_layout,
+    header_names,
+    read_rows,
+)
 from heddle.runtime.errors import HeddleError
 
 # Appended as a last, over-wide row. If it never arrives, an open quote has swallowed the rest.
@@ -51,6 +58,14 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
     above = [0, *rows][layout.skip]
     sample = "".join(lines[above:])
 
+    usual, settled = source.usual_delimiter, source.delimiter or header_names(source, wanted)
+    rival = None if settled else rival_delimiter(dialect, sample, usual)
+    if rival and usual:
+        raise HeddleError(
+            f"{path}: its rows can be split at {dialect.delimiter!r} or at {rival!r}, and in "
+            f"training they were split at {usual!r}. Say which is right with the key `delimiter`."
+        )
+
     def batches() -> Iterator[Batch]:
         blocks = file.blocks(skip=sum(map(len, lines[:above])))
         if dialect.comments or dialect.plain(sample) != sample:
@@ -58,7 +73,11 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
         return _Parser(layout, dialect, source.short_rows == "pad").batches(blocks)
 
     part = read_rows(layout, batches, source, wanted, dialect.delimiter == ";")
-    notes = []
+    notes, split = [], f"{path.name} was split at {dialect.delimiter!r}"
+    if rival:
+        notes.append(f"{split}, but {rival!r} fits too. If that is right, set `delimiter`.")
+    elif usual and usual != dialect.delimiter and not source.delimiter:
+        notes.append(f"{split}, and not at {usual!r} as in training.")
     if file.encoding == "cp1252" and not source.encoding:
         notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
     if dialect.comments and not source.comment:
@@ -70,7 +89,9 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
             f"{path.name}: line {marked[0]} starts with '{mark}', and was read as data. "
             f'If such lines are comments, set `comment: "{mark}"`.'
         )
-    return replace(part, notes=(*notes, *part.notes))
+    is_sure = not rival and layout.width > 1 and dialect.delimiter in {*DELIMITERS}
+    found = dialect.delimiter if is_sure else None
+    return replace(part, notes=(*notes, *part.notes), delimiter=found)
 
 
 class _Utf8Stream:

@@ -6,8 +6,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import dropwhile
-from typing import TypeAlias
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
 
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.files.layout import (
@@ -23,6 +26,8 @@ _COMMENTS = ("# ", "## ", "###", "#\r", "#\n", "% ", "%%", "%\r", "%\n")
 _STAND_IN = "\x1f"  # For a delimiter of several bytes.
 _NAMES_AN_END = re.compile(r"(?i)[#%]+ *(from|source|src|head|subject|node|user)")
 _QUOTED = r'"(?:[^"]++|"")*+"'
+_SNIFF = """SELECT Delimiter FROM sniff_csv($1, quote = $2, escape = $2, comment = '',
+    header = false, all_varchar = true, null_padding = true, parallel = false)"""
 Rows: TypeAlias = dict[int, list[str]]  # Each under the number of its last line.
 
 
@@ -81,16 +86,16 @@ def choose_dialect(
     sample: str, source: Source, wanted: Sequence[str] | None
 ) -> tuple[Dialect, Rows]:
     """The dialect and the sample's rows."""
-    names = header_names(source, wanted)
+    names, usual = header_names(source, wanted), source.usual_delimiter
     comments = (source.comment,) if source.comment else _opening_comments(sample.lstrip())
     choices = [Dialect(source.delimiter or "\t", source.quoted, ())]
     if not source.delimiter:
-        choices = _likeliest(choices[0], sample)
+        others = [replace(choices[0], delimiter=delimiter) for delimiter in (*DELIMITERS, "::")]
+        choices = [_likeliest(choices[0], sample, usual)]
         if comments and (source.comment or not _even_width(choices[0], sample)):
-            without_comments = _likeliest(replace(choices[0], comments=comments), sample)[0]
+            without_comments = _likeliest(replace(choices[0], comments=comments), sample, usual)
             choices.insert(1 if names else 0, without_comments)
-        choices[0] = _or_colons(choices[0], sample, wanted)
-        choices.append(replace(choices[0], delimiter="::"))
+        choices = [_or_colons(choices[0], sample, wanted), *choices[1:], *others]
     choices = [_or_runs(replace(d, comments=comments), sample, wanted) for d in choices]
 
     def fit(dialect: Dialect) -> tuple[int, bool]:
@@ -159,31 +164,61 @@ def _even_width(dialect: Dialect, sample: str) -> int:
     return widths.pop() if len(widths) == 1 else 0
 
 
-def _likeliest(dialect: Dialect, sample: str) -> list[Dialect]:
-    """With each delimiter, the likeliest first. A space is one only where no other is."""
-    sniffed = _sniff(dialect, sample)
+def _likeliest(dialect: Dialect, sample: str, usual: str | None) -> Dialect:
+    """The usual delimiter if it still fits, or else DuckDB's choice. A space is the last resort.
+
+    DuckDB prefers whatever gives most cells, so a column of lists or of decimal commas misleads
+    it. The true delimiter is then a tab or shows in the first cells, and splits the rows as well.
+    """
+    if not (usual and _even_width(found := replace(dialect, delimiter=usual), sample)):
+        lines = (row for row in io.StringIO(sample, None) if not row.startswith(dialect.comments))
+        found = replace(dialect, delimiter=_sniff("".join(lines), dialect.quoted))
 
     def rank(choice: Dialect) -> tuple[int, ...]:
-        # The sniffer judges by as few as ten lines. It gives up under a title, and on spaces.
         several, count = _evenness(choice, sample)
         even = several and count > 1 and _even_width(choice, sample) > 0
-        return even and choice.delimiter == sniffed, several, choice.delimiter != " ", even, count
+        return several, choice.delimiter != " ", even, count
 
-    choices = [replace(dialect, delimiter=delimiter) for delimiter in (*DELIMITERS, " ")]
-    first, *others = sorted(choices, key=rank, reverse=True)
-    return [first, *(choice for choice in others if choice.delimiter != " ")]
+    others = DELIMITERS if found.delimiter == "|" else "\t"  # `|` is common within cells.
+    return max(_with_delimiters(found, sample, found.delimiter, *others, " "), key=rank)
 
 
-def _sniff(dialect: Dialect, sample: str) -> str | None:
-    # Quoted cells and comments mislead the sniffer, so it is not shown them.
-    text = re.sub(rf"(?<![^\s,;|]){_QUOTED}", "x", sample) if dialect.quoted else sample
-    lines = io.StringIO(re.sub("[\"']", "x", text), None)
-    sniffer = csv.Sniffer()
-    sniffer.preferred = [*DELIMITERS]
-    with suppress(csv.Error):
-        text = "".join(line for line in lines if not line.startswith(dialect.comments))
-        return sniffer.sniff(text, DELIMITERS).delimiter
-    return None
+def rival_delimiter(dialect: Dialect, sample: str, usual: str | None) -> str | None:
+    """Another that the rows may as well have been written with. Cells never hold a tab."""
+    if dialect.delimiter not in (",", ";", "|") or not _even_width(dialect, sample):
+        return None
+    others = (d for d in _with_delimiters(dialect, sample, usual or ",") if d != dialect)
+    rivals = (d for d in others if _evenness(d, sample) >= _evenness(dialect, sample))
+    return next((rival.delimiter for rival in rivals), None)
+
+
+def _with_delimiters(dialect: Dialect, sample: str, *delimiters: str) -> list[Dialect]:
+    """With each of these and each that a first cell holds, unless it stands only within quotes."""
+    held = set("".join(row[0] for row in dialect.split(sample).values() if row)) - {" "}
+    outside = re.sub(rf"(?<![^\s,;|]){_QUOTED}", "", sample) if dialect.quoted else sample
+    possible = {*delimiters, *held} & {"\t", *outside}
+    return [replace(dialect, delimiter=d) for d in DELIMITERS + " " if d in possible]
+
+
+def _sniff(text: str, quoted: bool) -> str:
+    """The delimiter that DuckDB finds. It is not started where there is nothing to choose."""
+    present = [delimiter for delimiter in DELIMITERS if delimiter in text] or ["\t"]
+    if len(present) == 1:
+        return present[0]
+    import duckdb
+
+    with TemporaryDirectory() as folder, suppress(duckdb.Error):
+        (path := Path(folder, "sample.csv")).write_text(text, "utf-8")
+        [(found,)] = _sniffer().cursor().execute(_SNIFF, [str(path), '"' * quoted]).fetchall()
+        return found
+    return present[0]
+
+
+@cache
+def _sniffer() -> Any:
+    import duckdb
+
+    return duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
 
 
 def _or_colons(dialect: Dialect, sample: str, wanted: Sequence[str] | None) -> Dialect:

@@ -94,11 +94,14 @@ class Entries:
             else:  # Only the headers can tell which table has it.
                 open_ended.update(self.sources[key] for key in keys)
         wanted: dict[Source, list[str]] = defaultdict(list)
+        delimiters = self.readings.setdefault("delimiters", {})
         for key, source in self.sources.items():
-            wanted[source] += self.columns[key]
+            wanted[replace(source, usual_delimiter=delimiters.get(key))] += self.columns[key]
         tables = read_tables(
             {s: None if s in open_ended else wanted[s] for s in wanted}, self.notes
         )
+        for key, source in () if self.trained else self.sources.items():
+            delimiters[key] = tables[source].source.usual_delimiter
         for column, keys in choices.items():
             names = {key: tables[self.sources[key]].columns.column_names for key in keys}
             holders = [key for key in keys if fold(column) in map(fold, names[key])]
