@@ -26,7 +26,7 @@ from heddle.ingest.databases import source as database_source
 from heddle.ingest.databases.connect import with_snapshot
 from heddle.ingest.databases.snapshot import ForeignKey, Snapshot
 from heddle.ingest.init.proposal import write_proposal
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import fingerprint, read_table, read_tables
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import file_digest, stamps

@@ -18,7 +18,7 @@ from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, same_table
 from heddle.ingest.files import dialect, encoding, layout
 from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.excel import sheet_names
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.rdf import LabelFiles, RdfReader
 from heddle.ingest.readers.triples import TriplesReader
 from heddle.ingest.sources import read_table

@@ -9,7 +9,7 @@ import heddle
 from heddle.features.events import Events, Windows
 from heddle.features.history import History, HistoryLayout
 from heddle.ingest.load import load_dataset
-from heddle.ingest.readers.base import ReadOptions
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.registry import DataSettings
 from heddle.ops import cpu, reference
 from heddle.ops.cpu.ranges import EventColumns, block_sums

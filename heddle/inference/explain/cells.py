@@ -18,7 +18,8 @@ from heddle.features.inputs import NamedInput
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
-from heddle.ingest.readers.base import Reader, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import Reader
 from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.entries import Entries, with_columns
