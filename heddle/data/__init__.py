@@ -1,1 +1,1 @@
-"""Graphs, their readers and cache, the sampler and the loader."""
+"""The graph, its feature tables, the sampler, the loader, and where each is placed."""

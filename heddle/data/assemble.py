@@ -47,7 +47,7 @@ def assemble(
     placed = {r: _placed(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
     notes, warnings, target = list(raw.notes), list(raw.warnings), raw.target
     examples, placed = make_examples(raw, placed, both_ways, split_seed, keys, notes)
-    audits.refuse_future_degrees(examples, raw.nodes)
+    by_type = dict(sorted(audits.without_future_degrees(examples, raw, warnings).items()))
     edges: dict[Relation, Edges] = {}
     for relation, pairs in placed.items():
         if relation in both_ways:
@@ -63,20 +63,11 @@ def assemble(
     if examples:
         examples = _on_graph(examples, graph, raw, starts)
         warnings += audits.isolated_nodes(examples, graph)
-    by_type = {name: raw.nodes[name] for name in graph.node_types}
     last_time = _last_time([graph.time, *(nodes.time for nodes in by_type.values())])
     if examples and last_time is not None:
         warnings += audits.ignored_times(examples, warnings)
     # A link forecast's graph holds the held-out windows too, which `min_degree` must not count.
     until = target.rule.valid if isinstance(target, EdgeChoice) and target.horizon else None
-    timed_pairs = examples and examples.relations and examples.time is not None
-    counted = [name for name, nodes in by_type.items() if nodes.degrees and timed_pairs]
-    if counted and not raw.readings.get("keeps_degrees"):
-        by_type |= {name: replace(by_type[name], degrees=False) for name in counted}
-        warnings.append(
-            f"`degrees` of {', '.join(counted)} is left out, since it would show a training edge "
-            "its future. model.history=true gives exact counts as of each edge's time."
-        )
     return Dataset(
         graph,
         tuple(_features(graph, name, nodes, until) for name, nodes in by_type.items()),
@@ -221,11 +212,16 @@ def without_edges(dataset: Dataset, edges: Tensor) -> Dataset:
         rows = (known[1] == relation).nonzero().squeeze(1)
         kept[rows] = ~torch.isin(pairs(known[:, rows]), pairs(gone[:, gone[1] == relation]))
     graph, features = graph.keeping(kept), list(dataset.features)
-    for number, (name, own) in enumerate(zip(graph.node_types, dataset.features, strict=True)):
-        if own.has_degrees and own.dense is not None:
-            degrees, dense = _log_degrees(graph, name, len(own.dense)).numpy(), own.dense.numpy()
+    for number, (name, inputs) in enumerate(zip(graph.node_types, dataset.features, strict=True)):
+        if inputs.has_degrees and inputs.dense is not None:
+            degrees, dense = (
+                _log_degrees(graph, name, len(inputs.dense)).numpy(),
+                inputs.dense.numpy(),
+            )
             parts = [dense[:, : dense.shape[1] - degrees.shape[1]], degrees]
-            features[number] = replace(own, dense=join_columns(parts, len(dense), dense.dtype.type))
+            features[number] = replace(
+                inputs, dense=join_columns(parts, len(dense), dense.dtype.type)
+            )
     return replace(dataset, graph=graph, features=tuple(features))
 
 

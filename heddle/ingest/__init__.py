@@ -1,1 +1,1 @@
-"""From users' files and databases to a `RawGraph`, and through the cache to a data set."""
+"""From users' files, databases and graph.yaml to typed tables."""

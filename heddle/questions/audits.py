@@ -1,22 +1,35 @@
 """Checks that the examples can be learned from the graph, and cannot see their future in it."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
-from heddle.data.dataset import EdgeChoice, Examples, NodeTarget, RawNodes
+from heddle.data.dataset import EdgeChoice, Examples, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Graph
 from heddle.ingest.tables.joined import Joined
 from heddle.runtime.errors import HeddleError
 
 
-def refuse_future_degrees(examples: Examples | None, nodes: Mapping[str, RawNodes]) -> None:
-    if examples is None or examples.node_type is None or examples.time is None:
-        return
-    if counted := [name for name, n in nodes.items() if n.degrees or n.embedding_min_degree]:
+def without_future_degrees(
+    examples: Examples | None, raw: RawGraph, warnings: list[str]
+) -> dict[str, RawNodes]:
+    """The nodes. Degrees count the edges of all times, so timed examples must not read them."""
+    nodes = raw.nodes
+    if examples is None or examples.time is None:
+        return nodes
+    counting = [name for name, n in nodes.items() if n.degrees or n.embedding_min_degree]
+    if counting and examples.node_type is not None:
         raise HeddleError(
-            f"nodes.{counted[0]}: `degrees` and `min_degree` count a node's edges of all times, "
+            f"nodes.{counting[0]}: `degrees` and `min_degree` count a node's edges of all times, "
             f"which would show a timed {examples.node_type} its future. Remove them. "
             "model.history=true gives exact counts as of each example's time."
         )
+    counted = sorted(name for name in nodes if nodes[name].degrees)
+    if not counted or raw.readings.get("keeps_degrees"):
+        return nodes
+    warnings.append(
+        f"`degrees` of {', '.join(counted)} is left out, since it would show a training edge its "
+        "future. model.history=true gives exact counts as of each edge's time."
+    )
+    return nodes | {name: replace(nodes[name], degrees=False) for name in counted}
 
 
 def isolated_nodes(examples: Examples, graph: Graph) -> list[str]:

@@ -14,12 +14,14 @@ any target, once the nodes are in their final order, and gives the `Examples`.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from heddle.data.dataset import TRAIN, EdgeChoice, Examples, NodeTarget, RawGraph
 from heddle.data.graph import Edges, Relation
+from heddle.ingest.spec.spec import GraphSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.edges import edge_target, row_labels
 from heddle.questions.holdout import hold_out
@@ -87,6 +89,29 @@ def make_examples(
         known = known_at(examples.time.numpy(), examples.horizon)
         examples = replace(examples, known_at=torch.from_numpy(known))
     return examples, edges
+
+
+def describe_question(spec: GraphSpec, task: str) -> dict[str, Any]:
+    """How the question names its ids, times and label, so that prediction can read them alike."""
+    if (predict := spec.predict) is None:
+        return {}
+    key, ids, times = predict.entries[-1], [predict.id], [predict.time]
+    if predict.node:
+        ids.append(spec.nodes[predict.node].id)
+        if not predict.recipe:
+            times.append(spec.nodes[predict.node].time_column)
+    if predict.forecast:
+        key, edge = f"edges.{predict.forecast.of}", spec.edges[predict.forecast.of]
+        ids.append((edge.src if edge.src.type == predict.node else edge.dst).columns[0])
+        times += ["time", "date", edge.time_column]
+    return {
+        "entry": key,
+        "ids": list(filter(None, ids)),
+        "times": list(filter(None, times)),
+        "missing": list(spec.entries.get(key, predict).missing),
+        "edge": predict.edges[-1] if predict.edges else None,
+        "label": None if task == "link_prediction" else predict.column,
+    }
 
 
 def _seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:

@@ -1,1 +1,1 @@
-"""The training loop, inference, checkpoints and run folders."""
+"""The fit plan, the training loop, resuming, the run folder and the search."""

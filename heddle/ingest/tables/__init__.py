@@ -1,1 +1,1 @@
-"""From the tables of a graph.yaml to nodes, edges, features and labels."""
+"""The tables of a graph.yaml, filtered and joined on their ids."""

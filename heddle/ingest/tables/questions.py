@@ -24,7 +24,7 @@ from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.files.frames import cell_text
 from heddle.ingest.sources import read_table
-from heddle.ingest.spec.spec import FeatureSpec, GraphSpec
+from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.entries import with_columns
 from heddle.ingest.tables.features import FeatureColumn, encode
@@ -44,29 +44,6 @@ class Pairs:
     dst: np.ndarray
     time: Tensor | None
     own: Features | None = None  # The pairs' own features, where the model takes them.
-
-
-def describe_question(spec: GraphSpec, task: str) -> Readings:
-    """What the readers here need to know of a spec. It is stored as `readings["question"]`."""
-    if (predict := spec.predict) is None:
-        return {}
-    key, ids, times = predict.entries[-1], [predict.id], [predict.time]
-    if predict.node:
-        ids.append(spec.nodes[predict.node].id)
-        if not predict.recipe:
-            times.append(spec.nodes[predict.node].time_column)
-    if predict.forecast:
-        key, edge = f"edges.{predict.forecast.of}", spec.edges[predict.forecast.of]
-        ids.append((edge.src if edge.src.type == predict.node else edge.dst).columns[0])
-        times += ["time", "date", edge.time_column]
-    return {
-        "entry": key,
-        "ids": list(filter(None, ids)),
-        "times": list(filter(None, times)),
-        "missing": list(spec.entries.get(key, predict).missing),
-        "edge": predict.edges[-1] if predict.edges else None,
-        "label": None if task == "link_prediction" else predict.column,
-    }
 
 
 def read_moment(value: Any, readings: Readings) -> float:
@@ -127,8 +104,8 @@ def read_pairs(
     time. The relation is read only where there is a choice and the model takes one."""
     table = _open(file, "pairs", readings)
     src, dst, relation, time = (
-        _first_named(table, [own]) or plain
-        for own, plain in zip(columns, ("src", "dst", "relation", "time"), strict=True)
+        _first_named(table, [trained]) or plain
+        for trained, plain in zip(columns, ("src", "dst", "relation", "time"), strict=True)
     )
     numbers = np.zeros(len(table), np.int64)
     if by_relation and len(relations) > 1:
@@ -180,8 +157,8 @@ def _own_features(table: Table, readings: Readings) -> Features | None:
         if (stored := question["own"].get(name := state["column"])) is not None:
             # Vectors that training had in a file of their own come in a column here.
             spec = FeatureSpec.model_construct(**stored | {"column": name, "file": None})
-            own = _as_trained(table, name, name, readings)
-            columns.append(FeatureColumn(own, spec, np.zeros(len(table), bool), dict(state)))
+            cells = _as_trained(table, name, name, readings)
+            columns.append(FeatureColumn(cells, spec, np.zeros(len(table), bool), dict(state)))
     return Features(*encode(columns, len(table)))
 
 
@@ -201,11 +178,11 @@ def _relation_numbers(table: Table, column: str, relations: tuple[Relation, ...]
 
 
 def _ids(table: Table, column: str, node_type: str, readings: Readings) -> pa.Array:
-    own = replace(
+    cells = replace(
         with_columns(table, {column: column}),
         readings={column: dict(readings.get("ids", {}).get(node_type, {}))},
     )
-    ids = values.whole(values.ids(own, column))
+    ids = values.whole(values.ids(cells, column))
     if ids.null_count:
         row = ids.is_null().index(True).as_py()
         raise table.error(row, column, "this row has no id. Give it one, or remove the row.")

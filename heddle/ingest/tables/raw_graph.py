@@ -13,9 +13,8 @@ from heddle.ingest.tables.edges import by_relation, read_weights
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.inputs import EntryEncoder
 from heddle.ingest.tables.joined import Joined
-from heddle.ingest.tables.questions import describe_question
 from heddle.questions.audits import is_split_at_random
-from heddle.questions.question import read_question
+from heddle.questions.question import describe_question, read_question
 
 
 def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
