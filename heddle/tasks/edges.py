@@ -15,7 +15,7 @@ from heddle.data.dataset import SPLITS, TEST, TRAIN, Dataset, Examples, Features
 from heddle.data.graph import Relation
 from heddle.data.hashing import mix
 from heddle.ingest.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
-from heddle.ingest.tables.questions import read_pairs
+from heddle.ingest.tables.prediction_inputs import read_pairs
 from heddle.tasks.base import Embed, Question, Task, TaskState, ids_column
 from heddle.tasks.lookup import moment_of
 

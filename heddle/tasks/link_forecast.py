@@ -18,7 +18,7 @@ from torch import Tensor
 from heddle.data.dataset import SPLITS, Dataset, Examples
 from heddle.data.overlay import Overlay
 from heddle.features.providers.event_statistics import EventStatistics
-from heddle.ingest.tables.questions import show_times
+from heddle.ingest.tables.prediction_inputs import show_times
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.runtime.errors import HeddleError

@@ -22,7 +22,7 @@ from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.rdf import LabelFiles, RdfReader
 from heddle.ingest.readers.triples import TriplesReader
 from heddle.ingest.sources import read_table
-from heddle.ingest.tables.questions import read_ids
+from heddle.ingest.tables.prediction_inputs import read_ids
 from heddle.runtime.errors import HeddleError
 from tests import specs
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from heddle.ingest.cells import values
-from heddle.ingest.tables import questions
+from heddle.ingest.tables import prediction_inputs
 from heddle.runtime.errors import HeddleError
 from tests.data.test_entry_inputs import ratings
 from tests.specs import edge, read
@@ -20,7 +20,7 @@ def finder(raw):
 
 def read_pairs(file, raw):
     choice = raw.target
-    return questions.read_pairs(
+    return prediction_inputs.read_pairs(
         file, choice.relations, choice.columns, True, finder(raw), raw.readings
     )
 
@@ -37,8 +37,8 @@ def forecast():
      pd.Timestamp("2024-01-05 01:00+01:00"), np.datetime64("2024-01-05T00:00")],
 )  # fmt: skip
 def test_a_moment_in_any_form(forecast, value):
-    assert questions.read_moment(value, forecast.readings) == JANUARY_5
-    shown = questions.show_times(np.array([JANUARY_5]), forecast.readings)
+    assert prediction_inputs.read_moment(value, forecast.readings) == JANUARY_5
+    shown = prediction_inputs.show_times(np.array([JANUARY_5]), forecast.readings)
     assert shown.to_pylist() == [datetime.datetime(2024, 1, 5)]
 
 
@@ -48,13 +48,15 @@ def test_examples_are_named_as_in_training_or_plainly(forecast, tmp_path, header
     path.write_text(
         f"{header}\n" + "c,05/01/2024\na,2024-01-05\n".replace(",", ";" if ";" in header else ",")
     )
-    nodes, times = questions.read_examples(path, "user", finder(forecast), forecast.readings)
+    nodes, times = prediction_inputs.read_examples(
+        path, "user", finder(forecast), forecast.readings
+    )
     assert (nodes.tolist(), times.tolist()) == ([2, 0], [JANUARY_5] * 2)
 
 
 def test_examples_without_times_and_their_mistakes(forecast):
     def attempt(**columns):
-        return questions.read_examples(
+        return prediction_inputs.read_examples(
             pd.DataFrame(columns), "user", finder(forecast), forecast.readings
         )
 
@@ -89,16 +91,16 @@ def test_pairs_bring_their_own_features_but_no_label():
 
 
 def test_ids_become_text_as_the_graphs_did():
-    assert questions.read_ids([7, 8.0, " a ", "9.0", "007"]).to_pylist() == [
+    assert prediction_inputs.read_ids([7, 8.0, " a ", "9.0", "007"]).to_pylist() == [
         "7",
         "8",
         "a",
         "9",
         "007",
     ]
-    assert questions.read_ids("abc").to_pylist() == ["abc"]
-    assert questions.read_ids(np.array([1, 2])).to_pylist() == ["1", "2"]
+    assert prediction_inputs.read_ids("abc").to_pylist() == ["abc"]
+    assert prediction_inputs.read_ids(np.array([1, 2])).to_pylist() == ["1", "2"]
     raw = read({"edges": {"e": edge({"a": ["1.0", "1.1"], "b": [1, 2]}, "a", "b")}})
-    assert questions.read_ids(["1.0"], "a", raw.readings).to_pylist() == ["1.0"]
+    assert prediction_inputs.read_ids(["1.0"], "a", raw.readings).to_pylist() == ["1.0"]
     with pytest.raises(HeddleError, match="found None"):
-        questions.read_ids([1, None])
+        prediction_inputs.read_ids([1, None])
