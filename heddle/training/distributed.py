@@ -1,6 +1,8 @@
 """Joining the process group, and keeping the replicas of a model equal."""
 
 import atexit
+import gc
+import importlib
 import socket
 import time
 import uuid
@@ -30,6 +32,8 @@ def join_ranks() -> Ranks:
         return ALONE
     local_rank = variable("LOCAL_RANK", 0)
     if not distributed.is_initialized():
+        # DDP imports this module, whose default arguments would keep a live group for ever.
+        importlib.import_module("torch.distributed.nn")
         with_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
         earlier = _connections()
         store, rank, size = next(distributed.rendezvous("env://", timeout=TIMEOUT))
@@ -64,12 +68,21 @@ def _notice_silent_hosts(connections: set[int]) -> None:
 
 
 def abandon_ranks() -> None:
-    """After an error, exit with the group open: NCCL could wait for ranks that wait for us."""
-    atexit.unregister(_leave)
+    """After an error, exit with NCCL's group open: it could wait for ranks that wait for us."""
+    if torch.cuda.is_initialized():
+        atexit.unregister(_leave)
 
 
 def _leave() -> None:
+    """End gloo's threads while Python still runs.
+
+    Such a thread frees a collective's tensors, for which it needs the GIL. If it comes late, when
+    Python is shutting down, the process aborts. The threads end only once nothing refers to the
+    group. DDP is collected first, because as the last to refer to it, it would wait for the threads
+    while it holds the GIL.
+    """
     if distributed.is_initialized():
+        gc.collect()
         distributed.destroy_process_group()
 
 

@@ -232,3 +232,11 @@ def test_the_slurm_script_passes_the_hosts_and_overrides_on(tmp_path):
         words = finished(launched).stdout.splitlines()
     assert "--nnodes 2 --node-rank 1 --master-addr first" in " ".join(words)
     assert words[-3:] == ["run_dir=runs/slurm-77", "resume=true", "data.path=my shop/$x"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling classes")
+def test_ranks_end_cleanly_though_gloos_threads_are_late(tmp_path):
+    keys = "data=tables", f"data.path={write_shop(tmp_path)}", "trainer.max_steps=2"
+    result = torchrun(PROGRAM.with_name("late_threads.py"), *keys, *QUICK.split(), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("gloo threads at exit: 0") == 2
