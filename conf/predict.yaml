@@ -17,7 +17,7 @@ hydra:
         heddle-predict run_dir=runs/shop data.path=newer/graph.yaml evaluate=true
 
       It prints the name of the file that it wrote, or with evaluate=true the metrics as JSON.
-      The only file that `output` may replace is an earlier output of this command.
+      Without overwrite=true, `output` replaces only an unchanged earlier output of this run.
 
       Keys (key=value) with their defaults:
 

@@ -156,6 +156,7 @@ class PredictSettings(Group):
         "A .parquet or .csv file, or with explain an .html page; null for a new Parquet file in"
         " the run folder.",
     )
+    overwrite: bool = setting(False, "Replace an `output` that is not this run's unchanged output.")
     embeddings: str | None = setting(None, "Export this node type's embeddings instead.")
     top_k: int | None = setting(None, "Links: new targets for each source; null for 10.", least=1)
     relation: str | None = setting(None, "Links: only this relation, for all of its type's nodes.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from heddle.inference.explain.page import write_page
 from heddle.inference.explain.table import DEFAULT_TOP, as_table, explanations
 from heddle.inference.out_of_memory import memory_advice
-from heddle.inference.output import choose_output
+from heddle.inference.output import choose_output, recorded_write
 from heddle.inference.run import Run
 from heddle.ingest.readers.registry import open_reader
 from heddle.reporting.export import write_tables
@@ -37,14 +37,15 @@ def run_prediction(settings: PredictSettings) -> str:
         settings.relation,
     )
     suffix = Path(settings.output or "").suffix
-    if settings.explain is not None:
-        found = explanations(predictor, question, settings.top or DEFAULT_TOP)
-        if suffix.lower() == ".html":
-            write_page(output, list(found))
+    with recorded_write(output, settings) as scratch:
+        if settings.explain is not None:
+            found = explanations(predictor, question, settings.top or DEFAULT_TOP)
+            if suffix.lower() == ".html":
+                write_page(scratch, list(found))
+            else:
+                write_tables(scratch, [as_table(found)], suffix)
+        elif settings.embeddings:
+            write_tables(scratch, predictor.embeddings(settings.embeddings, question), suffix)
         else:
-            write_tables(output, [as_table(found)], suffix)
-    elif settings.embeddings:
-        write_tables(output, predictor.embeddings(settings.embeddings, question), suffix)
-    else:
-        write_tables(output, predictor.answer(question), suffix)
+            write_tables(scratch, predictor.answer(question), suffix)
     return str(output)

@@ -1,33 +1,25 @@
-"""Where `heddle-predict` writes. The only file that it replaces is an earlier output of its own."""
+"""Where `heddle-predict` writes. By default, it replaces only the run's own unchanged output."""
 
 import itertools
 import json
-import re
-from collections.abc import Sequence
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from heddle.inference.explain.page import is_a_page
-from heddle.inference.explain.table import SCHEMA
+import xxhash
+
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.readers.base import Reader
 from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.readers.triples import TriplesReader
 from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.ingest.tables.source_paths import would_read
-from heddle.reporting.export import written_columns
 from heddle.runtime.errors import HeddleError
-from heddle.runtime.files import require_writable
+from heddle.runtime.files import atomic_write, cache_root, file_digest, require_writable
 from heddle.settings import PredictSettings
 
-# A CSV file has no room for a mark, so an output is known by its columns, here joined by NUL.
-_CLASSES = r"(\0probability)?(\0confidence(\0(probability_[^\0]*|class_\d+))+)?"
-_OUTPUTS = re.compile(
-    rf"id(\0time)?\0(prediction\0split|split\0label\0prediction){_CLASSES}"
-    rf"|src\0dst(\0time)?\0prediction{_CLASSES}"
-    r"|src\0relation\0dst(\0time)?(\0rank)?\0score"
-    r"|id(\0embedding|(\0embedding_\d+)+)"
-)
+RECORDS = "outputs"  # In a run folder: an empty file for each output, named by its path and digest.
 
 
 def choose_output(settings: PredictSettings, readers: Sequence[Reader]) -> Path:
@@ -39,10 +31,36 @@ def choose_output(settings: PredictSettings, readers: Sequence[Reader]) -> Path:
     real = path.resolve()
     asked = [Source(Path(), file) for file in (settings.pairs, settings.examples) if file]
     joined = next(filter(None, (joins_a_table(real, reader, *asked) for reader in readers)), None)
-    if reason := joined or _why_kept(real, readers[0]):
+    if reason := joined or _why_kept(real, readers[0]) or _why_foreign(real, settings):
         raise HeddleError(f"output={path}: {reason}. Choose another output.")
     require_writable(real.parent, f"output={path}")
     return real if path.is_symlink() or ".." in path.parts else path
+
+
+@contextmanager
+def recorded_write(path: Path, settings: PredictSettings) -> Iterator[Path]:
+    """Yield a scratch path. Once it is written, it replaces `path`, and the run records that."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as scratch:
+        yield scratch
+        if reason := _why_foreign(path, settings):  # A prediction can take hours.
+            raise HeddleError(f"output={path}: {reason}. Choose another output.")
+        with suppress(OSError):  # Without the record, the next write asks for overwrite=true.
+            record = _record(path, scratch, settings)
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.touch()
+    with suppress(OSError):
+        record = _record(path, path, settings)
+        for earlier in set(record.parent.glob(f"{record.stem}.*")) - {record}:
+            earlier.unlink()
+
+
+def _record(path: Path, contents: Path, settings: PredictSettings) -> Path:
+    """The file whose presence says that this run wrote these contents to `path`."""
+    folder = Path(str(settings.run_dir)).expanduser().resolve()
+    run, place = (xxhash.xxh3_64_hexdigest(bytes(each)) for each in (folder, path.resolve()))
+    records = folder / RECORDS if os.access(folder, os.W_OK) else cache_root() / RECORDS / run
+    return records / f"{place}.{file_digest(contents)}"
 
 
 def joins_a_table(file: Path, reader: Reader, *others: Source) -> str | None:
@@ -56,11 +74,6 @@ def joins_a_table(file: Path, reader: Reader, *others: Source) -> str | None:
         sources += reader.spec.sources + ([predict.source] if predict and predict.source else [])
     found = (f"the table '{s.file}' is read from there" for s in sources if would_read(s, file))
     return next(found, None)
-
-
-def is_an_output(file: Path) -> bool:
-    names = written_columns(file)
-    return bool(_OUTPUTS.fullmatch("\0".join(names))) or names == SCHEMA.names or is_a_page(file)
 
 
 def _new_name(settings: PredictSettings) -> Path:
@@ -80,10 +93,18 @@ def _why_kept(file: Path, reader: Reader) -> str | None:
         return "the graph is read from this file"
     if _is_a_runs_own(file):
         return "training wrote this file, and its run's summary describes it"
-    # An empty file, as mktemp makes it, holds nothing to lose.
-    if file.stat().st_size and not is_an_output(file):
-        return "this file exists, and is not as heddle-predict wrote it, so it is not replaced"
     return None
+
+
+def _why_foreign(file: Path, settings: PredictSettings) -> str | None:
+    # An empty file, as mktemp makes it, holds nothing to lose.
+    is_empty = not (file.exists() and file.stat().st_size)
+    if is_empty or settings.overwrite or _record(file, file, settings).exists():
+        return None
+    return (
+        "this file exists, and is not as this run wrote it, so it is replaced only with "
+        "overwrite=true"
+    )
 
 
 def _is_a_runs_own(file: Path) -> bool:

@@ -1,8 +1,7 @@
 """Writing results as Parquet or CSV."""
 
-import re
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,8 +12,6 @@ from heddle.runtime.files import atomic_write
 # What a spreadsheet would start a formula with, in either width. A plain number is no formula.
 _FORMULA = r"^(?:[\t\r\n]|[\s\p{Z}]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"
 _NUMBER = r"^-\d+(\.\d+)?$"
-# Arrow quotes every name. A spreadsheet or pandas that saves the file again does not.
-_HEADER = re.compile(rb'(?:"[^"]*")++(?:,(?:"[^"]*")++)*+\n')
 
 
 def write_tables(path: Path, tables: Iterable[pa.Table], suffix: str = "") -> None:
@@ -33,23 +30,6 @@ def write_tables(path: Path, tables: Iterable[pa.Table], suffix: str = "") -> No
                 kind = csv.CSVWriter if as_csv else parquet.ParquetWriter
                 writer = stack.enter_context(kind(str(scratch), table.schema))
             writer.write_table(table)
-
-
-def written_columns(path: Path) -> list[str]:
-    """The names in a file that `write_tables` may have written. For any other, none."""
-    from pyarrow import csv, parquet
-
-    with suppress(pa.ArrowInvalid, OSError, UnicodeDecodeError):
-        with path.open("rb") as file:
-            start = file.read(1 << 20)
-        if start.startswith(b"PAR1"):
-            stored = parquet.read_metadata(path)
-            plain = set(stored.metadata or ()) == {b"ARROW:schema"}  # pandas adds its own.
-            ours = plain and stored.created_by.startswith("parquet-cpp-arrow")
-            return stored.schema.to_arrow_schema().names if ours else []
-        if header := _HEADER.match(start):
-            return csv.read_csv(pa.BufferReader(header[0])).column_names
-    return []
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:

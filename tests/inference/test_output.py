@@ -8,15 +8,13 @@ import pyarrow as pa
 import pytest
 from pyarrow import csv, parquet
 
-import heddle
-from heddle.inference.output import is_an_output
+from heddle.inference import command as prediction
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.files.file_source import find_files
 from heddle.ingest.tables.source_paths import would_read
 from heddle.reporting.export import write_tables
 from tests.commands import command, quick
 from tests.helpers import ROOT
-from tests.released import cases
 from tests.shop import SPEC, write_shop
 
 RELEASED = ROOT / "tests" / "released"
@@ -66,7 +64,7 @@ def assert_refused(home, message, *keys):
         ("shop/orders/scores.parquet", "the table 'orders'"),
         ("run/predictions.parquet", "training wrote this file"),
         ("copy/predictions.parquet", "training wrote this file"),
-        ("model.parquet", "not as heddle-predict wrote it"),
+        ("model.parquet", "not as this run wrote it"),
         ("folder.csv", "not a file"),
         ("hard.csv/scores.csv", "is not a folder"),
     ],
@@ -95,17 +93,44 @@ def test_an_output_does_not_become_a_split_of_triples(home):
     predict(*keys, "output=triples/scores.csv")
 
 
-@pytest.mark.parametrize(
-    "name", ["node_tags_mlp", "link_prediction_timed", "edge_classification", "unsupervised"]
-)
-def test_every_answer_is_known_again_as_an_output(tmp_path, name):
-    shutil.unpack_archive(RELEASED / "runs" / f"{name}.zip", tmp_path)
-    run = heddle.Run(tmp_path, heddle.load_graph(RELEASED / "tables" / f"{name}.yaml"))
-    for keys in cases.questions(name, RELEASED / "tables").values():
-        table = run.embed(keys["embeddings"]) if "embeddings" in keys else run.predict(**keys)
-        for file in (tmp_path / "out.csv", tmp_path / "out.parquet"):
-            write_tables(file, [table])
-            assert is_an_output(file), table.column_names
+@pytest.mark.parametrize("keys", ["ids=0001", "embeddings=maker", "explain=[0001]"])
+@pytest.mark.parametrize("ending", ["csv", "parquet"])
+def test_every_kind_of_output_is_replaced_until_it_is_edited(home, keys, ending):
+    output = home / f"out.{ending}"
+    for _ in range(2):
+        predict(keys, f"output={output}")
+    output.write_bytes(output.read_bytes() + b"\n")
+    assert_refused(home, "only with overwrite=true", keys, f"output={output}")
+
+
+def test_a_copy_of_an_output_and_the_output_of_another_run_are_kept(home):
+    shutil.copytree("run", "other")
+    predict("output=scores.csv")
+    shutil.copy("scores.csv", "january.csv")
+    assert_refused(home, "not as this run wrote it", "output=january.csv")
+    assert_refused(home, "not as this run wrote it", "run_dir=other", "output=scores.csv")
+
+
+def test_overwrite_replaces_no_table_of_the_graph(home):
+    assert_refused(home, "the table 'products.csv'", "output=shop/products.csv", "overwrite=true")
+
+
+def test_a_file_that_appears_during_the_prediction_is_kept(home, monkeypatch):
+    def write_beside_the_user(*args):
+        (home / "scores.csv").write_text("mine")
+        write_tables(*args)
+
+    monkeypatch.setattr(prediction, "write_tables", write_beside_the_user)
+    assert "not as this run wrote it" in predict("output=scores.csv", status=2).stderr
+    assert (home / "scores.csv").read_text() == "mine"
+
+
+def test_a_read_only_run_still_knows_its_outputs(home, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, _: path != home / "run")
+    for count in (1, 2):
+        predict(f"ids={','.join(['0001'] * count)}", "output=scores.csv")
+        assert len(pd.read_csv("scores.csv")) == count
+    assert not (home / "run" / "outputs").exists()
 
 
 @pytest.mark.parametrize("key", ["pairs", "examples"])
@@ -123,7 +148,7 @@ def test_a_users_own_files_are_kept_even_where_they_began_as_outputs(home):
     (home / "binary.csv").write_bytes(b'"\xff\xfe"\n')
     (home / "cut.parquet").write_bytes(b"PAR1 and no more")
     for path in [*home.glob("*.csv"), *home.glob("*.parquet")]:
-        assert_refused(home, "not as heddle-predict wrote it", f"output={path}")
+        assert_refused(home, "not as this run wrote it", f"output={path}")
 
 
 @pytest.mark.parametrize("output", ["shop/scores.csv", "run/embeddings.parquet"])
@@ -133,6 +158,7 @@ def test_a_nightly_job_writes_over_its_output(home, output):
     for keys, rows in {"embeddings=maker": 7, "ids=0001": 1, "ids=null": 300}.items():
         assert predict(keys, f"output={output}").stdout == f"{output}\n"
         assert len(read(output)) == rows
+    assert len(list((home / "run" / "outputs").iterdir())) == 1
 
 
 def test_a_link_to_an_output_stays_a_link(home):
@@ -154,13 +180,15 @@ def test_a_link_to_an_output_stays_a_link(home):
         "src dst prediction confidence probability_no probability_yes",
     ],
 )
-def test_the_outputs_of_the_first_release_are_replaced(home, names):
+def test_a_file_with_the_columns_of_an_output_is_replaced_only_on_request(home, names):
     table = pa.table({name: ["x"] for name in names.split(" ")})
     for output, write in {"old.csv": csv.write_csv, "old.parquet": parquet.write_table}.items():
         write(table, output)
         before = (home / output).read_bytes()
-        predict(f"output={output}")
+        assert_refused(home, "only with overwrite=true", f"output={output}")
+        predict(f"output={output}", "overwrite=true")
         assert (home / output).read_bytes() != before
+        predict(f"output={output}")
 
 
 @pytest.mark.parametrize(

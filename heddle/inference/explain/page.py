@@ -1,12 +1,10 @@
 """Explanations as one page that opens offline. The template escapes all text."""
 
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
 from heddle.inference.explain.drawing import WIDTH, drawing_of
 from heddle.inference.explain.reasons import Explanation, Reason
-from heddle.runtime.files import atomic_write
 
 START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="heddle-predict">\n'
 
@@ -20,15 +18,7 @@ def write_page(path: Path, explanations: list[Explanation]) -> None:
     pages.filters |= {"drawing": drawing_of, "sentences": _sentences}
     pages.filters |= {"number": _number, "score": _score}
     page = pages.get_template("page.html.jinja").render(explanations=explanations, width=WIDTH)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as scratch:
-        scratch.write_bytes((START + page).encode())
-
-
-def is_a_page(path: Path) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(len(START)) == START.encode()
-    return False
+    path.write_bytes((START + page).encode())
 
 
 def _number(value: float, sign: str = "") -> str:
