@@ -159,7 +159,9 @@ class Run:
         if graph is None:
             data = _data_at(description.settings.data, path)
             files = [place for place in _places(data.path) if place.exists()]
-            reader = self._keep("reader", (data, stamps(files)), lambda: open_reader(data))
+            reader = self._keep(
+                "reader", (data, stamps(files)), lambda: open_reader(data, trusted=bool(path))
+            )
         else:
             reader = as_reader(graph)
         return self._keep(
@@ -201,6 +203,6 @@ def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
     if path is None:
         return trained
     is_spec = path.lower().endswith((".yaml", ".yml")) or Path(path, "graph.yaml").is_file()
-    if is_spec or not trained.path:
+    if is_spec or not (trained.path or trained.kind == "pyg"):
         return DataSettings(kind="tables", path=path)
     return replace(trained, path=path)

@@ -1,14 +1,8 @@
 """The readers for PyG: a `Data`, `HeteroData` or `TemporalData` object, and a data set by name."""
 
-import inspect
-import os
 import pickle
-import sys
-import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,12 +13,9 @@ from torch import Tensor
 from heddle.data.dataset import RawGraph
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.base import FileReaderSettings, NamedReaderSettings, Reader, Same
+from heddle.ingest.readers.pyg_datasets import load_pyg_dataset
 from heddle.ingest.readers.pyg_graph import PygImport
-from heddle.runtime.errors import HeddleError, suggest
-from heddle.runtime.files import cache_root
 from heddle.runtime.options import setting
-
-_FAMILIES = dict.fromkeys(("Cora", "CiteSeer", "PubMed"), "Planetoid")
 
 
 @dataclass
@@ -34,9 +25,9 @@ class PygReaderSettings(NamedReaderSettings, FileReaderSettings):
     options: dict[str, Any] = setting({}, "PyG: more arguments, as `+data.options.split=full`.")
     ignore: list[str] = setting([], "PyG: attributes to leave out, such as `[time]`.")
 
-    def open(self) -> Reader:
+    def open(self, trusted: bool = True) -> Reader:
         root = self.location if self.path else None
-        data = load_pyg_dataset(str(self.name), root, self.options)
+        data = load_pyg_dataset(str(self.name), root, self.options, trusted)
         return PygReader(data, self.target, self.normalize, self.ignore)
 
 
@@ -97,42 +88,3 @@ def _from_events(events: Any) -> Any:
     names = {"t": "edge_time", "msg": "edge_attr", "y": "event_y"}
     rest = {names.get(k, k): v for k, v in events.to_dict().items() if k not in ("src", "dst")}
     return Data(**(rest | {"edge_index": events.edge_index, "num_nodes": events.num_nodes}))
-
-
-def load_pyg_dataset(name: str, root: Path | None, options: dict[str, Any]) -> Any:
-    """The graph of a class in `torch_geometric.datasets`: `DBLP`, or `Planetoid/Cora`."""
-    from torch_geometric import datasets
-
-    family, _, member = (f"{_FAMILIES[name]}/{name}" if name in _FAMILIES else name).partition("/")
-    if family not in datasets.__all__:
-        known = [*_FAMILIES, *datasets.__all__]
-        raise HeddleError(f"data.name: PyG has no data set '{family}'. {suggest(family, known)}")
-    kind = getattr(datasets, family)
-    arguments = {**options, **({"name": member} if member else {})}
-    with ExitStack() as stack:
-        if "root" in inspect.signature(kind).parameters:
-            root = root or cache_root() / "pyg" / family
-            if root.is_dir() and not (root.stat().st_mode & 0o222 and os.access(root, os.W_OK)):
-                root = _linked_copy(root, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            arguments["root"] = str(root)
-        stack.enter_context(redirect_stdout(sys.stderr))
-        try:
-            dataset = kind(**arguments)
-        except Exception as error:  # Each class fails in its own way, often in a download.
-            raise HeddleError(
-                f"PyG could not load '{name}': {type(error).__name__}: {error}\nCheck data.name "
-                "(Class or Class/name), data.options, and that data.path holds or can fetch it."
-            ) from error
-        if len(dataset) != 1:
-            raise HeddleError(f"data.name: '{name}' holds {len(dataset)} graphs, not one.")
-        return dataset[0]
-
-
-def _linked_copy(folder: Path, copy: Path) -> Path:
-    """PyG writes beside its raw files, so a read-only folder is mirrored by links."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            link = copy / path.relative_to(folder)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(path.resolve())
-    return copy

@@ -28,8 +28,11 @@ else:
     )
 
 
-def open_reader(settings: base.ReaderSettings) -> base.Reader:
-    return own_kind(settings, READERS).open()
+def open_reader(settings: base.ReaderSettings, trusted: bool = True) -> base.Reader:
+    """Settings are not `trusted` where only a stored run names the data. Of the formats, PyG's
+    alone can hold code."""
+    chosen = own_kind(settings, READERS)
+    return chosen.open(trusted) if isinstance(chosen, pyg.PygReaderSettings) else chosen.open()
 
 
 def as_reader(source: Any, target: str | None = None) -> base.Reader:

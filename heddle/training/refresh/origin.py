@@ -131,7 +131,15 @@ def inherited_settings(given: Mapping[str, Any]) -> dict[str, Any]:
             f"init_from={old_run.name} has a layer of your own, {old.model.layer!r}. A "
             "checkpoint never runs code, so name it again if you trust it: model.layer=CLASS."
         )
-    if (kind := given.get("data.kind") or _kind_of_data(given, old)) != old.data.kind:
+    kind = given.get("data.kind") or _kind_of_data(given, old)
+    if kind == old.data.kind == "pyg" and not given.get("data.path"):
+        if not given.get("data.name"):
+            raise HeddleError(
+                f"init_from={old_run.name} names a data set of PyG, whose files can run code. "
+                "Name it again if you trust it: data.path=FOLDER, or data.name=NAME."
+            )
+        del values["data.path"]
+    if kind != old.data.kind:
         of_old_reader = {key for key in values if key.startswith("data.")} - _OF_ANY_READER
         values = {key: values[key] for key in values.keys() - of_old_reader} | {"data.kind": kind}
     return {key: value for key, value in values.items() if key not in given}
@@ -140,5 +148,6 @@ def inherited_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 def _kind_of_data(given: Mapping[str, Any], old: Settings) -> str:
     """Newer data has the format of the old, or else is a graph.yaml."""
     path = given.get("data.path")
-    is_spec = path and (Path(path).suffix.lower() in (".yaml", ".yml") or not old.data.path)
+    has_files = old.data.path or old.data.kind == "pyg"
+    is_spec = path and (Path(path).suffix.lower() in (".yaml", ".yml") or not has_files)
     return "tables" if is_spec else old.data.kind
