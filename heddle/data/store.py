@@ -2,13 +2,17 @@
 
 An entry is written under another name with ordinary writes, renamed into place, and never changed.
 It is checked against its digests each time it is opened, because kernels trust what it holds.
+Only its owner can read it, since the tables that it was made from may be private.
 """
 
 import dataclasses
 import json
 import logging
+import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +23,9 @@ from filelock import FileLock
 
 from heddle.data import dataset as records
 from heddle.data.dataset import Dataset
+from heddle.data.eviction import HALF_BUILT, Lease, evict
 from heddle.data.graph import Graph, Relation
 from heddle.data.mapped import as_tensor, map_npy, save_npy
-from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import file_digest
 
 log = logging.getLogger(__name__)
@@ -33,60 +37,76 @@ _TARGETS = (records.Labels, records.Examples, records.EdgeTable, records.Columns
 _CLASSES = {kind.__name__: kind for kind in (*_RECORDS, *_TARGETS)}
 
 
-def cache_key(description: Any, files: Iterable[Path]) -> str:
-    """A key over a JSON description, the files' contents and the code that reads them."""
+def cache_key(source: Any, description: Any, files: Iterable[Path]) -> str:
+    """A name for an entry. `source` says where the graph comes from and how it is read, and stays
+    the same for newer data. The rest covers the contents, and the code that reads them."""
     code = sorted(path for part in _BUILDERS for path in (PACKAGE / part).rglob("*.py"))
-    contents = [file_digest(path) for path in (*files, *code)]
-    return xxhash.xxh3_128_hexdigest(json.dumps([description, contents], default=str).encode())
+    contents = [description, [file_digest(path) for path in (*files, *code)]]
+    start, end = (json.dumps(part, default=str).encode() for part in (source, contents))
+    return f"{xxhash.xxh3_64_hexdigest(start)}-{xxhash.xxh3_128_hexdigest(end)}"
 
 
 def cached(folder: Path, key: str, build: Callable[[], Dataset]) -> Dataset:
-    """The entry for `key`, built first if it is missing or damaged."""
-    entry, scratch = folder / key, folder / f"{key}.partial"
+    """The entry for `key`, built first if it is missing or damaged. Where the cache cannot be
+    written, the data set stays in memory."""
+    entry = folder / key
     if dataset := _open(entry):
         return dataset
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{key}.lock"):
-            if not _open(entry):  # Unless another run built it while this one waited.
-                if entry.exists():
-                    log.warning("The cached graph in %s is damaged. Rebuilding it.", entry)
-                for stale in (entry, scratch):
-                    shutil.rmtree(stale, ignore_errors=True)
-                _write(build, scratch, entry)
-    except OSError as error:
-        raise HeddleError(
-            f"The graph cannot be cached in {folder}: {error}. "
-            "Free some space, or choose another folder with data.cache_dir."
-        ) from error
-    return _read(entry)
+    with ExitStack() as stack:
+        with suppress(OSError):  # The lock only spares runs that start together from building too.
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lock := folder / f"{key}.lock", mode=0o600))
+            stack.callback(lock.unlink, missing_ok=True)
+        if dataset := _open(entry):
+            return dataset
+        dataset = build()
+        try:
+            evict(folder, key)  # First, to make room.
+            return _write(dataset, entry)
+        except OSError as error:
+            log.warning(
+                "Warning: the graph cannot be cached in %s, so the next run builds it again: %s. "
+                "Free some space, or choose a folder with HEDDLE_CACHE_DIR or data.cache_dir.",
+                *(folder, error),
+            )
+            return dataset
 
 
-def _write(build: Callable[[], Dataset], scratch: Path, entry: Path) -> None:
-    scratch.mkdir()
+def _write(dataset: Dataset, entry: Path) -> Dataset:
+    if entry.exists():
+        log.warning("The cached graph in %s is damaged. Replacing it.", entry)
+        shutil.rmtree(entry)
+    scratch = Path(tempfile.mkdtemp(HALF_BUILT, f"{entry.name}.", entry.parent))
     try:
-        tree = _encode(build(), scratch, [])
-        (scratch / "dataset.json").write_text(json.dumps(tree))
+        lease = Lease(scratch)
+        (scratch / "dataset.json").write_text(json.dumps(_encode(dataset, scratch, [])))
         digests = {path.name: file_digest(path) for path in scratch.iterdir()}
         (scratch / "digests.json").write_text(json.dumps(digests))
+        for path in scratch.iterdir():
+            path.chmod(0o600)
         scratch.rename(entry)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+    evict(entry.parent, entry.name)
+    return _read(entry, lease)
 
 
 def _open(entry: Path) -> Dataset | None:
     try:
+        lease = Lease(entry)
         digests = json.loads((entry / "digests.json").read_text())
         names = {path.name for path in entry.iterdir()} - {"digests.json"}
         if digests != {name: file_digest(entry / name) for name in names}:
             return None
-        return _read(entry)
+        with suppress(OSError):
+            os.utime(entry)  # The time of its last use.
+        return _read(entry, lease)
     except (OSError, ValueError):
         return None
 
 
-def _read(entry: Path) -> Dataset:
-    return _decode(json.loads((entry / "dataset.json").read_text()), entry)
+def _read(entry: Path, lease: Lease) -> Dataset:
+    return _decode(json.loads((entry / "dataset.json").read_text()), entry, lease)
 
 
 def _encode(value: Any, folder: Path, written: list[str]) -> Any:
@@ -109,14 +129,16 @@ def _encode(value: Any, folder: Path, written: list[str]) -> Any:
     return {"json": value}
 
 
-def _decode(tree: dict[str, Any], folder: Path) -> Any:
+def _decode(tree: dict[str, Any], folder: Path, lease: Lease) -> Any:
     ((kind, value),) = tree.items()
     if kind == "tensor":
-        return as_tensor(map_npy(folder / value))
+        array: Any = map_npy(folder / value)
+        array.lease = lease  # The entry is in use for as long as any of its arrays is.
+        return as_tensor(array)
     if kind == "text":
         return pa.ipc.open_file(pa.memory_map(str(folder / value))).get_batch(0).column(0)
     if kind == "tuple":
-        return tuple(_decode(item, folder) for item in value)
+        return tuple(_decode(item, folder, lease) for item in value)
     if kind == "json":
         return value
-    return _CLASSES[kind](**{name: _decode(item, folder) for name, item in value.items()})
+    return _CLASSES[kind](**{name: _decode(item, folder, lease) for name, item in value.items()})

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from os.path import abspath, commonpath
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +91,10 @@ def _through_cache(
     folder = (
         Path(settings.cache_dir).expanduser() if settings.cache_dir else cache_root() / "graphs"
     )
-    key = store.cache_key([description, options, about, settings.feature_dtype], files)
-    return store.cached(folder, key, build)
+    named = getattr(settings, "path", None)
+    places = named and Path(named).resolve(), files and commonpath([*map(abspath, files)])
+    source = vars(settings) | {"path": places}, options, about
+    return store.cached(folder, store.cache_key(source, description, files), build)
 
 
 def _for_task(raw: RawGraph, options: ReadOptions) -> RawGraph:

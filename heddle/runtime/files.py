@@ -30,7 +30,8 @@ def cache_root() -> Path:
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
     except OSError:
-        return _temporary_root()
+        with suppress(OSError):  # On a full disk, nothing is cached.
+            return _temporary_root()
     return root
 
 

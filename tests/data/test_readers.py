@@ -184,16 +184,6 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, name, damage):
     assert same(store.cached(tmp_path, "key", build), random_dataset()) and build.builds == 2
 
 
-def test_a_full_disk_gets_a_message_and_leaves_no_entry(tmp_path, monkeypatch):
-    def fail(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(store, "save_npy", fail)
-    with pytest.raises(HeddleError, match=r"No space left.*data\.cache_dir"):
-        store.cached(tmp_path, "key", random_dataset)
-    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
-
-
 def test_a_changed_file_or_setting_is_never_served_stale(tmp_path):
     path, table = str(write_shop(tmp_path)), tmp_path / "products.csv"
     before, stamp = load(kind="tables", path=path), table.stat()

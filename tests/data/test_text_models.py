@@ -283,3 +283,10 @@ def test_the_texts_of_new_rows_are_encoded_and_never_cached(folder, tmp_path, en
     encoded.clear()
     load_text_models(expected)
     assert encoded and all(len(batch) == 1 for batch in encoded)
+
+
+@pytest.mark.slow
+def test_texts_are_encoded_where_they_cannot_be_cached(folder, tiny, tmp_path):
+    (tmp_path / "cache" / "texts").touch()
+    found = text_vectors(TextModel.find("tiny", folder, None), pa.array(WORDS), "note")
+    np.testing.assert_allclose(found, tiny[0].encode(WORDS), atol=1e-6)

@@ -1,9 +1,13 @@
+import errno
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
+import numba
 import pytest
 
+from heddle.ops.cpu import cache
 from heddle.runtime import threads
 from heddle.runtime.files import cache_root
 from tests.helpers import ROOT, python
@@ -27,13 +31,46 @@ def test_kernels_compile_once_outside_the_package_and_survive_a_damaged_cache(tm
 
     with ThreadPoolExecutor(2) as pool:  # As ranks do, these two start together.
         assert sorted(pool.map(compiles, range(2))) == [0, 1]
-    assert not list((ROOT / "heddle").rglob("*.nbi"))
-    (code,), (index,) = (list(tmp_path.rglob(name)) for name in ("*.nbc", "*.nbi"))
+    (code,) = tmp_path.glob("kernels/*/*")
     stored = code.read_bytes()
     code.write_bytes(stored[:2000] + bytes(64) + stored[2064:])
     assert code.read_bytes() != stored and compiles() == 1
-    index.write_bytes(index.read_bytes()[:40])
+    code.write_bytes(code.read_bytes()[:40])
     assert [compiles(), compiles()] == [1, 0]
+
+
+def doubled(x):
+    return 2 * x
+
+
+def compilations(*values):
+    """How many of these arguments a new process would have to compile `doubled` for."""
+    compiled = numba.njit(doubled)
+    cache.keep_on_disk(compiled, "doubled")
+    assert [compiled(value) for value in values] == [2 * value for value in values]
+    return sum(compiled.stats.cache_misses.values())
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_version", lambda _: "version")
+    monkeypatch.setenv("HEDDLE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_read_only_cache_is_used_and_missing_kernels_go_elsewhere(empty_cache, monkeypatch):
+    assert compilations(1) == 1
+    before = sorted(empty_cache.rglob("*"))
+    monkeypatch.setattr("tempfile.tempdir", str(empty_cache.parent))
+    monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=OSError(errno.EROFS, "")))
+    assert [compilations(1), compilations(1, 0.5), compilations(1, 0.5)] == [0, 1, 0]
+    assert sorted(empty_cache.rglob("*")) == before
+
+
+def test_kernels_run_on_a_full_disk(empty_cache, monkeypatch):
+    for name in ("os.mkdir", "tempfile.TemporaryFile"):
+        monkeypatch.setattr(name, Mock(side_effect=OSError(errno.ENOSPC, "")))
+    assert [compilations(1), compilations(1)] == [1, 1]
 
 
 @pytest.mark.slow

@@ -21,7 +21,6 @@ from tqdm import tqdm
 
 from heddle.data.mapped import RowWriter
 from heddle.ingest.text.model import TextModel
-from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import cache_root
 
 log = logging.getLogger(__name__)
@@ -55,10 +54,11 @@ def text_vectors(model: TextModel, texts: pa.Array, title: str) -> np.ndarray:
         shutil.rmtree(path)
         return _through(path, model, texts, title)
     except (sqlite3.Error, diskcache.Timeout, OSError) as error:
-        raise HeddleError(
-            f"its vectors cannot be cached in {path}: {error}. "
-            "Free some space, or choose another folder with HEDDLE_CACHE_DIR."
-        ) from error
+        log.warning("Warning: the vectors of %s cannot be cached in %s: %s.", title, path, error)
+    matrix = RowWriter(len(texts))
+    for chunk in _chunks(texts):
+        matrix.append(torch.from_numpy(model.encode(chunk)))
+    return matrix.finish().numpy()
 
 
 def _through(path: Path, model: TextModel, texts: pa.Array, title: str) -> np.ndarray:
