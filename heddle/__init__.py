@@ -3,11 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from heddle.runtime.errors import HeddleError
+from heddle.runtime.threads import shorten_spinning
 
 if TYPE_CHECKING:
     from heddle.api import Run, load_graph, train
 
 __all__ = ["HeddleError", "Run", "load_graph", "train"]
+
+shorten_spinning()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,10 @@ from heddle.ingest.readers.base import Reader
 from heddle.ingest.readers.registry import as_reader, open_reader
 from heddle.ingest.readers.tables import TablesReader
 from heddle.models.custom import layer_name
+from heddle.runtime.threads import throttle_spinning
 from heddle.training.run import check_run_dir, run_training
+
+throttle_spinning()
 
 
 def load_graph(source: Any, *, target: str | None = None) -> Reader:
