@@ -41,7 +41,8 @@ def find_gpu(ranks: Ranks) -> Gpu | None:
     device = torch.device("cuda", torch.cuda.current_device())
     gc.collect()  # What an earlier run in this process has left in torch's cache is free too.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return Gpu(device, torch.cuda.mem_get_info(device)[0] + cached, torch.cuda.is_bf16_supported())
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Gpu(device, torch.cuda.mem_get_info(device)[0] + cached, has_bf16)
 
 
 def choose_placement(

@@ -13,9 +13,11 @@ import torch
 import heddle
 from heddle.data import batch as batches
 from heddle.data.transfer import SideStream
+from heddle.inference.devices import find_gpu
 from heddle.inference.paths import open_inference
 from heddle.models.embedding import learned_tables
 from heddle.runtime.errors import HeddleError
+from heddle.runtime.ranks import ALONE
 from tests.helpers import tensors_in
 from tests.jobs import FIRST_ID, MODELS, PATH_JOBS, TASKS, trainer_for, weights_after
 from tests.shop import SPEC, write_shop
@@ -237,3 +239,14 @@ def test_what_cannot_work_is_refused_at_start_up(monkeypatch):
         if {"cuda", "pinned"} & set(placement):
             with pytest.raises(HeddleError, match="needs a GPU"):
                 placed("node_classification", placement)
+
+
+def test_a_gpu_that_only_emulates_bfloat16_is_known_to_lack_it(monkeypatch):
+    def is_bf16_supported(including_emulation=True):
+        return including_emulation
+
+    cuda = {"is_available": True, "device_count": 1, "current_device": 0, "mem_get_info": (1, 1)}
+    for name, value in (cuda | {"memory_reserved": 0, "memory_allocated": 0}).items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_bf16_supported)
+    assert not find_gpu(ALONE).has_bf16
