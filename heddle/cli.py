@@ -158,7 +158,7 @@ def _run_hydra(command: str, job: Callable[[DictConfig], Any]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would exit with 1.
     OmegaConf.register_new_resolver("heddle_keys", lambda: _key_list(command), replace=True)
     # Since Python 3.14, argparse refuses a help text that is no string, as one of Hydra's is.
-    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined,method-assign]
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     with config.explained(command):
         hydra.main(str(config.CONF), command, version_base="1.3")(job)()
 

@@ -62,7 +62,7 @@ def tally(
     ages: np.ndarray,
     latest: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """The fields of `data.events.Tally`, for the events of each `span` up to its `now`.
+    """The fields of `features.events.Tally`, for the events of each `span` up to its `now`.
 
     The windows' `ages` ascend. `latest` has a row for each query, or one for all.
     """
@@ -83,7 +83,7 @@ def statistics(
     now: np.ndarray,
     unit: float,
 ) -> np.ndarray:
-    """float32 `[queries, statistics]`, in the order of `data.events.statistic_names`."""
+    """float32 `[queries, statistics]`, in the order of `features.events.Windows.columns`."""
     windows, ranges, width = counts.shape[1], sums.shape[1], sums.shape[3]
     first_sum = 2 * windows + 2
     out = np.empty((len(now), first_sum + (ranges + 1) * width), np.float32)
