@@ -28,13 +28,13 @@ def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> di
         periods = np.quantile(timed, np.arange(1, count) / count).searchsorted(time).astype(np.int8)
     profiles = {}
     for column in columns:
-        own = profiles[column.name] = {"empty": _profile(Emptiness(column, {}), periods)}
+        parts = profiles[column.name] = {"empty": _profile(Emptiness(column, {}), periods)}
         if len(column.filled) >= MIN_ROWS and not moves_on(column):
             bins = value_bins(column, {})
             unseen = bins.usually_unseen(time) if isinstance(bins, Tokens) else 0.0
             profile = _profile(bins, periods) | {"unseen": unseen}
             if max(profile["usual"], unseen) < MOVES_ON:
-                own["values"] = profile
+                parts["values"] = profile
     until = float(timed.max()) if len(timed) else None
     return {"rows": len(columns[0].table), "until": until, "columns": profiles}
 
@@ -45,8 +45,8 @@ def _profile(bins: Bins, periods: np.ndarray | None) -> dict[str, Any]:
     if periods is not None:
         cells = periods[bins.rows].astype(np.int64) * bins.size + bins.bins
         table = np.bincount(cells, minlength=(int(periods.max()) + 1) * bins.size)
-        periods_counts = (own for own in table.reshape(-1, bins.size) if own.any())
-        changes = (own / own.sum() - counts / counts.sum() for own in periods_counts)
+        periods_counts = (period for period in table.reshape(-1, bins.size) if period.any())
+        changes = (period / period.sum() - counts / counts.sum() for period in periods_counts)
         usual = float(np.median([abs(change[bins.moved(change)].sum()) for change in changes]))
     return bins.profile | {"counts": counts.tolist(), "usual": usual}
 
@@ -96,8 +96,8 @@ def _groups(
     if -surplus[surplus < 0].sum() <= surplus.sum() / 10:
         chosen = np.zeros(len(bins.rows), bool)
         for number in np.flatnonzero(surplus > 0):
-            own = np.flatnonzero(bins.bins == number)
-            chosen[own[np.linspace(0, len(own) - 1, surplus[number], dtype=int)]] = True
+            members = np.flatnonzero(bins.bins == number)
+            chosen[members[np.linspace(0, len(members) - 1, surplus[number], dtype=int)]] = True
         yield _Group(title, chosen, added, inferred=True)
 
 

@@ -46,7 +46,7 @@ def _matches(folder: Path, file: str) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        matches = _contents(path)
+        matches = folder_contents(path)
     else:
         names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
         matches = [folder / name for name in names if not name.endswith("_SUCCESS")]
@@ -58,7 +58,7 @@ def _matches(folder: Path, file: str) -> list[Path]:
     raise HeddleError(f"No file matches {path}. {suggest(path.name, beside)}")
 
 
-def _contents(folder: Path) -> list[Path]:
+def folder_contents(folder: Path) -> list[Path]:
     """Without markers, such as Spark's _SUCCESS."""
     return [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
 
@@ -69,7 +69,7 @@ def _tables_among(paths: Sequence[Path]) -> Iterator[Path]:
     yield from files
     for path in () if files else paths:
         if "=" in path.name and path.is_dir():
-            yield from _tables_among(_contents(path))
+            yield from _tables_among(folder_contents(path))
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ def _read_with(
         folded = {fold(key): value for key, value in implied.items()}
         asked = [name for name in wanted if fold(name) in folded]
         implied = {name: folded[fold(name)] for name in asked if not _has(path, source, name)}
-    own = [name for name in wanted or () if name not in implied]
-    part = _read_file(path, source, own or None)
+    stored = [name for name in wanted or () if name not in implied]
+    part = _read_file(path, source, stored or None)
     columns = dict(zip(part.columns.column_names, part.columns.columns, strict=True))
     for name, value in implied.items():
         columns.setdefault(name, pa.repeat(pa.scalar(value, TEXT), len(part.row_numbers)))

@@ -63,8 +63,8 @@ def _columns(name: str, frame: Any) -> tuple[list[str], list[Any]]:
         series = [column for _, column in frame.items()]
         for level, label in enumerate(frame.index.names):
             if label is not None or type(frame.index).__name__ != "RangeIndex":
-                own = label is not None and str(label) not in names
-                names.append(str(label) if own else f"__index_level_{level}__")
+                is_named = label is not None and str(label) not in names
+                names.append(str(label) if is_named else f"__index_level_{level}__")
                 series.append(frame.index.get_level_values(level))
         return names, series
     if hasattr(frame, "get_columns"):  # Polars.

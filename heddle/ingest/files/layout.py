@@ -86,12 +86,12 @@ class Layout:
         return [names[0] or UNNAMED * (UNNAMED not in names), *names[1:]]
 
     def positions(self, wanted: Sequence[str] | None) -> dict[str, int]:
-        names, own = self.names, set(map(fold, self.names))
+        names, folded = self.names, set(map(fold, self.names))
         wanted = [name for name in names if name] if wanted is None else wanted
         positions = {}
         for name in wanted:
             header = names
-            if fold(name) not in own:
+            if fold(name) not in folded:
                 header = [name if fold(name) in _short_names(cell) else cell for cell in names]
             [positions[name]] = find_columns(self.file, header, [name])
         return positions

@@ -14,6 +14,7 @@ from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.init import names
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.ingest.tables.vectors import vectors
 from heddle.runtime.errors import HeddleError
 
@@ -124,7 +125,7 @@ class Column:
     @cached_property
     def is_split(self) -> bool:
         few = 0 < len(self.distinct) < 9
-        return few and {value.lower() for value in self.distinct.to_pylist()} <= names.SPLITS.keys()
+        return few and {value.lower() for value in self.distinct.to_pylist()} <= SPLIT_NAMES.keys()
 
     @property
     def named_like_an_id(self) -> bool:
@@ -158,9 +159,9 @@ class Column:
     def follows(self, key: "Column") -> bool:
         """Whether rows with the same `key` nearly always agree on this column."""
         first = values.codes(key.cells, values.whole(key.cells))
-        own = values.codes(self.cells, self.distinct)
+        codes = values.codes(self.cells, self.distinct)
         repeats = as_mask(key.cells.is_valid()) & (first != np.arange(len(first)))
-        return bool(repeats.sum() >= 10 and (own == own[first])[repeats].mean() > 0.9)
+        return bool(repeats.sum() >= 10 and (codes == codes[first])[repeats].mean() > 0.9)
 
     @cached_property
     def guess(self) -> Guess:

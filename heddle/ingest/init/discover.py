@@ -9,12 +9,14 @@ from typing import Any
 
 from python_calamine import CalamineWorkbook
 
+from heddle.data.dataset import SPLITS
 from heddle.ingest.databases.connect import is_database, with_snapshot
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.excel import SUFFIXES, sheet_names
-from heddle.ingest.init import names
+from heddle.ingest.files.file_source import folder_contents
 from heddle.ingest.init.draft import Draft, Notes
 from heddle.ingest.init.reading import read_draft
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.runtime.errors import HeddleError
 
 MAX_DEPTH = 3
@@ -30,7 +32,7 @@ _OTHER_FORMATS = {
 }
 _SHARD = re.compile(r"(?i)(.*?)[-_]?(?:(?:part|chunk)[-_]?)?(?:(?<=[-_])|(?<=part)|^)\d[-\d_]*")
 _SPLIT = re.compile(
-    rf"(?i)(.*?)[-_.]?(?<![a-z])({'|'.join(names.SPLITS)})(?:set)?(?![a-z])[-_.]?(.*)"
+    rf"(?i)(.*?)[-_.]?(?<![a-z])({'|'.join(SPLIT_NAMES)})(?:set)?(?![a-z])[-_.]?(.*)"
 )
 
 
@@ -101,7 +103,7 @@ class Discovery:
 
     def _subfolder(self, folder: Path, root: Path) -> None:
         title = folder.relative_to(root).as_posix() + "/"
-        inside = [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
+        inside = folder_contents(folder)
         if inside and all(map(_is_piece, inside)):
             self._add(folder.name.removesuffix(".parquet"), title, {"file": self.relative(folder)})
         elif title.count("/") > MAX_DEPTH:
@@ -116,11 +118,9 @@ class Discovery:
         groups: dict[tuple[str, ...], dict[str, Path]] = defaultdict(dict)
         for path in files:
             if found := _SPLIT.fullmatch(_stem(path)):
-                groups[found[1], found[3]].setdefault(names.SPLITS[found[2].lower()], path)
+                groups[found[1], found[3]].setdefault(SPLITS[SPLIT_NAMES[found[2].lower()]], path)
         for around, paths in groups.items():
-            ordered = {
-                split: paths[split] for split in ("train", "valid", "test") if split in paths
-            }
+            ordered = {split: paths[split] for split in SPLITS if split in paths}
             name = "_".join(filter(None, around)) or next(iter(paths.values())).parent.name
             title = ", ".join(path.relative_to(root).as_posix() for path in ordered.values())
             file = {split: self.relative(path) for split, path in ordered.items()}

@@ -75,14 +75,16 @@ def _names_the_table(column: Column, target: Draft, key: Column) -> float:
     """1 for its exact name, less for a name that ends in it, and 0 for any other."""
     if not column.subject:
         return float(column.name == key.name and column.says(names.CODES) and not column.is_dense)
-    own = names.type_name(column.subject)
+    subject = names.type_name(column.subject)
     known = {names.type_name(target.name), key.id_space.lower()}
     known |= {names.type_name(key.subject)} if key.subject else set()
-    if own in known and (own == column.subject or column.named_like_an_id or column.is_list):
+    if subject in known and (
+        subject == column.subject or column.named_like_an_id or column.is_list
+    ):
         return 1
     if not (column.named_like_an_id or column.says(names.ENDS)):
         return 0
-    if any(own.endswith(f"_{name}") or name == column.noun for name in known if name):
+    if any(subject.endswith(f"_{name}") or name == column.noun for name in known if name):
         return 0.5
     # In c_custkey and o_custkey, the first word says nothing.
     is_short = sum(len(word) > 2 for word in column.subject.split("_")) == 1

@@ -22,8 +22,8 @@ def _sureness(draft: Draft, column: Column) -> int:
     if column.uniqueness <= 0.9 or column.is_list or not column.could_be_key:
         return 0
     if column.named_like_an_id and not column.is_nameless:
-        own = names.type_name(column.subject) == names.type_name(draft.name)
-        if own or (not column.subject and column.says(names.IDS)):
+        names_table = names.type_name(column.subject) == names.type_name(draft.name)
+        if names_table or (not column.subject and column.says(names.IDS)):
             return NAMED
     others = [c for c in draft.columns if c is not column and not c.is_index]
     if names_an_end(column) and any(map(names_an_end, others)):

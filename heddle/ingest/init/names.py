@@ -35,11 +35,6 @@ SUPERIORS = _set("manager supervisor boss mentor referrer referred reports invit
 RELATIONS = _set("relation rel relationship predicate")
 LABELS = _set("label labels target targets class y churned churn fraud outcome")
 LABEL_TABLES = _set("label labels target targets truth")
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 TIMES = _set("date time timestamp datetime ts at on created day month")
 STEPS = _set("time timestamp ts t step timestep day week month period year")
 STARTS = _set("signup signed joined join registered registration hired  hire since founded")

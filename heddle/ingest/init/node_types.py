@@ -5,6 +5,7 @@ from itertools import combinations
 from heddle.ingest.init import names
 from heddle.ingest.init.columns import Column
 from heddle.ingest.init.draft import Draft, Link, Notes, links_to
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
 
 
 def name_types(drafts: list[Draft], notes: Notes) -> None:
@@ -31,7 +32,7 @@ def name_types(drafts: list[Draft], notes: Notes) -> None:
 
 def _table_type(draft: Draft, key: Column) -> str:
     name = names.type_name(draft.name)
-    says_nothing = isinstance(draft.reading.get("file"), dict) or name in (*names.SPLITS, "feature")
+    says_nothing = isinstance(draft.reading.get("file"), dict) or name in (*SPLIT_NAMES, "feature")
     says_nothing |= key.subject in names.ENTITIES and name.split("_")[-1] not in names.ENTITIES
     if key.named_like_an_id and key.subject and (says_nothing or name.endswith(f"_{key.subject}")):
         return key.subject

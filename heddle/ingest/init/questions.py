@@ -101,7 +101,7 @@ def _spacing(column: Column, clock: Clock) -> str | None:
 
 def _label_columns(graph: list[Draft], edges: list[Edge], notes: Notes) -> Iterator[dict[str, Any]]:
     for draft in graph:
-        own = next((edge.name for edge in edges if edge.draft is draft), None)
+        name = next((edge.name for edge in edges if edge.draft is draft), None)
         if draft.label:
             if not draft.time and any(other.is_event for other in graph):
                 notes.doubt(
@@ -110,9 +110,9 @@ def _label_columns(graph: list[Draft], edges: list[Edge], notes: Notes) -> Itera
                     "it has no time, so the model sees rows from after it became known. "
                     "A `forecast`, or a table of labels with times, avoids that",
                 )
-            yield ({"node": draft.type} if draft.id else {"edge": own}) | _label(draft, notes)
+            yield ({"node": draft.type} if draft.id else {"edge": name}) | _label(draft, notes)
         elif draft.id is None and (draft.split or isinstance(draft.reading.get("file"), dict)):
-            yield {"edge": own} | ({"split": draft.split.name} if draft.split else {})
+            yield {"edge": name} | ({"split": draft.split.name} if draft.split else {})
 
 
 def _forecasts(edges: list[Edge], clock: Clock) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -46,8 +46,8 @@ def _stands_apart(draft: Draft, drafts: list[Draft]) -> bool:
     if draft.id or any(link.target or link.column.named_like_an_id for link in draft.links):
         return False
     others = [link for other in drafts if other is not draft for link in other.links]
-    own = {link.type for link in draft.links}
-    unjoined = len(own) == len(draft.links) and own.isdisjoint(link.type for link in others)
+    types = {link.type for link in draft.links}
+    unjoined = len(types) == len(draft.links) and types.isdisjoint(link.type for link in others)
     return unjoined and any(link.target for link in others)
 
 
@@ -104,8 +104,10 @@ def find_edges(drafts: list[Draft]) -> list[Edge]:
             groups.setdefault((link.type, link.column.subject), []).append(link)
         for at, ((node_type, subject), links) in enumerate(groups.items()):
             roles = sum(other == node_type for other, _ in groups) > 1 or node_type == src.type
-            own = draft.type if draft.id else names.plain_name(draft.name)
-            name = f"{own}_{subject if roles and subject else node_type}" if draft.id or at else own
+            stem = draft.type if draft.id else names.plain_name(draft.name)
+            name = (
+                f"{stem}_{subject if roles and subject else node_type}" if draft.id or at else stem
+            )
             while name in edges:
                 name += "_"
             edges[name] = Edge(name, draft, src, links)

@@ -189,25 +189,17 @@ def _sign_of_updates(draft: Draft, column: Column, events: list[tuple[Draft, Lin
 
 def _dates_later_than(draft: Draft, column: Column, events: list[tuple[Draft, Link]]) -> str:
     try:
-        own = dates(column.table, column.name, True)[0]
+        times = dates(column.table, column.name, True)[0]
     except HeddleError:
         return ""
-    pairs = [(own, draft.times, "the row's")]
+    pairs = [(times, draft.times, "the row's")]
     for other, link in events:
         if not link.column.is_list:
-            pairs.append(
-                (
-                    np.append(own, np.nan)[_target_rows(link)],
-                    other.times,
-                    f"its rows in {other.title}",
-                )
-            )
+            linked = np.append(times, np.nan)[_target_rows(link)]
+            pairs.append((linked, other.times, f"its rows in {other.title}"))
     for late, early, what in pairs:
-        if (
-            early is not None
-            and (late > early + DAY * (early is not draft.times)).sum()
-            > 0.05 * np.isfinite(late).sum()
-        ):
+        slack = DAY * (early is not draft.times)
+        if early is not None and (late > early + slack).sum() > 0.05 * np.isfinite(late).sum():
             return what
     return ""
 

@@ -55,12 +55,12 @@ class _Converter:
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, depth + 1) for item in node.value]
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        written: dict[str, Any] = {}
         for key, item in node.value:
             where = f"{self.path}, line {key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
                 raise HeddleError(f"{where}: a key must be plain text.")
-            if key.value in own:
+            if key.value in written:
                 raise HeddleError(
                     f"{where}: the key '{without_urls(key.value)}' is repeated. Keep one."
                 )
@@ -68,5 +68,5 @@ class _Converter:
             if key.value == "<<" and isinstance(value, dict):
                 merged.update(value)
             else:
-                own[key.value] = value
-        return merged | own
+                written[key.value] = value
+        return merged | written
