@@ -70,9 +70,13 @@ class InputShape:
 class Labels:
     """What to predict for each row. Values of rows outside the splits mean nothing."""
 
-    kind: str  # multiclass, binary, multilabel or regression
-    classes: tuple[str, ...]  # For binary, the negative class and then the positive one.
+    kind: str  # multiclass, binary, multilabel or regression, as in tasks/label_kinds.py
+    classes: tuple[str, ...]  # Empty for amounts. For binary, the negative and then the positive.
     values: Tensor  # int64 [rows], bool [rows, classes] or float64 [rows]
+
+    @property
+    def has_tags(self) -> bool:
+        return self.values.dim() == 2
 
 
 @dataclass(frozen=True)

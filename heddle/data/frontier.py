@@ -92,7 +92,7 @@ class PathGraph:
 
     def __init__(self, graph: Graph, limits: PathLimits) -> None:
         self.graph, self.layers, self.cap = graph, limits.layers, limits.cap
-        self.sides = _sides(graph)
+        self.sides = graph.adjacency
 
     def hiding(self, edges: Tensor) -> "PathGraph":
         """No query sees a copy of `[3, edges]`. Their relations may be `ANY_RELATION`."""
@@ -173,24 +173,6 @@ class PathGraph:
             Profiles(ptr, relations, counts.log1p_()),
             places.split(list(map(len, levels))),
         )
-
-
-def _sides(graph: Graph) -> tuple[Adjacency, Adjacency]:
-    """Kept on the graph, since training and each validation walk the same one."""
-    if "path_sides" not in vars(graph):
-        ptr, source = graph.edge_ptr[graph.run_ptr], graph.source.int()
-        relation = graph.run_relation.repeat_interleave(graph.edge_ptr.diff())
-        time = torch.empty(0, dtype=torch.float64) if graph.time is None else graph.time
-        nothing, order = torch.tensor([len(source)]), source.argsort(stable=True)
-        outgoing = Adjacency(
-            offsets(source.bincount(minlength=graph.num_nodes)),
-            segment_ids(ptr, len(source)).int()[order],
-            relation[order],
-            time[order] if len(time) else time,
-            nothing,
-        )
-        vars(graph)["path_sides"] = Adjacency(ptr, source, relation, time, nothing), outgoing
-    return vars(graph)["path_sides"]
 
 
 def _hiding(side: Adjacency, triples: Tensor) -> Adjacency:

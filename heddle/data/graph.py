@@ -11,6 +11,7 @@ from torch import Tensor
 
 from heddle.ops import segments
 from heddle.ops.cpu.sampling import offsets
+from heddle.ops.path_types import Adjacency
 from heddle.ops.sampling_types import Csc
 
 
@@ -120,6 +121,22 @@ class Graph:
         runs = torch.repeat_interleave(self.edge_ptr.diff())
         dst = torch.repeat_interleave(self.run_ptr.diff())[runs]
         return torch.stack([self.source.long(), self.run_relation[runs].long(), dst])
+
+    @cached_property
+    def adjacency(self) -> tuple[Adjacency, Adjacency]:
+        """Each node's incoming and outgoing edges, as the kernels of `model=paths` walk them."""
+        ptr, source = self.edge_ptr[self.run_ptr], self.source.int()
+        relation = self.run_relation.repeat_interleave(self.edge_ptr.diff())
+        time = torch.empty(0, dtype=torch.float64) if self.time is None else self.time
+        nothing, order = torch.tensor([len(source)]), source.argsort(stable=True)
+        outgoing = Adjacency(
+            segments.offsets(source.bincount(minlength=self.num_nodes)),
+            segments.segment_ids(ptr, len(source)).int()[order],
+            relation[order],
+            time[order] if len(time) else time,
+            nothing,
+        )
+        return Adjacency(ptr, source, relation, time, nothing), outgoing
 
     def only(self, relations: Tensor) -> "Graph":
         """The same nodes and numbering, with only the edges of the flagged relations."""

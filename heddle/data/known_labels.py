@@ -54,14 +54,14 @@ class KnownLabels:
 def _as_tokens(labels: Labels) -> TokenBags:
     """A column for each class. Tags and amounts have one more, which says that there is a label."""
     values, count = labels.values, len(labels.values)
-    if labels.kind == "regression":
+    if not labels.classes:
         standard = (values - values.mean()) / (float(values.std(correction=0)) or 1.0)
         amounts = standard.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS).float()
         weights = torch.stack([amounts, torch.ones(count)], dim=1).flatten()
         return TokenBags(
             2 * torch.arange(count + 1), torch.arange(2).int().repeat(count), weights, 2
         )
-    if labels.kind == "multilabel":
+    if labels.has_tags:
         rows, tags = torch.cat([values, values.new_ones(count, 1)], dim=1).nonzero().T
         ptr = offsets(rows.bincount(minlength=count))
         return TokenBags(ptr, tags.int(), torch.ones(len(tags)), len(labels.classes) + 1)

@@ -189,7 +189,7 @@ class _Job:
             return 24 * (rows["train"] + held) * (self.shape.out_channels + self.classes)
         # Tags keep their scores in float64: the model's, those without edges, and a resample.
         cells = 28 * held * self.classes + rows["train"] * self.classes
-        return cells * (labels.kind == "multilabel") + 12 * held * self.classes * self.on_pairs
+        return cells * labels.has_tags + 12 * held * self.classes * self.on_pairs
 
     def _link_scores(self, seeds: int) -> int:
         """The cells of a step's matrix of queries and the candidates that they share."""

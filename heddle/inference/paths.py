@@ -2,6 +2,7 @@
 a copy of the edges to walk it on."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from heddle.inference.pipeline import Pipeline
 from heddle.ops.keys import stream_key
 from heddle.settings import Settings
 from heddle.tasks.ranking import CHUNK_SCORES
+from heddle.tasks.scorers.path_steps import DEFAULT_NEGATIVES
 
 # States in a chunk of queries: few enough for a CPU's cache, and enough to fill a GPU.
 STATE_VALUES = {"cpu": 1 << 21, "gpu": 1 << 26}
@@ -86,11 +88,11 @@ class PathInference:
         return other
 
 
-def open_inference(pipeline: Pipeline) -> Any:
-    """What the pipeline's task takes as its `embed`."""
-    if isinstance(pipeline, PathPipeline):
-        return PathInference(pipeline)
-    return Inference(pipeline)
+def open_inference(
+    pipeline: Pipeline, of_nodes: Callable[[Pipeline], Inference] = Inference
+) -> Any:
+    """What the pipeline's task takes as its `embed`. `of_nodes` serves a model that embeds them."""
+    return PathInference(pipeline) if isinstance(pipeline, PathPipeline) else of_nodes(pipeline)
 
 
 def estimate_path_memory(
@@ -102,7 +104,8 @@ def estimate_path_memory(
     anchors = sources[:: len(sources) // TRIAL_QUERIES + 1].contiguous()
     hops = paths.reach(paths.seen(len(anchors), None), anchors).hops
     rows = int((paths.layers - hops.long()).sum()) / max(1, len(anchors))  # Of all levels.
-    negatives = nodes if settings.task.negatives == "all" else settings.task.num_negatives or 128
+    drawn = settings.task.num_negatives or DEFAULT_NEGATIVES
+    negatives = nodes if settings.task.negatives == "all" else drawn
     row = 4 * settings.model.hidden_channels
     per_query = 5 * row * (rows + 2 * min(nodes, negatives))
     per_query += 3 * row * paths.layers * len(dataset.graph.relations)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +20,7 @@ from heddle.data.schema import align
 from heddle.engine import migrate
 from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.checkpoint import Description
-from heddle.inference.paths import PathPipeline, open_inference
+from heddle.inference.paths import open_inference
 from heddle.ingest.load import load_aligned
 from heddle.ingest.new_rows import NewRows, RowReader
 from heddle.ingest.readers.base import Reader, ReadOptions
@@ -151,9 +151,7 @@ class Predictor:
             raise HeddleError(f"The checkpoint's weights do not fit its task: {error}") from error
         pipeline.model.eval()
         task.head.to(pipeline.placement.compute)
-        if isinstance(pipeline, PathPipeline):
-            return task, open_inference(pipeline)
-        return task, LoadedInference(pipeline, remember=remember)
+        return task, open_inference(pipeline, partial(LoadedInference, remember=remember))
 
     def _dataset(self, with_labels: bool) -> Dataset:
         data, model, stored = self.settings.data, self.settings.model, self.description

@@ -66,9 +66,9 @@ def _split_by_draws(strata: np.ndarray, draws: np.ndarray) -> np.ndarray:
 def strata_of(labels: Labels) -> np.ndarray:
     """A row's class; its rarest class where it has several; one stratum for amounts."""
     cells = labels.values.numpy()
-    if labels.kind == "regression":
+    if not labels.classes:
         return np.zeros(len(cells), np.int64)
-    if labels.kind == "multilabel":
+    if labels.has_tags:
         rarest_first = np.argsort(cells.sum(axis=0), kind="stable")
         return cells[:, rarest_first].argmax(axis=1)
     return cells

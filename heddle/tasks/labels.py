@@ -67,11 +67,6 @@ class LabelHead(Head):
         """The class that the one score is about, where there are two."""
         return None
 
-    @property
-    def output_names(self) -> list[Any]:
-        """What each output stands for, by which `init_from` matches those of two models."""
-        return [(self.kind, *self.classes)] if self.one_score else [*self.classes]
-
     # Training
 
     def fit(self, values: Tensor, class_weights: Any, metric: str | None = None) -> None:

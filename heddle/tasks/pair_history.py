@@ -73,6 +73,11 @@ class PairHead(Head):
         provider = self.provider.describe()
         return {"channels": self.in_channels, "provider": provider, "repeats": self.repeats}
 
+    def _beside(self, inputs: Any) -> Any:
+        """On the head's device, which is looked up once: that costs more than a small tensor."""
+        device = self.device
+        return map_tensors(inputs, lambda part: part.to(device))
+
     def _of_past(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
         ends = self.source(src).index_select(0, past.rows)
         ends = ends + self.target(dst).index_select(0, past.columns)
@@ -80,7 +85,7 @@ class PairHead(Head):
 
     def forward(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
         """`[sources, candidates]`."""
-        src, dst, past = map_tensors((src, dst, past), lambda part: part.to(self.device))
+        src, dst, past = self._beside((src, dst, past))
         scores = torch.addmm(self.popularity(dst).T, src, dst.T, alpha=self.in_channels**-0.5)
         flat = scores.flatten().index_add(
             0, past.rows * len(dst) + past.columns, self._of_past(src, dst, past)
@@ -93,7 +98,7 @@ class PairHead(Head):
 
     def of_pairs(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
         """The diagonal of `forward`, with no pair barred."""
-        src, dst, past = map_tensors((src, dst, past), lambda part: part.to(self.device))
+        src, dst, past = self._beside((src, dst, past))
         scores = (src * dst).sum(1) * self.in_channels**-0.5 + self.popularity(dst)[:, 0]
         return scores.index_add(0, past.rows, self._of_past(src, dst, past))
 

@@ -23,7 +23,7 @@ from heddle.inference.serve.settings import ServeSettings
 from heddle.ingest.tables.pretrained import load_text_models
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Question, ids_column
-from heddle.tasks.edges import target_relations
+from heddle.tasks.pairs import PairTask
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -172,7 +172,7 @@ def _rehearse(predictor: Predictor) -> None:
         log.warning("Warning: rows with new text will be refused: %s", error)
     # Reasons quote the tables' cells. Read later, those could be of another version.
     _ = explaining._cells.setdefault(predictor, Cells(predictor.reader, task.dataset))._tables
-    node_type = stored.target.get("node_type") or target_relations(task)[0].src
+    node_type = task.relations[0].src if isinstance(task, PairTask) else stored.target["node_type"]
     question = Question(ids_column(task.dataset, task.dataset.graph.nodes_of(node_type)[:1]))
     if not stored.name.startswith("edge_"):
         list(predictor.answer(question))

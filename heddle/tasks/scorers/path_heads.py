@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heddle.data.transfer import map_tensors
 from heddle.tasks.base import Head
 from heddle.tasks.pair_history import DateStep, PairHead, Past
 
@@ -46,7 +45,7 @@ class PathPairHead(PairHead):
 
     def _with_past(self, scores: Tensor, cells: Tensor, past: Past) -> Tensor:
         """`scores` are flat, and `cells` are the pairs with a past."""
-        scores, cells, past = map_tensors((scores, cells, past), lambda part: part.to(self.device))
+        scores, cells, past = self._beside((scores, cells, past))
         ends = self.source(scores.index_select(0, cells)[:, None])
         added = self.out(self.past(self.scaler(past.statistics)) + ends)[:, 0]
         return scores.index_add(0, cells, added).index_fill(0, past.barred, -torch.inf)

@@ -147,7 +147,7 @@ class Axes:
             labels = replace(shape.labels, columns=shape.labels.columns + 1)
             columns = [self._index(names.label_columns)]
             probes.append(Probe(columns, replace(shape, labels=labels), head))
-        if head.get("kind") in ("multiclass", "multilabel"):
+        if (kind := names.label_kind(self.new)) and not kind.one_score:
             outputs, classes = replace(self.outputs, growth=step), head["classes"] + [""] * step
             probes.append(Probe([outputs], shape, head | {"classes": classes}))
         if "inputs" in head:

@@ -11,6 +11,8 @@ from torch import Tensor
 from heddle.data.dataset import InputShape
 from heddle.data.ids import IdIndex
 from heddle.inference.checkpoint import Description
+from heddle.tasks.label_kinds import LABEL_KINDS
+from heddle.tasks.labels import LabelHead
 
 Names: TypeAlias = Sequence[Hashable] | pa.Array
 
@@ -52,16 +54,22 @@ class Match:
         return len(self) == self.old_count and self.positions.equal(torch.arange(len(self)))
 
 
+def label_kind(model: Description) -> type[LabelHead] | None:
+    return LABEL_KINDS.get(model.task.head.get("kind", ""))
+
+
 def outputs(model: Description) -> Names:
     """Of a head for labels. Two classes share one output."""
-    kind, classes = model.task.head.get("kind"), model.task.head.get("classes", [])
-    return [(kind, *classes)] if kind in ("binary", "regression") else classes
+    kind, classes = label_kind(model), model.task.head.get("classes", [])
+    return [(kind, *classes)] if kind and kind.one_score else classes
 
 
 def label_columns(model: Description) -> Names:
     """Those in which `model.label_input` reads a neighbour's label."""
-    kind, classes = model.task.head["kind"], model.task.head["classes"]
-    return [*classes, *range({"regression": 2, "multilabel": 1}.get(kind, 0))]
+    kind, classes = label_kind(model), model.task.head["classes"]
+    if not classes:
+        return [("amount",), ("is labelled",)]
+    return [*classes, ("is labelled",)] if kind and kind.has_tags else classes
 
 
 def relations_from(model: Description, node_type: str) -> Names:
