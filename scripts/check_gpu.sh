@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Check Heddle on a GPU, in under ten minutes. docs/devices.md lists the packages that PYTHON needs.
+# Check Heddle on a GPU, in under ten minutes. It names any package that PYTHON lacks.
 #
 #   scripts/check_gpu.sh [PYTHON [PART...]]
 #
@@ -49,7 +49,7 @@ from importlib.util import find_spec
 needed = """torch triton torch_geometric numba numpy scipy sklearn pandas pyarrow duckdb hydra pydantic
     filelock jinja2 matplotlib platformdirs psutil threadpoolctl tqdm xxhash yaml pytest xdist"""
 if missing := [name for name in needed.split() if not find_spec(name)]:
-    sys.exit(f"{sys.executable} cannot import {', '.join(missing)}. See docs/devices.md.")
+    sys.exit(f"{sys.executable} cannot import {', '.join(missing)}. Install them with pip.")
 import torch
 
 if sys.argv[1] == "gpu" and not torch.cuda.is_available():

@@ -29,6 +29,8 @@ from tests.helpers import ROOT, python
 from tests.models.test_pyg_layers import ACCEPTED
 from tests.shop import write_shop
 
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
 
 def blocks(page):
     return re.findall(r"```(python|sh)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
@@ -65,7 +67,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
 
 @pytest.mark.slow
 def test_the_operator_examples_run():
-    result = python("-c", "".join(code for _, code in blocks("operators.md")))
+    result = python("-c", "".join(code for kind, code in blocks("pyg.md") if kind == "python"))
     assert result.returncode == 0, result.stderr
 
 
@@ -74,11 +76,36 @@ def test_the_configuration_reference_follows_the_schema():
     assert script["PAGE"].read_text() == script["page"](), "run scripts/write_config_reference.py"
 
 
-def test_links_between_pages_resolve():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_and_their_anchors_resolve():
+    for page in PAGES:
+        for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', prose_of(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {link}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name} links to {link}"
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_pages_that_the_code_names_exist():
+    for folder in ("conf", "heddle", "scripts"):
+        for path in (ROOT / folder).rglob("*"):
+            if path.suffix in (".py", ".sh", ".yaml"):
+                for page in re.findall(r"docs/[\w-]+\.md", path.read_text()):
+                    assert (ROOT / page).exists(), f"{path} names {page}"
 
 
 def test_the_worked_block_has_the_numbers_of_the_page():

@@ -1,6 +1,6 @@
 """Training labels as a model's input: which are known, and which of them a block's edges reach.
 
-docs/labels-as-input.md gives the rules.
+docs/models.md gives the rules.
 """
 
 from dataclasses import dataclass, replace

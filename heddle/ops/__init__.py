@@ -1,4 +1,4 @@
-"""Operators on segments and bags of rows. docs/operators.md describes them."""
+"""Operators on segments and bags of rows. docs/pyg.md describes them."""
 
 from heddle.ops.dedup import deduplicate
 from heddle.ops.grouped import grouped_matmul

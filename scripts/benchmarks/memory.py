@@ -1,4 +1,4 @@
-"""The memory that start-up estimates, beside the measured peak. docs/devices.md has the results.
+"""The estimate of memory beside the measured peak. docs/performance.md has the results.
 
     python scripts/benchmarks/memory.py [part of a case's name ...]
 

@@ -1,4 +1,4 @@
-"""What each of four CPU ranks holds of MAG-embed's tables. docs/distributed.md has the results.
+"""What each of four CPU ranks holds of MAG-embed's tables. docs/performance.md has the results.
 
     python scripts/benchmarks/sharded.py [OVERRIDES]
 

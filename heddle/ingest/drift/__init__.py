@@ -1,1 +1,1 @@
-"""How newer data differs from the data of training. docs/drift.md gives the rules."""
+"""How newer data differs from the data of training. docs/refreshing.md gives the rules."""
