@@ -10,7 +10,7 @@ import torch
 from heddle.data.assemble import assemble
 from heddle.data.dataset import (
     Columns,
-    EdgeChoice,
+    EdgeTarget,
     Features,
     Labels,
     NodeTarget,
@@ -136,7 +136,7 @@ def dataset_for(task, timed=False, rich=False):
     split = torch.tensor([0] * FIRST_ID + [1] * 33 + [2] * 4 + [3] * 4, dtype=torch.int8)
     target = NodeTarget("user", labels(users), split)
     if task.startswith(("link", "edge")):
-        target = EdgeChoice((BUYS,), labels=on_edges if task.startswith("edge") else None)
+        target = EdgeTarget((BUYS,), labels=on_edges if task.startswith("edge") else None)
     if not rich:
         return assemble(RawGraph(nodes, relations, target))
 
@@ -157,7 +157,7 @@ def dataset_for(task, timed=False, rich=False):
     extras = columns(160, "ab", torch.float32), columns(160, "e", torch.float64)
     table = RawEdgeTable((BUYS,), 160, own.dense, own.tokens, *extras, own)
     if task == "link_forecast":
-        target = EdgeChoice((BUYS,), SplitRule("time", False, 12, 15), horizon=3, repeats=True)
+        target = EdgeTarget((BUYS,), SplitRule("time", False, 12, 15), horizon=3, repeats=True)
     elif timed and task.startswith("node"):
         who, when = FIRST_ID + torch.arange(41) % 30, torch.arange(41).double() // 3 + 5
         target = NodeTarget("user", labels(41), split[FIRST_ID:], who, when, horizon=3)

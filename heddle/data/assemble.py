@@ -9,8 +9,8 @@ from torch import Tensor
 
 from heddle.data.dataset import (
     Dataset,
-    EdgeChoice,
     EdgeTable,
+    EdgeTarget,
     Examples,
     Features,
     RawGraph,
@@ -67,7 +67,7 @@ def assemble(
     if examples and last_time is not None:
         warnings += audits.ignored_times(examples, warnings)
     # A link forecast's graph holds the held-out windows too, which `min_degree` must not count.
-    until = target.rule.valid if isinstance(target, EdgeChoice) and target.horizon else None
+    until = target.rule.valid if isinstance(target, EdgeTarget) and target.horizon else None
     return Dataset(
         graph,
         tuple(_features(graph, name, nodes, until) for name, nodes in by_type.items()),

@@ -105,7 +105,7 @@ class SplitRule:
 
 
 @dataclass(frozen=True)
-class EdgeChoice:
+class EdgeTarget:
     """Which edges to predict, before they are split."""
 
     relations: tuple[Relation, ...]
@@ -140,7 +140,7 @@ class Examples:
 
     # Of pairs.
     relations: tuple[Relation, ...] = ()
-    columns: tuple[str | None, ...] = ()  # As in `EdgeChoice`.
+    columns: tuple[str | None, ...] = ()  # As in `EdgeTarget`.
     repeats: bool = False
     inputs: Features | None = None  # The pairs' own features, by `input_rows`.
     input_rows: Tensor | None = None
@@ -211,7 +211,7 @@ class RawGraph:
 
     nodes: dict[str, RawNodes]
     edges: dict[Relation, Edges]
-    target: NodeTarget | EdgeChoice | None
+    target: NodeTarget | EdgeTarget | None
     symmetric: frozenset[Relation] = frozenset()
     # Relations whose reverse is already among `edges`.
     mirrored: frozenset[Relation] = frozenset()

@@ -12,7 +12,7 @@ import xxhash
 
 from heddle.data import store
 from heddle.data.assemble import assemble, with_feature_dtype
-from heddle.data.dataset import Dataset, EdgeChoice, RawGraph
+from heddle.data.dataset import Dataset, EdgeTarget, RawGraph
 from heddle.data.hashing import id_keys
 from heddle.data.schema import GraphSchema, align
 from heddle.ingest.read_options import ReadOptions
@@ -99,10 +99,10 @@ def _through_cache(
 
 def _for_task(raw: RawGraph, options: ReadOptions) -> RawGraph:
     """Link prediction on data that names no edges to predict takes them all."""
-    choice = raw.target if isinstance(raw.target, EdgeChoice) else None
+    choice = raw.target if isinstance(raw.target, EdgeTarget) else None
     if not options.with_labels or (options.task == "unsupervised" and choice):
         return replace(raw, target=None)
     if options.task == "link_prediction":
-        choice = choice or EdgeChoice(tuple(raw.edges))
+        choice = choice or EdgeTarget(tuple(raw.edges))
         return replace(raw, target=replace(choice, labels=None))
     return raw

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from heddle.data.dataset import EdgeChoice, Examples, NodeTarget, RawGraph, RawNodes
+from heddle.data.dataset import EdgeTarget, Examples, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Graph
 from heddle.ingest.tables.joined import Joined
 from heddle.runtime.errors import HeddleError
@@ -59,12 +59,12 @@ def ignored_times(examples: Examples, warnings: list[str]) -> list[str]:
     ]
 
 
-def is_split_at_random(joined: Joined, target: NodeTarget | EdgeChoice | None) -> bool:
+def is_split_at_random(joined: Joined, target: NodeTarget | EdgeTarget | None) -> bool:
     """Whether the split is or will be random. That of edges is only made later."""
     spec, predict = joined.spec, joined.entries.predict
     if isinstance(target, NodeTarget) and target.time is not None:
         return target.split_at_random and bool(target.time.max() > target.time.min())
-    if predict and isinstance(target, EdgeChoice):
+    if predict and isinstance(target, EdgeTarget):
         names = predict.edges if target.rule.by in ("auto", "random") else ()
     elif joined.entries.options.task == "link_prediction":  # It takes all edges.
         names = tuple(spec.edges)

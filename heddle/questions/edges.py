@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from heddle.data.dataset import TRAIN, EdgeChoice, Labels, SplitRule
+from heddle.data.dataset import TRAIN, EdgeTarget, Labels, SplitRule
 from heddle.data.graph import Relation
 from heddle.ingest.spec.check_predict import copies_of, second_copy
 from heddle.ingest.spec.fields import explain
@@ -31,14 +31,14 @@ def row_labels(joined: Joined, predict: PredictSpec, name: str) -> tuple[Labels 
 
 def edge_target(
     joined: Joined, predict: PredictSpec, relations: tuple[Relation, ...], labels: Labels | None
-) -> EdgeChoice:
+) -> EdgeTarget:
     entries = joined.entries
     specs = [spec for name, spec in joined.spec.edges.items() if name in predict.edges]
     last = specs[-1]
     columns = last.src.columns[0], last.dst.columns[0], last.relation, last.time_column
     if horizon := duration(entries, "horizon"):
         rule, every = link_forecast_rule(joined, predict, horizon), duration(entries, "every")
-        return EdgeChoice(
+        return EdgeTarget(
             relations, rule, labels, columns, horizon, every or horizon, predict.repeats
         )
     rule = SplitRule("random") if predict.split == "random" else split_rule(entries)
@@ -46,4 +46,4 @@ def edge_target(
     if any(given) and not all(given):
         problem = "only some of the tables to predict have a file for each split."
         raise entries.error("predict.split", f"{problem} Give all of them one, or set this.")
-    return EdgeChoice(relations, SplitRule("given") if any(given) else rule, labels, columns)
+    return EdgeTarget(relations, SplitRule("given") if any(given) else rule, labels, columns)

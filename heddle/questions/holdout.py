@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from heddle.data.dataset import TRAIN, UNUSED, EdgeChoice, Examples, SplitRule
+from heddle.data.dataset import TRAIN, UNUSED, EdgeTarget, Examples, SplitRule
 from heddle.data.graph import Edges, Relation
 from heddle.data.hashing import mix, row_keys
 from heddle.ops.keys import stream_key
@@ -22,7 +22,7 @@ from heddle.runtime.errors import HeddleError
 
 def hold_out(
     edges: dict[Relation, Edges],
-    choice: EdgeChoice,
+    target: EdgeTarget,
     symmetric: Collection[Relation],
     seed: int,
     keys: Mapping[str, np.ndarray] | None,
@@ -33,8 +33,8 @@ def hold_out(
     `keys` hash the nodes' ids. Nodes in the order of their files have none. Their edges are then
     split by position, and by time only if all of them have one.
     """
-    choice = replace(choice, relations=tuple(sorted(edges.keys() & set(choice.relations))))
-    parts = [edges[relation] for relation in choice.relations]
+    target = replace(target, relations=tuple(sorted(edges.keys() & set(target.relations))))
+    parts = [edges[relation] for relation in target.relations]
     if not sum(map(len, parts)):
         raise HeddleError("No edges to predict. Check predict.edge and data.drop_relations.")
     if keys:
@@ -47,37 +47,37 @@ def hold_out(
     if chosen.time is not None and not (np.any if keys else np.all)(np.isfinite(chosen.time)):
         chosen = replace(chosen, time=None)
     given = np.full(len(chosen), TRAIN, np.int8) if chosen.split is None else chosen.split
-    both_ways = np.array([r in symmetric for r in choice.relations])[relation]
+    both_ways = np.array([r in symmetric for r in target.relations])[relation]
     # With a label, the relation may be that label, so a pair is one edge whatever its relation.
-    same = _identities(chosen, relation * (choice.labels is None), both_ways)
+    same = _identities(chosen, relation * (target.labels is None), both_ways)
 
     messages = dict(edges)
     if chosen.time is None:
-        hashes = _edge_keys(choice, parts, symmetric, keys) if keys else None
-        split, protocol = _untimed_split(chosen, choice, given, same, seed, hashes, notes)
+        hashes = _edge_keys(target, parts, symmetric, keys) if keys else None
+        split, protocol = _untimed_split(chosen, target, given, same, seed, hashes, notes)
     else:
         # Nodes of different types must not be confused.
-        types = sorted({r.src for r in choice.relations})
-        type_of = np.array([types.index(r.src) for r in choice.relations])[relation]
+        types = sorted({r.src for r in target.relations})
+        type_of = np.array([types.index(r.src) for r in target.relations])[relation]
         source, other = (
             n.astype(np.int64) * len(types) + type_of for n in (chosen.src, chosen.dst)
         )
-        split = _timed_split(chosen.time, choice.rule, given, source, notes)
-        limits, protocol = _freeze(messages, chosen.time, split, source, types, choice, notes)
+        split = _timed_split(chosen.time, target.rule, given, source, notes)
+        limits, protocol = _freeze(messages, chosen.time, split, source, types, target, notes)
         if keys:
             late = both_ways & (chosen.time >= limits[other.clip(max=len(limits) - 1)])
             split = _without_mirrors(split, same, chosen.time, late, notes)
     by_relation = np.split(split, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-    for name, part, splits in zip(choice.relations, parts, by_relation, strict=True):
+    for name, part, splits in zip(target.relations, parts, by_relation, strict=True):
         messages[name] = part.take(splits == TRAIN)
     protocol += "; held-out edges carry no messages, in validation or in test"
-    return _examples(replace(chosen, split=split), relation, choice, protocol, bool(keys)), messages
+    return _examples(replace(chosen, split=split), relation, target, protocol, bool(keys)), messages
 
 
 def _examples(
-    edges: Edges, relation: np.ndarray, choice: EdgeChoice, protocol: str, sort: bool
+    edges: Edges, relation: np.ndarray, target: EdgeTarget, protocol: str, sort: bool
 ) -> Examples:
-    """`relation` has each edge's position in `choice.relations`. With `sort`, training takes the
+    """`relation` has each edge's position in `target.relations`. With `sort`, training takes the
     edges in an order that does not depend on that of their rows."""
     order = None
     if sort:
@@ -93,13 +93,13 @@ def _examples(
         torch.from_numpy(np.stack([edges.src, relation, edges.dst])),
         torch.as_tensor(edges.split),
         None if edges.time is None else torch.from_numpy(edges.time),
-        choice.labels and replace(choice.labels, values=torch.as_tensor(edges.label)),
+        target.labels and replace(target.labels, values=torch.as_tensor(edges.label)),
         protocol=protocol,
         order=None if order is None else torch.from_numpy(order),
-        split_at_random=edges.time is None and choice.rule.by != "given",
-        relations=choice.relations,
-        columns=choice.columns,
-        input_rows=torch.from_numpy(edges.row) if choice.labels and edges.row is not None else None,
+        split_at_random=edges.time is None and target.rule.by != "given",
+        relations=target.relations,
+        columns=target.columns,
+        input_rows=torch.from_numpy(edges.row) if target.labels and edges.row is not None else None,
     )
 
 
@@ -122,38 +122,38 @@ def _identities(edges: Edges, relation: np.ndarray, both_ways: np.ndarray) -> np
 
 
 def _edge_keys(
-    choice: EdgeChoice,
+    target: EdgeTarget,
     parts: list[Edges],
     symmetric: Collection[Relation],
     keys: Mapping[str, np.ndarray],
 ) -> np.ndarray:
     """A hash of each edge's ids, equal for the edges that `_identities` takes as one."""
     hashes = []
-    for r, part in zip(choice.relations, parts, strict=True):
+    for r, part in zip(target.relations, parts, strict=True):
         src, dst = keys[r.src][part.src], keys[r.dst][part.dst]
-        name = np.uint64(stream_key("" if choice.labels else r.name))
+        name = np.uint64(stream_key("" if target.labels else r.name))
         hashes.append((src + (dst if r in symmetric else mix(dst))) ^ name)
     return np.concatenate(hashes)
 
 
 def _untimed_split(
     edges: Edges,
-    choice: EdgeChoice,
+    target: EdgeTarget,
     given: np.ndarray,
     same: np.ndarray,
     seed: int,
     hashes: np.ndarray | None,
     notes: list[str],
 ) -> tuple[np.ndarray, str]:
-    if choice.rule.by == "time":
+    if target.rule.by == "time":
         raise HeddleError("predict.split: a split by time needs a `time` on the edges to predict.")
-    if choice.rule.by == "given":
+    if target.rule.by == "given":
         what = "edges that repeat a held-out edge"
         return without_repeats(given, same, what, notes), "the data's own split"
     usable, strata = given == TRAIN, np.full(same.max() + 1, -1)
     strata[same[usable]] = 0
-    if choice.labels:
-        labels = replace(choice.labels, values=torch.as_tensor(edges.label))
+    if target.labels:
+        labels = replace(target.labels, values=torch.as_tensor(edges.label))
         strata[same[usable]] = strata_of(labels)[usable]
         if hashes is not None:  # Copies may differ in their labels.
             np.maximum.at(strata, same[usable], strata_of(labels)[usable])
@@ -203,7 +203,7 @@ def _freeze(
     split: np.ndarray,
     source: np.ndarray,
     types: list[str],
-    choice: EdgeChoice,
+    target: EdgeTarget,
     notes: list[str],
 ) -> tuple[np.ndarray, str]:
     """Cut the other relations' history where the held-out edges begin.
@@ -212,7 +212,7 @@ def _freeze(
     """
     held, train = split > TRAIN, split == TRAIN
     boundary = time[held].min(initial=np.inf)
-    overall = not choice.rule.per_source and (time[train] < boundary).all()
+    overall = not target.rule.per_source and (time[train] < boundary).all()
     # The last place stands for every node that is the source of no chosen edge.
     limits = np.full(source.max() + 2, boundary if overall else np.inf)
     np.minimum.at(limits, source[held], time[held])
@@ -223,7 +223,7 @@ def _freeze(
         )
     cut = 0
     for relation, edges in messages.items():
-        if edges.time is None or relation in choice.relations:
+        if edges.time is None or relation in target.relations:
             continue
         limit = np.full(len(edges), limits[-1])
         for name, ids in ((relation.src, edges.src), (relation.dst, edges.dst)):

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import torch
 
-from heddle.data.dataset import TEST, TRAIN, VALID, EdgeChoice, Examples, SplitRule
+from heddle.data.dataset import TEST, TRAIN, VALID, EdgeTarget, Examples, SplitRule
 from heddle.data.graph import Edges, Relation
 from heddle.ingest.spec.spec import PredictSpec
 from heddle.ingest.tables.joined import Joined
@@ -47,7 +47,7 @@ def link_forecast_rule(joined: Joined, predict: PredictSpec, horizon: float) -> 
 
 
 def link_examples(
-    edges: Mapping[Relation, Edges], target: EdgeChoice, symmetric: Collection[Relation]
+    edges: Mapping[Relation, Edges], target: EdgeTarget, symmetric: Collection[Relation]
 ) -> Examples:
     """Every edge stays in the graph, where its time hides it from all earlier examples."""
     relations = tuple(relation for relation in target.relations if relation in edges)
@@ -91,7 +91,7 @@ def link_examples(
     )
 
 
-def _windows(target: EdgeChoice, time: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _windows(target: EdgeTarget, time: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The start, end and split of each window. None reaches into the next split."""
     horizon, valid, test = target.horizon, target.rule.valid, target.rule.test
     assert horizon and valid is not None and test is not None

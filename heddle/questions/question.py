@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from heddle.data.dataset import TRAIN, EdgeChoice, Examples, NodeTarget, RawGraph
+from heddle.data.dataset import TRAIN, EdgeTarget, Examples, NodeTarget, RawGraph
 from heddle.data.graph import Edges, Relation
 from heddle.ingest.spec.spec import GraphSpec
 from heddle.ingest.tables.joined import Joined
@@ -41,7 +41,7 @@ class Seen:
 
 def read_question(
     joined: Joined, edges: dict[Relation, Edges], relations: Mapping[str, tuple[Relation, ...]]
-) -> tuple[NodeTarget | EdgeChoice | None, Seen]:
+) -> tuple[NodeTarget | EdgeTarget | None, Seen]:
     """The target, and what encoders may be fitted on. `relations` are those of each edge table.
 
     The edges to predict are replaced in `edges` by ones that have their label and split.
@@ -126,7 +126,7 @@ def _seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:
     return Seen(until, {f"nodes.{target.node_type}": rows})
 
 
-def _seen_of_edges(joined: Joined, choice: EdgeChoice, splits: dict[str, np.ndarray]) -> Seen:
+def _seen_of_edges(joined: Joined, choice: EdgeTarget, splits: dict[str, np.ndarray]) -> Seen:
     """`splits` has each row's split, for the tables to predict, before the rule is applied."""
     rule, rows = choice.rule, {f"edges.{name}": split == TRAIN for name, split in splits.items()}
     if choice.horizon and rule.valid is not None:

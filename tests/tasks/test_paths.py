@@ -10,7 +10,7 @@ import torch
 
 import heddle
 from heddle.data.assemble import assemble
-from heddle.data.dataset import EdgeChoice, RawGraph, RawNodes
+from heddle.data.dataset import EdgeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.inference.paths import open_inference
 from heddle.ingest.readers.triples import TriplesReader
@@ -35,7 +35,7 @@ def trainer_of(dataset, task=None, batch_size=8, **model):
 
 def links_of(raw):
     relation = max(raw.edges, key=lambda r: len(raw.edges[r]) * (r not in raw.mirrored))
-    return assemble(replace(raw, target=EdgeChoice((relation,))))
+    return assemble(replace(raw, target=EdgeTarget((relation,))))
 
 
 def dense_scores(model, dataset, anchor, relation):
@@ -121,7 +121,7 @@ def random_links(nodes, edges, seed=0):
     src, dst = np.random.default_rng(seed).integers(nodes, size=(2, edges))
     relation = Relation("n", "r", "n")
     return assemble(
-        RawGraph({"n": RawNodes(nodes)}, {relation: Edges(src, dst)}, EdgeChoice((relation,)))
+        RawGraph({"n": RawNodes(nodes)}, {relation: Edges(src, dst)}, EdgeTarget((relation,)))
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from heddle.data.assemble import assemble
-from heddle.data.dataset import TEST, TRAIN, EdgeChoice, RawGraph, RawNodes
+from heddle.data.dataset import TEST, TRAIN, EdgeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.inference.assembly import job_of
 from heddle.tasks import ranking
@@ -30,7 +30,7 @@ def link_task(seed=0, **task):
         for r in (FRIEND, Relation("a", "likes", "b"), Relation("b", "next", "b"))
     }
     nodes = {name: RawNodes(count, embedding_min_degree=0) for name, count in counts.items()}
-    dataset = assemble(RawGraph(nodes, edges, EdgeChoice(tuple(edges)), frozenset([FRIEND])))
+    dataset = assemble(RawGraph(nodes, edges, EdgeTarget(tuple(edges)), frozenset([FRIEND])))
     return build_task(dataset, job_of(settings_of(model={"hidden_channels": 2}, task=task)))
 
 

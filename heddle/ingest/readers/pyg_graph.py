@@ -12,7 +12,7 @@ import torch
 
 from heddle.data.dataset import (
     TRAIN,
-    EdgeChoice,
+    EdgeTarget,
     NodeTarget,
     RawEdgeTable,
     RawGraph,
@@ -72,7 +72,7 @@ class PygImport:
         for kind in self.types:
             kind.read_pairs()
             kind.read_values()
-        target: NodeTarget | EdgeChoice | None = None
+        target: NodeTarget | EdgeTarget | None = None
         task = self.options.task
         on_edges = task == "link_prediction" or task.startswith("edge_")
         if self.options.with_labels and not on_edges:
@@ -167,7 +167,7 @@ class PygImport:
         given = any((np.asarray(kept[r].split) > TRAIN).any() for r in relations)
         labels = next((kind.labels for kind in chosen), None)
         rule = SplitRule("given" if given else "auto")
-        choice = EdgeChoice(relations or tuple(kept), rule, labels)
+        choice = EdgeTarget(relations or tuple(kept), rule, labels)
         return self._with_usable_times(replace(raw, target=choice), choice)
 
     def _read_edge_targets(self) -> list[EdgeType]:
@@ -198,7 +198,7 @@ class PygImport:
         count = self.counts["node"]
         return not fit or (len(kind.edges) == count and has_node_labels(store, count))
 
-    def _with_usable_times(self, raw: RawGraph, choice: EdgeChoice) -> RawGraph:
+    def _with_usable_times(self, raw: RawGraph, choice: EdgeTarget) -> RawGraph:
         """The graph without its times, where they and the split of the edges exclude each other."""
         timed = {r: t for r in choice.relations if (t := raw.edge_times(r)) is not None and len(t)}
         if not timed:
@@ -275,7 +275,7 @@ class PygImport:
         notes, warnings = tuple(self.notes), tuple(self.warnings)
         return replace(raw, notes=notes, warnings=warnings, edge_tables=tables, readings=readings)
 
-    def _name_what_is_left_out(self, target: NodeTarget | EdgeChoice | None) -> None:
+    def _name_what_is_left_out(self, target: NodeTarget | EdgeTarget | None) -> None:
         unread = [(s.full(key), key, why) for s in self.stores for key, why in s.unread.items()]
         if not (unread and self.options.with_labels):
             return

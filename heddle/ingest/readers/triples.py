@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.data.dataset import SPLITS, EdgeChoice, RawGraph, RawNodes, SplitRule
+from heddle.data.dataset import SPLITS, EdgeTarget, RawGraph, RawNodes, SplitRule
 from heddle.data.graph import Edges, Relation
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import Source, fold
@@ -93,7 +93,7 @@ class TriplesReader(Reader):
         columns[::2] = _entity_ids(columns[0], columns[2], reading)
         nodes, edges = triples_graph(columns, split)
         rule = SplitRule("given" if len(parts) > 1 else "random")
-        choice = EdgeChoice(tuple(edges), rule, columns=("head", "tail", "relation", None))
+        choice = EdgeTarget(tuple(edges), rule, columns=("head", "tail", "relation", None))
         warnings = _order_warnings(columns) if self.order == "auto" else ()
         raw = RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
         return replace(raw, readings={"ids": {NODE_TYPE: reading}})
