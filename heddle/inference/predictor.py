@@ -25,6 +25,7 @@ from heddle.ingest.load import load_aligned
 from heddle.ingest.new_rows import NewRows, RowReader
 from heddle.ingest.readers.base import Reader, ReadOptions
 from heddle.ingest.readers.tables import TablesReader
+from heddle.ingest.text.model import encoding_on
 from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
 from heddle.predict.loaded import LoadedInference
@@ -72,6 +73,10 @@ class Predictor:
 
     def answer(self, question: Question, rows: Any = None) -> Iterator[pa.Table]:
         """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
+        with encoding_on(self.settings.devices.compute):
+            return self._answer(question, rows)
+
+    def _answer(self, question: Question, rows: Any) -> Iterator[pa.Table]:
         task, embed = self._unlabelled(question)
         if _is_nothing(rows) or not (new := self._row_reader.parse(rows)):
             return task.answer(question, embed)
@@ -163,7 +168,8 @@ class Predictor:
             relative_dates=model.ages,
         )
         reader = migrate.reader(self.reader, stored.schema.readings)
-        dataset = load_aligned(reader, data, options, stored.schema, list(self.drop))
+        with encoding_on(self.settings.devices.compute):
+            dataset = load_aligned(reader, data, options, stored.schema, list(self.drop))
         for note in (*dataset.notes, *dataset.warnings):
             log.warning("Note: %s", note)
         if stored.history and dataset.graph.time is None:

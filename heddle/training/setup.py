@@ -18,6 +18,7 @@ from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.pipeline import Pipeline
 from heddle.ingest.load import load_dataset
 from heddle.ingest.readers.base import Reader, ReadOptions
+from heddle.ingest.text.model import encoding_on
 from heddle.models.base import ModelShape
 from heddle.models.embedding import divided_among, learned_tables
 from heddle.models.registry import with_model_inputs
@@ -56,7 +57,8 @@ def training_data(
         readings = (options.readings or {}) | stored["readings"]
         encoders = stored["encoders"] or options.encoders
         options = replace(options, readings=readings, encoders=encoders, trains=True)
-    return load_dataset(migrate.reader(reader, options.readings), settings.data, options)
+    with encoding_on(settings.devices.compute):
+        return load_dataset(migrate.reader(reader, options.readings), settings.data, options)
 
 
 def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:

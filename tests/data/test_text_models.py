@@ -171,6 +171,26 @@ def test_pairs_bring_their_own_texts(folder, tmp_path):
     assert first != second
 
 
+@pytest.mark.parametrize(("devices", "expected"), [("cpu", "cpu"), ("auto", "cuda")])
+def test_texts_are_encoded_where_devices_says(folder, tmp_path, monkeypatch, devices, expected):
+    """Only the encoder is told that there is a GPU."""
+    asked, load = [], text_model._load
+    with_gpu = SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(is_available=lambda: True)})
+    monkeypatch.setattr(text_model, "torch", with_gpu)
+    monkeypatch.setattr(text_model, "_load", lambda m, on: asked.append(on) or load(m, "cpu"))
+
+    def graph(texts):
+        rows = {"user": [0, 1, 2, 3, 4] * 12, "item": range(60), "note": texts * 30}
+        features = {"note": {"type": "text", "model": str(folder)}}
+        wrote = edge(rows | {"y": list("ab") * 30}, "user", "item", features=features)
+        return heddle.load_graph({"edges": {"e": wrote}, "predict": {"edge": "e", "column": "y"}})
+
+    train(graph(["red", "green"]), tmp_path / "run", 1, devices=devices)
+    run = heddle.Run(tmp_path / "run", graph(["red", "ripe"]), devices={"compute": devices})
+    run.predict(pairs=pd.DataFrame({"user": [0], "item": 0, "note": "sour"}))
+    assert asked == [expected] * 3  # For training, the newer graph, and the pairs.
+
+
 def test_a_trained_model_encodes_as_it_did_whatever_the_spec_says(folder):
     for first, then in ((folder, None), (None, folder), (folder, "some/other")):
         trained = read(spec_of(TEXTS, first))

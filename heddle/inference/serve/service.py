@@ -21,6 +21,7 @@ from heddle.inference.run import Run, snapshot
 from heddle.inference.serve.places import private_places
 from heddle.inference.serve.settings import ServeSettings
 from heddle.ingest.tables.pretrained import load_text_models
+from heddle.ingest.text.model import encoding_on
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Question, ids_column
 from heddle.tasks.pairs import PairTask
@@ -167,7 +168,8 @@ def _rehearse(predictor: Predictor) -> None:
         )
     task, _ = predictor._unlabelled(Question())
     try:
-        load_text_models(task.dataset)
+        with encoding_on(predictor.settings.devices.compute):
+            load_text_models(task.dataset)
     except HeddleError as error:
         log.warning("Warning: rows with new text will be refused: %s", error)
     # Reasons quote the tables' cells. Read later, those could be of another version.

@@ -1,6 +1,9 @@
 """A pretrained text model at one revision, from a folder or from the Hugging Face hub."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
@@ -14,6 +17,17 @@ from heddle.ingest.text.folder import SUFFIXES, folder_revision, refuse_code
 from heddle.runtime.errors import HeddleError
 
 _IN_USE = threading.Lock()  # A tokenizer serves one thread at a time.
+_COMPUTE = ContextVar("compute", default="cpu")
+
+
+@contextmanager
+def encoding_on(compute: str) -> Iterator[None]:
+    """Within this, texts are encoded where `devices.compute` says. Elsewhere, on the CPU."""
+    token = _COMPUTE.set(compute)
+    try:
+        yield
+    finally:
+        _COMPUTE.reset(token)
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,8 @@ class TextModel:
 
     def encode(self, texts: list[str]) -> np.ndarray:
         with _IN_USE:
-            return _load(self).encode(texts, show_progress_bar=False)
+            on_gpu = _COMPUTE.get() != "cpu" and torch.cuda.is_available()
+            return _load(self, "cuda" if on_gpu else "cpu").encode(texts, show_progress_bar=False)
 
 
 def _require_the_extra() -> None:
@@ -72,7 +87,7 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 @lru_cache(maxsize=4)
-def _load(model: TextModel) -> Any:
+def _load(model: TextModel, device: str) -> Any:
     _require_the_extra()
     folder = model.folder or _download(model.name, model.revision)
     try:
@@ -82,6 +97,7 @@ def _load(model: TextModel) -> Any:
         with torch.random.fork_rng([]):  # Whether the cache has the texts must not change a run.
             return SentenceTransformer(
                 str(folder),
+                device=device,
                 local_files_only=True,
                 trust_remote_code=False,
                 model_kwargs={"use_safetensors": True, "dtype": torch.float32},
