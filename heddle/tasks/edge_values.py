@@ -15,8 +15,8 @@ from heddle.data.placement import HOST, Placement
 from heddle.data.transfer import map_tensors
 from heddle.models.inputs import InputEncoder
 from heddle.runtime.errors import HeddleError
-from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Embed, Head, Job, Request, TaskState
+from heddle.tasks.edges import edge_columns, just_before, under_all
 from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.labels import LabelHead
@@ -44,9 +44,9 @@ class EdgeHead(Head):
         inputs = self.inputs and asdict(self.inputs)
         return self.labels.describe() | {"channels": self.in_channels, "inputs": inputs}
 
-    def forward(self, src: Tensor, dst: Tensor, own: Fetched | None = None) -> Tensor:
-        src, dst, own = map_tensors((src, dst, own), lambda part: part.to(self.device))
-        parts = [src, dst, src * dst, *([self.own(own, 0, self.device)] if self.own else [])]
+    def forward(self, src: Tensor, dst: Tensor, inputs: Fetched | None = None) -> Tensor:
+        src, dst, inputs = map_tensors((src, dst, inputs), lambda part: part.to(self.device))
+        parts = [src, dst, src * dst, *([self.own(inputs, 0, self.device)] if self.own else [])]
         return self.out(self.hidden(torch.cat(parts, dim=1)).relu())
 
     def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
@@ -102,9 +102,9 @@ class EdgeValueTask(PairTask, LabelledTask):
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         examples, rows = self.examples, self._items.index_select(0, items)
         edges, rows = examples.edges.index_select(1, rows), rows[part]
-        time = None if examples.time is None else on_pairs.just_before(examples.time[rows])
+        time = None if examples.time is None else just_before(examples.time[rows])
         # The relation may be the label, so the pair is left out under all of the table's relations.
-        exclude = self.dataset.graph.with_reverses(on_pairs.under_all(edges, self._relations))
+        exclude = self.dataset.graph.with_reverses(under_all(edges, self._relations))
         input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
         targets = self.values[rows], self.own_inputs(examples.inputs, input_rows)
         return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
@@ -132,5 +132,5 @@ class EdgeValueTask(PairTask, LabelledTask):
         return [f"Label of the edges: {self.describe_labels()}", *super().summary()]
 
     def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
-        ends = on_pairs.edge_columns(self.dataset, pairs.edges, with_relation=False)
+        ends = edge_columns(self.dataset, pairs.edges, with_relation=False)
         return pa.table(ends | self.labels.columns(self.labels.scores(outputs)))

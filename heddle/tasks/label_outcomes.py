@@ -19,7 +19,7 @@ def label_outcomes(
         head.measure(truth, scores),
         degree.numpy(),
         name,
-        lambda: head.metrics(truth, constant, head.decide(constant, 0.5)),
+        head.measure(truth, constant, 0.5),
         lambda: head.by_class(truth, predicted),
         "class",
         head.kept_columns,

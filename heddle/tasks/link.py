@@ -18,7 +18,6 @@ from heddle.data.graph import Graph, Relation
 from heddle.data.transfer import send
 from heddle.ops.keys import stream_key
 from heddle.runtime.options import setting
-from heddle.tasks import edges as on_pairs
 from heddle.tasks import ranking
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
@@ -107,9 +106,9 @@ class LinkTask(PairTask):
             if not (warm := self._trained[anchors]).all():
                 metrics[f"cold_{name}"] = float(value[~warm].mean())
                 metrics[f"warm_{name}"] = float(value[warm].mean()) if warm.any() else math.nan
-        baseline = self._popularity_metrics(split)
+        baseline = self._popularity_values(split)
         for name in ("mrr", "hits@10", f"recall@{self.k}", f"ndcg@{self.k}"):
-            metrics[f"popularity_{name}"] = baseline[name]
+            metrics[f"popularity_{name}"] = float(baseline[name][0].mean())
         sampled = {"sampled_negatives": self.sampled} if self.sampled else {}
         return metrics | sampled
 
@@ -124,7 +123,7 @@ class LinkTask(PairTask):
         return self._tested[1]
 
     def _ranked_by(self, embed: Embed, split: str) -> QueryValues:
-        ranker = self.scorer.ranker(embed, self.head, on_pairs.frozen_times(self))
+        ranker = self.scorer.ranker(embed, self.head, self.frozen_times())
         anchors, candidates = self.ranked_edges(split)[::2].flatten(), self._candidates.values()
         return self.query_values(ranker.for_anchors(anchors, torch.cat([*candidates])), split)
 
@@ -139,9 +138,6 @@ class LinkTask(PairTask):
         if split not in self._popular:
             self._popular[split] = self.query_values(self._popularity, split)
         return self._popular[split]
-
-    def _popularity_metrics(self, split: str) -> Metrics:
-        return {name: float(v.mean()) for name, (v, _) in self._popularity_values(split).items()}
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         """An item is a source and a relation, with all of their held-out edges."""
@@ -175,11 +171,10 @@ class LinkTask(PairTask):
             measure,
             graph.in_degree(source).numpy(),
             "Popularity",
-            lambda: self._popularity_metrics(split),
+            measure_of(self._popularity_values(split)),
             by_relation,
             "relation",
             ranks=(1 / values["mrr"][0] + 1e-6).numpy(),
-            baseline_measure=measure_of(self._popularity_values(split)),
         )
 
     def query_values(self, score: ScoreQueries, split: str) -> QueryValues:

@@ -22,8 +22,8 @@ from heddle.ingest.tables.prediction_inputs import show_times
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.runtime.errors import HeddleError
-from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Embed, Job, Metrics, Question, Request, TaskState
+from heddle.tasks.edges import edge_columns
 from heddle.tasks.lookup import moment_of
 from heddle.tasks.negatives import DrawOptions
 from heddle.tasks.outcomes import Outcomes
@@ -174,7 +174,7 @@ class LinkForecastTask(PairTask):
 
     def state(self) -> TaskState:
         end = float(self._items["train"].time.max()) + self.head.horizon
-        target = on_pairs.pair_target(self) | {"trained_until": end}
+        target = self.target | {"trained_until": end}
         return TaskState(self.name, self.head.describe(), target)
 
     @cached_property
@@ -189,8 +189,8 @@ class LinkForecastTask(PairTask):
 
     def summary(self) -> list[str]:
         sizes = [
-            f"{len(own.source):,} {split} sources on {len(own.time.unique()):,} dates"
-            for split, own in self._items.items()
+            f"{len(items.source):,} {split} sources on {len(items.time.unique()):,} dates"
+            for split, items in self._items.items()
         ]
         return [f"Split: {', '.join(sizes)}", f"Protocol: {self.protocol}"]
 
@@ -256,8 +256,8 @@ class LinkForecastTask(PairTask):
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         recall, baselines = self.metric_names[0], self._baselines[split].items()
-        rivals = {f"{name}_{recall}": float(own[recall].mean()) for name, own in baselines}
-        return self.outcomes(embed, split).overall() | rivals
+        beside = {f"{name}_{recall}": float(values[recall].mean()) for name, values in baselines}
+        return self.outcomes(embed, split).overall() | beside
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         items = self._items[split]
@@ -270,10 +270,9 @@ class LinkForecastTask(PairTask):
             lambda rows: _means(values, rows),
             self.dataset.graph.in_degree(items.source).numpy(),
             name.replace("_", " ").capitalize(),
-            lambda: _means(best),
+            lambda rows: _means(best, rows),
             list,
             "relation",
-            baseline_measure=lambda rows: _means(best, rows),
         )
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
@@ -300,10 +299,11 @@ class LinkForecastTask(PairTask):
         for rows, targets, columns in self._top(sources, *scored, k):
             yield self._table(sources[rows], targets, date.expand(len(rows)), columns)
 
-    def view_of(self, asked: on_pairs.AskedPairs, at: Any, embed: Embed) -> tuple[Embed, Tensor]:
+    def view_of(
+        self, edges: Tensor, time: Tensor | None, at: Any, embed: Embed
+    ) -> tuple[Embed, Tensor]:
         """A pair's time is the date of its forecast, so it sees all up to and including it."""
-        time = self.moment(at) if asked.time is None else asked.time
-        return embed, time.expand(asked.edges.shape[1])
+        return embed, (self.moment(at) if time is None else time).expand(edges.shape[1])
 
     def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
         assert pairs.time is not None
@@ -318,8 +318,8 @@ class LinkForecastTask(PairTask):
     def _table(self, src: Tensor, dst: Tensor, time: Tensor, columns: dict[str, Any]) -> pa.Table:
         edges = torch.stack([src, torch.full_like(src, self.number), dst])
         times = show_times(time.contiguous().numpy(), self.dataset.readings)
-        return pa.table(on_pairs.edge_columns(self.dataset, edges) | {"time": times} | columns)
+        return pa.table(edge_columns(self.dataset, edges) | {"time": times} | columns)
 
 
-def _means(values: Values, rows: Any = slice(None)) -> Metrics:
-    return {name: float(own[rows].mean()) for name, own in values.items()}
+def _means(values: Values, rows: np.ndarray) -> Metrics:
+    return {name: float(value[rows].mean()) for name, value in values.items()}

@@ -16,15 +16,14 @@ class Outcomes:
     measure: Measure
     degree: np.ndarray  # In the graph, of each item's node or source.
     baseline_name: str
-    baseline: Callable[[], Metrics]
+    baseline: Measure
     # Rows of (name, count, metrics), for each class or relation.
     breakdown: Callable[[], list[tuple[str, int, Metrics]]]
     breakdown_name: str
     cost: int = 1  # How many columns one measurement ranks.
     confusion: tuple[list[str], np.ndarray] | None = None  # Classes, and [true, predicted] counts.
     ranks: np.ndarray | None = None
-    # The baseline item by item. With it, the report resamples model and baseline in pairs.
-    baseline_measure: Measure | None = None
+    paired: bool = True  # Whether the report resamples the baseline together with the model.
 
     def overall(self) -> Metrics:
         return self.measure(np.arange(len(self.degree)))

@@ -1,26 +1,33 @@
 """The base of the tasks on pairs: link prediction, link forecasts and labels on edges."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from heddle.data.dataset import TRAIN, Dataset, Examples, Features
+from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
 from heddle.data.stacked import rows_of
+from heddle.ingest.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
+from heddle.ingest.tables.prediction_inputs import read_pairs
 from heddle.runtime.errors import HeddleError
-from heddle.tasks import edges as on_pairs
 from heddle.tasks.base import Case, Embed, Job, Question, Task, TaskState, split_names
+from heddle.tasks.edges import audit, edge_columns, edge_hashes, just_before, under_all
 from heddle.tasks.lookup import find_in_types, moment_of
 from heddle.tasks.pair_history import Past
 from heddle.tasks.scorers.base import PairScorer, Ranker
 from heddle.tasks.scorers.embeddings import EmbeddingScorer
 from heddle.tasks.scorers.paths import PathScorer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,18 +54,41 @@ class PairTask(Task):
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
         self.scorer: PairScorer = (PathScorer if job.paths else EmbeddingScorer)(dataset, job)
-        self.relations = on_pairs.target_relations(self)
+        self.target = state.target if state else self._target()
+        self.relations = tuple(Relation(*parts) for parts in self.target["relations"])
         self._ranker: tuple[float | None, Ranker] | None = None
+
+    def _target(self) -> dict[str, Any]:
+        examples = self.examples
+        return {
+            "relations": list(map(astuple, examples.relations)),
+            "columns": examples.columns,
+            "timed": examples.time is not None,
+        }
 
     @cached_property
     def examples(self) -> Examples:
-        return on_pairs.without_trained(self, super().examples)
+        """Newer data is split afresh, and that must not test a trained model on what it learned."""
+        examples = super().examples
+        if self.stored is None or self.stored.labels is None:
+            return examples
+        held = (examples.split > TRAIN).nonzero().squeeze(1)
+        hashes = edge_hashes(self.dataset.graph, examples, held, self.target["timed"])
+        seen = held[torch.isin(hashes, self.stored.labels)]
+        if len(seen):
+            log.warning("Left out %s held-out edges that the model trained on.", f"{len(seen):,}")
+        return replace(examples, split=examples.split.index_fill(0, seen, TRAIN))
 
     def state(self) -> TaskState:
-        return on_pairs.pair_state(self)
+        """Its `labels` are a hash of each training edge, where the nodes have keys."""
+        graph, examples, hashes = self.dataset.graph, self.examples, None
+        if graph.node_key is not None:
+            trained = edge_hashes(graph, examples, examples.split == TRAIN, self.target["timed"])
+            hashes = torch.from_numpy(np.unique(trained.numpy()))
+        return TaskState(self.name, self.head.describe(), self.target, labels=hashes)
 
     def summary(self) -> list[str]:
-        return list(on_pairs.audit(self.dataset, self.examples, self.protocol))
+        return list(audit(self.dataset, self.examples, self.protocol))
 
     # Scoring given pairs
 
@@ -83,27 +113,57 @@ class PairTask(Task):
 
     def example_pairs(self, rows: Tensor) -> Pairs:
         """Some of the examples, as evaluation sees them."""
-        examples, frozen = self.examples, on_pairs.frozen_times(self)
+        examples, frozen = self.examples, self.frozen_times()
         time = None if frozen is None else frozen[examples.nodes[:, rows]]
         input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
         return Pairs(examples.edges[:, rows], time, examples.inputs, input_rows)
 
+    def frozen_times(self) -> Tensor | None:
+        """For a timed model, when each node is seen in evaluation: a source just before its first
+        held-out edge, as in training, and any other node at the end of the frozen history."""
+        examples, graph = self.examples, self.dataset.graph
+        if not self.job.timed_model or examples.time is None or graph.time is None:
+            return None
+        held, times = examples.split > TRAIN, graph.time.max().repeat(graph.num_nodes)
+        return times.scatter_reduce_(
+            0, examples.nodes[0, held], just_before(examples.time[held]), "amin"
+        )
+
     def asked_pairs(self, question: Question, embed: Embed) -> tuple[Embed, Pairs]:
         """The pairs of a question, and the model on the graph that they may see."""
-        asked = on_pairs.asked_pairs(self, question, self.names_relations)
-        embed, time = self.view_of(asked, question.at, embed)
-        return embed, Pairs(asked.edges, time, asked.own, torch.arange(asked.edges.shape[1]))
+        question.allow_only(("pairs", "at"), "this goes without pairs.")
+        dataset, relations, columns = self.dataset, self.relations, self.target["columns"]
+        readings = asking_for_edge_attr(dataset)
+        table = read_pairs(
+            question.pairs, relations, columns, self.names_relations, dataset.find, readings
+        )
+        edges = dataset.graph.number_edges(relations, table.relation, table.src, table.dst)
+        if table.time is not None and question.at is not None:
+            raise HeddleError("at: these pairs have times of their own. Give one or the other.")
+        inputs = own_edge_attr(dataset, table.own)
+        embed, time = self.view_of(edges, table.time, question.at, embed)
+        return embed, Pairs(edges, time, inputs, torch.arange(edges.shape[1]))
 
     def view_of(
-        self, asked: on_pairs.AskedPairs, at: Any, embed: Embed
+        self, edges: Tensor, time: Tensor | None, at: Any, embed: Embed
     ) -> tuple[Embed, Tensor | None]:
-        """What to embed the pairs with, and up to when each may see."""
-        return on_pairs.hidden_from_themselves(self, asked, at, embed)
+        """What to embed some pairs with, and up to when each may see.
+
+        A pair must not see itself. With a `time` of its own it sees only what came before, and
+        without one it is removed from the graph under all of the task's relations, as in training.
+        """
+        until = None if time is None else just_before(time)
+        if at is not None:
+            until = moment_of(self.dataset, at).expand(edges.shape[1])
+        if time is not None and self.target["timed"]:
+            return embed, until
+        numbers = torch.tensor([self.dataset.graph.relations.index(r) for r in self.relations])
+        return embed.without(under_all(edges, numbers)), until
 
     # Answering
 
     def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
-        ends = on_pairs.edge_columns(self.dataset, pairs.edges)
+        ends = edge_columns(self.dataset, pairs.edges)
         return pa.table(ends | {"score": outputs[:, 0].cpu().numpy()})
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:

@@ -14,7 +14,7 @@ from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 from heddle.tasks.base import Embed, Question, TaskOptions
 from heddle.tasks.edges import edge_columns
-from heddle.tasks.lookup import existing, find_in_types, moment_of
+from heddle.tasks.lookup import existing, find_in_types
 from heddle.tasks.pairs import PairTask
 from heddle.tasks.ranking import Queries, leave_out, leave_out_columns, queries_at_once
 
@@ -60,7 +60,7 @@ def asked_sources(
 def recommend(task: PairTask, question: Question, embed: Embed) -> Iterator[pa.Table]:
     """For each source, the best destinations that exist and are not joined to it yet."""
     k, dataset, graph = top_k_of(question), task.dataset, task.dataset.graph
-    moment = None if question.at is None else moment_of(dataset, question.at)
+    moment = task.moment(question.at)
     anchors = asked_sources(task, question, moment)
     if len(anchors) > 1:  # Each source is asked only about the relations that it has.
         anchors = {r: s[_linked(dataset, r, s, moment)[0].unique()] for r, s in anchors.items()}

@@ -45,13 +45,13 @@ class UnsupervisedTask(Task):
     def batches(self) -> LinkBatches:
         graph = self.dataset.graph
         edges = graph.edge_list()
-        own = torch.tensor([not r.reverse for r in graph.relations], dtype=torch.bool)[edges[1]]
-        if not own.any():
+        forward = torch.tensor([not r.reverse for r in graph.relations], dtype=torch.bool)[edges[1]]
+        if not forward.any():
             raise HeddleError("task=unsupervised learns from edges, and this graph has none.")
         time = None
         if graph.time is not None:  # An edge without a time is seen with no timed history.
-            time = graph.time[own].clamp(min=torch.finfo(torch.float64).min / 2)
-        return LinkBatches(self.dataset, edges[:, own], time, self.job)
+            time = graph.time[forward].clamp(min=torch.finfo(torch.float64).min / 2)
+        return LinkBatches(self.dataset, edges[:, forward], time, self.job)
 
     @property
     def num_items(self) -> int:
@@ -127,7 +127,8 @@ class UnsupervisedTask(Task):
         return replace(
             found,
             measure=lambda rows: renamed(found.measure(rows)),
-            baseline=lambda: renamed(found.baseline()),
+            baseline=lambda rows: renamed(found.baseline(rows)),
+            paired=False,
         )
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:

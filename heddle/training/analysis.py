@@ -9,7 +9,7 @@ from heddle.inference.paths import open_inference
 from heddle.inference.pipeline import Pipeline
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.tasks.labelled import LabelledTask
-from heddle.tasks.outcomes import Measure, Metrics, Outcomes
+from heddle.tasks.outcomes import Measure, Outcomes
 from heddle.training import breakdowns, importance
 from heddle.training.budget import Budget
 from heddle.training.label_analysis import LabelAnalysis
@@ -32,7 +32,7 @@ def analyse(trainer: Trainer, budget: Budget) -> Record:
         LabelAnalysis(task, pipeline, split, metric) if isinstance(task, LabelledTask) else None
     )
     full = labels.outcomes() if labels else task.outcomes(open_inference(pipeline), split)
-    bare, simplest = None, full.baseline()
+    bare = None
     if importance.relations_in_reach(pipeline):
         edgeless = importance.without(pipeline, pipeline.dataset.graph.relations)
         bare = (
@@ -52,22 +52,19 @@ def analyse(trainer: Trainer, budget: Budget) -> Record:
         "breakdown": sorted(full.breakdown(), key=lambda row: -row[1]),
         **_distributions(full),
     }
-    record |= trainer.ranks.lead(lambda: _comparison(full, simplest, bare, labels, metric))
+    record |= trainer.ranks.lead(lambda: _comparison(full, bare, labels, metric))
     return record | (_importance(trainer, labels, metric, budget) if "valid" in task.splits else {})
 
 
 def _comparison(
-    full: Outcomes,
-    simplest: Metrics,
-    bare: Measure | None,
-    labels: LabelAnalysis | None,
-    metric: str,
+    full: Outcomes, bare: Measure | None, labels: LabelAnalysis | None, metric: str
 ) -> Record:
     """The model beside its baselines. This runs no model, so one rank can do it alone."""
     members, notes = labels.baselines() if labels else ({}, [])
     measures = {name: labels.measure_of(member) for name, member in members.items() if labels}
-    measures[full.baseline_name] = full.baseline_measure or (lambda rows: simplest)
     items, model = np.arange(len(full.degree)), full.overall()
+    simplest = full.baseline(items)
+    measures[full.baseline_name] = full.baseline if full.paired else lambda rows: simplest
     groups = labels.groups() if labels else items
     draws = bootstrap(measures | {"": full.measure}, groups, full.cost)
     baselines = [
@@ -83,14 +80,14 @@ def _comparison(
     baselines.sort(key=lambda baseline: _threat(baseline, metric, sign), reverse=True)
     first = str(baselines[0]["name"])
     compared = {"model": full.measure}
-    if full.baseline_measure:
+    if full.paired:
         compared["strongest baseline"] = measures[first]
     by_degree = compared | ({"edges removed": bare} if bare else {})
     return {
         "model": model,
         "intervals": {key: interval(values) for key, values in draws[""].items()},
         "resamples": len(draws[""][metric]),
-        "paired": full.baseline_measure is not None,
+        "paired": full.paired,
         "grouped": bool(groups.max() + 1 < len(groups)),
         "baselines": baselines,
         "baseline_notes": notes,

@@ -62,13 +62,7 @@ class LabelAnalysis:
             self.head, self.scores, task.values[rows], training, degree, task.unit
         )
         constant = Constant(task, self.metric)
-        baseline = self.measure_of(constant)
-        return replace(
-            found,
-            baseline_name=constant.name,
-            baseline=lambda: baseline(np.arange(len(rows))),
-            baseline_measure=baseline,
-        )
+        return replace(found, baseline_name=constant.name, baseline=self.measure_of(constant))
 
     def measure(self, pipeline: Pipeline) -> Measure:
         return GnnMember(self.task, pipeline).measure(self.rows)

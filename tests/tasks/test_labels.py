@@ -100,7 +100,7 @@ def test_spans_of_rows_give_the_results_of_all_at_once(kind, model, monkeypatch)
         numbers = (
             valid | {"threshold": task.threshold or 0},
             outcomes.overall(),
-            outcomes.baseline(),
+            outcomes.baseline(np.arange(len(outcomes.degree))),
         )
         return numbers, list(task.predictions(embed))
 

@@ -1,17 +1,16 @@
 """Which held-out rows of the new data the old run trained on."""
 
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import TRAIN, UNUSED
+from heddle.data.dataset import TRAIN
 from heddle.data.ids import IdIndex
 from heddle.inference.checkpoint import Description
 from heddle.tasks.base import Task, TaskState
-from heddle.tasks.edges import pair_state
+from heddle.tasks.edges import edge_hashes
 from heddle.training.refresh.names import Match
 from heddle.training.refresh.origin import OldRun
 
@@ -67,17 +66,11 @@ def _seen_nodes(old: TaskState, task: Task, rows: Tensor) -> np.ndarray:
 
 def _count_seen_edges(model: Description, task: Task, rows: Tensor) -> int:
     """By the hashes that a task keeps of its training edges. They hold the relations' numbers, so
-    these are made for a stand-in that numbers them as the old run did, and trains on `rows`."""
+    the rows are first numbered as in the old run."""
     examples, graph, relations = task.examples, task.dataset.graph, model.schema.relations
     edges = examples.edges.clone()
     edges[1] = Match.of(relations, graph.relations).positions[edges[1]]
-    split = torch.full_like(examples.split, UNUSED)
-    split[rows[edges[1, rows] >= 0]] = TRAIN
-    stand_in, examples = copy(task), replace(examples, subjects=edges, split=split)
-    graph = replace(graph, relations=relations)
-    vars(stand_in).update(
-        dataset=replace(task.dataset, graph=graph, examples=examples), examples=examples
-    )
-    hashes = pair_state(stand_in).labels
-    assert hashes is not None and model.task.labels is not None
-    return int(torch.isin(hashes, model.task.labels).sum())
+    graph, examples = replace(graph, relations=relations), replace(examples, subjects=edges)
+    hashes = edge_hashes(graph, examples, rows[edges[1, rows] >= 0], timed=True)
+    assert model.task.labels is not None
+    return int(torch.isin(hashes.unique(), model.task.labels).sum())
