@@ -11,10 +11,6 @@ import xxhash
 
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.readers.base import Reader
-from heddle.ingest.readers.tables import TablesReader
-from heddle.ingest.readers.triples import TriplesReader
-from heddle.ingest.spec.table_spec import SPLIT_NAMES
-from heddle.ingest.tables.source_paths import would_read
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import atomic_write, cache_root, file_digest, require_writable
 from heddle.settings import PredictSettings
@@ -30,7 +26,7 @@ def choose_output(settings: PredictSettings, readers: Sequence[Reader]) -> Path:
     path = Path(settings.output).expanduser() if settings.output else _new_name(settings)
     real = path.resolve()
     asked = [Source(Path(), file) for file in (settings.pairs, settings.examples) if file]
-    joined = next(filter(None, (joins_a_table(real, reader, *asked) for reader in readers)), None)
+    joined = next(filter(None, (reader.joins_a_table(real, *asked) for reader in readers)), None)
     if reason := joined or _why_kept(real, readers[0]) or _why_foreign(real, settings):
         raise HeddleError(f"output={path}: {reason}. Choose another output.")
     require_writable(real.parent, f"output={path}")
@@ -61,19 +57,6 @@ def _record(path: Path, contents: Path, settings: PredictSettings) -> Path:
     run, place = (xxhash.xxh3_64_hexdigest(bytes(each)) for each in (folder, path.resolve()))
     records = folder / RECORDS if os.access(folder, os.W_OK) else cache_root() / RECORDS / run
     return records / f"{place}.{file_digest(contents)}"
-
-
-def joins_a_table(file: Path, reader: Reader, *others: Source) -> str | None:
-    """A sentence on the table that this file is, or would become a part of."""
-    if isinstance(reader, TriplesReader) and file.name.lower().partition(".")[0] in SPLIT_NAMES:
-        sources = [Source(Path(), str(reader.files["train"].parent)), *others]
-    else:
-        sources = list(others)
-    if isinstance(reader, TablesReader):
-        predict = reader.spec.predict
-        sources += reader.spec.sources + ([predict.source] if predict and predict.source else [])
-    found = (f"the table '{s.file}' is read from there" for s in sources if would_read(s, file))
-    return next(found, None)
 
 
 def _new_name(settings: PredictSettings) -> Path:

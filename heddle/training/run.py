@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from heddle.inference.out_of_memory import memory_advice
-from heddle.inference.output import joins_a_table
 from heddle.ingest.readers.base import Reader
 from heddle.ingest.readers.registry import open_reader
 from heddle.overrides import as_command
@@ -100,7 +99,7 @@ def _keep_out_of_tables(settings: Settings, reader: Reader) -> None:
         "data.cache_dir": (settings.data.cache_dir, "graph.lock"),
     }
     for key, (folder, name) in written.items():
-        if folder and (reason := joins_a_table(Path(folder, name).expanduser(), reader)):
+        if folder and (reason := reader.joins_a_table(Path(folder, name).expanduser())):
             raise HeddleError(f"{key}={folder}: {reason}. Choose another folder.")
 
 

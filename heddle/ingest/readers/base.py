@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from heddle.data.dataset import RawGraph
+from heddle.ingest.cells.origin import Source
 from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.tables.source_paths import would_read
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import stamps
 from heddle.runtime.options import Choice, setting
@@ -34,6 +36,15 @@ class Reader(ABC):
     def digest(self) -> str | None:
         """Of the values in memory, where some changes to them leave `version` as it was."""
         return None
+
+    def joins_a_table(self, file: Path, *others: Source) -> str | None:
+        """A sentence on the table, of the graph or of `others`, that would take in this file."""
+        found = (s for s in (*others, *self._sources_for(file)) if would_read(s, file))
+        return next((f"the table '{source.file}' is read from there" for source in found), None)
+
+    def _sources_for(self, file: Path) -> list[Source]:
+        """The graph's tables that might read a file of this name, if it lay among theirs."""
+        return []
 
 
 class Same:

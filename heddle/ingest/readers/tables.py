@@ -70,5 +70,8 @@ class TablesReader(Reader):
         models = [folder_revision(own.folder) for own in features if own.folder]
         return [self._spelt, description, models], [*files, *vectors]
 
+    def _sources_for(self, file: Path) -> list[Source]:
+        return self._tables
+
     def read(self, options: ReadOptions) -> RawGraph:
         return read_graph(self.spec, options)

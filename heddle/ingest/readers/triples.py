@@ -18,6 +18,7 @@ from heddle.ingest.files.delimited import UnevenRowError
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.readers.base import FileReaderSettings, Reader
 from heddle.ingest.sources import read_table
+from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.ingest.tables.edges import group_by
 from heddle.ingest.tables.nodes import join_ids
 from heddle.runtime.errors import HeddleError
@@ -82,6 +83,10 @@ class TriplesReader(Reader):
 
     def inputs(self) -> tuple[Any, list[Path]]:
         return [self.files, self.order], list(self.files.values())
+
+    def _sources_for(self, file: Path) -> list[Source]:
+        names_a_split = file.name.lower().partition(".")[0] in SPLIT_NAMES
+        return [Source(Path(), str(self.files["train"].parent))] if names_a_split else []
 
     def read(self, options: ReadOptions) -> RawGraph:
         notes: list[str] = []
