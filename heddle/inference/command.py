@@ -13,7 +13,7 @@ from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
 from heddle.settings import PredictSettings
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 
 
 @memory_advice("prediction")
@@ -28,7 +28,7 @@ def run_prediction(settings: PredictSettings) -> str:
         with suppress(HeddleError, OSError):  # The graph of training may be gone.
             readers.append(open_reader(trained))
     output = choose_output(settings, readers)
-    question = Question(
+    asked = PredictionRequest(
         settings.explain or settings.ids,
         settings.at,
         settings.examples,
@@ -39,13 +39,13 @@ def run_prediction(settings: PredictSettings) -> str:
     suffix = Path(settings.output or "").suffix
     with recorded_write(output, settings) as scratch:
         if settings.explain is not None:
-            found = explanations(predictor, question, settings.top or DEFAULT_TOP)
+            found = explanations(predictor, asked, settings.top or DEFAULT_TOP)
             if suffix.lower() == ".html":
                 write_page(scratch, list(found))
             else:
                 write_tables(scratch, [as_table(found)], suffix)
         elif settings.embeddings:
-            write_tables(scratch, predictor.embeddings(settings.embeddings, question), suffix)
+            write_tables(scratch, predictor.embeddings(settings.embeddings, asked), suffix)
         else:
-            write_tables(scratch, predictor.answer(question), suffix)
+            write_tables(scratch, predictor.answer(asked), suffix)
     return str(output)

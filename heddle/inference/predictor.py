@@ -31,7 +31,7 @@ from heddle.models.custom import layer_name
 from heddle.predict.loaded import LoadedInference
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
-from heddle.tasks.base import Metrics, Question, Task
+from heddle.tasks.base import Metrics, PredictionRequest, Task
 from heddle.tasks.registry import build_task
 
 log = logging.getLogger(__name__)
@@ -71,21 +71,21 @@ class Predictor:
                     self._loaded = self._assemble(rows.dataset)
         return self
 
-    def answer(self, question: Question, rows: Any = None) -> Iterator[pa.Table]:
+    def answer(self, asked: PredictionRequest, rows: Any = None) -> Iterator[pa.Table]:
         """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
         with encoding_on(self.settings.devices.compute):
-            return self._answer(question, rows)
+            return self._answer(asked, rows)
 
-    def _answer(self, question: Question, rows: Any) -> Iterator[pa.Table]:
-        task, embed = self._unlabelled(question)
+    def _answer(self, asked: PredictionRequest, rows: Any) -> Iterator[pa.Table]:
+        task, embed = self._unlabelled(asked)
         if _is_nothing(rows) or not (new := self._row_reader.parse(rows)):
-            return task.answer(question, embed)
+            return task.answer(asked, embed)
         if self._takes_overlays:
             with suppress(ChangesOldRows):
                 overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
-                return task.on(overlay).answer(question, embed.on(overlay))
+                return task.on(overlay).answer(asked, embed.on(overlay))
         task, embed = self._assemble(self._whole(new))
-        return task.answer(question, embed)
+        return task.answer(asked, embed)
 
     def dataset_with(self, rows: Any) -> Dataset:
         """The whole data set, built again with `rows` at the ends of its tables."""
@@ -102,7 +102,7 @@ class Predictor:
     def _row_reader(self) -> RowReader:
         if not isinstance(self.reader, TablesReader):
             raise HeddleError("rows: new rows go only with a graph that a graph.yaml describes.")
-        dataset = (self._loaded or self._unlabelled(Question()))[0].dataset
+        dataset = (self._loaded or self._unlabelled(PredictionRequest()))[0].dataset
         return RowReader(self.reader.spec, dataset, [*self.description.schema.dropped, *self.drop])
 
     @cached_property
@@ -114,9 +114,9 @@ class Predictor:
         dataset = align(self._row_reader.whole(rows), self.description.schema, [])
         return with_feature_dtype(dataset, self.settings.data.feature_dtype)
 
-    def embeddings(self, node_type: str, question: Question) -> Iterator[pa.Table]:
-        task, embed = self._unlabelled(question)
-        return task.embeddings(node_type, question, embed)
+    def embeddings(self, node_type: str, asked: PredictionRequest) -> Iterator[pa.Table]:
+        task, embed = self._unlabelled(asked)
+        return task.embeddings(node_type, asked, embed)
 
     def evaluate(self) -> dict[str, Metrics]:
         """On the data's own labels and splits, by the protocol of training."""
@@ -128,9 +128,9 @@ class Predictor:
         found = {split: task.evaluate(embed, split) for split in task.splits}
         return {"valid": {}, "test": {}} | found
 
-    def _unlabelled(self, question: Question) -> tuple[Task, LoadedInference]:
+    def _unlabelled(self, asked: PredictionRequest) -> tuple[Task, LoadedInference]:
         """A question about the whole graph can afford to look for changes in all of its values."""
-        if self._loaded is None or (question.ids is None and not self._frozen):
+        if self._loaded is None or (asked.ids is None and not self._frozen):
             digest = self.reader.digest()
             if self._loaded is None or digest != self._digest:
                 self._loaded = None  # So that its memory is free for the new one.

@@ -23,7 +23,7 @@ from heddle.ingest.readers.registry import DataSettings, as_reader, open_reader
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import stamps
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 
 T = TypeVar("T")
 
@@ -94,9 +94,9 @@ class Run:
         `rows` is `{ENTRY: [{column: value}, ...]}`, where an entry is a node type or edge table of
         graph.yaml. They join the graph for this call only, as if their files had them.
         """
-        question = Question(ids, at, examples, pairs, top_k, relation)
+        asked = PredictionRequest(ids, at, examples, pairs, top_k, relation)
         with self._lock:
-            return pa.concat_tables(self._predictor(graph, drop_relations).answer(question, rows))
+            return pa.concat_tables(self._predictor(graph, drop_relations).answer(asked, rows))
 
     @memory_advice("prediction")
     def embed(
@@ -111,7 +111,7 @@ class Run:
         """The `id` and `embedding` of each node of a type."""
         with self._lock:
             predictor = self._predictor(graph, drop_relations)
-            return pa.concat_tables(predictor.embeddings(node_type, Question(ids, at)))
+            return pa.concat_tables(predictor.embeddings(node_type, PredictionRequest(ids, at)))
 
     @memory_advice("prediction")
     def evaluate(
@@ -134,9 +134,9 @@ class Run:
         top: int = 10,
     ) -> pa.Table:
         """The `top` reasons for each id's prediction, or for each pair's, largest first."""
-        question = Question(ids, at, pairs=pairs, relation=relation)
+        asked = PredictionRequest(ids, at, pairs=pairs, relation=relation)
         with self._lock:
-            return reasons_table(self._predictor(graph, drop_relations), question, top)
+            return reasons_table(self._predictor(graph, drop_relations), asked, top)
 
     def _checkpoint_path(self) -> Path:
         if not (best := _within(self.run_dir, BEST)).is_file():

@@ -73,7 +73,7 @@ class TaskState:
 
 
 @dataclass(frozen=True)
-class Question:
+class PredictionRequest:
     """What a user asks of a trained model, under the names of `heddle-predict`'s keys."""
 
     ids: Any = None
@@ -274,7 +274,7 @@ class Task(ABC):
         """What training writes."""
 
     @abstractmethod
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def answer(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         """What a trained model gives."""
 
     def on(self, overlay: Overlay) -> Self:
@@ -283,24 +283,26 @@ class Task(ABC):
         other.dataset = overlay
         return other
 
-    def embeddings(self, node_type: str, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def embeddings(
+        self, node_type: str, asked: PredictionRequest, embed: Embed
+    ) -> Iterator[pa.Table]:
         dataset, types = self.dataset, self.dataset.graph.node_types
         if node_type not in types:
             raise HeddleError(
                 f"embeddings={node_type}: there is no such node type. {suggest(node_type, types)}"
             )
-        question.allow_only(("ids", "at"), "embeddings go only with ids and at.")
-        nodes = find_nodes(dataset, node_type, question.ids)
+        asked.allow_only(("ids", "at"), "embeddings go only with ids and at.")
+        nodes = find_nodes(dataset, node_type, asked.ids)
         time = dataset.time_of(node_type, nodes)
-        if question.at is not None:
-            time = moment_of(dataset, question.at).expand(len(nodes))
+        if asked.at is not None:
+            time = moment_of(dataset, asked.at).expand(len(nodes))
         for rows, outputs in embed.in_spans(nodes, hidden=self.embeds_hidden, time=time):
             vectors = pa.FixedSizeListArray.from_arrays(outputs.numpy().ravel(), outputs.shape[1])
             yield pa.table({"id": ids_column(dataset, nodes[rows]), "embedding": vectors})
 
     # Explaining
 
-    def cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+    def cases(self, asked: PredictionRequest, embed: Embed) -> Iterator[Case]:
         """One at a time, with the times and the graph that `answer` gives the same question."""
         raise HeddleError(f"explain: a run of task={self.name} has no prediction to explain.")
 

@@ -19,7 +19,7 @@ from heddle.data.transfer import send
 from heddle.ops.keys import stream_key
 from heddle.runtime.options import setting
 from heddle.tasks import ranking
-from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
+from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, Task, TaskState
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
 from heddle.tasks.outcomes import Measure, Outcomes
 from heddle.tasks.pairs import Pairs, PairTask
@@ -252,8 +252,8 @@ class LinkTask(PairTask):
     def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
         return self.head.of_pairs(src, dst, pairs.edges[1])[:, None]
 
-    def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        return recommend(self, question, embed)
+    def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
+        return recommend(self, asked, embed)
 
 
 def _warn_of_unknown_nodes(dataset: Dataset, relations: tuple[Relation, ...]) -> None:

@@ -22,7 +22,7 @@ from heddle.ingest.tables.prediction_inputs import show_times
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Embed, Job, Metrics, Question, Request, TaskState
+from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, TaskState
 from heddle.tasks.edges import edge_columns
 from heddle.tasks.lookup import moment_of
 from heddle.tasks.negatives import DrawOptions
@@ -292,9 +292,9 @@ class LinkForecastTask(PairTask):
     def moment(self, at: Any) -> Tensor:
         return moment_of(self.dataset, at)
 
-    def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        k, date = top_k_of(question), self.moment(question.at)
-        sources = asked_sources(self, question, date)[self.relation]
+    def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
+        k, date = top_k_of(asked), self.moment(asked.at)
+        sources = asked_sources(self, asked, date)[self.relation]
         scored = self._scores(self.ranker_at(embed, date), sources, date)
         for rows, targets, columns in self._top(sources, *scored, k):
             yield self._table(sources[rows], targets, date.expand(len(rows)), columns)

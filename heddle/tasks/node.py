@@ -21,7 +21,7 @@ from heddle.tasks.base import (
     Case,
     Embed,
     Job,
-    Question,
+    PredictionRequest,
     Request,
     TaskState,
     ids_column,
@@ -130,42 +130,44 @@ class NodeTask(LabelledTask):
             used = self.examples.split > UNUSED
             stored = torch.where(used, used.cumsum(0) - 1, -1).numpy()
             return self._tables(embed, self.examples.nodes[0], self.examples.time, stored=stored)
-        return self.answer(Question(), embed)
+        return self.answer(PredictionRequest(), embed)
 
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def answer(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         dataset, why = self.dataset, f"a run of {self.name} scores nodes, by ids or examples."
-        question.allow_only(("ids", "at", "examples"), why)
+        asked.allow_only(("ids", "at", "examples"), why)
         time = None
-        if question.examples is None:
-            nodes = find_nodes(dataset, self.node_type, question.ids)
+        if asked.examples is None:
+            nodes = find_nodes(dataset, self.node_type, asked.ids)
         else:
-            question.allow_only(("examples", "at"), "give the ids here or in `examples`, not both.")
+            asked.allow_only(("examples", "at"), "give the ids here or in `examples`, not both.")
             found, times = read_examples(
-                question.examples, self.node_type, dataset.find, dataset.readings
+                asked.examples, self.node_type, dataset.find, dataset.readings
             )
             nodes = torch.from_numpy(found).long() + dataset.graph.start_of(self.node_type)
             time = None if times is None else torch.from_numpy(times)
         born = dataset.time_of(self.node_type, nodes)
-        if time is not None and question.at is not None:
+        if time is not None and asked.at is not None:
             raise HeddleError("at: these examples have times of their own. Give one or the other.")
-        if time is None and (self.timed or question.at is not None):
-            moment = moment_of(dataset, question.at)
-            if born is not None and question.ids is None and question.examples is None:
+        if time is None and (self.timed or asked.at is not None):
+            moment = moment_of(dataset, asked.at)
+            if born is not None and asked.ids is None and asked.examples is None:
                 nodes = nodes[born <= moment]
             time = moment.expand(len(nodes))
         return self._tables(embed, nodes, time, born)
 
-    def cases(self, question: Question, embed: Embed) -> Iterator[Case]:
-        question.allow_only(("ids", "at"), f"a run of {self.name} explains nodes, by their ids.")
-        nodes = find_nodes(self.dataset, self.node_type, question.ids)
+    def cases(self, asked: PredictionRequest, embed: Embed) -> Iterator[Case]:
+        asked.allow_only(("ids", "at"), f"a run of {self.name} explains nodes, by their ids.")
+        nodes = find_nodes(self.dataset, self.node_type, asked.ids)
         time = self.dataset.time_of(self.node_type, nodes)
-        if self.timed or question.at is not None:
-            time = moment_of(self.dataset, question.at).expand(len(nodes))
+        if self.timed or asked.at is not None:
+            time = moment_of(self.dataset, asked.at).expand(len(nodes))
         for row, node in enumerate(nodes):
             yield Case(self, embed, node[None], None if time is None else float(time[row]))
 
-    def embeddings(self, node_type: str, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        return super().embeddings(node_type, question, self._blind(embed))
+    def embeddings(
+        self, node_type: str, asked: PredictionRequest, embed: Embed
+    ) -> Iterator[pa.Table]:
+        return super().embeddings(node_type, asked, self._blind(embed))
 
     def _tables(
         self,

@@ -19,7 +19,7 @@ from heddle.data.stacked import rows_of
 from heddle.ingest.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
 from heddle.ingest.tables.prediction_inputs import read_pairs
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Case, Embed, Job, Question, Task, TaskState, split_names
+from heddle.tasks.base import Case, Embed, Job, PredictionRequest, Task, TaskState, split_names
 from heddle.tasks.edges import audit, edge_columns, edge_hashes, just_before, under_all
 from heddle.tasks.lookup import find_in_types, moment_of
 from heddle.tasks.pair_history import Past
@@ -129,19 +129,19 @@ class PairTask(Task):
             0, examples.nodes[0, held], just_before(examples.time[held]), "amin"
         )
 
-    def asked_pairs(self, question: Question, embed: Embed) -> tuple[Embed, Pairs]:
+    def asked_pairs(self, asked: PredictionRequest, embed: Embed) -> tuple[Embed, Pairs]:
         """The pairs of a question, and the model on the graph that they may see."""
-        question.allow_only(("pairs", "at"), "this goes without pairs.")
+        asked.allow_only(("pairs", "at"), "this goes without pairs.")
         dataset, relations, columns = self.dataset, self.relations, self.target["columns"]
         readings = asking_for_edge_attr(dataset)
         table = read_pairs(
-            question.pairs, relations, columns, self.names_relations, dataset.find, readings
+            asked.pairs, relations, columns, self.names_relations, dataset.find, readings
         )
         edges = dataset.graph.number_edges(relations, table.relation, table.src, table.dst)
-        if table.time is not None and question.at is not None:
+        if table.time is not None and asked.at is not None:
             raise HeddleError("at: these pairs have times of their own. Give one or the other.")
         inputs = own_edge_attr(dataset, table.own)
-        embed, time = self.view_of(edges, table.time, question.at, embed)
+        embed, time = self.view_of(edges, table.time, asked.at, embed)
         return embed, Pairs(edges, time, inputs, torch.arange(edges.shape[1]))
 
     def view_of(
@@ -175,13 +175,13 @@ class PairTask(Task):
             after = table.column_names.index("dst") + 2  # The score or the prediction comes first.
             yield table.add_column(after, "split", split_names(self.examples.split[rows[span]]))
 
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
-        if question.pairs is None:
-            return self.best_targets(question, embed)
-        embed, pairs = self.asked_pairs(question, embed)
+    def answer(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
+        if asked.pairs is None:
+            return self.best_targets(asked, embed)
+        embed, pairs = self.asked_pairs(asked, embed)
         return (self.pair_table(pairs[span], out) for span, out in self.pair_outputs(embed, pairs))
 
-    def best_targets(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         """The answer to a question that lists no pairs."""
         raise HeddleError(f"A run of {self.name} scores the pairs of a table. Add pairs=FILE")
 
@@ -197,24 +197,26 @@ class PairTask(Task):
         other._ranker = None
         return other
 
-    def embeddings(self, node_type: str, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def embeddings(
+        self, node_type: str, asked: PredictionRequest, embed: Embed
+    ) -> Iterator[pa.Table]:
         if not self.scorer.embeds_nodes:
             raise HeddleError(
                 f"embeddings={node_type}: under model=paths a node's state depends on the query, "
                 "so it has no embedding. Train model=rgcn for those."
             )
-        return super().embeddings(node_type, question, embed)
+        return super().embeddings(node_type, asked, embed)
 
     # Explaining
 
-    def cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+    def cases(self, asked: PredictionRequest, embed: Embed) -> Iterator[Case]:
         """The pairs of the question, or of only its `ids`. Without pairs, each id's best target."""
-        if question.pairs is None:
-            yield from self._best_cases(question, embed)
+        if asked.pairs is None:
+            yield from self._best_cases(asked, embed)
             return
-        embed, pairs = self.asked_pairs(replace(question, ids=None), embed)
-        if question.ids is not None:
-            sources = self._sources(question)
+        embed, pairs = self.asked_pairs(replace(asked, ids=None), embed)
+        if asked.ids is not None:
+            sources = self._sources(asked)
             pairs = pairs[torch.isin(pairs.edges[0], sources)]
             if len(sources) and not len(pairs.rows):
                 raise HeddleError("explain: none of the pairs has one of these ids as its source.")
@@ -223,19 +225,19 @@ class PairTask(Task):
             inputs = pairs.inputs and rows_of(pairs.inputs, pairs.rows[at : at + 1])
             yield Case(self, embed, edge[::2], time, int(edge[1]), inputs)
 
-    def _sources(self, question: Question) -> Tensor:
+    def _sources(self, asked: PredictionRequest) -> Tensor:
         types = sorted({relation.src for relation in self.relations})
-        return torch.cat(list(find_in_types(self.dataset, types, question.ids).values()))
+        return torch.cat(list(find_in_types(self.dataset, types, asked.ids).values()))
 
     def moment(self, at: Any) -> Tensor | None:
         """Up to when a question about the best targets sees."""
         return None if at is None else moment_of(self.dataset, at)
 
-    def _best_cases(self, question: Question, embed: Embed) -> Iterator[Case]:
+    def _best_cases(self, asked: PredictionRequest, embed: Embed) -> Iterator[Case]:
         """Of several relations, the one with the best score."""
         dataset, graph, best = self.dataset, self.dataset.graph, {}
-        tables = self.best_targets(replace(question, top_k=1), embed)
-        time = None if (moment := self.moment(question.at)) is None else float(moment)
+        tables = self.best_targets(replace(asked, top_k=1), embed)
+        time = None if (moment := self.moment(asked.at)) is None else float(moment)
         for row in sorted((r for t in tables for r in t.to_pylist()), key=lambda r: r["score"]):
             for relation in (r for r in self.relations if r.name == row["relation"]):
                 ends = (relation.src, row["src"]), (relation.dst, row["dst"])
@@ -244,7 +246,7 @@ class PairTask(Task):
                     seeds = found + torch.tensor([graph.start_of(name) for name, _ in ends])
                     number = graph.relations.index(relation)
                     best[int(seeds[0])] = Case(self, embed, seeds, time, number)
-        return (best[node] for node in self._sources(question).tolist() if node in best)
+        return (best[node] for node in self._sources(asked).tolist() if node in best)
 
     @torch.no_grad()
     def variant_outputs(

@@ -12,7 +12,7 @@ from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
-from heddle.tasks.base import Embed, Question, TaskOptions
+from heddle.tasks.base import Embed, PredictionRequest, TaskOptions
 from heddle.tasks.edges import edge_columns
 from heddle.tasks.lookup import existing, find_in_types
 from heddle.tasks.pairs import PairTask
@@ -37,34 +37,34 @@ def best_cells(scores: Tensor, k: int) -> tuple[Tensor, Tensor, dict[str, object
     return row, indices[row, place], columns
 
 
-def top_k_of(question: Question) -> int:
-    question.allow_only(("ids", "at", "top_k", "relation"), "a link run scores sources or pairs.")
-    if question.top_k is not None and question.top_k < 0:
-        raise HeddleError(f"top_k={question.top_k}: must be at least 1.")
-    return question.top_k or DEFAULT_TOP_K
+def top_k_of(asked: PredictionRequest) -> int:
+    asked.allow_only(("ids", "at", "top_k", "relation"), "a link run scores sources or pairs.")
+    if asked.top_k is not None and asked.top_k < 0:
+        raise HeddleError(f"top_k={asked.top_k}: must be at least 1.")
+    return asked.top_k or DEFAULT_TOP_K
 
 
 def asked_sources(
-    task: PairTask, question: Question, moment: Tensor | None
+    task: PairTask, asked: PredictionRequest, moment: Tensor | None
 ) -> dict[Relation, Tensor]:
     """For each relation that a question is about, its sources. By default all that exist."""
     dataset, chosen = task.dataset, list(task.relations)
-    if question.relation:
-        chosen = sorted(find_relations(chosen, [question.relation], "relation"))
-    sources = find_in_types(dataset, sorted({r.src for r in chosen}), question.ids)
-    if question.ids is None:
+    if asked.relation:
+        chosen = sorted(find_relations(chosen, [asked.relation], "relation"))
+    sources = find_in_types(dataset, sorted({r.src for r in chosen}), asked.ids)
+    if asked.ids is None:
         sources = {name: existing(dataset, name, nodes, moment) for name, nodes in sources.items()}
     return {relation: sources[relation.src] for relation in chosen}
 
 
-def recommend(task: PairTask, question: Question, embed: Embed) -> Iterator[pa.Table]:
+def recommend(task: PairTask, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
     """For each source, the best destinations that exist and are not joined to it yet."""
-    k, dataset, graph = top_k_of(question), task.dataset, task.dataset.graph
-    moment = task.moment(question.at)
-    anchors = asked_sources(task, question, moment)
+    k, dataset, graph = top_k_of(asked), task.dataset, task.dataset.graph
+    moment = task.moment(asked.at)
+    anchors = asked_sources(task, asked, moment)
     if len(anchors) > 1:  # Each source is asked only about the relations that it has.
         anchors = {r: s[_linked(dataset, r, s, moment)[0].unique()] for r, s in anchors.items()}
-    if question.ids is None and not any(map(len, anchors.values())):
+    if asked.ids is None and not any(map(len, anchors.values())):
         raise HeddleError("This graph has no source node to find targets for.")
     score = task.ranker_at(embed, moment).for_anchors(torch.cat(list(anchors.values())))
     for relation in sorted(anchors, key=lambda relation: relation.dst):

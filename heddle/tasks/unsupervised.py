@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heddle.data.dataset import Dataset, Examples, Features
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Embed, Job, Metrics, Question, Request, Task, TaskState
+from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, Task, TaskState
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.label_kinds import LABEL_KINDS, label_head
 from heddle.tasks.label_outcomes import label_outcomes
@@ -133,10 +133,10 @@ class UnsupervisedTask(Task):
 
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         for name in self.dataset.graph.node_types:
-            for table in self.embeddings(name, Question(), embed):
+            for table in self.embeddings(name, PredictionRequest(), embed):
                 yield table.add_column(0, "type", pa.repeat(name, len(table)))
 
-    def answer(self, question: Question, embed: Embed) -> Iterator[pa.Table]:
+    def answer(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         raise HeddleError("An unsupervised run has only embeddings. Add embeddings=NODE_TYPE")
 
 

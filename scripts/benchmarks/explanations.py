@@ -23,7 +23,7 @@ from heddle.inference.explain.effects import Effects
 from heddle.inference.explain.inputs import Inputs
 from heddle.inference.explain.search import strongest
 from heddle.inference.explain.table import cases_of
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 
 TOP, DRAWS = 3, 10
 
@@ -35,11 +35,11 @@ def trained(name: str, data: Path, folder: Path) -> heddle.Run:
     return heddle.train(graph, run_dir=str(folder / name), report={"enabled": False})
 
 
-def questions(run: heddle.Run, count: int) -> list[Question]:
+def questions(run: heddle.Run, count: int) -> list[PredictionRequest]:
     rows = pq.read_table(run.run_dir / "predictions.parquet").to_pylist()
     rows = [row for row in rows if row["split"] == "test"]
     chosen = np.random.default_rng(0).choice(len(rows), count, replace=False)
-    return [Question([rows[at]["id"]], rows[at].get("time")) for at in chosen]
+    return [PredictionRequest([rows[at]["id"]], rows[at].get("time")) for at in chosen]
 
 
 def candidates(inputs: Inputs, only_own: bool) -> list[Change]:
@@ -52,7 +52,7 @@ def candidates(inputs: Inputs, only_own: bool) -> list[Change]:
     return [*map(Cut, edges[:, None]), *cells, *inputs.statistics()]
 
 
-def moves(run: heddle.Run, question: Question, random: np.random.Generator) -> np.ndarray:
+def moves(run: heddle.Run, question: PredictionRequest, random: np.random.Generator) -> np.ndarray:
     """In probability and in log-odds: without the top reasons, and without each sort of random."""
     task, embed = run._predictor(None, ())._unlabelled(question)
     effects = Effects(next(cases_of(task, embed, question)))
@@ -67,7 +67,7 @@ def moves(run: heddle.Run, question: Question, random: np.random.Generator) -> n
     return np.column_stack([both[:, 0], both[:, 1:].reshape(2, 2, DRAWS).mean(2)])
 
 
-def milliseconds(run: heddle.Run, asked: list[Question]) -> tuple[float, float]:
+def milliseconds(run: heddle.Run, asked: list[PredictionRequest]) -> tuple[float, float]:
     """Process time of one prediction and of one explanation, each of an id not asked before.
 
     They go without `at`, since reading a date would be most of a prediction's cost.

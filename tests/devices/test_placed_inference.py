@@ -10,7 +10,7 @@ import torch
 from heddle.data import mapped
 from heddle.inference.layerwise import Inference
 from heddle.tasks import ranking
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 from heddle.tasks.scorers.embeddings import NodeVectors
 from tests.devices.test_placement import HOST_FEATURES, logged, needs_the_log, placed, simulated
 from tests.jobs import FIRST_ID, ITEMS, USERS, trainer_for
@@ -77,7 +77,7 @@ def test_only_the_counts_of_a_ranking_come_back(sampled, monkeypatch):
 @pytest.mark.parametrize("job", ["link_prediction", "link_forecast"])
 def test_only_the_best_targets_come_back(job):
     def best(trainer):
-        question = Question(ids=list(range(FIRST_ID, FIRST_ID + USERS)), top_k=3)
+        question = PredictionRequest(ids=list(range(FIRST_ID, FIRST_ID + USERS)), top_k=3)
         tables = trainer.task.answer(question, Inference(trainer.pipeline))
         return pa.concat_tables(tables).to_pandas()[["src", "rank", "score"]]
 

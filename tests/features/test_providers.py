@@ -17,7 +17,7 @@ import heddle
 from heddle.config import compose
 from heddle.features import provider, providers
 from heddle.features.events import Windows
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 from heddle.training.setup import build_trainer, training_data
 from tests.reporting.graphs import analysed, edges
 
@@ -79,7 +79,7 @@ def trainer_of(spec, **settings):
 def pipeline_of(run):
     """Opened afresh."""
     run = heddle.Run(run.run_dir, heddle.load_graph(shop()))
-    return run._predictor(None, ())._unlabelled(Question([]))[1].pipeline
+    return run._predictor(None, ())._unlabelled(PredictionRequest([]))[1].pipeline
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from heddle.inference.explain import cells, effects
 from heddle.inference.explain.table import reasons_table
 from heddle.inference.run import snapshot
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 from tests.tables import train
 
 AT = "2024-03-10"
@@ -106,7 +106,7 @@ def check_against_edits(run, predict, timed=True, count=4, **question):
     assert reasons[0]["score"] == pytest.approx(
         score_of(run.predict(**question), reasons[0]), abs=1e-5
     )
-    dataset = run._predictor(None, ())._unlabelled(Question([]))[0].dataset
+    dataset = run._predictor(None, ())._unlabelled(PredictionRequest([]))[0].dataset
     states = [*dataset.encoders.values(), *dataset.readings["edge_encoders"].values()]
     medians = {s["column"]: str(s.get("scale", ["unheard"])[0]) for own in states for s in own}
     sorts = {}
@@ -292,7 +292,7 @@ def test_passes_that_are_split_give_the_same_effects(classes, monkeypatch):
 
 
 def values_of(predictor):
-    reasons = reasons_table(predictor, Question(["u3"]), 1000).to_pylist()
+    reasons = reasons_table(predictor, PredictionRequest(["u3"]), 1000).to_pylist()
     return {(r["src"], r["column"]): r["value"] for r in reasons if r["src_type"] == "item"}
 
 

@@ -15,7 +15,7 @@ from heddle.data.sampler import NeighborSampler
 from heddle.inference.run import snapshot
 from heddle.ingest.new_rows import RowReader
 from heddle.ops.cpu.sampling import draw_positions
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 from tests.inference.growing_shop import (
     FORECAST,
     SEGMENT,
@@ -97,7 +97,7 @@ def test_a_snapshot_takes_rows_that_meet_old_ones_without_its_files(
     shutil.rmtree(tmp_path / "old")
     if not changes_old_rows:
         monkeypatch.delattr(RowReader, "whole")
-    (found,) = predictor.answer(Question(), rows)
+    (found,) = predictor.answer(PredictionRequest(), rows)
     assert_same(found, appended(forecast, tmp_path, spec, tables, rows))
 
 

@@ -15,7 +15,7 @@ from heddle.inference.explain.reasons import Explanation
 from heddle.inference.explain.search import strongest
 from heddle.inference.predictor import Predictor
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Case, Embed, Question, Task
+from heddle.tasks.base import Case, Embed, PredictionRequest, Task
 
 DEFAULT_TOP = 10
 SCHEMA = pa.schema(
@@ -28,22 +28,22 @@ SCHEMA = pa.schema(
 _cells: WeakKeyDictionary[Predictor, Cells] = WeakKeyDictionary()
 
 
-def reasons_table(predictor: Predictor, question: Question, top: int) -> pa.Table:
-    return as_table(explanations(predictor, question, top))
+def reasons_table(predictor: Predictor, asked: PredictionRequest, top: int) -> pa.Table:
+    return as_table(explanations(predictor, asked, top))
 
 
-def explanations(predictor: Predictor, question: Question, top: int) -> Iterator[Explanation]:
+def explanations(predictor: Predictor, asked: PredictionRequest, top: int) -> Iterator[Explanation]:
     """Each id or pair is worked on only when it is asked for, so a caller can pause or stop."""
     if not isinstance(top, int) or top < 1:
         raise HeddleError(f"top={top}: must be a whole number, at least 1.")
-    task, embed = predictor._unlabelled(question)
+    task, embed = predictor._unlabelled(asked)
     cells = _cells.setdefault(predictor, Cells(predictor.reader, task.dataset))
-    return (_explain(case, cells, top) for case in cases_of(task, embed, question))
+    return (_explain(case, cells, top) for case in cases_of(task, embed, asked))
 
 
-def cases_of(task: Task, embed: Embed, question: Question) -> Iterator[Case]:
-    cases = task.cases(question, embed)
-    if question.ids is None and question.pairs is None:
+def cases_of(task: Task, embed: Embed, asked: PredictionRequest) -> Iterator[Case]:
+    cases = task.cases(asked, embed)
+    if asked.ids is None and asked.pairs is None:
         raise HeddleError("explain: name the ids, or the pairs, whose predictions to explain.")
     for case in cases:
         is_timed = case.time is None and case.embed.pipeline.history

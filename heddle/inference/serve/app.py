@@ -86,7 +86,7 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
             raise HTTPException(413, detail)
 
         def predictions(model: Predictor) -> list[bytes]:
-            tables = model.answer(body.question(), body.rows) if count else ()
+            tables = model.answer(body.asked(), body.rows) if count else ()
             return list(map(_json_rows, tables))
 
         return await _answer(request, "predictions", service.ask(predictions))
@@ -97,7 +97,7 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
         count = body.count(limits.explained, "ids", "pairs")
 
         def reasons(model: Predictor) -> Iterator[bytes]:
-            for explanation in explanations(model, body.question(), body.top) if count else ():
+            for explanation in explanations(model, body.asked(), body.top) if count else ():
                 yield _json_rows(as_table([explanation]))
 
         return await _answer(request, "reasons", service.ask_in_steps(reasons))

@@ -22,7 +22,7 @@ from pydantic_core import PydanticCustomError
 from heddle.ingest.cells.table import MAX_CELL_BYTES
 from heddle.ingest.files.frames import cell_text
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 from heddle.tasks.top_k import DEFAULT_TOP_K
 
 MAX_COLUMNS = 1000
@@ -103,17 +103,17 @@ class PredictBody(Asking):
         "They join the graph for this request only.",
     )
 
-    def question(self) -> Question:
+    def asked(self) -> PredictionRequest:
         examples, pairs = _table("examples", self.examples), _table("pairs", self.pairs)
-        return Question(self.ids, self.at, examples, pairs, self.top_k, self.relation)
+        return PredictionRequest(self.ids, self.at, examples, pairs, self.top_k, self.relation)
 
 
 class ExplainBody(Asking):
     top: Count = Field(10, description="The reasons for each prediction.")
 
-    def question(self) -> Question:
+    def asked(self) -> PredictionRequest:
         pairs = _table("pairs", self.pairs)
-        return Question(self.ids, self.at, pairs=pairs, relation=self.relation)
+        return PredictionRequest(self.ids, self.at, pairs=pairs, relation=self.relation)
 
 
 def _table(key: str, rows: list[dict[str, Any]] | None) -> pa.Table | None:

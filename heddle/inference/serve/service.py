@@ -23,7 +23,7 @@ from heddle.inference.serve.settings import ServeSettings
 from heddle.ingest.tables.pretrained import load_text_models
 from heddle.ingest.text.model import encoding_on
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Question, ids_column
+from heddle.tasks.base import PredictionRequest, ids_column
 from heddle.tasks.pairs import PairTask
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ def _rehearse(predictor: Predictor) -> None:
             "An unsupervised run has no predictions to serve. Export its embeddings with "
             "heddle-predict embeddings=NODE_TYPE"
         )
-    task, _ = predictor._unlabelled(Question())
+    task, _ = predictor._unlabelled(PredictionRequest())
     try:
         with encoding_on(predictor.settings.devices.compute):
             load_text_models(task.dataset)
@@ -175,8 +175,8 @@ def _rehearse(predictor: Predictor) -> None:
     # Reasons quote the tables' cells. Read later, those could be of another version.
     _ = explaining._cells.setdefault(predictor, Cells(predictor.reader, task.dataset))._tables
     node_type = task.relations[0].src if isinstance(task, PairTask) else stored.target["node_type"]
-    question = Question(ids_column(task.dataset, task.dataset.graph.nodes_of(node_type)[:1]))
+    asked = PredictionRequest(ids_column(task.dataset, task.dataset.graph.nodes_of(node_type)[:1]))
     if not stored.name.startswith("edge_"):
-        list(predictor.answer(question))
+        list(predictor.answer(asked))
     elif predictor.settings.model.kind != "paths":  # Pairs would need columns of their own.
-        list(predictor.embeddings(node_type, question))
+        list(predictor.embeddings(node_type, asked))

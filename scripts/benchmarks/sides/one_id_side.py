@@ -14,7 +14,7 @@ from retail_side import sales_arrays
 import heddle
 from heddle.cli import tune_process
 from heddle.inference.run import snapshot
-from heddle.tasks.base import Question
+from heddle.tasks.base import PredictionRequest
 
 BEST_SELLERS = ("85123A", "22423", "85099B")
 
@@ -28,7 +28,10 @@ def invoice(customer: str) -> dict[str, Any]:
 def export(run: heddle.Run, calls: int, folder: Path) -> list[str]:
     """Returns the customers to ask about."""
     predictor = snapshot(run)
-    dataset, history = predictor._unlabelled(Question())[0].dataset, predictor.description.history
+    dataset, history = (
+        predictor._unlabelled(PredictionRequest())[0].dataset,
+        predictor.description.history,
+    )
     assert history
     customers = dataset.graph.nodes_of("customer")
     asked = np.random.default_rng(0).permutation(len(customers))[:calls]
