@@ -23,7 +23,8 @@ from heddle.inference.checkpoint import Description
 from heddle.inference.paths import open_inference
 from heddle.ingest.load import load_aligned
 from heddle.ingest.new_rows import NewRows, RowReader
-from heddle.ingest.readers.base import Reader, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import Reader
 from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.text.model import encoding_on
 from heddle.models.base import ModelShape

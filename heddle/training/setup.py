@@ -17,7 +17,8 @@ from heddle.features.history import HistoryLayout
 from heddle.inference.assembly import assemble_pipeline, job_of
 from heddle.inference.pipeline import Pipeline
 from heddle.ingest.load import load_dataset
-from heddle.ingest.readers.base import Reader, ReadOptions
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.readers.base import Reader
 from heddle.ingest.text.model import encoding_on
 from heddle.models.base import ModelShape
 from heddle.models.embedding import divided_among, learned_tables
