@@ -28,31 +28,26 @@ from heddle.ops.term_types import Attending
 GROUP_VALUES = 1 << 21
 
 
-def _described(own: Attending, scores: Tensor) -> tuple[np.ndarray, Heads]:
-    (heads, segments, width, channels), k = own.value.shape, own.rows.shape[1]
+def _described(source: Attending, scores: Tensor) -> tuple[np.ndarray, Heads]:
+    (heads, segments, width, channels), k = source.value.shape, source.rows.shape[1]
     term = np.zeros((1, columns.KEPT), np.int64)
-    term[0, [columns.WIDTH, columns.SEGMENTS, columns.BAGS]] = k, segments, own.dst.shape[0]
+    term[0, [columns.WIDTH, columns.SEGMENTS, columns.BAGS]] = k, segments, source.dst.shape[0]
     places = [columns.ROWS, columns.INDEX, columns.BAG_PTR, columns.PTR, columns.DST]
-    term[0, places] = [part.data_ptr() for part in (own.rows, *own[-4:])]
-    sizes = heads, channels, width - k, own.index.shape[0], int(own.key.dim() == 4)
-    return term, Heads._make((*sizes, *map(address, (*own[1:7], scores))))
+    term[0, places] = [part.data_ptr() for part in (source.rows, *source[-4:])]
+    sizes = heads, channels, width - k, source.index.shape[0], int(source.key.dim() == 4)
+    return term, Heads._make((*sizes, *map(address, (*source[1:7], scores))))
 
 
-def _room(own: Attending, buffers: int) -> tuple[np.ndarray, ...]:
+def _room(source: Attending, buffers: int) -> tuple[np.ndarray, ...]:
     """A counter, and each task's buffers, quads and prefetch lists, and row numbers."""
-    heads, _, width, channels = own.value.shape
-    tasks = task_count(own.index.shape[0] * heads * width)
-    values = min(columns.BLOCK, own.dst.shape[0]) * heads * max(width, channels)
-    floats = own.rows.new_empty(tasks, buffers, values).numpy()
-    quads = own.rows.new_empty(tasks, 4 + 2 * PIECE, QUAD).numpy()
+    heads, _, width, channels = source.value.shape
+    tasks = task_count(source.index.shape[0] * heads * width)
+    values = min(columns.BLOCK, source.dst.shape[0]) * heads * max(width, channels)
+    floats = source.rows.new_empty(tasks, buffers, values).numpy()
+    quads = source.rows.new_empty(tasks, 4 + 2 * PIECE, QUAD).numpy()
     numbers = np.arange(max(columns.BLOCK, channels), dtype=np.int32)
-    return (
-        np.zeros(1, np.int64),
-        floats,
-        quads,
-        np.empty((tasks, 2, QUEUE_LENGTH), np.int64),
-        numbers,
-    )
+    lists = np.empty((tasks, 2, QUEUE_LENGTH), np.int64)
+    return np.zeros(1, np.int64), floats, quads, lists, numbers
 
 
 def forward(
@@ -64,27 +59,27 @@ def forward(
     largest = queries.new_full((count, quads * QUAD), torch.finfo(queries.dtype).min)
     totals = torch.zeros_like(largest)
     state = [part.detach().flatten(1).numpy() for part in (queries, largest, totals, out)]
-    scores = [queries.new_empty(quads, own.index.shape[0], QUAD) for own in sources]
-    for own, own_scores in zip(sources, scores, strict=True):
-        if own.dst.shape[0]:
-            room = _room(own, 3)
+    scores = [queries.new_empty(quads, source.index.shape[0], QUAD) for source in sources]
+    for source, its_scores in zip(sources, scores, strict=True):
+        if source.dst.shape[0]:
+            room = _room(source, 3)
             # A source type often reaches only some of the destinations, so it takes more ranges.
-            ranges = 2 * range_count(own.dst.shape[0], own.value.shape[1], len(room[1]))
+            ranges = 2 * range_count(source.dst.shape[0], source.value.shape[1], len(room[1]))
             attend_term(
-                *_described(own, own_scores), *state, ranges, *room, state[0].dtype.type(slope)
+                *_described(source, its_scores), *state, ranges, *room, state[0].dtype.type(slope)
             )
     out /= totals[:, :heads, None].clamp(min=1)  # A node's largest weight is 1, if it has an edge.
     return out, largest.add_(totals.log_()), scores
 
 
-def _units(own: Attending, length: int) -> np.ndarray:
-    ptr = own.ptr.numpy()
+def _units(source: Attending, length: int) -> np.ndarray:
+    ptr = source.ptr.numpy()
     cuts = np.union1d(ptr, np.arange(0, ptr[-1], length))
     return np.stack([ptr.searchsorted(cuts[:-1], "right") - 1, cuts[:-1], cuts[1:]], axis=1)
 
 
 def backward(
-    own: Attending,
+    source: Attending,
     scores: Tensor,
     state: Sequence[Tensor],
     slope: float,
@@ -95,39 +90,39 @@ def backward(
 
     `state` is the queries, the `logsumexp`, each head's `grad . out`, and the output's gradient.
     """
-    (heads, segments, width, channels), bags = own.value.shape, own.dst.shape[0]
+    (heads, segments, width, channels), bags = source.value.shape, source.dst.shape[0]
     of_rows, of_edges = (
         torch.zeros_like(part) if on and part is not None else None
-        for part, on in zip(own[:2], wanted, strict=False)
+        for part, on in zip(source[:2], wanted, strict=False)
     )
     spreads, length = of_rows is not None or of_edges is not None, unit_length(bags)
     most = max(1, GROUP_VALUES // (2 * heads * max(1, width))) if spreads else max(1, bags)
-    units = _units(own, min(length, max(1, most // 8)) if spreads else length)
-    key_shape = own.key.shape[2:]
+    units = _units(source, min(length, max(1, most // 8)) if spreads else length)
+    key_shape = source.key.shape[2:]
     shapes = (channels, width), key_shape, (channels,), (channels,), ()
-    parts = [own.rows.new_zeros(len(units), heads, *shape) for shape in shapes]
-    transposed = own.value.mT.contiguous(), own.key.mT.contiguous()
+    parts = [source.rows.new_zeros(len(units), heads, *shape) for shape in shapes]
+    transposed = source.value.mT.contiguous(), source.key.mT.contiguous()
     arrays = [part.detach().flatten(1).numpy() for part in state]
     groups = np.unique([0, *units[:, 1].searchsorted(np.arange(0, bags, most)), len(units)])
     for first, last in pairwise(groups.tolist()):
-        bag_ptr = own.bag_ptr[units[first, 1] : units[last - 1, 2] + 1].numpy()
-        vectors = own.rows.new_empty((len(bag_ptr) - 1) * spreads, 2 * heads, width)
-        shares = own.rows.new_empty((bag_ptr[-1] - bag_ptr[0]) * spreads, 2 * heads)
+        bag_ptr = source.bag_ptr[units[first, 1] : units[last - 1, 2] + 1].numpy()
+        vectors = source.rows.new_empty((len(bag_ptr) - 1) * spreads, 2 * heads, width)
+        shares = source.rows.new_empty((bag_ptr[-1] - bag_ptr[0]) * spreads, 2 * heads)
         outputs = Outputs(
             *(address(part, first) for part in parts),
             *map(address, (of_queries, *((vectors, shares) if spreads else (None, None)))),
             *map(address, transposed),
         )
-        given = *_described(own, scores), outputs, units[first:last], *arrays
-        attention_gradients(*given, *_room(own, 5), arrays[0].dtype.type(slope))
+        given = *_described(source, scores), outputs, units[first:last], *arrays
+        attention_gradients(*given, *_room(source, 5), arrays[0].dtype.type(slope))
         entries, tasks = slice(bag_ptr[0], bag_ptr[-1]), task_count(shares.numel() * width)
         if of_rows is not None:
-            index = own.index[entries].numpy()
+            index = source.index[entries].numpy()
             spread_vectors(
                 vectors.numpy(), 0, bag_ptr, index, shares.numpy(), of_rows.numpy(), tasks
             )
         if of_edges is not None:
-            each, k = np.arange(len(shares), dtype=np.int32), own.rows.shape[1]
+            each, k = np.arange(len(shares), dtype=np.int32), source.rows.shape[1]
             target = of_edges[entries].numpy()
             spread_vectors(vectors.numpy(), k, bag_ptr, each, shares.numpy(), target, tasks)
 

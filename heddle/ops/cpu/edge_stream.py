@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from heddle.ops.cpu.runtime import as_array, helper
-from heddle.ops.path_types import Adjacency, QueryRows
+from heddle.ops.path_types import Adjacency, QueryRows, SeenEdges
 
 CHUNK = 512
 ROW_COST = 8  # Starting on a node takes about as long as passing over this many edges.
@@ -17,14 +18,18 @@ def side_arrays(side: Adjacency) -> tuple[np.ndarray, ...]:
     return ptr, neighbour.view(np.uint32), relation.view(np.uint32), time, hidden
 
 
-def row_arrays(rows: QueryRows) -> tuple[np.ndarray, np.ndarray]:
-    return as_array(rows.ptr), as_array(rows.nodes).view(np.uint32)
-
-
-def scratch(tasks: int, incoming: Adjacency) -> tuple[np.ndarray, np.ndarray]:
+def scratch(edges: SeenEdges) -> tuple[np.ndarray, np.ndarray]:
     """For each task: a slot for each node, and room for a chunk of (row, edge) pairs."""
-    slots = np.zeros((tasks, len(incoming.ptr) - 1), np.uint32)
+    tasks = max(1, min(torch.get_num_threads(), len(edges.until)))
+    slots = np.zeros((tasks, len(edges.incoming.ptr) - 1), np.uint32)
     return slots, np.empty((tasks, 2, CHUNK), np.uint64)
+
+
+def walk_arrays(edges: SeenEdges, sources: QueryRows, targets: QueryRows) -> tuple[Any, ...]:
+    """The first arguments of a kernel that walks the edges between sources and targets."""
+    sides = side_arrays(edges.incoming), side_arrays(edges.outgoing)
+    rows = [(as_array(end.ptr), as_array(end.nodes).view(np.uint32)) for end in (sources, targets)]
+    return *sides, as_array(edges.until), *rows, *scratch(edges)
 
 
 @helper

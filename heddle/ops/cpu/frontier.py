@@ -9,10 +9,10 @@ from torch import Tensor
 
 from heddle.ops.cpu.edge_stream import (
     next_edges,
-    row_arrays,
     scratch,
     set_slots,
     side_arrays,
+    walk_arrays,
     walk_cost,
 )
 from heddle.ops.cpu.primitives import count_below, lowest_bit
@@ -159,10 +159,6 @@ def _reach(
             )
 
 
-def _tasks(edges: SeenEdges) -> int:
-    return max(1, min(torch.get_num_threads(), len(edges.until)))
-
-
 def reach(edges: SeenEdges, anchors: Tensor, caps: list[int]) -> tuple[QueryRows, Tensor]:
     """The nodes that each anchor reaches in `len(caps)` hops, and the hop of each.
 
@@ -170,13 +166,14 @@ def reach(edges: SeenEdges, anchors: Tensor, caps: list[int]) -> tuple[QueryRows
     likely ends on, and among equals those with most edges. Nodes that tie at the cap are all left
     out, so that no id has a say.
     """
-    tasks, total = _tasks(edges), len(edges.outgoing.ptr) - 1
+    slots, chunks = scratch(edges)
+    tasks, total = slots.shape
     shape = len(anchors), min(total, 1 + sum(caps))
     nodes, hops = np.empty(shape, np.uint32), np.empty(shape, np.int8)
     counts = np.empty(len(anchors), np.int64)
     _reach(
         *(side_arrays(edges.outgoing), as_array(anchors), as_array(edges.until)),
-        *(np.array(caps, np.int64), *scratch(tasks, edges.outgoing)),
+        *(np.array(caps, np.int64), slots, chunks),
         np.zeros((tasks, total // 64 + 1), np.uint64),
         np.empty((tasks, total), np.uint32),
         np.zeros((tasks, 2, total), np.int64),
@@ -232,8 +229,8 @@ def _match(
 ) -> None:
     for task in prange(len(slots)):
         for query in range(np.int64(task), len(until), len(slots)):
-            own, chunk, at = slots[task], chunks[task], until[query]
-            _match_query(query, incoming, outgoing, sources, targets, at, own, chunk, same, used)
+            slot, chunk, at = slots[task], chunks[task], until[query]
+            _match_query(query, incoming, outgoing, sources, targets, at, slot, chunk, same, used)
 
 
 def match_rows(
@@ -242,11 +239,7 @@ def match_rows(
     """For each target, the source row of the same node, or -1. With `find_used`, also a flag for
     each source that has an edge to a target."""
     same, used = np.empty(len(targets), np.int64), np.zeros(len(sources) * find_used, np.bool_)
-    _match(
-        *(side_arrays(edges.incoming), side_arrays(edges.outgoing), as_array(edges.until)),
-        *(row_arrays(sources), row_arrays(targets), *scratch(_tasks(edges), edges.incoming)),
-        *(same, used),
-    )
+    _match(*walk_arrays(edges, sources, targets), same, used)
     return same, used
 
 

@@ -3,21 +3,13 @@
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from heddle.ops.cpu.edge_stream import (
-    next_edges,
-    row_arrays,
-    scratch,
-    set_slots,
-    side_arrays,
-    walk_cost,
-)
+from heddle.ops.cpu.edge_stream import next_edges, set_slots, walk_arrays, walk_cost
 from heddle.ops.cpu.runtime import Kernel, as_array, helper
 from heddle.ops.cpu.vectors import Vectors, geometry
 from heddle.ops.path_types import QueryRows, SeenEdges
@@ -82,9 +74,9 @@ def _walk_query(
             for strand in range(STRANDS):
                 at = np.uint64(turn + strand * stride)
                 if at < count:
-                    own, edge = np.int64(chunk[0, at]), chunk[1, at]
+                    row, edge = np.int64(chunk[0, at]), chunk[1, at]
                     other, vector = np.int64(slots[side[1][edge]]) - 1, first + side[2][edge]
-                    source, target = (other, own) if pulls else (own, other)
+                    source, target = (other, row) if pulls else (row, other)
                     if backward:
                         _add_product(state_grads, source, sums, target, vectors, vector)
                         _add_product(vector_grads, vector, sums, target, states, source)
@@ -107,22 +99,17 @@ def _walk(
 ) -> None:
     for task in prange(len(slots)):
         for query in range(np.int64(task), len(until), len(slots)):
-            own, chunk, at = slots[task], chunks[task], until[query]
+            slot, chunk, at = slots[task], chunks[task], until[query]
             _walk_query(
-                query, incoming, outgoing, sources, targets, at, own, chunk, tables, backward
+                query, incoming, outgoing, sources, targets, at, slot, chunk, tables, backward
             )
 
 
 def _run(
     tables: list[Tensor], edges: SeenEdges, sources: QueryRows, targets: QueryRows, backward: bool
 ) -> None:
-    tasks = max(1, min(torch.get_num_threads(), len(edges.until)))
-    _walk(
-        *(side_arrays(edges.incoming), side_arrays(edges.outgoing), as_array(edges.until)),
-        *(row_arrays(sources), row_arrays(targets), *scratch(tasks, edges.incoming)),
-        tuple(as_array(table.flatten(0, -2)) for table in tables),
-        backward,
-    )
+    arrays = tuple(as_array(table.flatten(0, -2)) for table in tables)
+    _walk(*walk_arrays(edges, sources, targets), arrays, backward)
 
 
 def path_sums(

@@ -124,14 +124,14 @@ def next_rows(
     A row is `node * period + slot`, and a source takes the slot of the row that it reaches. Also
     returns the int32 place of each of `rows`, and then of each source, among those of its type.
     """
-    own, starts = rows.numpy(), type_starts.numpy() * period
-    keys, slots = [own], own % period if period > 1 else _NONE
+    roots, starts = rows.numpy(), type_starts.numpy() * period
+    keys, slots = [roots], roots % period if period > 1 else _NONE
     for start, source, bag_ptr, bag_dst in map(_arrays, by_type):
         keys.append(np.add(source, start, dtype=np.int64))
         if period > 1:
             keys[-1] = keys[-1] * period + slots[bag_dst].repeat(bag_ptr[1:] - bag_ptr[:-1])
     distinct, inverse = deduplicate(torch.from_numpy(np.concatenate(keys)))
-    firsts, cuts = distinct.numpy().searchsorted(starts[:-1]), own.searchsorted(starts)
+    firsts, cuts = distinct.numpy().searchsorted(starts[:-1]), roots.searchsorted(starts)
     counts, places = [*(cuts[1:] - cuts[:-1]), *map(len, keys[1:])], inverse.numpy()
     places -= np.concatenate([firsts, firsts], dtype=np.int32).repeat(counts)
     return distinct, inverse

@@ -9,10 +9,8 @@ from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_co
 
 
 @helper
-def softmax_column(
-    scores: np.ndarray, out: np.ndarray, start: int, stop: int, column: int
-) -> float:
-    """Returns the `logsumexp` of the scores. The sum is in float64, since a hub's is long."""
+def _normalise(scores: np.ndarray, out: np.ndarray, start: int, stop: int, column: int) -> None:
+    """The sum is in float64, since a hub's is long."""
     largest, total = scores.dtype.type(-np.inf), 0.0
     for entry in range(start, stop):
         largest = max(largest, scores[entry, column])
@@ -22,7 +20,6 @@ def softmax_column(
     scale = scores.dtype.type(1 / total)
     for entry in range(start, stop):
         out[entry, column] *= scale
-    return largest + np.log(scores.dtype.type(total))
 
 
 @helper
@@ -31,7 +28,7 @@ def _softmax_segments(
 ) -> None:
     for segment in range(segments[0], segments[1]):
         for column in range(scores.shape[1]):
-            softmax_column(scores, out, ptr[segment], ptr[segment + 1], column)
+            _normalise(scores, out, ptr[segment], ptr[segment + 1], column)
 
 
 @Kernel
