@@ -159,7 +159,7 @@ class _Subject:
         def hook(_: nn.Module, given: tuple[Any, Block]) -> tuple[Any, Block]:
             sources, block = given
             pairs = zip(sources, block.bags, strict=True)
-            bags = (own if isinstance(rows, Reduced) else change(own) for rows, own in pairs)
+            bags = (b if isinstance(rows, Reduced) else change(b) for rows, b in pairs)
             return sources, replace(block, bags=tuple(bags))
 
         with ExitStack() as stack:
@@ -226,7 +226,7 @@ def _randomness(subject: _Subject) -> None:
 
 def _inputs_kept(subject: _Subject) -> None:
     def keep(_: nn.Module, given: tuple[Any, Block]) -> None:
-        kept[:] = [(own, own.clone()) for own in given[0] if isinstance(own, Tensor)]
+        kept[:] = [(rows, rows.clone()) for rows in given[0] if isinstance(rows, Tensor)]
 
     kept: list[tuple[Tensor, Tensor]] = []
     with subject.model.layers[-1].register_forward_pre_hook(keep), torch.no_grad():
@@ -249,10 +249,8 @@ def _edge_order(subject: _Subject) -> None:
         return replace(bags, index=bags.index[order], edge_attr=edge_attr)
 
     if not subject.model.needs.ordered:
-        before, advice = (
-            subject(),
-            "with the order of a bag. If it should, say Needs(ordered=True).",
-        )
+        before = subject()
+        advice = "with the order of a bag. If it should, say Needs(ordered=True)."
         with subject.with_bags(backwards):
             _require_same(subject(), before, advice)
 

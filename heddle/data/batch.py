@@ -56,11 +56,10 @@ class Lookup:
     weights: Tensor | None  # float32 [entries]
 
     @staticmethod
-    def of(ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str | None) -> "Lookup":
-        """For a sum or a mean. An id below zero has no row, and counts as zeros."""
+    def of(ptr: Tensor, ids: Tensor, reduce: str | None, weights: Tensor | None = None) -> "Lookup":
+        """For a mean, or a sum with any `weights`. An id below zero counts as a row of zeros."""
         if reduce == "mean":
-            shares = (1 / ptr.diff()).repeat_interleave(ptr.diff(), output_size=len(ids))
-            weights = shares if weights is None else shares * weights
+            weights = (1 / ptr.diff()).repeat_interleave(ptr.diff(), output_size=len(ids))
         present = ids >= 0
         if not present.all():
             ids, ptr = ids[present], offsets(present)[ptr]
@@ -152,7 +151,7 @@ def fetch_inputs(
     """
     fetched = [_fetch(*pair, needs, device) for pair in zip(block.bags, features, strict=True)]
     inputs, bags = zip(*fetched, strict=True)
-    if labels := next((own.labels for own in features if own.labels), None):
+    if labels := next((placed.labels for placed in features if placed.labels), None):
         block = LabelledBlock(**vars(block), labels=labels.sums(block))
     return inputs, send_block(replace(block, bags=bags), device)
 
@@ -177,9 +176,9 @@ def fetch_bags(
         counts = ptr.diff().float()[:, None]
         return Fetched(send(counts if reduce == "sum" else counts.sign(), device))
     return Fetched(
-        fixed.read_bags(ptr, ids, None, reduce, device) if fixed else None,
+        fixed.read_bags(ptr, ids, reduce, device) if fixed else None,
         _token_lookup(features.tokens, ptr, ids) if features.tokens else None,
-        None if rows is None else Lookup.of(ptr, rows.index_select(0, ids), None, reduce),
+        None if rows is None else Lookup.of(ptr, rows.index_select(0, ids), reduce),
     )
 
 
@@ -218,7 +217,7 @@ def _without_sources(bags: Bags) -> Bags:
 def _token_lookup(bags: TokenBags, ptr: Tensor, rows: Tensor) -> Lookup:
     entries, ends = select_segments(bags.ptr, rows)
     tokens, weights = (part.index_select(0, entries) for part in (bags.tokens, bags.weights))
-    return Lookup.of(ends.index_select(0, ptr), tokens, weights, "sum")
+    return Lookup.of(ends.index_select(0, ptr), tokens, "sum", weights)
 
 
 def _one_hot(bags: Bags, rows: Tensor, needs: Needs) -> OneHot:
@@ -229,6 +228,6 @@ def _one_hot(bags: Bags, rows: Tensor, needs: Needs) -> OneHot:
         ids = ids * (len(bags.ptr) - 1) + relation
     singly = torch.arange(len(roots) + 1, device=rows.device)
     return OneHot(
-        Lookup.of(bag_ptr, ids, None, needs.reduce),
-        Lookup.of(singly, rows.index_select(0, roots), None, "sum"),
+        Lookup.of(bag_ptr, ids, needs.reduce),
+        Lookup.of(singly, rows.index_select(0, roots), "sum"),
     )

@@ -33,13 +33,11 @@ class DiskTable(MemoryTable):
         if self.backing and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.backing.file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
-    def reduce_into(
-        self, out: Tensor, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str
-    ) -> None:
+    def reduce_into(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
         """As the kernel of this name, in pieces that may cut a bag."""
         size = max(1, MOST_BYTES // max(1, self.table[:1].nbytes))
         if len(ids) <= size:
-            self._reduce(out, ptr, ids, weights, reduce)
+            self._reduce(out, ptr, ids, reduce)
             return
         out.zero_()
         how, merge = ("max", torch.maximum) if reduce == "max" else ("sum", torch.add)
@@ -47,19 +45,16 @@ class DiskTable(MemoryTable):
             piece = ids[start : start + size]
             first = int(torch.searchsorted(ptr, start, right=True)) - 1
             last = int(torch.searchsorted(ptr, start + len(piece)))
-            so_far, own = out[first].clone(), (ptr[first : last + 1] - start).clamp(0, len(piece))
-            shares = None if weights is None else weights[start : start + size]
-            self._reduce(out[first:last], own, piece, shares, how)
+            so_far, cuts = out[first].clone(), (ptr[first : last + 1] - start).clamp(0, len(piece))
+            self._reduce(out[first:last], cuts, piece, how)
             if ptr[first] < start:
                 out[first] = merge(out[first], so_far)
         if reduce == "mean":
             out /= ptr.diff().clamp(min=1)[:, None]
 
-    def _reduce(
-        self, out: Tensor, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str
-    ) -> None:
+    def _reduce(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
         rows, index = deduplicate(ids)
-        cpu.reduce_into(out, self.read(rows), ptr, index, weights, reduce)
+        cpu.reduce_into(out, self.read(rows), ptr, index, None, reduce)
 
     def read(self, rows: Tensor) -> Tensor:
         """`table[rows]`, for rows that are best in ascending order."""

@@ -1,47 +1,35 @@
 """Tables of rows, wherever they are kept, behind one way to read them."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from heddle.data.dataset import TokenBags
 from heddle.data.known_labels import LabelTable
-from heddle.data.transfer import map_tensors, send, staging
+from heddle.data.transfer import send, staging
 from heddle.ops.dispatch import kernels_for
 
 
-class FeatureTable(Protocol):
-    """`MemoryTable`, `PinnedTable`, `DiskTable`, or a model's `LearnedTable`."""
-
-    def read_bags(
-        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
-    ) -> Tensor:
-        """`segment_reduce` of the table's rows, made beside the table and sent to `device`.
-
-        `ptr`, `ids` and `weights` are on the table's device. The result is at least float32.
-        """
-
-
 class MemoryTable:
-    """On the host, mapped or not, or on a GPU."""
+    """On the host, mapped or not, or on a GPU. Its subclasses keep their rows elsewhere."""
 
     def __init__(self, table: Tensor) -> None:
         self.table = table
 
-    def read_bags(
-        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
-    ) -> Tensor:
+    def read_bags(self, ptr: Tensor, ids: Tensor, reduce: str, device: torch.device) -> Tensor:
+        """`segment_reduce` of the table's rows, made beside the table and sent to `device`.
+
+        `ptr` and `ids` are on the table's device. The result is at least float32.
+        """
         out = staging((ptr.shape[0] - 1, self.table.shape[1]), self.table, device)
         if out.numel():
-            self.reduce_into(out, ptr, ids, weights, reduce)
+            self.reduce_into(out, ptr, ids, reduce)
         return send(out, device)
 
-    def reduce_into(
-        self, out: Tensor, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str
-    ) -> None:
-        kernels_for(self.table).reduce_into(out, self.table, ptr, ids, weights, reduce)
+    def reduce_into(self, out: Tensor, ptr: Tensor, ids: Tensor, reduce: str) -> None:
+        kernels_for(self.table).reduce_into(out, self.table, ptr, ids, None, reduce)
 
 
 class PinnedTable(MemoryTable):
@@ -51,14 +39,12 @@ class PinnedTable(MemoryTable):
     def __init__(self, table: Tensor, gpu: torch.device, kernels: Any) -> None:
         self.table, self.gpu, self.kernels = table, gpu, kernels
 
-    def read_bags(
-        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
-    ) -> Tensor:
-        ptr, ids, weights = map_tensors((ptr, ids, weights), lambda part: send(part, device))
+    def read_bags(self, ptr: Tensor, ids: Tensor, reduce: str, device: torch.device) -> Tensor:
+        ptr, ids = send(ptr, device), send(ids, device)
         if device != self.gpu:
-            return super().read_bags(ptr, ids, weights, reduce, device)
+            return super().read_bags(ptr, ids, reduce, device)
         out = ptr.new_empty(len(ptr) - 1, self.table.shape[1], dtype=torch.float32)
-        return self.kernels.reduce_into(out, self.table, ptr, ids, weights, reduce)
+        return self.kernels.reduce_into(out, self.table, ptr, ids, None, reduce)
 
 
 @dataclass(frozen=True)
@@ -66,7 +52,7 @@ class PlacedFeatures:
     """What the loader reads of `Features`, on `device`."""
 
     device: torch.device
-    fixed: FeatureTable | None = None
+    fixed: MemoryTable | None = None
     tokens: TokenBags | None = None
     embedding_rows: Tensor | None = None
     labels: LabelTable | None = None  # For a model that reads them. They lie beside the graph.

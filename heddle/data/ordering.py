@@ -34,10 +34,10 @@ def in_id_order(raw: RawGraph) -> tuple[RawGraph, dict[str, Tensor]]:
     def renumbered(node_type: str, ids: np.ndarray) -> np.ndarray:
         return numbers[node_type].numpy().astype(ids.dtype)[ids] if node_type in numbers else ids
 
-    nodes = {name: _reordered(own, orders[name]) for name, own in raw.nodes.items()}
+    nodes = {name: _reordered(part, orders[name]) for name, part in raw.nodes.items()}
     edges = {
-        r: replace(own, src=renumbered(r.src, own.src), dst=renumbered(r.dst, own.dst))
-        for r, own in raw.edges.items()
+        r: replace(part, src=renumbered(r.src, part.src), dst=renumbered(r.dst, part.dst))
+        for r, part in raw.edges.items()
     }
     for table in raw.edge_tables.values():
         if (keys := content_keys(table, table.count)) is not None:
@@ -56,10 +56,10 @@ def node_keys(nodes: Mapping[str, RawNodes]) -> dict[str, np.ndarray]:
     """A uint64 hash of each node's type and id."""
     return {
         name: mix(
-            (np.arange(own.count, dtype=np.uint64) if own.ids is None else id_keys(own.ids))
+            (np.arange(raw.count, dtype=np.uint64) if raw.ids is None else id_keys(raw.ids))
             ^ np.uint64(stream_key("type", name))
         )
-        for name, own in nodes.items()
+        for name, raw in nodes.items()
     }
 
 
@@ -76,8 +76,8 @@ def _id_order(ids: pa.Array | None) -> Tensor | None:
 def place_among(ids: pa.Array, text: str) -> int:
     """How many of the `ids`, which are in the order of `_id_order`, come before this one."""
 
-    def key(own: str) -> tuple[int, str]:
-        return len(own) if own.isascii() and own.isdecimal() else 1 << 30, own
+    def key(id_: str) -> tuple[int, str]:
+        return len(id_) if id_.isascii() and id_.isdecimal() else 1 << 30, id_
 
     return bisect_left(ids, key(text), key=lambda cell: key(cell.as_py()))
 
@@ -86,8 +86,8 @@ def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:
     if order is None or nodes.ids is None:
         return nodes
 
-    def columns(own: Columns | None) -> Columns | None:
-        return own and replace(own, values=own.values[order])
+    def columns(given: Columns | None) -> Columns | None:
+        return given and replace(given, values=given.values[order])
 
     dense, tokens = nodes.dense, nodes.tokens
     if tokens is not None:
@@ -108,7 +108,7 @@ def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:
 
 def content_keys(table: RawEdgeTable | Features, count: int) -> np.ndarray | None:
     """A hash of each row's features, if it has any."""
-    matrices = [own.values for own in (table.history_columns, table.dates) if own is not None]
+    matrices = [part.values for part in (table.history_columns, table.dates) if part is not None]
     matrices += [] if table.dense is None else [table.dense]
     if not matrices and table.tokens is None:
         return None

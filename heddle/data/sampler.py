@@ -16,20 +16,11 @@ from heddle.ops import deduplicate
 from heddle.ops import sampling as plain
 from heddle.ops.checks import check_index, require, require_integers
 from heddle.ops.cpu import sampling as kernels
-from heddle.ops.gpu_sampler import gpu_sampler
+from heddle.ops.dispatch import gpu_sampler
 from heddle.ops.keys import stream_key
 from heddle.ops.sampling_types import STRATEGIES, Numbering, Rules, SampledBags, TypeBags
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import Group, setting
-
-
-@dataclass(frozen=True)
-class Drawn:
-    """The `edges` of `graph` that one hop takes for `nodes`, as `group_into_bags` reads them."""
-
-    graph: Graph
-    nodes: Tensor
-    edges: Any
 
 
 class NeighborSampler:
@@ -144,30 +135,22 @@ class NeighborSampler:
         strategy = STRATEGIES.index(self.strategy)
         return Rules(strategy, edge_time, row_times, positions, weight_sums, row_keys)
 
-    def _draw(
-        self, nodes: Tensor, fanout: int, key: int, row_time: Tensor | None, excluded: Tensor | None
-    ) -> Drawn:
-        graph, each = self.graph, self.scope == "relation"
-        rules = self._rules(nodes, fanout > 0, row_time, excluded)
-        fanout = len(graph.source) if fanout < 0 else min(fanout, len(graph.source))
-        return Drawn(
-            graph, nodes, self._code.draw_edges(graph.csc, nodes, fanout, each, key, rules)
-        )
-
     def _bags(
         self, nodes: Tensor, fanout: int, key: int, row_time: Tensor | None, excluded: Any
-    ) -> tuple[Graph, SampledBags, Sequence[Tensor]]:
-        """The bags, the graph that their positions refer to, and `nodes` as ids within types."""
+    ) -> tuple[SampledBags, Sequence[Tensor]]:
+        """The bags, and `nodes` as ids within types."""
         graph, wanted = self.graph, (self._numbering, self.with_edges or self.oldest_first)
+        each, recent = self.scope == "relation", self.strategy == "recent"
         if self._gpu and self._gpu.can_draw(graph.csc, fanout):
             keys = graph.node_key if self.fixed else None
-            each, recent = self.scope == "relation", self.strategy == "recent"
-            draw = self._gpu.Draw(fanout, each, recent, key, graph.time, row_time, keys, excluded)
-            drawn, roots = self._gpu.sample_bags(graph.csc, nodes, draw, *wanted)
-            return graph, drawn, roots
-        found = self._draw(nodes, fanout, key, row_time, excluded)
-        drawn = self._code.group_into_bags(found.graph.csc, found.nodes, found.edges, *wanted)
-        return found.graph, drawn, graph.split_by_type(nodes.to(graph.source.dtype))
+            limits = graph.time, row_time, keys, excluded
+            draw = self._gpu.DrawRules(fanout, each, recent, key, *limits)
+            return self._gpu.sample_bags(graph.csc, nodes, draw, *wanted)
+        rules = self._rules(nodes, fanout > 0, row_time, excluded)
+        fanout = len(graph.source) if fanout < 0 else min(fanout, len(graph.source))
+        edges = self._code.draw_edges(graph.csc, nodes, fanout, each, key, rules)
+        drawn = self._code.group_into_bags(graph.csc, nodes, edges, *wanted)
+        return drawn, graph.split_by_type(nodes.to(graph.source.dtype))
 
     def hop(
         self,
@@ -181,15 +164,14 @@ class NeighborSampler:
 
         `excluded` comes from `_positions`.
         """
-        graph, drawn, roots = self._bags(nodes.long(), fanout, key, row_time, excluded)
+        graph = self.graph
+        drawn, roots = self._bags(nodes.long(), fanout, key, row_time, excluded)
         if self.oldest_first and graph.time is not None:
             drawn = _oldest_first(drawn, graph.time)
         host, (bag_counts, edge_counts) = self._segments.by_type(drawn.segment_ptr)
         sizes = self._segments.ptr_sizes
-        index, dst = (
-            drawn.source.split_with_sizes(edge_counts),
-            drawn.bag_dst.split_with_sizes(bag_counts),
-        )
+        index = drawn.source.split_with_sizes(edge_counts)
+        dst = drawn.bag_dst.split_with_sizes(bag_counts)
         bag_ptr = drawn.bag_ptr.split_with_sizes([count + 1 for count in bag_counts])
         ptr, host_ptr, host_edge_ptr = (
             part.split_with_sizes(sizes) for part in (send(host[0], graph.device), *host)
@@ -217,16 +199,16 @@ class NeighborSampler:
         Triton's kernels leave spare rows at the end, which the next hop leaves out.
         """
         by_type = zip(self.graph.type_starts, block.bags, strict=False)
-        sources = [TypeBags(start, own.index, own.bag_ptr, own.dst) for start, own in by_type]
+        sources = [TypeBags(start, b.index, b.bag_ptr, b.dst) for start, b in by_type]
         rows, places = (self._gpu or self._code).next_rows(
             rows[: block.degree.shape[0]], period, sources, self._numbering.type_starts
         )
         parts = places.split_with_sizes(
-            [*block.dst_counts, *(own.index.shape[0] for own in block.bags)]
+            [*block.dst_counts, *(b.index.shape[0] for b in block.bags)]
         )
         bags = tuple(
-            replace(own, roots=roots, index=index)
-            for own, roots, index in zip(block.bags, parts, parts[len(sources) :], strict=False)
+            replace(b, roots=roots, index=index)
+            for b, roots, index in zip(block.bags, parts, parts[len(sources) :], strict=False)
         )
         return replace(block, bags=bags), rows
 
@@ -251,9 +233,9 @@ class _Segments:
     def by_type(self, ptrs: Tensor) -> tuple[list[Tensor], list[list[int]]]:
         """For each `ptr` over all segments: the types' own, end to end, and each type's total."""
         at = ptrs.numpy()
-        own = at.take(self._places, 1) - at.take(self._firsts, 1)
+        local = at.take(self._places, 1) - at.take(self._firsts, 1)
         ends = at.take(self._starts, 1)
-        return list(map(torch.from_numpy, own)), (ends[:, 1:] - ends[:, :-1]).tolist()
+        return list(map(torch.from_numpy, local)), (ends[:, 1:] - ends[:, :-1]).tolist()
 
 
 def _oldest_first(drawn: SampledBags, time: Tensor) -> SampledBags:
@@ -274,13 +256,11 @@ def _edges(
     """One for each source type."""
 
     def parts(values: Tensor | None, at: Tensor, counts: list[int]) -> Sequence[Tensor | None]:
-        return (
-            [None] * len(counts)
-            if values is None
-            else values.index_select(0, at).split_with_sizes(counts)
-        )
+        if values is None:
+            return [None] * len(counts)
+        return values.index_select(0, at).split_with_sizes(counts)
 
-    at, counts = drawn.position, [own.shape[0] for own in sources]
+    at, counts = drawn.position, [part.shape[0] for part in sources]
     ids = torch.full_like(at, -1) if graph.edge_id is None else graph.edge_id.index_select(0, at)
     time, now = parts(graph.time, at, counts), parts(row_time, drawn.bag_dst, bag_counts)
     return list(map(SampledEdges, ids.split_with_sizes(counts), sources, time, now))
@@ -298,9 +278,7 @@ class SamplerSettings(Group):
         "total", "A fanout covers all relations together, or each.", choices=("total", "relation")
     )
     batch_size: int = setting(1024, "Seeds for each rank and step.", least=1, most=10**9)
-    strategy: str = setting(
-        "uniform", "How neighbours are drawn.", choices=("uniform", "recent", "weighted")
-    )
+    strategy: str = setting("uniform", "How neighbours are drawn.", choices=STRATEGIES)
     prefetch: int | None = setting(
         None,
         "Batches that a thread prepares ahead; null for 2 with a GPU, and else 0.",

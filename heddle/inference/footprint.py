@@ -175,8 +175,8 @@ def _trial(layer: Layer, edge_factor: int, source_factor: int) -> int:
     block = sampler.hop(torch.arange(graph.num_nodes), -1)
     if needs.each_edge:
         bags = (
-            replace(own, edge_attr=torch.zeros(len(own.index), width) if width else None)
-            for own, width in zip(block.bags, shape.edge_channels, strict=True)
+            replace(b, edge_attr=torch.zeros(len(b.index), width) if width else None)
+            for b, width in zip(block.bags, shape.edge_channels, strict=True)
         )
         block = replace(block, bags=tuple(bags))
     rows = TRIAL_ROWS * source_factor

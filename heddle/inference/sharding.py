@@ -24,7 +24,7 @@ def choose_holders(
         return ALONE, estimate
     sliced = replace(estimate, tables=estimate.tables // ranks.size)
     if settings.devices.tables == "auto":
-        of_replicas, of_slices = (_place(settings, own, ranks) for own in (estimate, sliced))
+        of_replicas, of_slices = (_place(settings, option, ranks) for option in (estimate, sliced))
         if of_replicas >= max(of_slices, _ON_HOST):
             return ALONE, estimate
     return ranks, sliced

@@ -42,7 +42,7 @@ class Convolution(nn.Module):
         given |= {"concat": False, "add_self_loops": False, "num_relations": 1}
         if edge_width and takes_edges(kind):
             given |= dict.fromkeys(EDGE_WIDTHS, edge_width)
-        given |= _own_arguments(kind, widths, edge_width)
+        given |= _special_arguments(kind, widths, edge_width)
         self.conv = kind(**{k: v for k, v in given.items() if k in takes} | dict(options))
         sets_width = "out_channels" in takes or "nn" in takes
         self.after = nn.Identity() if sets_width else nn.Linear(width, out)
@@ -76,7 +76,7 @@ def _is(kind: type, name: str) -> bool:
     return any(base.__name__ == name for base in kind.__mro__)
 
 
-def _own_arguments(kind: type, widths: tuple[int, int, int], edge_width: int) -> dict[str, Any]:
+def _special_arguments(kind: type, widths: tuple[int, int, int], edge_width: int) -> dict[str, Any]:
     """Those that mean something else to each of PyG's layers, or have no default."""
     width, hidden, out = widths
     if _is(kind, "GENConv"):
@@ -105,8 +105,8 @@ def misfit(conv: Convolution, width: int, out: int, edge_width: int) -> str | No
     together = conv.eval()((sources, roots), edges, attr)
     if list(together.shape) != [3, out]:
         return f"for 3 destinations it gives the shape {list(together.shape)}, not {[3, out]}"
-    own = torch.tensor([[0, 1], [0, 0]])
-    alone = conv((sources[3:], roots[1:2]), own, None if attr is None else attr[4:])
+    its_edges = torch.tensor([[0, 1], [0, 0]])
+    alone = conv((sources[3:], roots[1:2]), its_edges, None if attr is None else attr[4:])
     if not torch.allclose(alone, together[1:2], rtol=1e-3, atol=1e-5):
         return "a node's result depends on the other nodes of its batch, or on their numbering"
     return None
@@ -140,7 +140,7 @@ class BipartiteLayer(Layer):
 
     def forward(self, sources: list[Any], block: Block) -> Tensor:
         out = list(self.root(sources, block).split(block.dst_counts))
-        rows = [project(own) for project, own in zip(self.project, sources, strict=True)]
+        rows = [project(source) for project, source in zip(self.project, sources, strict=True)]
         roots = list(map(root_rows, rows, block.bags))
         for conv, (src, dst, *edges) in zip(self.convs, self.relation_edges(block), strict=True):
             if len(roots[dst]):

@@ -12,9 +12,10 @@ from heddle.data.blocks import Block
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.models.inputs import InputEncoder
 from heddle.models.layer import Layer
-from heddle.models.messages import Messages, sum_messages
+from heddle.models.messages import message_term
 from heddle.models.weights import RelationWeights
 from heddle.ops.segments import concatenate
+from heddle.ops.sum_products import sum_products
 
 
 class EdgeEncoder(nn.Module):
@@ -27,7 +28,7 @@ class EdgeEncoder(nn.Module):
             for number in range(len(layout.tables))
         ]
         self.by_type = nn.ModuleList(map(nn.ModuleList, by_type))
-        self.out_channels = tuple(sum(part.out_channels for part in own) for own in by_type)
+        self.out_channels = tuple(sum(part.out_channels for part in parts) for parts in by_type)
 
     def forward(self, inputs: EdgeInputs) -> list[Tensor]:
         encoded = []
@@ -55,12 +56,11 @@ class EdgeTerm(nn.Module):
         self.backend = shape.backend
 
     def forward(self, sums: list[Tensor], inputs: EdgeInputs, block: Block) -> Tensor:
-        messages, weights = [], self.weights()
-        for own, rows, weight in zip(sums, inputs, weights, strict=True):
-            own = own if own.shape[1] else torch.zeros_like(rows.counts)
-            is_mean = self.needs.by_relation and self.needs.reduce != "sum"
-            messages.append(
-                Messages((own / rows.counts if is_mean else own).to(weight.dtype), weight)
-            )
-        out = sum_messages(messages, block, weights[0].shape[-1], self.backend)
+        terms, weights = [], self.weights()
+        is_mean = self.needs.by_relation and self.needs.reduce != "sum"
+        for total, rows, weight, bags in zip(sums, inputs, weights, block.bags, strict=True):
+            total = total if total.shape[1] else torch.zeros_like(rows.counts)
+            reduced = total / rows.counts if is_mean else total
+            terms.append(message_term(reduced.to(weight.dtype), weight, bags, self.backend))
+        out = sum_products([], terms, block, weights[0].shape[-1], backend=self.backend)
         return out if self.needs.by_relation else out / block.degree.clamp(min=1)[:, None]

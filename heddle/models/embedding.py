@@ -13,7 +13,6 @@ from heddle.data.batch import Lookup
 from heddle.data.pages import with_huge_pages
 from heddle.data.transfer import send, staging
 from heddle.ops import deduplicate
-from heddle.ops.checks import require
 from heddle.ops.dispatch import kernels_for
 from heddle.ops.segments import offsets
 from heddle.runtime.ranks import ALONE, Ranks
@@ -42,7 +41,7 @@ class AdamStep:
 
 
 class LearnedTable(nn.Module):
-    """A `FeatureTable` that learns. It keeps its own gradient and Adam's state, row by row.
+    """A table of rows that learn. It keeps its own gradient and Adam's state, row by row.
 
     A sharded one has only the rows in `part`, both in `weight` and in `moments`.
     """
@@ -71,24 +70,24 @@ class LearnedTable(nn.Module):
         shorter than one, therefore give the same values as a single call.
         """
         part = self.part
-        own = with_huge_pages(torch.empty(part.stop - part.start, self.width))
-        if self.holders.size == 1 or own.is_meta:
-            return own.normal_(std=std)
+        held = with_huge_pages(torch.empty(part.stop - part.start, self.width))
+        if self.holders.size == 1 or held.is_meta:
+            return held.normal_(std=std)
         starts = range(0, max(1, self.rows - 15), 16 * max(1, self._rows_at_once // 16))
         for start, stop in zip(starts, [*starts[1:], self.rows], strict=True):
             block = torch.empty(stop - start, self.width).normal_(std=std)
-            copy_overlap(own, part.start, block, start)
-        return own
+            copy_overlap(held, part.start, block, start)
+        return held
 
     def make_whole(self) -> None:
         """Before training, turn a sharded table into a replica. All ranks call this."""
         if self.holders.size > 1:
-            own = self.weight.detach()
-            parts = self.holders.gather_rows(own, self.holders.gather(len(own)))
+            held = self.weight.detach()
+            parts = self.holders.gather_rows(held, self.holders.gather(len(held)))
             self.weight, self.holders = nn.Parameter(torch.cat(parts)), ALONE
 
     def forward(self, lookup: Lookup, device: torch.device | None = None) -> Tensor:
-        """`read_bags`, where the loader has prepared the lookup ahead of the step."""
+        """The weighted sum of each bag of a lookup, which the loader has made ahead of the step."""
         device = device or self.weight.device
         if self.slices and not torch.is_grad_enabled():
             return send(self._sums_in_turns(lookup, self.slices), device)
@@ -96,22 +95,16 @@ class LearnedTable(nn.Module):
 
     def _sums_in_turns(self, lookup: Lookup, slices: Slices) -> Tensor:
         """Inference takes every neighbour, so a single chunk may need all rows of the table."""
-        own, weights = slices.own, _weights(lookup, slices.own)
-        total = own.new_zeros(len(lookup.ptr) - 1, self.width)
+        held, weights = slices.own, _weights(lookup, slices.own)
+        total = held.new_zeros(len(lookup.ptr) - 1, self.width)
         sums, step = torch.empty_like(total), self._rows_at_once
         for start in range(0, len(lookup.ids), step):
             inside = (lookup.index >= start) & (lookup.index < start + step)
             bags = offsets(inside)[lookup.ptr], lookup.index[inside] - start
             rows = slices.read(lookup.ids[start : start + step])
             shares = None if weights is None else weights[inside]
-            total += kernels_for(own).reduce_into(sums, rows, *bags, shares, "sum")
+            total += kernels_for(held).reduce_into(sums, rows, *bags, shares, "sum")
         return total
-
-    def read_bags(
-        self, ptr: Tensor, ids: Tensor, weights: Tensor | None, reduce: str, device: torch.device
-    ) -> Tensor:
-        require(reduce != "max", "a learned table gives sums and means")
-        return self(Lookup.of(ptr, ids, weights, reduce), device)
 
     def start_training(self, ranks: Ranks) -> None:
         """Once the table is on its device."""
@@ -151,11 +144,11 @@ def named_tables(module: nn.Module) -> dict[str, LearnedTable]:
 def whole_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
     """Those of the `state_dict`, with all rows of a sharded table."""
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-    return shapes | {name: (own.rows, own.width) for name, own in named_tables(module).items()}
+    return shapes | {name: (part.rows, part.width) for name, part in named_tables(module).items()}
 
 
 def count_parameters(module: nn.Module) -> int:
-    elsewhere = sum(own.rows * own.width - own.weight.numel() for own in learned_tables(module))
+    elsewhere = sum(part.rows * part.width - part.weight.numel() for part in learned_tables(module))
     return sum(weight.numel() for weight in module.parameters()) + elsewhere
 
 
@@ -178,7 +171,7 @@ def place_module(module: nn.Module, tables: torch.device, rest: torch.device) ->
     if isinstance(module, LearnedTable):
         module.to(tables)
     elif learned_tables(module):
-        module._apply(lambda own: own.to(rest), recurse=False)
+        module._apply(lambda tensor: tensor.to(rest), recurse=False)
         for child in module.children():
             place_module(child, tables, rest)
     else:
@@ -193,13 +186,13 @@ def sum_row_gradients(gradients: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, T
     """
     if len(gradients) == 1:
         return gradients[0]
-    rows = torch.cat([own for own, _ in gradients])
+    rows = torch.cat([read for read, _ in gradients])
     if rows.is_cpu:
         rows, slots = deduplicate(rows)
     else:
         slots = torch.searchsorted(rows.sort().values, rows)
     total = gradients[0][1].new_zeros(len(rows), gradients[0][1].shape[1])
-    parts = slots.long().split([len(own) for own, _ in gradients])
+    parts = slots.long().split([len(read) for read, _ in gradients])
     for part, (_, grad) in zip(parts, gradients, strict=True):
         total.index_add_(0, part, grad)
     return rows, total if rows.is_cpu else total.index_select(0, slots)

@@ -95,7 +95,7 @@ class Gnn(nn.Module):
         edges = self.edges(edge_inputs) if self.edges else None
         if edges and layer.needs.each_edge:
             pairs = zip(block.bags, edges, strict=True)
-            bags = (replace(own, edge_attr=rows if rows.shape[1] else None) for own, rows in pairs)
+            bags = (replace(b, edge_attr=rows if rows.shape[1] else None) for b, rows in pairs)
             block = replace(block, bags=tuple(bags))
         out = layer(sources, block)
         if self.foreign:

@@ -16,7 +16,6 @@ from heddle.data.blocks import Bags, Block
 from heddle.models.base import AggregatorSettings
 from heddle.models.layer import Layer, LayerShape
 from heddle.models.messages import (
-    Messages,
     Source,
     TypedLinear,
     bag_terms,
@@ -66,7 +65,7 @@ class MaxPoolLayer(_SageLayer):
         for source, bags, pool, weight in by_type:
             pooled = linear(source, pool.weight.T, pool.bias, self.backend).relu()  # type: ignore[arg-type]
             rows = segment_reduce(pooled, bags.bag_ptr, bags.index, reduce="max")
-            messages.append(message_term(Messages(rows, weight), bags, self.backend))
+            messages.append(message_term(rows, weight, bags, self.backend))
         return self.root(sources, block, messages)
 
 
@@ -84,7 +83,7 @@ class LstmLayer(_SageLayer):
     def forward(self, sources: list[Tensor], block: Block) -> Tensor:
         by_type = zip(self.lstm, sources, block.bags, self.weights(), strict=True)
         messages = [
-            message_term(Messages(_last_states(lstm, source, bags), weight), bags, self.backend)
+            message_term(_last_states(lstm, source, bags), weight, bags, self.backend)
             for lstm, source, bags, weight in by_type
         ]
         return self.root(sources, block, messages)

@@ -47,7 +47,7 @@ class HGTLayer(AttentionLayer):
         sizes = list(zip(widths, shape.edge_channels, counts, strict=True))
         self.query = TypedLinear(replace(shape, out_channels=self.channels))
         self.keys, self.values = (
-            nn.ModuleList(SourceMap(*own, heads, self.head_channels) for own in sizes)
+            nn.ModuleList(SourceMap(*size, heads, self.head_channels) for size in sizes)
             for _ in range(2)
         )
         self.priors = nn.ParameterList(torch.ones(heads, count) for count in counts)
@@ -61,10 +61,10 @@ class HGTLayer(AttentionLayer):
         out = self.out.of_roots(list(nn.functional.gelu(found).split(counts)), block)
         return torch.cat(list(map(self._with_skip, out.split(counts), roots, self.skips)))
 
-    def _with_skip(self, out: Tensor, own: Tensor, skip: Tensor) -> Tensor:
+    def _with_skip(self, out: Tensor, roots: Tensor, skip: Tensor) -> Tensor:
         if skip.dim() == 1:
-            return own.to(out.dtype).lerp(out, skip.sigmoid().to(out.dtype))
-        return out + linear(own, skip, None, self.shape.backend)
+            return roots.to(out.dtype).lerp(out, skip.sigmoid().to(out.dtype))
+        return out + linear(roots, skip, None, self.shape.backend)
 
     def projections(self, src_type: int) -> tuple[Tensor | None, ...]:
         scale = self.priors[src_type][:, :, None] * self.head_channels**-0.5

@@ -1,7 +1,6 @@
 """The steps that all layers share: reduce and transform bags, then add them into destinations."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +16,6 @@ from heddle.ops.term_types import Term
 
 # One node type's input to a layer: a row for each source, or bags that the loader has reduced.
 Source = Tensor | Reduced
-
-
-class Messages(NamedTuple):
-    """A row for each bag, and the weights that are still to be applied to it, if any."""
-
-    rows: Tensor
-    weight: Tensor | None
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
@@ -43,11 +35,13 @@ def root_rows(source: Source, bags: Bags) -> Tensor:
     return segment_reduce(source, ptr, bags.roots)
 
 
-def aggregate(source: Tensor, bags: Bags, weight: Tensor, reduce: str, backend: str) -> Messages:
-    """`reduce(rows of the bag) @ weight[segment of the bag]` for each bag."""
+def aggregate(
+    source: Tensor, bags: Bags, weight: Tensor, reduce: str, backend: str
+) -> tuple[Tensor, Tensor | None]:
+    """A reduced row for each bag, and `weight` if that is still to be applied to the rows."""
     if _is_linear(weight, reduce) and _has_few_sources(source, bags, weight):
-        return Messages(_transform_first(source, bags, weight, reduce, backend), None)
-    return Messages(segment_reduce(source, bags.bag_ptr, bags.index, reduce=reduce), weight)
+        return _transform_first(source, bags, weight, reduce, backend), None
+    return segment_reduce(source, bags.bag_ptr, bags.index, reduce=reduce), weight
 
 
 def _is_linear(weight: Tensor, reduce: str) -> bool:
@@ -72,16 +66,12 @@ def segment_ptr(bags: Bags, backend: str) -> Tensor:
     return bags.ptr if backend == "grouped" else bags.host_ptr
 
 
-def transformed(messages: Messages, bags: Bags, backend: str) -> Tensor:
-    if messages.weight is None:
-        return messages.rows
-    return relation_matmul(messages.rows, segment_ptr(bags, backend), messages.weight, backend)
-
-
-def message_term(messages: Messages, bags: Bags, backend: str) -> Term:
-    if messages.weight is None or messages.weight.dim() != 3:
-        return Term(transformed(messages, bags, backend), None, dst=bags.dst)
-    return Term(*messages, ptr=segment_ptr(bags, backend), dst=bags.dst)
+def message_term(rows: Tensor, weight: Tensor | None, bags: Bags, backend: str) -> Term:
+    """From a row for each bag. `sum_products` takes no diagonal blocks, so those apply here."""
+    ptr = segment_ptr(bags, backend)
+    if weight is not None and weight.dim() != 3:
+        rows, weight = relation_matmul(rows, ptr, weight, backend), None
+    return Term(rows, weight, ptr=None if weight is None else ptr, dst=bags.dst)
 
 
 def root_terms(sources: Sequence[Source], block: Block, weights: Iterable[Tensor]) -> list[Term]:
@@ -98,22 +88,16 @@ def bag_terms(
     terms = []
     for source, bags, weight in zip(sources, block.bags, weights, strict=True):
         if isinstance(source, Reduced):
-            terms.append(message_term(Messages(source.bags, weight), bags, backend))
+            terms.append(message_term(source.bags, weight, bags, backend))
         elif not _is_linear(weight, reduce) or (
             source.requires_grad and _has_few_sources(source, bags, weight)
         ):
             messages = aggregate(source, bags, weight, reduce, backend)
-            terms.append(message_term(messages, bags, backend))
+            terms.append(message_term(*messages, bags, backend))
         else:
             entries = bags.index, bags.bag_ptr, reduce == "mean"
             terms.append(Term(source, weight, *entries, segment_ptr(bags, backend), bags.dst))
     return terms
-
-
-def sum_messages(messages: list[Messages], block: Block, width: int, backend: str) -> Tensor:
-    """The sum of each destination's bags."""
-    terms = [message_term(*own, backend) for own in zip(messages, block.bags, strict=True)]
-    return sum_products([], terms, block, width, backend=backend)
 
 
 def bias_rows(bias: Tensor, block: Block) -> Tensor:

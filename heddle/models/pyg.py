@@ -36,8 +36,8 @@ class PygSettings(HeadSettings):
         names = [name for name in conv.__all__ if name != "MessagePassing"]
         if self.layer not in names:
             alike = [name for name in names if name.lower() == str(self.layer).lower()]
-            own = "For a class of your own, use model=custom."
-            hint = own if "." in str(self.layer) else suggest(self.layer, alike or names)
+            custom = "For a class of your own, use model=custom."
+            hint = custom if "." in str(self.layer) else suggest(self.layer, alike or names)
             raise self.error("layer", f"PyG has no such layer. {hint}")
         kind = getattr(conv, str(self.layer))
         if why := _why_not_bipartite(kind):

@@ -34,8 +34,8 @@ class RGATLayer(AttentionLayer):
         self.weights = RelationWeights(widths, self.channels, counts)
         # Relations start alike, so that a rare one has only to learn how it differs.
         with torch.no_grad():
-            for own, root in zip(self.weights.by_type, self.root.weight, strict=True):
-                own[:, : len(root)] = root
+            for weight, root in zip(self.weights.by_type, self.root.weight, strict=True):
+                weight[:, : len(root)] = root
         self.of_destination, self.of_message = (
             nn.ParameterList(glorot(count, heads, self.head_channels) for count in counts)
             for _ in range(2)
@@ -45,8 +45,8 @@ class RGATLayer(AttentionLayer):
         self.out = nn.Identity() if is_output else nn.Linear(self.channels, shape.out_channels)
 
     def forward(self, sources: list[Tensor], block: Block) -> Tensor:
-        own = self.root(sources, block)
-        return self.out(own + self.attended(sources, block, own, SLOPE))
+        roots = self.root(sources, block)
+        return self.out(roots + self.attended(sources, block, roots, SLOPE))
 
     def projections(self, src_type: int) -> tuple[Tensor | None, ...]:
         value = self.weights.by_type[src_type].unflatten(2, (self.heads, -1))

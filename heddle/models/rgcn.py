@@ -13,16 +13,11 @@ from heddle.data.dataset import Dataset, Features
 from heddle.models.base import MAX_WIDTH, AggregatorSettings, ModelShape
 from heddle.models.inputs import OneHotEncoder
 from heddle.models.layer import Layer, LayerShape
-from heddle.models.messages import (
-    Messages,
-    Source,
-    TypedLinear,
-    bag_terms,
-    bias_rows,
-    sum_messages,
-)
+from heddle.models.messages import Source, TypedLinear, bag_terms, bias_rows
 from heddle.models.weights import RelationWeights
 from heddle.ops.segments import segment_ids
+from heddle.ops.sum_products import sum_products
+from heddle.ops.term_types import Term
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 
@@ -76,8 +71,8 @@ class OneHotLayer(Layer):
             mix = comp.index_select(0, segment_ids(block.bags[node_type].ptr, len(rows)))
             messages[node_type] = (mix[:, :, None] * rows).sum(1)
         out = torch.cat([source.roots for source in sources]) + bias_rows(self.bias, block)
-        ready = [Messages(rows, None) for rows in messages]
-        return out + sum_messages(ready, block, out.shape[1], "auto")
+        terms = [Term(rows, None, dst=b.dst) for rows, b in zip(messages, block.bags, strict=True)]
+        return out + sum_products([], terms, block, out.shape[1])
 
 
 @dataclass

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from heddle.data.blocks import Bags
-from heddle.models.messages import aggregate, linear, transformed
-from heddle.models.weights import combine_bases, glorot_
+from heddle.models.messages import aggregate, linear, segment_ptr
+from heddle.models.weights import combine_bases, glorot_, relation_matmul
 from heddle.ops import segment_reduce
 from heddle.ops.checks import check_index, require
 from heddle.ops.segments import offsets
@@ -110,8 +110,9 @@ class RGCNConv(nn.Module):
         weight = self.weight if self.comp is None else combine_bases(self.comp, self.weight)
         reduce = "sum" if self.aggr == "add" else self.aggr
         if x.is_floating_point():
-            messages = aggregate(x, bags, weight, reduce, self.backend)
-            return transformed(messages, bags, self.backend)
+            rows, pending = aggregate(x, bags, weight, reduce, self.backend)
+            ptr = segment_ptr(bags, self.backend)
+            return rows if pending is None else relation_matmul(rows, ptr, pending, self.backend)
         require(self.num_blocks is None, "block-diagonal weights need floating-point features")
         check_index("x", x, self.in_channels_l)
         rows = edge_type.long() * self.in_channels_l + x.index_select(0, bags.index)

@@ -34,14 +34,12 @@ def attend(
     float32. A node without edges gets zeros. `slope` is above 0 and at most 1. Nothing is checked
     here: the indices come from the sampler.
     """
-    if not queries.is_cpu or any(own.rows.shape[0] >= 2**31 for own in sources):
+    if not queries.is_cpu or any(source.rows.shape[0] >= 2**31 for source in sources):
         return attend_in_steps(sources, queries, to, slope, backend)
-    tensors = [queries, *(part for own in sources for part in own[:DIFFERENTIABLE])]
+    tensors = [queries, *(part for source in sources for part in source[:DIFFERENTIABLE])]
     refuse_tangents(*tensors)
     dtype = torch.promote_types(queries.dtype, torch.float32)
-    given = (
-        (own.index.int(), own.bag_ptr.long(), own.ptr.long(), own.dst.int()) for own in sources
-    )
+    given = ((s.index.int(), s.bag_ptr.long(), s.ptr.long(), s.dst.int()) for s in sources)
     layouts = [[part.contiguous() for part in layout] for layout in given]
     wide = (None if part is None else part.to(dtype).contiguous() for part in tensors)
     return _Fused.apply(layouts, slope, *wide)
@@ -69,12 +67,12 @@ class _Fused(torch.autograd.Function):
         queries, logs, out, *rest = ctx.saved_tensors
         sources, wanted = _sources(ctx.layouts, rest[len(ctx.layouts) :]), ctx.needs_input_grad[3:]
         state = queries, logs, (grad * out).sum(2), grad.contiguous()
-        dst, found = torch.cat([own.dst for own in sources]), []
+        dst, found = torch.cat([source.dst for source in sources]), []
         of_bags = grad.new_empty(len(dst), grad.shape[1] * grad.shape[2])
-        parts = of_bags.split([own.dst.shape[0] for own in sources])
-        for number, (own, scores, part) in enumerate(zip(sources, rest, parts, strict=False)):
-            own_wanted = wanted[number * DIFFERENTIABLE : (number + 1) * DIFFERENTIABLE]
-            found += fused.backward(own, scores, state, ctx.slope, own_wanted, part)
+        parts = of_bags.split([source.dst.shape[0] for source in sources])
+        for number, (source, scores, part) in enumerate(zip(sources, rest, parts, strict=False)):
+            its_wanted = wanted[number * DIFFERENTIABLE : (number + 1) * DIFFERENTIABLE]
+            found += fused.backward(source, scores, state, ctx.slope, its_wanted, part)
         of_queries = spread(of_bags, torch.arange(len(dst) + 1), dst, None, False, len(grad))
         return None, None, of_queries.view(grad.shape), *found
 
@@ -84,7 +82,7 @@ def attend_in_steps(
 ) -> Tensor:
     """Each bag has a softmax of its own. Weighting the bags by the softmax of their `logsumexp`
     makes that one softmax over all of a destination's edges."""
-    parts = [_within_bags(own, queries, slope, backend) for own in sources]
+    parts = [_within_bags(source, queries, slope, backend) for source in sources]
     messages, logs = map(torch.cat, zip(*parts, strict=True))
     order = to.dst_bags.long()
     shares = segment_softmax(logs.index_select(0, order), to.dst_ptr)
@@ -94,18 +92,20 @@ def attend_in_steps(
 
 
 def _within_bags(
-    own: Attending, queries: Tensor, slope: float, backend: str
+    source: Attending, queries: Tensor, slope: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    singly = torch.arange(len(own.dst) + 1, device=queries.device)
-    rows = segment_reduce(queries.flatten(1), singly, own.dst)
-    weight = own.query_shift.permute(1, 2, 0).diag_embed(dim1=1, dim2=3).flatten(1, 2)
-    shifts = segment_matmul(rows, own.ptr, weight, backend=backend)
-    if own.shift is not None:  # Not as a bias, whose gradient would copy a host's `ptr` over.
+    singly = torch.arange(len(source.dst) + 1, device=queries.device)
+    rows = segment_reduce(queries.flatten(1), singly, source.dst)
+    weight = source.query_shift.permute(1, 2, 0).diag_embed(dim1=1, dim2=3).flatten(1, 2)
+    shifts = segment_matmul(rows, source.ptr, weight, backend=backend)
+    if source.shift is not None:  # Not as a bias, whose gradient would copy a host's `ptr` over.
         ones = rows.new_ones(len(rows), 1)
-        shifts = shifts + segment_matmul(ones, own.ptr, own.shift.T[:, None], backend=backend)
-    key, rows = own.key, rows.unflatten(1, queries.shape[1:])
+        shifts = shifts + segment_matmul(ones, source.ptr, source.shift.T[:, None], backend=backend)
+    key, rows = source.key, rows.unflatten(1, queries.shape[1:])
     if key.dim() == 3:
         key, rows = key[:, :, None], rows.new_ones(*rows.shape[:2], 1)
-    layout = BagLayout(own.ptr, own.bag_ptr, own.index)
-    projections = Projections(key, own.value, own.value_bias)
-    return attend_bags(own.rows, own.edge_attr, layout, rows, shifts, projections, slope, backend)
+    layout = BagLayout(source.ptr, source.bag_ptr, source.index)
+    projections = Projections(key, source.value, source.value_bias)
+    return attend_bags(
+        source.rows, source.edge_attr, layout, rows, shifts, projections, slope, backend
+    )

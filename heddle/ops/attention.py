@@ -77,8 +77,9 @@ class _Products:
     def __call__(
         self, rows: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
     ) -> Tensor:
-        own, bias = weight.flatten(0, 1), None if bias is None else bias.flatten(0, 1)
-        out = self._code.product(rows.flatten(0, 1), self._ptr, own.mT if transposed else own, bias)
+        weight = weight.flatten(0, 1).mT if transposed else weight.flatten(0, 1)
+        bias = None if bias is None else bias.flatten(0, 1)
+        out = self._code.product(rows.flatten(0, 1), self._ptr, weight, bias)
         return out.unflatten(0, rows.shape[:2])
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:

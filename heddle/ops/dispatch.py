@@ -29,6 +29,13 @@ def gpu_kernels(device: torch.device, dtype: torch.dtype) -> Any:
     return checked_kernels(device, dtype)
 
 
+@functools.cache
+def gpu_sampler(device: torch.device) -> Any:
+    """`cuda.sampling`, if at its first use it compiles and draws the edges of the reference."""
+    kernels = checked_kernels(device, torch.int64) if device.type == "cuda" else None
+    return kernels and kernels.sampling
+
+
 def checked_kernels(device: torch.device, dtype: torch.dtype) -> Any:
     try:
         from heddle.ops import cuda

@@ -85,13 +85,13 @@ def softmax(scores: Tensor, ptr: Tensor) -> Tensor:
 def _dots(rows: Tensor, ptr: Tensor, vectors: Tensor) -> Tensor:
     """`[entries, heads]`: each entry's row times its bag's vector for each head."""
     bags = segment_ids(ptr, len(rows))
-    return torch.stack([(rows * own.index_select(0, bags)).sum(1) for own in vectors], dim=1)
+    return torch.stack([(rows * head.index_select(0, bags)).sum(1) for head in vectors], dim=1)
 
 
 def _pooled(rows: Tensor, ptr: Tensor, weights: Tensor) -> Tensor:
     """`[heads, bags, width]`: each bag's sum of rows, under each head's weights."""
     entries = torch.arange(len(rows), device=ptr.device)
-    return torch.stack([reduce_bags(rows, ptr, entries, own, "sum") for own in weights.T])
+    return torch.stack([reduce_bags(rows, ptr, entries, head, "sum") for head in weights.T])
 
 
 def attend(
@@ -149,8 +149,8 @@ def attend_gradients(
 
 def spread_heads(out: Tensor, grad: Tensor, ptr: Tensor, index: Tensor, shares: Tensor) -> Tensor:
     """`out[index[e]] += sum_h shares[e, h] * grad[h, bag of e]`."""
-    for own, weights in zip(grad, shares.T, strict=True):
-        out += spread(own, ptr, index, weights, False, len(out))
+    for head, weights in zip(grad, shares.T, strict=True):
+        out += spread(head, ptr, index, weights, False, len(out))
     return out
 
 

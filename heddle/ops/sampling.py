@@ -95,8 +95,8 @@ def draw_edges(
     ptr = torch.arange(len(runs) + 1, device=runs.device) if each else row_ptr.unique_consecutive()
     leader, total = ptr[:-1], before[ptr].diff()
     keyed, relation = len(rules.row_key) > 0, csc.run_relation[runs].long()
-    own = _mix(key, (rules.row_key if keyed else nodes)[row[leader]])
-    stream = _mix(own, relation[leader] * (each or not keyed))
+    row_stream = _mix(key, (rules.row_key if keyed else nodes)[row[leader]])
+    stream = _mix(row_stream, relation[leader] * (each or not keyed))
     shift = (relation << 40) - start if keyed else torch.zeros_like(start)
     pools = _Pools(start, stop, shift, before, ptr, stream, total.clamp(max=fanout), total)
 

@@ -41,12 +41,12 @@ def forward(terms: Terms, out: Tensor, keep: bool) -> Optionals:
     """Fill `out`, in whose dtype the products are taken. Returns what `backward` needs."""
     kept = [_sums(term).to(out.dtype) for term in terms.each]
     parts = out.split([term.bags for term in terms.roots]) if terms.roots else ()
-    for number, (term, rows, own) in enumerate(zip(terms.roots, kept, parts, strict=False)):
+    for number, (term, rows, part) in enumerate(zip(terms.roots, kept, parts, strict=False)):
         assert term.weight is not None
         if term.bags and terms.bias is None:
-            torch.mm(rows, term.weight.to(out.dtype), out=own)
+            torch.mm(rows, term.weight.to(out.dtype), out=part)
         elif term.bags and terms.bias is not None:
-            torch.addmm(terms.bias[number].to(out.dtype), rows, term.weight.to(out.dtype), out=own)
+            torch.addmm(terms.bias[number].to(out.dtype), rows, term.weight.to(out.dtype), out=part)
     if not terms.roots:
         out.zero_()
     by_term = zip(terms.messages, kept[len(terms.roots) :], strict=True)
@@ -62,20 +62,22 @@ def forward(terms: Terms, out: Tensor, keep: bool) -> Optionals:
 
 def backward(terms: Terms, kept: Optionals, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
     """`wanted` says which terms' bags need a gradient. That of a mean is still to be divided."""
-    own = list(grad.split([term.bags for term in terms.roots])) if terms.roots else []
+    by_term = list(grad.split([term.bags for term in terms.roots])) if terms.roots else []
     of_bias = None if terms.bias is None else grad.new_empty(terms.bias.shape)
-    for number, rows in enumerate(own):
+    unused = []  # Gradients that nothing writes. One launch zeroes them all.
+    for number, rows in enumerate(by_term):
         if of_bias is not None and len(rows):
             torch.sum(rows, 0, out=of_bias[number])
-    unused = [] if of_bias is None else [of_bias[n] for n, rows in enumerate(own) if not len(rows)]
+        elif of_bias is not None:
+            unused.append(of_bias[number])
     if terms.messages:
         # A row of degree zero is no bag's destination.
         shares = grad / terms.to.degree[:, None] if terms.by_degree else grad
         dst = concatenate([term.dst for term in terms.messages if term.dst is not None], dim=0)
-        own += shares.index_select(0, dst).split([term.bags for term in terms.messages])
+        by_term += shares.index_select(0, dst).split([term.bags for term in terms.messages])
     of_weights: list[Tensor | None] = []
     of_bags: list[Tensor | None] = []
-    for term, sums, rows, on in zip(terms.each, kept, own, wanted, strict=True):
+    for term, sums, rows, on in zip(terms.each, kept, by_term, wanted, strict=True):
         assert sums is not None
         if term.weight is None:
             of_weights.append(None)

@@ -53,15 +53,14 @@ def compare(runs: list[Path]) -> str:
     ranked = sorted(groups.items(), key=lambda item: _standing(item[1]))
     rows = [["settings", "runs", "metric", "valid", "test"]]
     for settings, summaries in ranked:
-        own = [
+        differing = [
             f"{key.removesuffix('.kind')}={value}"
             for key, value in settings
             if (key, value) not in shared
         ]
         spreads = [_spread(_values(summaries, split)) for split in ("valid", "test")]
-        rows.append(
-            [" ".join(own) or "(all alike)", str(len(summaries)), summaries[0]["metric"], *spreads]
-        )
+        name = " ".join(differing) or "(all alike)"
+        rows.append([name, str(len(summaries)), summaries[0]["metric"], *spreads])
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -99,7 +99,7 @@ def test_a_hub_is_read_from_disk_in_pieces(reduce, rows_at_once, monkeypatch):
     )
     monkeypatch.setattr("heddle.data.disk.MOST_BYTES", 12 * rows_at_once)
     monkeypatch.setattr(DiskTable, "read", lambda *args: sizes.append(len(args[1])) or read(*args))
-    DiskTable(table).reduce_into(out, ptr, ids, None, reduce)
+    DiskTable(table).reduce_into(out, ptr, ids, reduce)
     torch.testing.assert_close(out, reference.reduce_bags(table, ptr, ids, None, reduce))
     assert max(sizes) <= rows_at_once
 

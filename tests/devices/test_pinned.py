@@ -33,12 +33,12 @@ def test_the_kernel_reads_the_rows_where_they_lie(dtype):
         torch.tensor([0, 3, 3, 4]),
         torch.tensor([8, 0, 2, 8]),
     )
-    expected = MemoryTable(rows).read_bags(ptr, ids, None, "mean", HOST)
+    expected = MemoryTable(rows).read_bags(ptr, ids, "mean", HOST)
     table = Placement(compute=DEVICE, storage="pinned").place_features(Features(rows)).fixed
     assert isinstance(table, PinnedTable) and table.table.is_cpu
     for source in (HOST, DEVICE):
         for target in (HOST, DEVICE):
-            found = table.read_bags(ptr.to(source), ids.to(source), None, "mean", target)
+            found = table.read_bags(ptr.to(source), ids.to(source), "mean", target)
             assert found.device == target
             torch.testing.assert_close(found.cpu(), expected)
 

@@ -101,7 +101,7 @@ def test_positions_beyond_two_to_the_31():
     csc, nodes = Csc(*(part.to(DEVICE) for part in runs), source), torch.tensor([1]).to(DEVICE)
     numbering = Numbering(*(torch.tensor(own).to(DEVICE) for own in ([0], [0], [0, 9])))
     excluded = cuda.sampling.locate(csc, torch.tensor([[4], [0], [1]]), True)
-    draw = cuda.sampling.Draw(7, False, False, 5, excluded=excluded)
+    draw = cuda.sampling.DrawRules(7, False, False, 5, excluded=excluded)
     bags, _ = cuda.sampling.sample_bags(csc, nodes, draw, numbering, True)
     none = nodes[:0]
     rules = sampling.Rules(0, none, none, nodes * (first + 4), none, none)

@@ -25,8 +25,8 @@ def _rows(source: tl.tuple, entry: tl.tensor, used: tl.tensor, column: tl.tensor
     row, column = tl.load(index + entry, used, 0).to(tl.int64)[:, None], column[None, :]
     in_x = used[:, None] & (row >= 0) & (row < rows) & (column < k)
     in_attr = used[:, None] & (column >= k) & (column < width)
-    own = tl.load(edge_attr + entry[:, None] * (width - k) + column - k, in_attr, 0.0)
-    return own + tl.load(x + row * k + column, in_x, 0.0)
+    attr = tl.load(edge_attr + entry[:, None] * (width - k) + column - k, in_attr, 0.0)
+    return attr + tl.load(x + row * k + column, in_x, 0.0)
 
 
 @triton.jit
@@ -81,21 +81,21 @@ def _join_parts(
     largest, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
     for first in range(0, count, ENTRIES):
         slot, used = slots + slot_of(window, first + lane) * stride, first + lane < count
-        own = tl.load(slot + width, used, float("-inf"), cache_modifier=".cg")
+        maxima = tl.load(slot + width, used, float("-inf"), cache_modifier=".cg")
         totals = tl.load(slot + width + 1, used, 0.0, cache_modifier=".cg")
-        larger = tl.maximum(largest, tl.max(own, 0))
-        total = total * tl.exp(largest - larger) + tl.sum(totals * tl.exp(own - larger), 0)
+        larger = tl.maximum(largest, tl.max(maxima, 0))
+        total = total * tl.exp(largest - larger) + tl.sum(totals * tl.exp(maxima - larger), 0)
         largest = larger
     for left in range(0, width, COLUMNS):
         column = left + tl.arange(0, COLUMNS).to(tl.int64)
         sums = tl.zeros((ENTRIES, COLUMNS), tl.float32)
         for first in range(0, count, ENTRIES):
             slot, used = slots + slot_of(window, first + lane) * stride, first + lane < count
-            own = tl.load(slot + width, used, float("-inf"), cache_modifier=".cg")
+            maxima = tl.load(slot + width, used, float("-inf"), cache_modifier=".cg")
             totals = tl.load(slot + width + 1, used, 0.0, cache_modifier=".cg")
             filled = used[:, None] & (column < width)[None, :]
             rows = tl.load(slot[:, None] + column[None, :], filled, 0.0, cache_modifier=".cg")
-            sums += (totals * tl.exp(own - largest) / total)[:, None] * rows
+            sums += (totals * tl.exp(maxima - largest) / total)[:, None] * rows
         tl.store(out + column, tl.sum(sums, 0), column < width)
     return largest, total
 
@@ -145,13 +145,13 @@ def attend_kernel(
     bag, start, stop, part = own_part(ptr, bags, entries, LONG, False)
     if part >= 0:
         head, heads = tl.program_id(1).to(tl.int64), tl.num_programs(1)
-        source, own = (x, edge_attr, index, rows, k, width), (head * bags + bag) * width
+        source, offset = (x, edge_attr, index, rows, k, width), (head * bags + bag) * width
         shift = tl.load(shifts + bag * heads + head)
         low, high = start + part * LONG, tl.minimum(start + (part + 1) * LONG, stop)
         largest, total = tl.full((), float("-inf"), tl.float32), tl.zeros((), tl.float32)
         for first in range(low, high, ENTRIES):
             entry = first + tl.arange(0, ENTRIES).to(tl.int64)
-            score = _dots(source, entry, entry < high, probes + own, COLUMNS) + shift
+            score = _dots(source, entry, entry < high, probes + offset, COLUMNS) + shift
             score = tl.where(entry < high, tl.where(score > 0, score, slope * score), float("-inf"))
             tl.store(scores + entry * heads + head, score, entry < high)
             larger = tl.maximum(largest, tl.max(score, 0))
@@ -163,7 +163,7 @@ def attend_kernel(
         count = (stop - start + LONG - 1) // LONG
         finishes = count <= 1
         if count <= 1:
-            _pool(source, low, high, weights + head, heads, sums + own, ENTRIES, COLUMNS)
+            _pool(source, low, high, weights + head, heads, sums + offset, ENTRIES, COLUMNS)
         else:
             window, stride, own_slots = (
                 start // LONG,
@@ -177,7 +177,7 @@ def attend_kernel(
             finishes = arrives_last(counters + window * heads + head, ticket, count)
             if finishes:
                 largest, total = _join_parts(
-                    own_slots, stride, window, count, width, sums + own, ENTRIES, COLUMNS
+                    own_slots, stride, window, count, width, sums + offset, ENTRIES, COLUMNS
                 )
                 _store_weights(
                     weights + head, scores + head, heads, start, stop, largest, total, LONG
@@ -210,12 +210,12 @@ def attend_gradients_kernel(
 ) -> None:
     bag, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     bags, heads = tl.num_programs(0), tl.num_programs(1)
-    source, own = (x, edge_attr, index, rows, k, width), (head * bags + bag) * width
+    source, offset = (x, edge_attr, index, rows, k, width), (head * bags + bag) * width
     start, stop = bounds(ptr, bag, entries)
     means = tl.zeros((ENTRIES,), tl.float32)
     for first in range(start, stop, ENTRIES):
         entry = first + tl.arange(0, ENTRIES).to(tl.int64)
-        dots = _dots(source, entry, entry < stop, grad_sums + own, COLUMNS)
+        dots = _dots(source, entry, entry < stop, grad_sums + offset, COLUMNS)
         tl.store(grad_weights + entry * heads + head, dots, entry < stop)
         means += dots * tl.load(weights + entry * heads + head, entry < stop, 0.0)
     mean, grad_log = tl.sum(means, 0), tl.load(grad_logs + bag * heads + head)

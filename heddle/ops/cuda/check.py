@@ -74,7 +74,7 @@ def compare_with_reference(kernels: Any, device: torch.device, dtype: torch.dtyp
             there = [_copied(a, device) for a in args]
             wide = [a.double() if getattr(a, "dtype", None) == dtype else a for a in args]
             results = getattr(kernels, name)(*there), getattr(reference, name)(*wide)
-            parts = (own if isinstance(own, tuple) else (own,) for own in results)
+            parts = (result if isinstance(result, tuple) else (result,) for result in results)
             for found, expected in zip(*parts, strict=True):
                 error = float((found.cpu() - expected).abs().max() / expected.abs().max())
                 if not error <= max(1e-5, 2 * torch.finfo(dtype).eps):

@@ -53,7 +53,7 @@ def results(kernels: Any, device: torch.device) -> Iterator[tuple[str, Tensor, T
     graph, numbers = Csc(*there(*csc)), Numbering(*there(*numbering))
     for fanout, each, recent, timed, keyed in CASES:
         given = there(time, now if timed else None, keys if keyed else None)
-        draw = kernels.Draw(
+        draw = kernels.DrawRules(
             fanout, each, recent, KEY, *given, kernels.locate(graph, hidden, not timed)
         )
         found, roots = kernels.sample_bags(graph, nodes.to(device), draw, numbers, True)
@@ -67,12 +67,12 @@ def results(kernels: Any, device: torch.device) -> Iterator[tuple[str, Tensor, T
         yield from zip(expected._fields, found, expected, strict=True)
         yield "roots", torch.cat(roots), nodes.int() % 10
 
-    bags, edges_of = (own.diff().tolist() for own in expected.segment_ptr)
+    bags, edges_of = (part.diff().tolist() for part in expected.segment_ptr)
     ptrs = expected.bag_ptr.split([count + 1 for count in bags])
     parts = expected.source.split(edges_of), ptrs, expected.bag_dst.split(bags)
     by_type = list(map(TypeBags, (0, 10), *parts))
     distinct, places = reference.next_rows(rows, PERIOD, by_type, numbering.type_starts)
-    by_type = [TypeBags(*there(*own)) for own in by_type]
+    by_type = [TypeBags(*there(*part)) for part in by_type]
     found = kernels.next_rows(rows.to(device), PERIOD, by_type, numbers.type_starts)
     padding = distinct.new_full((len(places) - len(distinct),), NODES * PERIOD)
     yield from zip(("rows", "places"), found, (torch.cat([distinct, padding]), places), strict=True)

@@ -160,7 +160,7 @@ def draw_kernel(
     has_time, has_key, has_start = zeros + timed > 0, zeros + keyed > 0, zeros + columns > 0
     now = tl.load(row_time + row, active & has_time, 0.0)
     name = tl.where(has_key, tl.load(node_key + node, active & has_key, 0), node)
-    own = _mix(key.to(tl.int64).to(tl.uint64), name)
+    row_stream = _mix(key.to(tl.int64).to(tl.uint64), name)
     gaps, runs, limit = excluded_count(found, room), tl.max(last - first), fanout.to(tl.int64)
 
     # A fanout that the runs share: pick among all windows, or find the oldest time to take.
@@ -184,7 +184,7 @@ def draw_kernel(
             single = at_random & (last - first == 1) & ~has_key
             at_random = _is_untimed(edge_time, tl.load(edge_ptr + last, single, 0), single)
         leader = tl.load(run_relation + first, at_random & ~has_key, 0)
-        picks, places = _floyd(_mix(own, leader), total, limit, at_random, lane)
+        picks, places = _floyd(_mix(row_stream, leader), total, limit, at_random, lane)
     oldest = tl.min(best, 1)[:, None]
     ties = limit - tl.sum(((best > oldest) & (lane < limit)).to(tl.int32), 1)  # Go to earlier runs.
 
@@ -203,7 +203,7 @@ def draw_kernel(
             if recent != 0:
                 end = tl.where(has_key, stop, tl.load(edge_ptr + run + 1, here, 0))
                 at_random = _is_untimed(edge_time, end, at_random)
-            picks, places = _floyd(_mix(own, relation), length, limit, at_random, lane)
+            picks, places = _floyd(_mix(row_stream, relation), length, limit, at_random, lane)
             pool_at, passed = edge_at, zeros
         offset = picks - passed[:, None]
         inside = at_random[:, None] & (offset >= 0) & (offset < length[:, None])

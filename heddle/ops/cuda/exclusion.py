@@ -63,9 +63,9 @@ def stretch_kernel(
     here = (run < last) & (tl.load(run_relation + run, run < last, 0) == relation)
     start, stop = tl.load(edge_ptr + run, here, 0), tl.load(edge_ptr + run + 1, here, 0)
     if sorted_runs != 0:
-        own = tl.load(wanted + 3 * groups + 1 + group, here, 0)
-        start = bisect(source, own, start, stop, False)
-        stop = bisect(source, own, start, stop, True)
+        sought = tl.load(wanted + 3 * groups + 1 + group, here, 0)
+        start = bisect(source, sought, start, stop, False)
+        stop = bisect(source, sought, start, stop, True)
     tl.store(starts + group, start, group < groups)
     tl.store(lengths + group, stop - start, group < groups)
 
@@ -95,10 +95,10 @@ def match_kernel(
         group = bisect(ends, entry, 0, groups, True)
         before = tl.load(ends + group - 1, here & (group > 0), 0)
         position = tl.load(starts + group, here, 0) + entry - before
-        own = tl.load(source + position, here, 0).to(tl.int64)
+        held = tl.load(source + position, here, 0).to(tl.int64)
         low, high = tl.load(ptr + group, here, 0), tl.load(ptr + group + 1, here, 0)
-        at = bisect(sources, own, low, high, False)
-        matches = (at < high) & (tl.load(sources + at, at < high, 0) == own)
+        at = bisect(sources, held, low, high, False)
+        matches = (at < high) & (tl.load(sources + at, at < high, 0) == held)
         place = done + tl.cumsum(matches.to(tl.int32), 0) - 1
         tl.store(out + place, position, matches & (place < room))
         done += tl.sum(matches.to(tl.int32), 0)

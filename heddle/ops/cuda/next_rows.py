@@ -70,7 +70,7 @@ def next_rows(
 ) -> tuple[Tensor, Tensor]:
     """As on the CPU, but the host does not learn how many rows are distinct. The rest of the room
     is filled with rows of the node after the last, which `sample_bags` leaves out."""
-    sizes = [len(rows), *(len(own.source) for own in bags)]
+    sizes = [len(rows), *(len(of_type.source) for of_type in bags)]
     keys = rows.new_empty(count := sum(sizes))
     roots, *parts = keys.split(sizes)
     roots.copy_(rows)

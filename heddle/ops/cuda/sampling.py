@@ -22,14 +22,14 @@ from heddle.ops.cuda.next_rows import next_rows
 from heddle.ops.cuda.search import bisect
 from heddle.ops.sampling_types import Csc, Numbering, SampledBags
 
-__all__ = ["Draw", "can_draw", "locate", "next_rows", "sample_bags"]
+__all__ = ["DrawRules", "can_draw", "locate", "next_rows", "sample_bags"]
 
 # A program of the draw holds a tile of this many picks, and gives each row at least so many lanes.
 TILE, FEWEST_LANES = 512, 32
 BLOCK = 256
 
 
-class Draw(NamedTuple):
+class DrawRules(NamedTuple):
     """`Rules` describes these."""
 
     fanout: int  # -1 takes every edge.
@@ -95,17 +95,17 @@ def edge_kernel(
     rank = tl.where(first < 0, tl.load(picked + (within - 1 - first), first < 0, 0), first + within)
     position = position_of(rank, excluded, excluded_count(found, room))
     start = tl.load(type_starts + tl.load(windows + TYPE * width + window, here, 0))
-    own = tl.load(source + position, here, 0) - start
-    tl.store(sources + edge, own.to(sources.dtype.element_ty), here)
+    local = tl.load(source + position, here, 0) - start
+    tl.store(sources + edge, local.to(sources.dtype.element_ty), here)
     if with_positions != 0:
         tl.store(positions + edge, position, here)
 
 
-def _exclusion(draw: Draw, none: Tensor) -> tuple[Tensor, Tensor]:
+def _exclusion(draw: DrawRules, none: Tensor) -> tuple[Tensor, Tensor]:
     return (draw.excluded.positions, draw.excluded.found) if draw.excluded else (none, none)
 
 
-def _draw(csc: Csc, nodes: Tensor, draw: Draw, numbering: Numbering, *out: Tensor) -> None:
+def _draw(csc: Csc, nodes: Tensor, draw: DrawRules, numbering: Numbering, *out: Tensor) -> None:
     """`out` are the kernel's arguments from `roots` to `picked`."""
     edges, none = len(csc.source), nodes.new_empty(0)
     fanout = edges if draw.fanout < 0 else min(draw.fanout, edges)
@@ -136,7 +136,7 @@ class _Counts(NamedTuple):
     windows: int
 
 
-def _count(csc: Csc, nodes: Tensor, draw: Draw, numbering: Numbering) -> _Counts:
+def _count(csc: Csc, nodes: Tensor, draw: DrawRules, numbering: Numbering) -> _Counts:
     """The hop's read-back."""
     none, roots = nodes.new_empty(0), csc.source.new_empty(len(nodes))
     parts = [3 * (len(nodes) + 1), 2 * (len(numbering.type_of) + 1)]
@@ -145,7 +145,7 @@ def _count(csc: Csc, nodes: Tensor, draw: Draw, numbering: Numbering) -> _Counts
     ptr = counts.view(3, -1).cumsum(1)
     excluded, found = _exclusion(draw, none)
     asked = sizes, torch.searchsorted(nodes, numbering.type_starts), ptr[0, -1:], found
-    sizes, type_rows, windows, found = torch.cat(asked).cpu().split([len(own) for own in asked])
+    sizes, type_rows, windows, found = torch.cat(asked).cpu().split([len(part) for part in asked])
     if draw.excluded and int(found) > len(excluded):
         draw.excluded.make_room(int(found))
         return _count(csc, nodes, draw, numbering)
@@ -155,7 +155,7 @@ def _count(csc: Csc, nodes: Tensor, draw: Draw, numbering: Numbering) -> _Counts
 
 
 def sample_bags(
-    csc: Csc, nodes: Tensor, draw: Draw, numbering: Numbering, with_positions: bool
+    csc: Csc, nodes: Tensor, draw: DrawRules, numbering: Numbering, with_positions: bool
 ) -> tuple[SampledBags, Sequence[Tensor]]:
     """The CPU's `draw_edges` and `group_into_bags` in one, and `nodes` as ids within each type.
 
