@@ -3,12 +3,11 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import psutil
+
+from heddle.runtime.cgroups import memory_limits
 
 
 def size(count: float) -> str:
@@ -48,19 +47,4 @@ def memory_limit() -> int:
 @cache
 def _machine_limit() -> int:
     """Read once, since that takes longer than a small prediction does."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError):
-        limits += _cgroup_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
-    return min(limit for limit in limits if limit > 0)
-
-
-def _cgroup_limits(root: Path, groups: str) -> Iterator[int]:
-    """Those of the process's own group and of all above it, in either version of cgroups."""
-    for line in groups.splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):
-            own = Path(path.lstrip("/"))
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for group in (own, *own.parents):
-                with suppress(OSError, ValueError):  # No such file, or a limit of "max".
-                    yield int((root / controllers / group / name).read_text())
+    return min(filter(None, [psutil.virtual_memory().total, *memory_limits()]))

@@ -16,7 +16,7 @@ from heddle.data.disk import DiskTable
 from heddle.ingest.load import load_dataset
 from heddle.ingest.readers.registry import DataSettings
 from heddle.ops import reference
-from heddle.runtime import files, host
+from heddle.runtime import files
 from heddle.runtime.errors import HeddleError
 from tests.helpers import python
 from tests.shop import SPEC, shop_frames, write_shop
@@ -154,17 +154,3 @@ def test_a_large_file_is_read_again_only_when_it_changes(tmp_path, monkeypatch):
         path.write_bytes(b"two")
         os.utime(path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert files.file_digest(path) != first
-
-
-def test_the_limits_of_a_jobs_cgroup_and_of_those_above_it(tmp_path):
-    for name, text in {
-        "job/step/memory.max": "max",
-        "job/memory.max": "700",
-        "memory/old/memory.limit_in_bytes": "900",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(host._cgroup_limits(tmp_path, "4:memory:/old\n3:cpu:/job\n0::/job/step\n")) == [
-        900,
-        700,
-    ]

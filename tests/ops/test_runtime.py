@@ -8,7 +8,6 @@ import numba
 import pytest
 
 from heddle.ops.cpu import cache
-from heddle.runtime import threads
 from heddle.runtime.files import cache_root
 from tests.helpers import ROOT, python
 
@@ -155,11 +154,3 @@ def test_an_unusable_cache_folder_falls_back_to_a_stable_one(tmp_path, monkeypat
     monkeypatch.setenv("HEDDLE_CACHE_DIR", str(tmp_path / "file" / "cache"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert cache_root().is_dir() and cache_root() == cache_root()
-
-
-@pytest.mark.parametrize(
-    ("text", "cores"), [("150000 100000\n", 2), ("max 100000\n", float("inf"))]
-)
-def test_cgroup_quota(tmp_path, text, cores):
-    (tmp_path / "cpu.max").write_text(text)
-    assert threads._cgroup_quota(tmp_path) == cores
