@@ -164,9 +164,9 @@ class Graph:
     def edges_of(self, relation: int, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """The positions of a relation's edges into `nodes`, and each node's part of them."""
         runs, ptr = segments.select_segments(self.run_ptr, nodes)
-        own = self.run_relation[runs] == relation
-        positions, ends = segments.select_segments(self.edge_ptr, runs[own])
-        return positions, ends[segments.offsets(own)[ptr]]
+        wanted = self.run_relation[runs] == relation
+        positions, ends = segments.select_segments(self.edge_ptr, runs[wanted])
+        return positions, ends[segments.offsets(wanted)[ptr]]
 
     def edges_at(self, rows: np.ndarray, positions: np.ndarray) -> InEdges:
         """For a graph on the host."""
@@ -191,7 +191,7 @@ class Graph:
     def reverses(self) -> Tensor:
         """The number of each relation's reverse. A symmetric relation is its own."""
         numbers = {relation: number for number, relation in enumerate(self.relations)}
-        return torch.tensor([numbers.get(r.flipped(), own) for r, own in numbers.items()])
+        return torch.tensor([numbers.get(r.flipped(), at) for r, at in numbers.items()])
 
     def with_reverses(self, edges: Tensor) -> Tensor:
         """`[3, edges]`, followed by the same edges the other way."""
@@ -201,7 +201,7 @@ class Graph:
         self, relations: Sequence[Relation], relation: np.ndarray, src: np.ndarray, dst: np.ndarray
     ) -> Tensor:
         """As `edge_list` numbers them, from positions in `relations` and ids within types."""
-        numbers = {own: number for number, own in enumerate(self.relations)}
+        numbers = {known: number for number, known in enumerate(self.relations)}
         firsts = [(self.start_of(r.src), numbers[r], self.start_of(r.dst)) for r in relations]
         edges = np.array(firsts, np.int64).T[:, relation].copy()
         edges[::2] += np.stack([src, dst])
@@ -212,7 +212,7 @@ class Graph:
         starts = self.type_starts
         if nodes.is_cpu:  # On so few ids, each of torch's operations costs several of NumPy's.
             parts = np.split(nodes.numpy(), nodes.numpy().searchsorted(starts))[1:-1]
-            return [torch.from_numpy(own - at) for own, at in zip(parts, starts, strict=False)]
+            return [torch.from_numpy(ids - at) for ids, at in zip(parts, starts, strict=False)]
         cuts = torch.searchsorted(nodes, nodes.new_tensor(starts)).tolist()
         return [nodes[a:b] - start for a, b, start in zip(cuts, cuts[1:], starts, strict=False)]
 
@@ -237,7 +237,7 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
     if any(pairs.weight is not None for pairs in edges.values()):
         weight = np.ones(len(source))
     if rows := [pairs.row for pairs in edges.values() if pairs.row is not None]:
-        fits = max(int(own.max(initial=0)) for own in rows) < 2**31
+        fits = max(int(row.max(initial=0)) for row in rows) < 2**31
         edge_id = np.full(len(source), -1, np.int32 if fits else np.int64)
     for number, (nodes, lengths, ordered) in enumerate(runs):
         run_relation[next_run[nodes]] = number
@@ -269,7 +269,7 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
     )
 
 
-class Runs(NamedTuple):
+class _RelationRuns(NamedTuple):
     """One relation's edges, in the CSC's order."""
 
     nodes: np.ndarray  # The destinations, by global id.
@@ -277,7 +277,7 @@ class Runs(NamedTuple):
     edges: Edges  # With global sources, and without destinations.
 
 
-def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> Runs:
+def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> _RelationRuns:
     if edges.time is None and edges.weight is None:  # A plain sort is several times faster.
         span = int(edges.src.max(initial=0)) + 1
         dst = edges.dst.astype(np.int64) * span
@@ -295,10 +295,10 @@ def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> R
         src, dst = edges.src, edges.dst.astype(np.int64)
     firsts = np.flatnonzero(np.diff(dst, prepend=-1))
     ordered = replace(edges, src=src.astype(dtype) + src_start, dst=np.empty(0))
-    return Runs(dst[firsts] + dst_start, np.diff(firsts, append=len(dst)), ordered)
+    return _RelationRuns(dst[firsts] + dst_start, np.diff(firsts, append=len(dst)), ordered)
 
 
-def _node_offsets(runs: Sequence[Runs], num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+def _node_offsets(runs: Sequence[_RelationRuns], num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """Where each node's runs start, and where its edges do."""
     run_counts, degrees = np.zeros((2, num_nodes), np.int64)
     for nodes, lengths, _ in runs:

@@ -153,10 +153,10 @@ class LabelTable:
         local = nodes.long() - self.start
         folds = torch.full_like(local, -1)
         if not self.is_forecast:
-            own = ((local >= 0) & (local < len(self.ptr) - 1)).nonzero().squeeze(1)
-            first, stop = self._known_rows(local[own], None if time is None else time[own])
+            of_type = ((local >= 0) & (local < len(self.ptr) - 1)).nonzero().squeeze(1)
+            first, stop = self._known_rows(local[of_type], None if time is None else time[of_type])
             found = stop > first
-            folds[own[found]] = self.groups[self.items[first[found]]] % FOLDS
+            folds[of_type[found]] = self.groups[self.items[first[found]]] % FOLDS
         return folds
 
     def _known_rows(self, nodes: Tensor, now: Tensor | None) -> tuple[Tensor, Tensor]:

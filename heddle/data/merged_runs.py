@@ -64,7 +64,7 @@ class Runs(_Rows):
 
 
 @dataclass(frozen=True)
-class Numbering:
+class GrownRanges:
     """Ranges of numbers, each of which has grown at its end: node types, or edge tables."""
 
     old_starts: np.ndarray  # Both end with the total.
@@ -91,8 +91,8 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarr
 @dataclass(frozen=True)
 class MergedRuns:
     old: Graph  # On the host.
-    nodes: Numbering
-    edge_ids: Numbering
+    nodes: GrownRanges
+    edge_ids: GrownRanges
     new: NewEdges
     gone: np.ndarray  # Ascending positions of the old edges that are removed.
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from heddle.data.dataset import Dataset, EdgeTable, Features
 from heddle.data.graph import Graph, InEdges
 from heddle.data.ids import IdIndex
-from heddle.data.merged_runs import MergedRuns, NewEdges, Numbering
+from heddle.data.merged_runs import GrownRanges, MergedRuns, NewEdges
 from heddle.data.stacked import rows_of
 from heddle.ops.cpu.sampling import offsets
 
@@ -49,7 +49,7 @@ class Overlay(Dataset):
         graph, none = old.graph, np.empty(0, np.int64)
         nodes, rows = np.array(graph.type_starts), edge_id_starts(old.edge_tables)
         runs = MergedRuns(
-            graph, Numbering(nodes, nodes), Numbering(rows, rows), NewEdges.none(), none
+            graph, GrownRanges(nodes, nodes), GrownRanges(rows, rows), NewEdges.none(), none
         )
         nothing = NewNodes(pa.array([], pa.large_string()), none)
         parts = {field.name: getattr(old, field.name) for field in fields(Dataset)}

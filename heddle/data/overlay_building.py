@@ -10,7 +10,7 @@ import torch
 from heddle.data.assemble import assemble, with_feature_dtype
 from heddle.data.dataset import Dataset, EdgeTable, Features, RawGraph
 from heddle.data.ids import IdIndex
-from heddle.data.merged_runs import NewEdges, Numbering
+from heddle.data.merged_runs import GrownRanges, NewEdges
 from heddle.data.ordering import content_keys, place_among
 from heddle.data.overlay import NewNodes, Overlay, edge_id_starts
 from heddle.data.stacked import extended, rows_of, stacked
@@ -22,14 +22,14 @@ class ChangesOldRows(Exception):
 
 
 @dataclass(frozen=True)
-class Part:
+class NewPart:
     """New nodes and edges, with the old nodes that they name."""
 
     graph: RawGraph
     listed: Mapping[str, tuple[int, int]]  # By type, as in `NewNodes`.
 
 
-def overlay_of(old: Dataset, part: Part, embedded: Mapping[str, IdIndex]) -> Overlay:
+def overlay_of(old: Dataset, part: NewPart, embedded: Mapping[str, IdIndex]) -> Overlay:
     """`embedded` has the ids of each learned table's rows. Raises `ChangesOldRows`."""
     graph, overlay, raw = old.graph, Overlay.of(old), part.graph
     plain = {k: replace(v, degrees=False, embedding_min_degree=None) for k, v in raw.nodes.items()}
@@ -66,8 +66,8 @@ def overlay_of(old: Dataset, part: Part, embedded: Mapping[str, IdIndex]) -> Ove
     new_edges = _placed_edges(old, small, starts[types] + within, order, edge_ids)
     runs = replace(
         overlay.runs,
-        nodes=Numbering(overlay.runs.nodes.starts, starts),
-        edge_ids=Numbering(overlay.runs.edge_ids.starts, edge_id_starts(tables)),
+        nodes=GrownRanges(overlay.runs.nodes.starts, starts),
+        edge_ids=GrownRanges(overlay.runs.edge_ids.starts, edge_id_starts(tables)),
         new=new_edges,
     )
     edge_counts = graph.edge_counts + np.bincount(

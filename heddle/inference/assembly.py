@@ -11,7 +11,7 @@ from heddle.data.known_labels import KnownLabels, LabelTable
 from heddle.inference.checkpoint import split_labels
 from heddle.inference.devices import choose_matmul, choose_placement
 from heddle.inference.footprint import LayerCost, layer_costs
-from heddle.inference.memory import ADVICE, estimate_memory
+from heddle.inference.memory import ADVICE, JobMemory
 from heddle.inference.paths import PathPipeline, estimate_path_memory, path_limits
 from heddle.inference.pipeline import Pipeline, make_sampler
 from heddle.inference.sharding import choose_holders
@@ -72,7 +72,7 @@ def assemble_pipeline(
             of_labels = known.edge_bytes(dataset.graph.node_counts[known.node_type])
             costs = replace(costs[0], edge=costs[0].edge + of_labels), *costs[1:]
         sampler = make_sampler(settings, outline, dataset.graph, known)
-        estimate = estimate_memory(settings, dataset, shape, outline, costs, sampler, seeds)
+        estimate = JobMemory(settings, dataset, shape, outline, costs, sampler).estimate(seeds)
     holders, estimate = choose_holders(settings, estimate, ranks)
     precision = settings.trainer.precision
     placement = choose_placement(settings.devices, estimate, precision, ranks)

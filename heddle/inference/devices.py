@@ -85,10 +85,10 @@ def choose_placement(
 def _agreed_gpu(wanted: dict[str, str], ranks: Ranks) -> Gpu | None:
     """With the least memory of any rank's, so that all choose alike."""
     demands = [key for key, value in wanted.items() if value in ("cuda", "pinned")]
-    own = find_gpu(ranks) if demands or wanted["compute"] == "auto" else None
-    found = ranks.gather(own)
-    if own and all(found):
-        return own._replace(free=min(gpu.free for gpu in found if gpu))
+    mine = find_gpu(ranks) if demands or wanted["compute"] == "auto" else None
+    found = ranks.gather(mine)
+    if mine and all(found):
+        return mine._replace(free=min(gpu.free for gpu in found if gpu))
     if demands:
         built = "torch finds none" if torch.backends.cuda.is_built() else "this torch is CPU-only"
         who = " on every rank" if any(found) else ""

@@ -52,37 +52,13 @@ class MemoryEstimate:
         return f"{size(self.total)} ({', '.join(filter(None, [*shown.values(), turns]))})"
 
 
-def estimate_memory(
-    settings: Settings,
-    dataset: Dataset,
-    shape: ModelShape,
-    model: Gnn,
-    costs: Sequence[LayerCost],
-    sampler: NeighborSampler,
-    seeds: int | None,
-) -> MemoryEstimate:
-    """`model` may be on the meta device. `seeds` is the most that one step has, or None where the
-    model only predicts."""
-    job = _Job(settings, dataset, shape, model, costs, sampler)
-    trains, evaluates = seeds is not None, seeds is None or settings.trainer.evaluate
-    resting = resting_memory(settings, dataset, model, trains, job.edge_head())
-    outputs, spilled = job.layer_outputs() if evaluates else (0, 0)
-    return replace(
-        resting,
-        examples=resting.examples + job.events(),
-        spilled=spilled,
-        batch=int(max(job.step(seeds) if seeds else 0, job.largest_piece() if evaluates else 0)),
-        evaluation=int(outputs + job.chunks() + job.metrics()) if evaluates else 0,
-    )
-
-
 def resting_memory(
     settings: Settings, dataset: Dataset, model: nn.Module, trains: bool, head: int = 0
 ) -> MemoryEstimate:
     """What the data and the weights take while nothing is computed."""
     weights = sum(p.nbytes for p in dense_parameters(model)) + head
     features = *dataset.features, *(table.features for table in dataset.edge_tables)
-    pinned = [own.dense for own in features if settings.devices.features == "pinned"]
+    pinned = [part.dense for part in features if settings.devices.features == "pinned"]
     return MemoryEstimate(
         process=PROCESS_BYTES,
         graph=_bytes(dataset.graph),
@@ -102,8 +78,9 @@ def _bytes(record: object, rounded: Callable[[int], int] = int) -> int:
     return sum(map(rounded, tensors.values()))
 
 
-class _Job:
-    """Each public method gives the bytes of one part."""
+class JobMemory:
+    """Each public method but `estimate` gives the bytes of one part. `model` may be on the meta
+    device."""
 
     def __init__(
         self,
@@ -115,7 +92,7 @@ class _Job:
         sampler: NeighborSampler,
     ) -> None:
         self.settings, self.shape, self.model = settings, shape, model
-        self.costs, self.sampler = costs, sampler
+        self.dataset, self.costs, self.sampler = dataset, costs, sampler
         self.graph, self.examples = sampler.graph, dataset.examples
         self.unsupervised = settings.task.kind == "unsupervised"
         self.labels = self.examples.labels if self.examples else None
@@ -127,6 +104,20 @@ class _Job:
         if self.examples:
             timed_nodes = self.examples.time is not None and not self.examples.relations
         self.infers_by_seed = self.graph.time is not None and bool(shape.history or timed_nodes)
+
+    def estimate(self, seeds: int | None) -> MemoryEstimate:
+        """`seeds` is the most that one step has, or None where the model only predicts."""
+        trains, evaluates = seeds is not None, seeds is None or self.settings.trainer.evaluate
+        resting = resting_memory(self.settings, self.dataset, self.model, trains, self.edge_head())
+        outputs, spilled = self.layer_outputs() if evaluates else (0, 0)
+        batch = max(self.step(seeds) if seeds else 0, self.largest_piece() if evaluates else 0)
+        return replace(
+            resting,
+            examples=resting.examples + self.events(),
+            spilled=spilled,
+            batch=int(batch),
+            evaluation=int(outputs + self.chunks() + self.metrics()) if evaluates else 0,
+        )
 
     def edge_head(self) -> int:
         width = self.shape.out_channels
@@ -143,7 +134,7 @@ class _Job:
         loss = 3 * outputs
         if self.ranks_links:
             loss += 13 * self._link_scores(seeds)  # Three matrices and a mask.
-        elif self.on_pairs and not self.ranks_links:
+        elif self.on_pairs:
             loss += 2 * outputs + 8 * seeds * self.classes
         return 2 * sum(self._forward(seeds, *self._some_seeds(seeds))) + loss
 
@@ -161,11 +152,8 @@ class _Job:
         """In memory, and in files. Inference holds two layers' at once, and then the embeddings of
         a task on pairs, with copies to rank against."""
         one = 4 * self.graph.num_nodes * self.settings.model.hidden_channels
-        layers = (
-            min(2, len(self.costs) - 1 + self.on_pairs)
-            if not self.infers_by_seed
-            else self.on_pairs
-        )
+        held = min(2, len(self.costs) - 1 + self.on_pairs)
+        layers = self.on_pairs if self.infers_by_seed else held
         copies = 2 * one * (self.ranks_links and not self.unsupervised)
         spills = one > output_budget(self.settings)
         return (copies, layers * one) if spills else (copies + layers * one, 0)
@@ -181,7 +169,7 @@ class _Job:
     def metrics(self) -> float:
         if not self.examples:
             return 0
-        rows = {name: len(own) for name, own in self.examples.rows.items()}
+        rows = {name: len(part) for name, part in self.examples.rows.items()}
         held, labels = max(rows["valid"], rows["test"]), self.labels
         if labels is None:  # Every known answer of a link, in both directions, being sorted.
             return 150 * len(self.examples.split)
@@ -218,7 +206,7 @@ class _Job:
         time = None if self.graph.time is None else time
         sizes = block_sizes(self.sampler, nodes, time, seeds / len(nodes))
         by_hop = zip(reversed(self.costs), sizes, self.sampler.fanouts, strict=True)
-        parts = [max(cost.of(own), self._hub(cost, -1) if n < 0 else 0) for cost, own, n in by_hop]
+        parts = [max(cost.of(hop), self._hub(cost, -1) if n < 0 else 0) for cost, hop, n in by_hop]
         if history := self.shape.history:
             columns = max(map(len, history.columns))
             parts.append(seeds * 24 * (columns + self.settings.model.hidden_channels))

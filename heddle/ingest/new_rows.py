@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from heddle.data.assemble import goes_by
 from heddle.data.dataset import Dataset, RawGraph
-from heddle.data.overlay_building import ChangesOldRows, Part
+from heddle.data.overlay_building import ChangesOldRows, NewPart
 from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table
 from heddle.ingest.read_options import ReadOptions
@@ -81,7 +81,7 @@ class RowReader:
             found |= dict.fromkeys(same, merged(found.get(entry.source, []), own))
         return {source: own for source, own in found.items() if own}
 
-    def part(self, rows: NewRows) -> Part:
+    def part(self, rows: NewRows) -> NewPart:
         """With no work for the old rows. Raises `ChangesOldRows`."""
         edges = {name: edge for name, edge in self.spec.edges.items() if edge.source in rows}
         named = {end.type for edge in edges.values() for end in (edge.src, edge.dst)}
@@ -95,7 +95,7 @@ class RowReader:
         tables = {s: extended(s, None, rows.get(s, []), self._spellings[s]) for s in spec.sources}
         entries = Entries(spec, self._options, tables)
         joined = JoinedRows(entries, self.dataset, self._outsiders, self._owners)
-        return Part(self._graph_of(joined), {name: joined.listed_counts(name) for name in nodes})
+        return NewPart(self._graph_of(joined), {name: joined.listed_counts(name) for name in nodes})
 
     def whole(self, rows: NewRows) -> RawGraph:
         """All of the tables, with the rows at their ends."""

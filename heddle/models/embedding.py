@@ -95,7 +95,7 @@ class LearnedTable(nn.Module):
 
     def _sums_in_turns(self, lookup: Lookup, slices: Slices) -> Tensor:
         """Inference takes every neighbour, so a single chunk may need all rows of the table."""
-        held, weights = slices.own, _weights(lookup, slices.own)
+        held, weights = slices.held, _weights(lookup, slices.held)
         total = held.new_zeros(len(lookup.ptr) - 1, self.width)
         sums, step = torch.empty_like(total), self._rows_at_once
         for start in range(0, len(lookup.ids), step):

@@ -38,12 +38,12 @@ class PathSettings(LayerSettings):
     def model_inputs(self, dataset: Dataset) -> Dataset:
         """Without ids, and without degrees, which would count the edges that a step hides."""
         graph, features = dataset.graph, []
-        for name, own in zip(graph.node_types, dataset.features, strict=True):
-            dense = own.dense
-            if own.has_degrees and dense is not None:
+        for name, given in zip(graph.node_types, dataset.features, strict=True):
+            dense = given.dense
+            if given.has_degrees and dense is not None:
                 kept = dense.shape[1] - sum(relation.dst == name for relation in graph.relations)
                 dense = dense[:, :kept].contiguous() if kept else None
-            features.append(Features(dense, own.tokens))
+            features.append(Features(dense, given.tokens))
         return replace(dataset, features=tuple(features))
 
     def build(self, shape: ModelShape, backend: str) -> Any:
@@ -100,10 +100,10 @@ class PathLayer(nn.Module):
         before, level = frontier.levels[number : number + 2]
         vectors = self.relation_vectors(query, frontier)
         sums = path_sums(states, vectors, frontier.edges, before.rows, level.rows)
-        own, rows = states.index_select(0, level.carried[0]), level.carried[1]
+        carried, rows = states.index_select(0, level.carried[0]), level.carried[1]
         mixed = self.messages(sums).add_(_take(self.profile(profiles), level.profile))
-        out = dropout(self.norm(mixed.index_add_(0, rows, self.own(own))), *masks, relu=True)
-        return out.index_add(0, rows, own) if self.residual else out
+        out = dropout(self.norm(mixed.index_add_(0, rows, self.own(carried))), *masks, relu=True)
+        return out.index_add(0, rows, carried) if self.residual else out
 
 
 class PathModel(nn.Module):
@@ -119,13 +119,14 @@ class PathModel(nn.Module):
         self.queries = nn.Parameter(torch.randn(relations, width))
         self.counted = nn.Parameter(torch.randn(relations, width) * 0.2)
         encoders = [
-            InputEncoder(own, settings.table_width, settings.input_dropout) for own in shape.inputs
+            InputEncoder(part, settings.table_width, settings.input_dropout)
+            for part in shape.inputs
         ]
         self.encoders = nn.ModuleList(encoders)
-        self.has_features = [bool(own.dense or own.vocabulary) for own in shape.inputs]
+        self.has_features = [bool(part.dense or part.vocabulary) for part in shape.inputs]
         self.features = nn.ModuleList(
-            _Linear(own.out_channels, width, backend) if has else nn.Identity()
-            for own, has in zip(encoders, self.has_features, strict=True)
+            _Linear(part.out_channels, width, backend) if has else nn.Identity()
+            for part, has in zip(encoders, self.has_features, strict=True)
         )
         self.profile_norm, self.start = nn.LayerNorm(width), _Linear(width, width, backend)
         self.layers: Any = nn.ModuleList(
@@ -159,10 +160,10 @@ class PathModel(nn.Module):
         if any(batch.inputs):
             by_type = enumerate(zip(batch.inputs, batch.counts, strict=True))
             parts = [
-                self.features[t](self.encoders[t](own, stream_key(batch.key, t), profiles.device))
-                if own
+                self.features[t](self.encoders[t](rows, stream_key(batch.key, t), profiles.device))
+                if rows
                 else profiles.new_zeros(count, width)
-                for t, (own, count) in by_type
+                for t, (rows, count) in by_type
             ]
             profiles = profiles + torch.cat(parts)
         return self.profile_norm(profiles).relu()

@@ -93,12 +93,12 @@ class Ranks:
             return
         for start in range(0, len(items), self.size):
             turn = items[start : start + self.size]
-            own = function(turn[self.rank]) if self.rank < len(turn) else torch.empty(0)
-            kinds = self.gather((own.shape, own.dtype, own.device.type))
+            made = function(turn[self.rank]) if self.rank < len(turn) else torch.empty(0)
+            kinds = self.gather((made.shape, made.dtype, made.device.type))
             for owner, (shape, dtype, device) in enumerate(kinds[: len(turn)]):
                 mine = owner == self.rank
                 result = (
-                    own.contiguous() if mine else torch.empty(shape, dtype=dtype, device=device)
+                    made.contiguous() if mine else torch.empty(shape, dtype=dtype, device=device)
                 )
                 if result.numel():
                     distributed.broadcast(result, owner)

@@ -39,11 +39,11 @@ class Exchange:
         for asked in sorted({theirs for theirs, _ in requests} - {_NOTHING}):
             matrix = self._matrix(asked)
             wanted = [count * (theirs == asked) for theirs, count in requests]
-            own, sent = ids, counts
-            if own is None or asked != number:
-                own, sent = matrix.own.new_empty(0, dtype=torch.int64), [0] * size
-            local = _all_to_all(own.long(), sent, wanted) - matrix.part.start
-            found[asked] = _all_to_all(matrix.own.index_select(0, local), wanted, sent)
+            mine, sent = ids, counts
+            if mine is None or asked != number:
+                mine, sent = matrix.held.new_empty(0, dtype=torch.int64), [0] * size
+            local = _all_to_all(mine.long(), sent, wanted) - matrix.part.start
+            found[asked] = _all_to_all(matrix.held.index_select(0, local), wanted, sent)
         return found
 
     def _matrix(self, number: int) -> "Slices":
@@ -53,14 +53,14 @@ class Exchange:
 
 
 class Slices:
-    """A matrix of `rows` rows, of which this rank holds `own`, its `share` of them."""
+    """A matrix of `rows` rows, of which this rank has `held`, its `share` of them."""
 
-    def __init__(self, own: Tensor, rows: int, exchange: Exchange) -> None:
-        self.own, self.shape, self._exchange = own.detach(), (rows, own.shape[1]), exchange
+    def __init__(self, held: Tensor, rows: int, exchange: Exchange) -> None:
+        self.held, self.shape, self._exchange = held.detach(), (rows, held.shape[1]), exchange
         size = distributed.get_world_size()
         self.parts = [share(rows, rank, size) for rank in range(size)]
         self.part = self.parts[distributed.get_rank()]
-        self._bounds = torch.tensor([0, *(part.stop for part in self.parts)], device=own.device)
+        self._bounds = torch.tensor([0, *(part.stop for part in self.parts)], device=held.device)
         self._number = len(exchange.matrices)
         exchange.matrices.append(weakref.ref(self))
 
@@ -74,7 +74,7 @@ class Slices:
 
     def deliver(self, ids: Tensor, values: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Send a value for each of some ascending rows to the row's rank. All ranks call this
-        together, and each gets from every rank the positions in `own`, and their values."""
+        together, and each gets from every rank the positions in `held`, and their values."""
         self._exchange.serve()
         sent = self.counts(ids)
         coming = _swapped(sent)
@@ -85,8 +85,8 @@ class Slices:
 
 def _swapped(numbers: list[T]) -> list[T]:
     """Each rank gets its own entry from every rank."""
-    own = torch.tensor(numbers)
-    distributed.all_to_all_single(theirs := torch.empty_like(own), own)
+    mine = torch.tensor(numbers)
+    distributed.all_to_all_single(theirs := torch.empty_like(mine), mine)
     return theirs.tolist()
 
 

@@ -68,7 +68,7 @@ class _Planner(checkpoint.DefaultSavePlanner):
     def create_local_plan(self) -> SavePlan:
         items = []
         for name, table in self.tables.items():
-            step, kind = piece_rows(table.shape[1]), TensorProperties(table.own.dtype)
+            step, kind = piece_rows(table.shape[1]), TensorProperties(table.held.dtype)
             for part in table.parts if self.rank is None else [table.parts[self.rank]]:
                 for start in range(part.start, part.stop, step):
                     sizes = torch.Size([min(step, part.stop - start), table.shape[1]])
@@ -81,10 +81,10 @@ class _Planner(checkpoint.DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         assert write_item.tensor_data
         table, chunk = self.tables[write_item.index.fqn], write_item.tensor_data.chunk
-        ids = torch.arange(chunk.sizes[0], device=table.own.device) + chunk.offsets[0]
+        ids = torch.arange(chunk.sizes[0], device=table.held.device) + chunk.offsets[0]
         if self.rank is None:
             rows = table.read(ids).cpu()
         else:
-            rows = table.own.index_select(0, ids - table.part.start).cpu()
+            rows = table.held.index_select(0, ids - table.part.start).cpu()
         self.digests[write_item.index] = piece_digest(rows)
         return rows

@@ -12,7 +12,7 @@ import yaml
 import heddle
 from heddle.inference.explain import drawing
 from heddle.inference.explain.page import write_page
-from heddle.inference.explain.reasons import Explanation, Link, Node, Reason
+from heddle.inference.explain.reasons import Explanation, NamedEdge, Node, Reason
 from heddle.inference.explain.table import as_table
 from tests.commands import command, quick
 
@@ -107,9 +107,13 @@ def test_ids_choose_among_pairs(tmp_path):
 def test_paths_are_shown(tmp_path):
     ann, bob, eve, acme = (Node("entity", name) for name in ("ann", "bob", "eve", "acme"))
     chains = [
-        [Link(ann, "knows", bob), Link(bob, "works_at", acme)],
-        [Link(eve, "manages", ann), Link(eve, "knows", bob), Link(bob, "works_at", acme)],
-        [Link(ann, "visited", acme)],
+        [NamedEdge(ann, "knows", bob), NamedEdge(bob, "works_at", acme)],
+        [
+            NamedEdge(eve, "manages", ann),
+            NamedEdge(eve, "knows", bob),
+            NamedEdge(bob, "works_at", acme),
+        ],
+        [NamedEdge(ann, "visited", acme)],
     ]
     reasons = [Reason.of_path(ann, chain, 3.0 - at) for at, chain in enumerate(chains)]
     found = Explanation(ann, acme, "works_at", None, None, 4.0, None, reasons)

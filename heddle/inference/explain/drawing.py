@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from heddle.inference.explain.reasons import Explanation, Link, Node, Reason
+from heddle.inference.explain.reasons import Explanation, NamedEdge, Node, Reason
 
 MAX_NODES = 9
 MAX_CELLS = 4  # In one node's box.
@@ -59,7 +59,7 @@ def drawing_of(explanation: Explanation) -> Drawing:
     boxes = {explanation.node: Box(explanation.node, 0)}
     if explanation.target:
         boxes.setdefault(explanation.target, Box(explanation.target, 0, of_target=True))
-    links: dict[Link, float] = {}
+    links: dict[NamedEdge, float] = {}
     for reason in explanation.reasons:
         ends = {node for link in reason.route for node in (link.src, link.dst)}
         if len(ends | boxes.keys()) > MAX_NODES:

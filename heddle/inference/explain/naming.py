@@ -13,7 +13,7 @@ from heddle.inference.explain.cells import Cells, date_text, worked_back
 from heddle.inference.explain.changes import PAIR, Cut, EdgeCell, NodeCell, OwnCell, Statistics
 from heddle.inference.explain.inputs import Inputs
 from heddle.inference.explain.labels import LABEL, labels_text
-from heddle.inference.explain.reasons import Link, Node, Reason
+from heddle.inference.explain.reasons import NamedEdge, Node, Reason
 from heddle.inference.explain.search import Trial
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
@@ -27,11 +27,11 @@ def node_named(dataset: Dataset, node: int) -> Node:
     return Node(graph.node_types[number], dataset.ids_at(torch.tensor([node]))[0].as_py())
 
 
-def link_named(dataset: Dataset, src: int, relation: int, dst: int) -> Link:
+def link_named(dataset: Dataset, src: int, relation: int, dst: int) -> NamedEdge:
     """From an edge as `Graph.edge_list` numbers it, which may be a reverse."""
     own = dataset.graph.relations[relation]
     src, dst = (dst, src) if own.reverse else (src, dst)
-    return Link(node_named(dataset, src), own.name, node_named(dataset, dst))
+    return NamedEdge(node_named(dataset, src), own.name, node_named(dataset, dst))
 
 
 def time_named(dataset: Dataset, time: float | None) -> str | None:
@@ -71,11 +71,11 @@ class Namer:
             value = worked_back(self.case.inputs, 0, change.column)
         return replace(reason, column=change.column.name, value=value)
 
-    def _pair(self) -> Link:
+    def _pair(self) -> NamedEdge:
         src, dst = self.case.seeds.tolist()
         return link_named(self.dataset, src, self.case.relation or 0, dst)
 
-    def _link(self, edge: int) -> Link:
+    def _link(self, edge: int) -> NamedEdge:
         nodes, edges = self.view.nodes, self.view.edges
         src, dst = nodes[edges.src[edge]], nodes[edges.dst[edge]]
         return link_named(self.dataset, src, edges.relation[edge], dst)

@@ -16,7 +16,7 @@ class Node(NamedTuple):
         return f"{self.type} {self.id}"
 
 
-class Link(NamedTuple):
+class NamedEdge(NamedTuple):
     """An edge, in the direction of the user's table."""
 
     src: Node
@@ -35,11 +35,11 @@ class Reason:
     dst: Node | None = None
     column: str | None = None
     value: str | None = None
-    route: tuple[Link, ...] = ()  # From a seed to the reason, with the reason's own edge.
+    route: tuple[NamedEdge, ...] = ()  # From a seed to the reason, with the reason's own edge.
     is_history: bool = False
 
     @staticmethod
-    def of_path(src: Node, links: Sequence[Link], effect: float) -> "Reason":
+    def of_path(src: Node, links: Sequence[NamedEdge], effect: float) -> "Reason":
         """A chain from `src`, which may follow an edge either way."""
         at, text = src, src.id
         for link in links:

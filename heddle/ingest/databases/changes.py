@@ -14,7 +14,7 @@ from heddle.ingest.cells.origin import Source
 from heddle.ingest.databases.address import locate
 from heddle.ingest.databases.connect import with_snapshot
 from heddle.ingest.databases.rows import read_rows
-from heddle.ingest.databases.snapshot import Snapshot, StoredTable
+from heddle.ingest.databases.snapshot import CatalogueTable, Snapshot
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import LockedPath, stamps
 
@@ -53,17 +53,17 @@ def fingerprint(source: Source) -> tuple[Any, list[Path]] | None:
 
 
 @lru_cache(maxsize=64)
-def _views(path: Path, stamps: tuple[Any, ...]) -> tuple[StoredTable, ...]:
+def _views(path: Path, stamps: tuple[Any, ...]) -> tuple[CatalogueTable, ...]:
     """`stamps` only keys the cache."""
     return with_snapshot(path, _stored_views)
 
 
-def _stored_views(snapshot: Snapshot) -> tuple[StoredTable, ...]:
+def _stored_views(snapshot: Snapshot) -> tuple[CatalogueTable, ...]:
     return tuple(table for table in snapshot.tables if table.definition)
 
 
 @lru_cache(maxsize=256)
-def _is_steady(query: str, table: str, views: tuple[StoredTable, ...]) -> bool:
+def _is_steady(query: str, table: str, views: tuple[CatalogueTable, ...]) -> bool:
     """Whether the query, and each view that it or `table` may lead to, is sure to give the same
     rows for as long as the file stays the same."""
     sql, pending = query.casefold(), set(views)

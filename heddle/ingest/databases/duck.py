@@ -9,10 +9,10 @@ import duckdb
 import pyarrow as pa
 
 from heddle.ingest.databases.snapshot import (
+    CatalogueTable,
     DatabaseError,
     ForeignKey,
     Snapshot,
-    StoredTable,
     identifier,
     reason,
     records,
@@ -86,11 +86,11 @@ class DuckSnapshot(Snapshot):
             ) WHERE database_name = current_database()"""
         )
 
-    def primary_key(self, table: StoredTable) -> tuple[str, ...]:
+    def primary_key(self, table: CatalogueTable) -> tuple[str, ...]:
         keys = records(self.fetch(_KEYS, table.schema, table.name, "PRIMARY KEY"))
         return tuple(keys[0][0]) if keys else ()
 
-    def foreign_keys(self, table: StoredTable) -> list[ForeignKey]:
+    def foreign_keys(self, table: CatalogueTable) -> list[ForeignKey]:
         keys = records(self.fetch(_KEYS, table.schema, table.name, "FOREIGN KEY"))
         return [  # A key cannot leave its schema.
             ForeignKey(tuple(columns), self.find(f"{table.schema}.{name}").title, tuple(targets))

@@ -8,10 +8,10 @@ import pyarrow as pa
 from adbc_driver_manager import Error
 
 from heddle.ingest.databases.snapshot import (
+    CatalogueTable,
     DatabaseError,
     ForeignKey,
     Snapshot,
-    StoredTable,
     identifier,
     reason,
     records,
@@ -97,18 +97,18 @@ class PostgresSnapshot(Snapshot):
             AND n.nspname <> 'information_schema' AND n.nspname !~ '^pg_'"""
         )
 
-    def primary_key(self, table: StoredTable) -> tuple[str, ...]:
+    def primary_key(self, table: CatalogueTable) -> tuple[str, ...]:
         keys = records(self.fetch(_KEYS, table.schema, table.name, "p"))
         return tuple(keys[0][0]) if keys else ()
 
-    def foreign_keys(self, table: StoredTable) -> list[ForeignKey]:
+    def foreign_keys(self, table: CatalogueTable) -> list[ForeignKey]:
         keys = records(self.fetch(_KEYS, table.schema, table.name, "f"))
         return [
             ForeignKey(tuple(columns), self.find(name).title, tuple(targets))
             for columns, name, targets in keys
         ]
 
-    def table_columns(self, table: StoredTable) -> tuple[list[str], list[str]]:
+    def table_columns(self, table: CatalogueTable) -> tuple[list[str], list[str]]:
         sql = f"""SELECT attname::text, has_column_privilege(attrelid, attnum, 'SELECT')
             FROM pg_attribute WHERE attrelid = {_TABLE} AND attnum > 0 AND NOT attisdropped
             ORDER BY attnum"""

@@ -17,7 +17,7 @@ class DatabaseError(HeddleError):
 
 
 @dataclass(frozen=True)
-class StoredTable:
+class CatalogueTable:
     """A table or view in a database's catalogue."""
 
     schema: str
@@ -66,25 +66,25 @@ class Snapshot(ABC):
 
     @abstractmethod
     def _list_tables(self) -> pa.Table:
-        """The fields of a StoredTable in each row."""
+        """The fields of a CatalogueTable in each row."""
 
     @abstractmethod
-    def primary_key(self, table: StoredTable) -> tuple[str, ...]: ...
+    def primary_key(self, table: CatalogueTable) -> tuple[str, ...]: ...
 
     @abstractmethod
-    def foreign_keys(self, table: StoredTable) -> list[ForeignKey]: ...
+    def foreign_keys(self, table: CatalogueTable) -> list[ForeignKey]: ...
 
     @cached_property
-    def tables(self) -> list[StoredTable]:
+    def tables(self) -> list[CatalogueTable]:
         found = [
-            StoredTable(s, n, bool(d), *rest) for s, n, d, *rest in records(self._list_tables())
+            CatalogueTable(s, n, bool(d), *rest) for s, n, d, *rest in records(self._list_tables())
         ]
         return sorted(found, key=lambda table: (not table.in_default_schema, table.title))
 
-    def tables_with_keys(self) -> list[tuple[StoredTable, tuple[str, ...], list[ForeignKey]]]:
+    def tables_with_keys(self) -> list[tuple[CatalogueTable, tuple[str, ...], list[ForeignKey]]]:
         return [(table, self.primary_key(table), self.foreign_keys(table)) for table in self.tables]
 
-    def find(self, title: str) -> StoredTable:
+    def find(self, title: str) -> CatalogueTable:
         """By its exact name, with or without its schema, or else whatever its letter case."""
         for spell in (str, str.casefold):
             matches = [
@@ -100,7 +100,7 @@ class Snapshot(ABC):
     def column_names(self, rows: str) -> list[str]:
         return self.fetch(f"SELECT * FROM {rows} LIMIT 0").column_names
 
-    def table_columns(self, table: StoredTable) -> tuple[list[str], list[str]]:
+    def table_columns(self, table: CatalogueTable) -> tuple[list[str], list[str]]:
         """All of its columns, and those that this user may read."""
         names = self.column_names(table.sql)
         return names, names

@@ -9,10 +9,10 @@ import pyarrow as pa
 from adbc_driver_sqlite import StatementOptions, dbapi
 
 from heddle.ingest.databases.snapshot import (
+    CatalogueTable,
     DatabaseError,
     ForeignKey,
     Snapshot,
-    StoredTable,
     identifier,
     reason,
     records,
@@ -71,11 +71,11 @@ class SqliteSnapshot(Snapshot):
             "WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
         )
 
-    def primary_key(self, table: StoredTable) -> tuple[str, ...]:
+    def primary_key(self, table: CatalogueTable) -> tuple[str, ...]:
         sql = "SELECT name FROM pragma_table_info(?) WHERE pk ORDER BY pk"
         return tuple(self.fetch(sql, table.name)[0].to_pylist())
 
-    def foreign_keys(self, table: StoredTable) -> list[ForeignKey]:
+    def foreign_keys(self, table: CatalogueTable) -> list[ForeignKey]:
         sql = 'SELECT id, "table", "from", "to" FROM pragma_foreign_key_list(?) ORDER BY id, seq'
         by_name = {stored.name.lower(): stored for stored in self.tables}
         keys = []

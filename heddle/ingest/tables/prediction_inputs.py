@@ -37,7 +37,7 @@ _PLAIN_ID = re.compile(r"[\w:/@-]{1,200}", re.ASCII)  # Every reading leaves suc
 
 
 @dataclass(frozen=True)
-class Pairs:
+class RawPairs:
     relations: tuple[Relation, ...]
     relation: np.ndarray  # Positions in `relations`.
     src: np.ndarray  # Ids within their types.
@@ -99,7 +99,7 @@ def read_pairs(
     by_relation: bool,
     find: Find,
     readings: Readings,
-) -> Pairs:
+) -> RawPairs:
     """`file` is a path or a frame. Its columns are named as in training, or src, dst, relation and
     time. The relation is read only where there is a choice and the model takes one."""
     table = _open(file, "pairs", readings)
@@ -111,7 +111,7 @@ def read_pairs(
     if by_relation and len(relations) > 1:
         numbers = _relation_numbers(table, relation, relations)
     timed = _first_named(table, [time])
-    return Pairs(
+    return RawPairs(
         relations,
         numbers,
         _nodes(table, src, find, np.array([r.src for r in relations])[numbers], readings),
