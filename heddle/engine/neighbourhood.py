@@ -27,6 +27,7 @@ from heddle.data.sampler import NeighborSampler
 from heddle.data.stacked import rows_of
 from heddle.data.transfer import map_tensors, send
 from heddle.inference.pipeline import Pipeline, edge_fetcher, with_labels
+from heddle.ops import deduplicate
 from heddle.ops.cpu.sampling import draw_positions
 from heddle.ops.sampling_types import Csc, Rules
 from heddle.ops.segments import ranges, segment_ids
@@ -85,20 +86,20 @@ class Neighbourhood:
         reached, lists = np.unique(keys), [events]
         for hop, draw in enumerate(draws, 1):
             nodes, slots = np.divmod(reached, period)
-            edges, relation = _draw(dataset, nodes, None if times is None else times[slots], draw)
+            drawn, relation = _draw(dataset, nodes, None if times is None else times[slots], draw)
             # The farthest sources draw nothing, so one copy serves all times.
-            src = edges.source * period + (slots[edges.row] if hop < len(draws) else 0)
-            lists.insert(0, EdgeList(src, relation, reached[edges.row], edges.time, edges.edge_id))
-            reached = np.union1d(reached, src)
-        reached = np.union1d(reached, events.src)
-        rows = np.unique(np.concatenate([edges.row for edges in lists]))
-        place = reached.searchsorted
+            src = drawn.source * period + (slots[drawn.row] if hop < len(draws) else 0)
+            lists.insert(0, EdgeList(src, relation, reached[drawn.row], drawn.time, drawn.edge_id))
+            if hop < len(draws):
+                reached, _ = numbered([reached, src])
+        reached, (local_seeds, *sources) = numbered([keys, *(edges.src for edges in lists)])
+        rows, places = numbered([edges.row + 1 for edges in lists])  # An edge without a row has -1.
         *layers, events = (
-            EdgeList(place(e.src), e.relation, place(e.dst), e.time, rows.searchsorted(e.row))
-            for e in lists
+            edges._replace(src=src, dst=reached.searchsorted(edges.dst), row=row)
+            for edges, src, row in zip(lists, sources, places, strict=True)
         )
         now = None if times is None else times[reached % period]
-        return Neighbourhood(reached // period, now, rows, place(keys), layers, events)
+        return Neighbourhood(reached // period, now, rows - 1, local_seeds, layers, events)
 
     def dataset(self, whole: Pipeline, inputs: Tensor | None = None) -> Dataset:
         """Its own copy of the features, with the input layer's edges as its graph.
@@ -197,6 +198,13 @@ class Neighbourhood:
 
     def _time_of(self, nodes: Tensor) -> Tensor | None:
         return None if self.time is None else torch.from_numpy(self.time[nodes.numpy()])
+
+
+def numbered(parts: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The distinct ids of all parts, ascending, and each part as positions among them."""
+    distinct, places = deduplicate(torch.from_numpy(np.concatenate(parts)))
+    stops = np.cumsum([len(part) for part in parts[:-1]], dtype=np.int64)
+    return distinct.numpy(), np.split(places.numpy().astype(np.int64), stops)
 
 
 def graph_of(edges: EdgeList, like: Graph) -> Graph:

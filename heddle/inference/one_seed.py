@@ -3,6 +3,7 @@
 One seed reaches a few dozen edges. The general path then spends all of its time on calls: hundreds
 of them build blocks and bags that hold next to nothing. Here each drawn edge is a row, and a small
 matrix adds the rows into their destinations. The general path is the reference for this one.
+This is kept for speed alone: through the general path, one prediction takes about 4 times as long.
 """
 
 from collections.abc import Callable

@@ -12,7 +12,7 @@ from heddle.data.ids import IdIndex
 from heddle.data.known_labels import LabelTable
 from heddle.data.overlay import Overlay
 from heddle.data.placement import HOST
-from heddle.engine.neighbourhood import Neighbourhood
+from heddle.engine.neighbourhood import Neighbourhood, numbered
 from heddle.inference.collect import collect
 from heddle.inference.layerwise import Inference, run_layer
 from heddle.inference.one_seed import OneSeed
@@ -135,12 +135,12 @@ class EditedInference(Inference):
             return Neighbourhood.extract(self.overlay, chunks[at], None, draws)
 
         if layer:  # The layer below is computed once for all chunks, which may share a hub.
-            reached = np.unique(np.concatenate([extract(at).nodes for at in range(len(chunks))]))
+            reached, places = numbered([extract(at).nodes for at in range(len(chunks))])
             below = self.rows_after(torch.from_numpy(reached), layer - 1)
 
         def rows(at: int) -> Tensor:
             around = extract(at)
-            inputs = below[reached.searchsorted(around.nodes)] if layer else None
+            inputs = below.index_select(0, torch.from_numpy(places[at])) if layer else None
             small = around.pipeline(whole, around.dataset(whole, inputs))
             features = small.features
             if layer:  # Only the first layer reads labels.
