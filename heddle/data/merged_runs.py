@@ -70,16 +70,22 @@ class GrownRanges:
     old_starts: np.ndarray  # Both end with the total.
     starts: np.ndarray
 
+    @cached_property
+    def _shifts(self) -> np.ndarray:
+        return (self.starts - self.old_starts)[:-1]
+
     def from_old(self, ids: np.ndarray) -> np.ndarray:
         """-1 stays."""
-        own = self.old_starts[:-1].searchsorted(ids, "right") - 1
-        return np.where(ids < 0, -1, ids + (self.starts - self.old_starts)[own])
+        if not self._shifts.any():
+            return ids
+        ranges = self.old_starts[:-1].searchsorted(ids, "right") - 1
+        return np.where(ids < 0, -1, ids + self._shifts[ranges])
 
     def to_old(self, ids: np.ndarray) -> np.ndarray:
         """-1 for a new one."""
-        own = self.starts.searchsorted(ids, "right") - 1
-        old = ids - (self.starts - self.old_starts)[own]
-        return np.where(old < self.old_starts[own + 1], old, -1)
+        ranges = self.starts.searchsorted(ids, "right") - 1
+        old = ids - self._shifts[ranges]
+        return np.where(old < self.old_starts[ranges + 1], old, -1)
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -162,10 +168,13 @@ class MergedRuns:
         is_new = (at < runs.last) & (np.append(self._places, -1)[at] == places)
         positions = (runs.start + places - (at - runs.first))[~is_new]
         positions += (self.gone - np.arange(len(self.gone))).searchsorted(positions, "right")
+        is_old, new_rows, entries = ~is_new, np.flatnonzero(is_new), at[is_new]
 
-        def both(of_old: np.ndarray | float, of_new: np.ndarray) -> np.ndarray:
+        def both(of_old: np.ndarray, of_new: np.ndarray) -> np.ndarray:
+            if not len(entries):
+                return of_old
             out = np.empty(len(places), of_new.dtype)
-            out[~is_new], out[is_new] = of_old, of_new[at[is_new]]
+            out[is_old], out[new_rows] = of_old, of_new[entries]
             return out
 
         found = old.edges_at(runs.row, positions)
