@@ -91,7 +91,8 @@ def test_only_an_earlier_output_is_replaced(folder, suffix):
     explain(folder, "explain=[001]", f"output={path}")
     assert path.read_bytes() != first
     path.write_text("<!doctype html>\n<p>Mine.</p>")
-    assert "not replaced" in explain(folder, "explain=[000]", f"output={path}", status=2).stderr
+    refusal = explain(folder, "explain=[000]", f"output={path}", status=2).stderr
+    assert "replaced only with overwrite=true" in refusal and "Mine." in path.read_text()
 
 
 def test_ids_choose_among_pairs(tmp_path):
