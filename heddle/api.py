@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from heddle.config import compose
-from heddle.inference.out_of_memory import memory_advice
-from heddle.inference.run import Run
-from heddle.ingest.readers.base import Reader
-from heddle.ingest.readers.registry import as_reader, open_reader
-from heddle.ingest.readers.tables import TablesReader
+from heddle.dataset.readers.base import Reader
+from heddle.dataset.readers.registry import as_reader, open_reader
+from heddle.dataset.readers.tables import TablesReader
+from heddle.engine.out_of_memory import memory_advice
 from heddle.models.custom import layer_name
+from heddle.predict.run import Run
 from heddle.runtime.threads import throttle_spinning
 from heddle.training.run import check_run_dir, run_training
 

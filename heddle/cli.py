@@ -24,8 +24,8 @@ with uncollected():
     from tqdm import tqdm
 
     from heddle import config
-    from heddle.inference.out_of_memory import memory_advice
-    from heddle.ingest.readers.registry import open_reader
+    from heddle.dataset.readers.registry import open_reader
+    from heddle.engine.out_of_memory import memory_advice
     from heddle.overrides import keys_in
     from heddle.reporting import compare as comparison
     from heddle.runtime import launcher
@@ -75,7 +75,7 @@ def _train(settings: Settings) -> dict[str, Any]:
 def predict() -> None:
     def job(composed: DictConfig) -> None:
         settings = config.to_settings(composed, "predict")
-        from heddle.inference.command import run_prediction
+        from heddle.predict.command import run_prediction
 
         tune_process()
         print(printable(run_prediction(settings)))
@@ -91,7 +91,7 @@ def serve() -> None:
             raise HeddleError(
                 "heddle-serve needs its extra. In Heddle's folder, run: pip install '.[serve]'"
             )
-        from heddle.inference.serve.command import run_server
+        from heddle.predict.serve.command import run_server
 
         tune_process()
         run_server(settings)

@@ -18,9 +18,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from heddle.inference.serve.settings import ServeSettings
-from heddle.ingest.readers.registry import DataSettings
+from heddle.dataset.readers.registry import DataSettings
 from heddle.overrides import CONF, keys_in, literal, quoted
+from heddle.predict.serve.settings import ServeSettings
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import default_of, walk
 from heddle.settings import PredictSettings, Settings
@@ -116,7 +116,7 @@ def to_settings(config: DictConfig, command: str, typed: Iterable[str] = ()) -> 
 
 def _inherit(config: DictConfig, typed: set[str]) -> None:
     """The old run's settings take the place of the defaults."""
-    from heddle.training.refresh.origin import inherited_settings
+    from heddle.training.warm_start.old_run import inherited_settings
 
     values: Any = OmegaConf.to_container(config, resolve=True)
     given, defaults = {}, Settings()

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from heddle.data.placement import DeviceSettings
 from heddle.data.sampler import SamplerSettings
-from heddle.ingest.readers.registry import DataSettings
+from heddle.dataset.readers.registry import DataSettings
 from heddle.models.registry import ModelSettings
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import Group, setting

@@ -19,15 +19,15 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from heddle.data.assemble import assemble
 from heddle.data.batch import Reduced
 from heddle.data.blocks import Bags, Block
 from heddle.data.dataset import RawEdgeTable, RawGraph, RawNodes
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.graph import Edges, Relation
 from heddle.data.sampler import SamplerSettings
-from heddle.inference.layerwise import Inference
-from heddle.inference.pipeline import Pipeline
+from heddle.dataset.assemble import assemble
+from heddle.engine.layerwise import Inference
+from heddle.engine.pipeline import Pipeline
 from heddle.models.base import LayerSettings, ModelShape
 from heddle.models.custom import CustomSettings, layer_name
 from heddle.models.pyg import PygSettings

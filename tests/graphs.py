@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.edge_inputs import EdgeLayout
 from heddle.data.graph import Edges, Relation
-from heddle.inference.pipeline import Pipeline
+from heddle.dataset.assemble import assemble
+from heddle.engine.pipeline import Pipeline
 from heddle.models.base import ModelShape
 from heddle.models.registry import build_model, with_model_inputs
 from heddle.runtime.options import from_dict

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 import torch
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import (
     Columns,
     EdgeTarget,
@@ -21,6 +20,7 @@ from heddle.data.dataset import (
     TokenBags,
 )
 from heddle.data.graph import Edges, Relation
+from heddle.dataset.assemble import assemble
 from heddle.runtime.ranks import ALONE
 from heddle.training.setup import build_trainer
 from tests.graphs import settings_of

@@ -7,9 +7,9 @@ import httpx
 import yaml
 
 import heddle
-from heddle.inference.serve.command import bound_socket, make_server
-from heddle.inference.serve.service import Service
-from heddle.inference.serve.settings import Limits, ServeSettings
+from heddle.predict.serve.command import bound_socket, make_server
+from heddle.predict.serve.service import Service
+from heddle.predict.serve.settings import Limits, ServeSettings
 from tests.worlds import make_world
 
 TASKS = ("node", "forecast", "link", "link_forecast", "edge_label")

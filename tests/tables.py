@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 import heddle
-from heddle.ingest.load import load_dataset
+from heddle.dataset.load import load_dataset
+from heddle.dataset.readers.registry import DataSettings
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.registry import DataSettings
 
 
 def table(frame, src="user", dst="item", **keys):

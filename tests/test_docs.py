@@ -18,9 +18,9 @@ from torch_geometric.nn import conv
 import heddle
 from heddle import models, testing
 from heddle.config import group_options
-from heddle.data.assemble import assemble
 from heddle.data.dataset import RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
+from heddle.dataset.assemble import assemble
 from heddle.models.bipartite import takes_edges
 from heddle.models.registry import MODELS
 from heddle.tasks.registry import TASKS

@@ -8,9 +8,11 @@ from tests.helpers import ROOT
 
 # Each part may import those after it. `reporting` is apart: it takes plain records.
 ORDER = [
-    *("__main__", "__init__", "testing", "api", "cli", "sweep", "config", "training", "inference"),
-    *("overrides", "settings", "tasks", "models", "ingest", "data", "ops", "runtime"),
+    *("__main__", "__init__", "testing", "api", "cli", "sweep", "config", "predict", "training"),
+    *("engine", "overrides", "settings", "tasks", "models", "dataset", "features", "questions"),
+    *("ingest", "data", "ops", "runtime"),
 ]
+APART = {("predict", "training")} | {("models", p) for p in ("dataset", "questions", "ingest")}
 FILE_FORMATS = ("csv", "yaml", "duckdb", "pyarrow.csv", "pyarrow.parquet", "python_calamine")
 
 
@@ -31,11 +33,9 @@ def is_allowed(part, name):
         return bool(library) and not (is_format and part in ("tasks", "models", "data", "ops"))
     other = rest.partition(".")[0]
     if part == "reporting" or other == "reporting":
-        above = part == "reporting" or ORDER.index(part) <= ORDER.index("inference")
+        above = part == "reporting" or ORDER.index(part) <= ORDER.index("training")
         return above and other in ("reporting", "runtime")
-    if part == "models" and other == "ingest":
-        return False
-    return other in ORDER[ORDER.index(part) :]
+    return other in ORDER[ORDER.index(part) :] and (part, other) not in APART
 
 
 def test_every_import_points_down():
@@ -55,6 +55,9 @@ def test_every_import_points_down():
         ("data", "def late():\n    from heddle import ingest"),
         ("data", "from pyarrow import parquet"),
         ("training", "import hydra"),
+        ("predict", "from heddle.training import folder"),
+        ("engine", "from heddle.predict.run import Run"),
+        ("questions", "import heddle.features.provider"),
         ("reporting", "import heddle.data.graph"),
         ("tasks", "from heddle.reporting import plots"),
         ("ops", "from ..data import graph"),

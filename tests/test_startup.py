@@ -28,4 +28,4 @@ def test_prediction_imports_nothing_large_that_it_does_not_use(graph, tmp_path):
     result = python("-c", PROGRAM, "run_dir=run", "output=scores.csv", cwd=tmp_path)
     assert (tmp_path / "scores.csv").exists(), result.stderr
     imported = set(result.stdout.split())
-    assert "heddle.inference.command" in imported and not imported & UNUSED
+    assert "heddle.predict.command" in imported and not imported & UNUSED

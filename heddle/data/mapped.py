@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.data.pages import with_huge_pages
+from heddle.data.huge_pages import with_huge_pages
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import cache_root
 from heddle.runtime.host import memory_limit

@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 
 from heddle.data.dataset import RawGraph
+from heddle.dataset.readers.base import Fingerprint, Reader
+from heddle.dataset.readers.tables import TablesReader
+from heddle.dataset.readers.triples import NODE_TYPE
 from heddle.ingest.cells.dates import date_cells
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import unit_by_extremes
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import Fingerprint, Reader
-from heddle.ingest.readers.tables import TablesReader
-from heddle.ingest.readers.triples import NODE_TYPE
 from heddle.ingest.spec.spec import GraphSpec
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined

@@ -26,7 +26,7 @@ from heddle.data.placement import HOST
 from heddle.data.sampler import NeighborSampler
 from heddle.data.stacked import rows_of
 from heddle.data.transfer import map_tensors, send
-from heddle.inference.pipeline import Pipeline, edge_fetcher, with_labels
+from heddle.engine.pipeline import Pipeline, edge_fetcher, with_labels
 from heddle.ops import deduplicate
 from heddle.ops.cpu.sampling import draw_positions
 from heddle.ops.sampling_types import Csc, Rules

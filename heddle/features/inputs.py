@@ -7,8 +7,8 @@ from typing import Any
 
 from heddle.data.dataset import Dataset, EdgeTable, Features
 from heddle.data.graph import Graph, Relation
+from heddle.features.encoders import MAX_ONE_HOT
 from heddle.features.provider import ColumnRecord
-from heddle.ingest.tables.features import MAX_ONE_HOT
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Lookup
-from heddle.data.pages import with_huge_pages
+from heddle.data.huge_pages import with_huge_pages
 from heddle.data.transfer import send, staging
 from heddle.ops import deduplicate
 from heddle.ops.dispatch import kernels_for

@@ -12,11 +12,11 @@ from heddle.data.ids import IdIndex
 from heddle.data.known_labels import LabelTable
 from heddle.data.overlay import Overlay
 from heddle.data.placement import HOST
+from heddle.engine.collect import collect
+from heddle.engine.layerwise import Inference, run_layer
 from heddle.engine.neighbourhood import Neighbourhood, numbered
-from heddle.inference.collect import collect
-from heddle.inference.layerwise import Inference, run_layer
-from heddle.inference.one_seed import OneSeed
-from heddle.inference.pipeline import Pipeline
+from heddle.engine.pipeline import Pipeline
+from heddle.predict.one_seed import OneSeed
 
 FEW_EDGES = 1000  # To remove more than these, the graph is built again.
 

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from heddle.data.dataset import SPLITS, Dataset, Examples
 from heddle.data.overlay import Overlay
+from heddle.dataset.prediction_inputs import show_times
 from heddle.features.providers.event_statistics import EventStatistics
-from heddle.ingest.tables.prediction_inputs import show_times
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.runtime.errors import HeddleError

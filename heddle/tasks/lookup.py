@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
-from heddle.ingest.tables.prediction_inputs import read_ids, read_moment
+from heddle.dataset.prediction_inputs import read_ids, read_moment
 from heddle.runtime.errors import HeddleError
 
 

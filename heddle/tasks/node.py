@@ -15,7 +15,7 @@ from heddle.data.dataset import TRAIN, UNUSED, Dataset, Examples
 from heddle.data.ids import IdIndex
 from heddle.data.known_labels import HiddenLabels, KnownLabels
 from heddle.data.overlay import Overlay
-from heddle.ingest.tables.prediction_inputs import read_examples, show_times
+from heddle.dataset.prediction_inputs import read_examples, show_times
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import (
     Case,

@@ -16,8 +16,8 @@ from heddle.data.dataset import TRAIN, Dataset, Examples, Features
 from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
 from heddle.data.stacked import rows_of
-from heddle.ingest.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
-from heddle.ingest.tables.prediction_inputs import read_pairs
+from heddle.dataset.prediction_inputs import read_pairs
+from heddle.dataset.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Case, Embed, Job, PredictionRequest, Task, TaskState, split_names
 from heddle.tasks.edges import audit, edge_columns, edge_hashes, just_before, under_all

@@ -7,9 +7,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.assemble import find_relations
 from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
+from heddle.dataset.assemble import find_relations
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 from heddle.tasks.base import Embed, PredictionRequest, TaskOptions

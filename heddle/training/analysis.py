@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from heddle.data.dataset import Dataset
-from heddle.inference.paths import open_inference
-from heddle.inference.pipeline import Pipeline
+from heddle.engine.paths import open_inference
+from heddle.engine.pipeline import Pipeline
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.outcomes import Measure, Outcomes

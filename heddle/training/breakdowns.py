@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heddle.data.dataset import Dataset, Examples
 from heddle.data.graph import Graph
-from heddle.ingest.tables.prediction_inputs import show_times
+from heddle.dataset.prediction_inputs import show_times
 from heddle.ops.cpu.ranges import first_after
 from heddle.ops.segments import offsets, select_segments
 from heddle.tasks.label_kinds import LABEL_KINDS

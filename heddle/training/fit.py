@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from heddle.inference.checkpoint import BEST, read_tensors
-from heddle.inference.paths import open_inference
+from heddle.engine.checkpoint import BEST, read_tensors
+from heddle.engine.paths import open_inference
 from heddle.models.embedding import count_parameters
 from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import Trackers, open_trackers

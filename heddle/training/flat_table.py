@@ -9,11 +9,11 @@ from torch import Tensor
 
 from heddle.data.dataset import Columns, Dataset, Examples, Features
 from heddle.data.graph import Graph
+from heddle.engine.pipeline import Pipeline
 from heddle.features.history import History, HistoryLayout
+from heddle.features.history_columns import MAX_HISTORY_COLUMNS
 from heddle.features.inputs import NamedInput, PathNames, edge_inputs, example_inputs, node_inputs
 from heddle.features.providers.event_statistics import timed_relations
-from heddle.inference.pipeline import Pipeline
-from heddle.ingest.tables.history_columns import MAX_HISTORY_COLUMNS
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks.edges import just_before
 from heddle.training.setup import unit_of_time

@@ -13,7 +13,7 @@ import psutil
 import yaml
 from filelock import FileLock, Timeout
 
-from heddle.inference.checkpoint import BEST
+from heddle.engine.checkpoint import BEST
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError

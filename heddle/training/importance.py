@@ -11,6 +11,7 @@ from torch import Tensor
 from heddle.data.batch import SeedHistory
 from heddle.data.dataset import Dataset, Features
 from heddle.data.graph import Relation
+from heddle.engine.pipeline import Pipeline
 from heddle.features.inputs import (
     NamedInput,
     PathNames,
@@ -19,7 +20,6 @@ from heddle.features.inputs import (
     example_inputs,
     node_inputs,
 )
-from heddle.inference.pipeline import Pipeline
 from heddle.runtime.host import memory_limit
 from heddle.training.shuffling import shuffled
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.inference.pipeline import Pipeline
+from heddle.engine.pipeline import Pipeline
 from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.outcomes import Measure, Outcomes

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from heddle.inference.paths import open_inference
-from heddle.inference.pipeline import Pipeline
+from heddle.engine.paths import open_inference
+from heddle.engine.pipeline import Pipeline
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.outcomes import Measure
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from heddle.engine import migrate
-from heddle.inference.checkpoint import BEST, load_checkpoint, read_tensors, write_tensors
-from heddle.inference.stored_tables import check_tables
+from heddle.engine.checkpoint import BEST, load_checkpoint, read_tensors, write_tensors
+from heddle.engine.stored_tables import check_tables
 from heddle.overrides import flattened
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError, Stopped

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from heddle.inference.out_of_memory import memory_advice
-from heddle.ingest.readers.base import Reader
-from heddle.ingest.readers.registry import open_reader
+from heddle.dataset.readers.base import Reader
+from heddle.dataset.readers.registry import open_reader
+from heddle.engine.out_of_memory import memory_advice
 from heddle.overrides import as_command
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import to_json
@@ -23,12 +23,12 @@ from heddle.training.analysis import analyse
 from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan, SingleFit
-from heddle.training.refresh.origin import keep_initial_weights
 from heddle.training.resume import stored_reading
 from heddle.training.search import Search
 from heddle.training.search_state import SearchState
 from heddle.training.setup import training_data
 from heddle.training.signals import hand_to_submitit
+from heddle.training.warm_start.old_run import keep_initial_weights
 
 log = logging.getLogger(__name__)
 

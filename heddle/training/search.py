@@ -17,10 +17,10 @@ from typing import Any
 from torch import distributed
 
 from heddle.data.dataset import Dataset
-from heddle.inference.assembly import job_of
-from heddle.inference.checkpoint import BEST, load_checkpoint, read_tensors, save_checkpoint
-from heddle.inference.out_of_memory import memory_advice
-from heddle.ingest.readers.base import Reader
+from heddle.dataset.readers.base import Reader
+from heddle.engine.assembly import job_of
+from heddle.engine.checkpoint import BEST, load_checkpoint, read_tensors, save_checkpoint
+from heddle.engine.out_of_memory import memory_advice
 from heddle.models.embedding import divided_among
 from heddle.overrides import defaults_for
 from heddle.reporting.compare import SEARCH_STATE

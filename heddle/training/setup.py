@@ -10,16 +10,16 @@ import torch
 
 from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeLayout
-from heddle.data.pages import move_to_huge_pages
+from heddle.data.huge_pages import move_to_huge_pages
 from heddle.data.placement import HOST
+from heddle.dataset.load import load_dataset
+from heddle.dataset.readers.base import Reader
 from heddle.engine import migrate
+from heddle.engine.assembly import assemble_pipeline, job_of
+from heddle.engine.pipeline import Pipeline
 from heddle.features.history import HistoryLayout
-from heddle.inference.assembly import assemble_pipeline, job_of
-from heddle.inference.pipeline import Pipeline
-from heddle.ingest.load import load_dataset
+from heddle.features.text.model import encoding_on
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.base import Reader
-from heddle.ingest.text.model import encoding_on
 from heddle.models.base import ModelShape
 from heddle.models.embedding import divided_among, learned_tables
 from heddle.models.registry import with_model_inputs
@@ -28,12 +28,12 @@ from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task
-from heddle.training.refresh.origin import OldRun
-from heddle.training.refresh.overlap import overlap_warnings
-from heddle.training.refresh.weights import take_weights
 from heddle.training.resume import stored_reading
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
+from heddle.training.warm_start.old_run import OldRun
+from heddle.training.warm_start.overlap import overlap_warnings
+from heddle.training.warm_start.weights import take_weights
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heddle.inference.checkpoint import TABLES, Description, save_checkpoint
-from heddle.inference.stored_tables import (
+from heddle.engine.checkpoint import TABLES, Description, save_checkpoint
+from heddle.engine.stored_tables import (
     StoredTable,
     pieces_of,
     replacing,

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.planner import (
     WriteItemType,
 )
 
-from heddle.inference.stored_tables import Piece, StoredTable, piece_digest, piece_rows
+from heddle.engine.stored_tables import Piece, StoredTable, piece_digest, piece_rows
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.ranks import Ranks
 from heddle.runtime.slices import Slices

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from heddle.data.batch import Batch
 from heddle.data.loader import Loader
-from heddle.data.schema import GraphSchema
 from heddle.data.transfer import map_tensors, send
-from heddle.inference.checkpoint import Description
-from heddle.inference.paths import open_inference
-from heddle.inference.pipeline import Pipeline
+from heddle.dataset.schema import GraphSchema
+from heddle.engine.checkpoint import Description
+from heddle.engine.paths import open_inference
+from heddle.engine.pipeline import Pipeline
 from heddle.models.embedding import dense_parameters
 from heddle.ops.precision import bfloat16_products
 from heddle.reporting.trackers import Trackers

@@ -18,11 +18,11 @@ from forecasts import write_graph
 from peers import machine, table
 
 import heddle
-from heddle.inference.explain.changes import Change, Cut, NodeCell
-from heddle.inference.explain.effects import Effects
-from heddle.inference.explain.inputs import Inputs
-from heddle.inference.explain.search import strongest
-from heddle.inference.explain.table import cases_of
+from heddle.predict.explain.changes import Change, Cut, NodeCell
+from heddle.predict.explain.effects import Effects
+from heddle.predict.explain.inputs import Inputs
+from heddle.predict.explain.search import strongest
+from heddle.predict.explain.table import cases_of
 from heddle.tasks.base import PredictionRequest
 
 TOP, DRAWS = 3, 10

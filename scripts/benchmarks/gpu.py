@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.benchmark import Timer
 
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.ops import segment_matmul, segment_reduce
 from heddle.ops.segments import offsets
 from heddle.training.trainer import Trainer

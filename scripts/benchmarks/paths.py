@@ -18,8 +18,8 @@ from torch_geometric.nn import MessagePassing
 
 from heddle.cli import tune_process
 from heddle.config import compose
-from heddle.inference.paths import open_inference
-from heddle.ingest.readers.registry import open_reader
+from heddle.dataset.readers.registry import open_reader
+from heddle.engine.paths import open_inference
 from heddle.tasks.ranking import Queries
 from heddle.tasks.scorers.path_steps import arrival
 from heddle.tasks.scorers.paths import PathRanker

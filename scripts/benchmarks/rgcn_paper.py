@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heddle.config import compose
 from heddle.data.dataset import Dataset
-from heddle.ingest.readers.registry import open_reader
+from heddle.dataset.readers.registry import open_reader
 from heddle.ops import segment_reduce
 from heddle.ops.segments import offsets
 from heddle.training.setup import training_data

@@ -36,7 +36,7 @@ from peers import machine, table
 from release import HERE, unpack
 
 import heddle
-from heddle.inference.checkpoint import BEST
+from heddle.engine.checkpoint import BEST
 
 CLIENTS = 16
 SHORT = ("trainer.max_steps=30", "tracking=none", "report.enabled=false")

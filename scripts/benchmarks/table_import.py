@@ -40,8 +40,8 @@ def write_graph(folder: Path, edges: int) -> None:
 
 def import_graph(folder: str) -> None:
     from heddle.cli import tune_process
-    from heddle.ingest.load import load_dataset
-    from heddle.ingest.readers.registry import DataSettings, open_reader
+    from heddle.dataset.load import load_dataset
+    from heddle.dataset.readers.registry import DataSettings, open_reader
 
     tune_process()
     settings, started = (

@@ -13,7 +13,7 @@ import pandas as pd
 import yaml
 
 import heddle
-from heddle.ingest.readers.tables import WORDNET
+from heddle.dataset.readers.tables import WORDNET
 
 
 def graph(features: dict[str, Any], share: float) -> Any:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from heddle.ingest.tables.history_columns import MAX_HISTORY_COLUMNS
+from heddle.features.history_columns import MAX_HISTORY_COLUMNS
 from heddle.runtime.errors import HeddleError
 from tests.specs import edge, node, read, read_again
 

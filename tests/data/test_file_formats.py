@@ -12,6 +12,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from heddle.dataset.prediction_inputs import read_ids
+from heddle.dataset.readers.rdf import LabelFiles, RdfReader
+from heddle.dataset.readers.triples import TriplesReader
 from heddle.ingest.cells import values
 from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, same_table
@@ -19,10 +22,7 @@ from heddle.ingest.files import dialect, encoding, layout
 from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.excel import sheet_names
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.rdf import LabelFiles, RdfReader
-from heddle.ingest.readers.triples import TriplesReader
 from heddle.ingest.sources import read_table
-from heddle.ingest.tables.prediction_inputs import read_ids
 from heddle.runtime.errors import HeddleError
 from tests import specs
 

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 
 import heddle
-from heddle.data import store
+from heddle.dataset import store
 from tests.commands import command, quick
 from tests.graphs import random_dataset
 from tests.shop import write_shop

@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 from heddle import cli
+from heddle.dataset.readers.tables import TablesReader
 from heddle.ingest.init.proposal import write_proposal
 from heddle.ingest.init.yaml_text import comment, flow
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.tables import TablesReader
 from heddle.ingest.spec.parse import load_spec
 from heddle.runtime.errors import HeddleError
 from tests.data.test_file_formats import workbook

@@ -13,8 +13,8 @@ import torch
 import heddle
 from heddle.data import mapped
 from heddle.data.disk import DiskTable
-from heddle.ingest.load import load_dataset
-from heddle.ingest.readers.registry import DataSettings
+from heddle.dataset.load import load_dataset
+from heddle.dataset.readers.registry import DataSettings
 from heddle.ops import reference
 from heddle.runtime import files
 from heddle.runtime.errors import HeddleError

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
+from heddle.dataset import prediction_inputs
 from heddle.ingest.cells import values
-from heddle.ingest.tables import prediction_inputs
 from heddle.runtime.errors import HeddleError
 from tests.data.test_entry_inputs import ratings
 from tests.specs import edge, read

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch_geometric.data import Data, HeteroData, TemporalData
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
 from heddle.data.graph import Relation
+from heddle.dataset.assemble import assemble
+from heddle.dataset.readers.pyg import PygReader
 from heddle.engine import migrate
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.pyg import PygReader
 from heddle.runtime.errors import HeddleError
 
 NODES, EDGES = 20, 30

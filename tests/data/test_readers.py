@@ -8,16 +8,16 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from heddle.config import compose
-from heddle.data import store
-from heddle.data.assemble import assemble
-from heddle.ingest.load import load_dataset
+from heddle.dataset import store
+from heddle.dataset.assemble import assemble
+from heddle.dataset.load import load_dataset
+from heddle.dataset.readers.pyg import PygReader
+from heddle.dataset.readers.rdf import LabelFiles
+from heddle.dataset.readers.registry import DataSettings, open_reader
+from heddle.dataset.readers.synthetic import SHAPES, SyntheticReader
+from heddle.dataset.readers.tables import WORDNET
+from heddle.dataset.readers.triples import TriplesReader
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.pyg import PygReader
-from heddle.ingest.readers.rdf import LabelFiles
-from heddle.ingest.readers.registry import DataSettings, open_reader
-from heddle.ingest.readers.synthetic import SHAPES, SyntheticReader
-from heddle.ingest.readers.tables import WORDNET
-from heddle.ingest.readers.triples import TriplesReader
 from heddle.models.base import ModelShape
 from heddle.models.registry import build_model
 from heddle.runtime.errors import HeddleError

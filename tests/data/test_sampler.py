@@ -9,10 +9,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from heddle.data.assemble import assemble
 from heddle.data.graph import Edges, Relation, build_graph
 from heddle.data.loader import Loader
 from heddle.data.sampler import NeighborSampler
+from heddle.dataset.assemble import assemble
 from tests.graphs import pipeline_of, random_dataset, random_raw, sampled_edges
 from tests.helpers import tensors_in, threads
 

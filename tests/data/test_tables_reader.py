@@ -7,8 +7,8 @@ import pytest
 import torch
 import yaml
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, VALID
+from heddle.dataset.assemble import assemble
 from heddle.ingest.spec.parse import load_spec, parse_spec
 from heddle.runtime.errors import HeddleError
 from tests.helpers import tensors_in

@@ -17,11 +17,11 @@ import yaml
 from diskcache.core import MODE_PICKLE
 
 import heddle
-from heddle.inference.run import snapshot
-from heddle.ingest.tables.pretrained import load_text_models
-from heddle.ingest.text import model as text_model
-from heddle.ingest.text.cache import text_vectors
-from heddle.ingest.text.model import TextModel
+from heddle.features.pretrained import load_text_models
+from heddle.features.text import model as text_model
+from heddle.features.text.cache import text_vectors
+from heddle.features.text.model import TextModel
+from heddle.predict.run import snapshot
 from heddle.runtime.errors import HeddleError
 from tests.specs import edge, node, read, read_again
 from tests.tables import train
@@ -52,7 +52,7 @@ def tiny(tmp_path_factory):
 def folder(tiny, tmp_path, monkeypatch):
     """A copy of the tiny model, with an empty cache."""
     (tmp_path / "cache").mkdir()
-    monkeypatch.setattr("heddle.ingest.text.cache.cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr("heddle.features.text.cache.cache_root", lambda: tmp_path / "cache")
     return shutil.copytree(tiny[1], tmp_path / "tiny")
 
 

@@ -8,9 +8,9 @@ from functools import cache
 
 import pytest
 
-from heddle.data.assemble import assemble
+from heddle.dataset.assemble import assemble
+from heddle.dataset.readers.synthetic import SyntheticReader
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.synthetic import SyntheticReader
 from heddle.training.setup import build_trainer
 from tests.devices import simulated
 from tests.graphs import settings_of

@@ -219,7 +219,7 @@ for _op in (
 
 def attach(monkeypatch, free=10**12):
     """Make this the GPU that Heddle finds, with stand-ins for pinning."""
-    from heddle.inference import devices
+    from heddle.engine import devices
 
     def pinned(tensor):
         if not hasattr(tensor.untyped_storage(), "pinned"):

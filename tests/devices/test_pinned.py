@@ -10,7 +10,7 @@ from heddle.data.dataset import Features
 from heddle.data.feature_tables import MemoryTable, PinnedTable
 from heddle.data.loader import Loader
 from heddle.data.placement import HOST, Placement
-from heddle.inference.memory import resting_memory
+from heddle.engine.memory import resting_memory
 from tests.devices.test_placement import logged, needs_the_log, placed, simulated, ways_that_ids_go
 from tests.jobs import trainer_for
 

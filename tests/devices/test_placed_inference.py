@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from heddle.data import mapped
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.tasks import ranking
 from heddle.tasks.base import PredictionRequest
 from heddle.tasks.scorers.embeddings import NodeVectors

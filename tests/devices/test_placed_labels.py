@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from tests.devices.test_placement import GPU, HOST_FEATURES, placed, results, simulated
 from tests.jobs import trainer_for
 

@@ -5,7 +5,7 @@ import pytest
 
 import heddle
 from tests.devices.test_placement import GPU, HOST_FEATURES, simulated
-from tests.inference.growing_shop import (
+from tests.predict.growing_shop import (
     FORECAST,
     SEGMENT,
     TABLES,

@@ -13,8 +13,8 @@ import torch
 import heddle
 from heddle.data import batch as batches
 from heddle.data.transfer import SideStream
-from heddle.inference.devices import find_gpu
-from heddle.inference.paths import open_inference
+from heddle.engine.devices import find_gpu
+from heddle.engine.paths import open_inference
 from heddle.models.embedding import learned_tables
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.ranks import ALONE

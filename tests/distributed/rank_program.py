@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from heddle import cli
-from heddle.inference.layerwise import Inference
-from heddle.inference.paths import open_inference
+from heddle.engine.layerwise import Inference
+from heddle.engine.paths import open_inference
 from heddle.training.distributed import join_ranks
 from heddle.training.trainer import Trainer
 from tests.jobs import JOBS, trainer_for, weights_after

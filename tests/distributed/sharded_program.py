@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from heddle.config import compose
-from heddle.inference import devices, stored_tables
-from heddle.inference.paths import open_inference
+from heddle.engine import devices, stored_tables
+from heddle.engine.paths import open_inference
 from heddle.models.embedding import learned_tables, named_tables
 from heddle.runtime import slices
 from heddle.runtime.errors import HeddleError

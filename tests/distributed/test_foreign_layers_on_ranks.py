@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.runtime.ranks import ALONE
 from heddle.training.distributed import join_ranks
 from tests.jobs import trainer_for, weights_after

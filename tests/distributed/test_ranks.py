@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import heddle
-from heddle.inference.checkpoint import read_tensors
-from heddle.inference.devices import find_gpu
+from heddle.engine.checkpoint import read_tensors
+from heddle.engine.devices import find_gpu
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.runtime.threads import core_budget

@@ -11,10 +11,10 @@ import torch
 from pyarrow import parquet
 
 import heddle
-from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
-from heddle.inference.run import snapshot
-from heddle.inference.stored_tables import StoredTable, pieces_of, tables_in
+from heddle.engine.checkpoint import BEST, read_tensors, write_tensors
+from heddle.engine.stored_tables import StoredTable, pieces_of, tables_in
 from heddle.models.embedding import LearnedTable, divided_among
+from heddle.predict.run import snapshot
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.training.folder import STATES

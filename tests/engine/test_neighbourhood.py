@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from heddle.data.overlay import Overlay
+from heddle.engine.layerwise import Inference
 from heddle.engine.neighbourhood import Neighbourhood
-from heddle.inference.layerwise import Inference
 from tests.jobs import FIRST_ID, trainer_for
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import heddle
+from heddle.dataset.load import load_dataset
+from heddle.dataset.readers.registry import DataSettings
 from heddle.features.events import Events, Windows
 from heddle.features.history import History, HistoryLayout
-from heddle.ingest.load import load_dataset
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.readers.registry import DataSettings
 from heddle.ops import cpu, reference
 from heddle.ops.cpu.ranges import EventColumns, block_sums
 

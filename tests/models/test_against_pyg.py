@@ -5,9 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import nn as pyg
 from torch_geometric.utils import add_self_loops
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
+from heddle.dataset.assemble import assemble
 from heddle.models import RGCNConv
 from tests.graphs import pipeline_of
 from tests.helpers import assert_close, tensors_in

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch_geometric.nn import GATConv, HGTConv
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
-from heddle.inference import footprint
+from heddle.dataset.assemble import assemble
+from heddle.engine import footprint
 from heddle.models.hgt import HGTLayer
 from heddle.models.registry import ModelSettings
 from heddle.models.rgat import RGATLayer

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from heddle.data.assemble import assemble
 from heddle.data.batch import Lookup
 from heddle.data.dataset import TokenBags
-from heddle.inference.layerwise import Inference
+from heddle.dataset.assemble import assemble
+from heddle.engine.layerwise import Inference
 from heddle.models import registry
 from heddle.models.embedding import LearnedTable, dense_parameters, learned_tables
 from heddle.models.registry import ModelSettings

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from heddle.data.dataset import Features
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.models.embedding import learned_tables
 from heddle.models.messages import root_rows
 from heddle.runtime.errors import HeddleError

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch_geometric.nn import conv as pyg
 
-from heddle.data.assemble import assemble
-from heddle.inference.layerwise import Inference
+from heddle.dataset.assemble import assemble
+from heddle.engine.layerwise import Inference
 from heddle.runtime.errors import HeddleError
 from heddle.testing import check_layer, example_graph
 from tests.graphs import pipeline_of, random_dataset

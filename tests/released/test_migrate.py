@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 import heddle
+from heddle.dataset.prediction_inputs import read_ids
 from heddle.engine import migrate
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.tables.prediction_inputs import read_ids
 from heddle.runtime.options import from_dict, walk
 from heddle.settings import Settings
 from tests.released.test_released import HERE

@@ -17,8 +17,8 @@ import torch
 import yaml
 
 import heddle
-from heddle.inference.checkpoint import read_tensors
-from heddle.ingest.readers.registry import DataSettings, open_reader
+from heddle.dataset.readers.registry import DataSettings, open_reader
+from heddle.engine.checkpoint import read_tensors
 from heddle.training.resume import Resumer
 from tests.helpers import ROOT
 from tests.released import cases

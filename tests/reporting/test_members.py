@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from heddle.inference.paths import open_inference
+from heddle.engine.paths import open_inference
 from heddle.training.baselines import BaselineData, Constant, fit_baselines
 from heddle.training.flat_table import flat_table
 from heddle.training.members import GnnMember, Member

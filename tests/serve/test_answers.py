@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 import heddle
-from heddle.inference.predictor import Predictor
+from heddle.predict.predictor import Predictor
 from heddle.runtime.errors import HeddleError
 from tests.commands import command
 from tests.serving import serving, train_world

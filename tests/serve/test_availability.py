@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from heddle.inference.predictor import Predictor
-from heddle.inference.serve import app
+from heddle.predict.predictor import Predictor
+from heddle.predict.serve import app
 from tests.serving import serving
 
 ONE, THREE = {"ids": ["user1"]}, {"ids": ["user1", "user2", "user3"]}

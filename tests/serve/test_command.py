@@ -11,9 +11,9 @@ import time
 import httpx
 import pytest
 
-from heddle.inference.serve.command import allowed_address
-from heddle.inference.serve.service import Service
-from heddle.inference.serve.settings import TOKEN_VARIABLE, ServeSettings
+from heddle.predict.serve.command import allowed_address
+from heddle.predict.serve.service import Service
+from heddle.predict.serve.settings import TOKEN_VARIABLE, ServeSettings
 from heddle.runtime.errors import HeddleError
 from tests.commands import command
 from tests.helpers import ROOT

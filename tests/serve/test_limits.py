@@ -10,7 +10,7 @@ from urllib.parse import urljoin
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from heddle.inference.predictor import Predictor
+from heddle.predict.predictor import Predictor
 from tests.serving import serving
 
 ONE = {"ids": ["user1"]}

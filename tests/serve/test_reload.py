@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import heddle
-from heddle.inference.checkpoint import BEST
-from heddle.inference.serve import service
+from heddle.engine.checkpoint import BEST
+from heddle.predict.serve import service
 from tests.serving import serving, train_world
 
 ASKED = {"ids": [f"user{number}" for number in range(6)], "at": 23}

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from torch_geometric.data import HeteroData
 
 import heddle
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer, training_data
 from tests.graphs import settings_of

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import heddle
-from heddle.data.assemble import assemble
 from heddle.data.dataset import TRAIN, Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.data.known_labels import MOST_LABELS
-from heddle.inference.layerwise import Inference
+from heddle.dataset.assemble import assemble
+from heddle.engine.layerwise import Inference
 from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer
 from tests.graphs import settings_of

@@ -8,9 +8,9 @@ import torch
 from scipy import sparse
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import Labels
-from heddle.inference.layerwise import Inference
+from heddle.dataset.assemble import assemble
+from heddle.engine.layerwise import Inference
 from heddle.tasks import metrics
 from heddle.tasks.label_kinds import label_head
 from heddle.training.setup import build_trainer

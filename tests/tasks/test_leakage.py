@@ -12,8 +12,8 @@ from torch_geometric.datasets import KarateClub
 
 import heddle
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
-from heddle.inference.assembly import job_of
-from heddle.ingest.readers.triples import TriplesReader
+from heddle.dataset.readers.triples import TriplesReader
+from heddle.engine.assembly import job_of
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.registry import build_task
 from heddle.training.setup import build_trainer

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import heddle
-from heddle.data.assemble import assemble
 from heddle.data.dataset import EdgeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
-from heddle.inference.paths import open_inference
-from heddle.ingest.readers.triples import TriplesReader
+from heddle.dataset.assemble import assemble
+from heddle.dataset.readers.triples import TriplesReader
+from heddle.engine.paths import open_inference
 from heddle.ops import reference
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.ranking import Queries

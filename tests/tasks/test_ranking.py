@@ -10,10 +10,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from heddle.data.assemble import assemble
 from heddle.data.dataset import TEST, TRAIN, EdgeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
-from heddle.inference.assembly import job_of
+from heddle.dataset.assemble import assemble
+from heddle.engine.assembly import job_of
 from heddle.tasks import ranking
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.registry import build_task

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import heddle
-from heddle.inference.checkpoint import BEST, load_checkpoint
+from heddle.engine.checkpoint import BEST, load_checkpoint
 from tests.worlds import END, TASKS, make_world
 
 SETUPS = {

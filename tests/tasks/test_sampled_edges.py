@@ -13,7 +13,7 @@ import torch
 
 from heddle.data.dataset import SPLITS, TRAIN
 from heddle.data.sampler import NeighborSampler
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.questions import holdout
 from heddle.tasks import negatives
 from heddle.tasks.node import NodeTask

@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 import heddle
 from heddle import cli
-from heddle.inference.checkpoint import BEST, load_checkpoint, save_checkpoint
+from heddle.engine.checkpoint import BEST, load_checkpoint, save_checkpoint
 from heddle.runtime.errors import HeddleError
 from tests.models.own_layers import Averaged, Difference
 from tests.shop import write_shop

@@ -25,7 +25,7 @@ from torch_geometric.data import Data, HeteroData, TemporalData
 from torch_geometric.datasets import KarateClub
 
 import heddle
-from heddle.inference.predictor import Predictor
+from heddle.predict.predictor import Predictor
 from tests.helpers import tensors_in
 from tests.shop import write_shop
 

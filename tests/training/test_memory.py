@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from heddle.data.assemble import assemble
 from heddle.data.blocks import ByLength
 from heddle.data.dataset import Labels, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.data.sampler import NeighborSampler
-from heddle.inference import devices, footprint, layerwise
-from heddle.inference.layerwise import Inference
+from heddle.dataset.assemble import assemble
+from heddle.engine import devices, footprint, layerwise
+from heddle.engine.layerwise import Inference
 from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer
 from tests.graphs import pipeline_of, random_dataset, settings_of

@@ -12,7 +12,7 @@ from filelock import FileLock
 from pyarrow import parquet
 
 import heddle
-from heddle.inference.checkpoint import BEST, read_tensors, write_tensors
+from heddle.engine.checkpoint import BEST, read_tensors, write_tensors
 from heddle.runtime.errors import HeddleError
 from heddle.training.trainer import Trainer
 from tests.helpers import ROOT

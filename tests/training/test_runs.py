@@ -12,7 +12,7 @@ from sklearn import metrics
 from torch_geometric.datasets import KarateClub
 
 import heddle
-from heddle.inference.checkpoint import load_checkpoint
+from heddle.engine.checkpoint import load_checkpoint
 from heddle.runtime.errors import HeddleError
 from tests.helpers import threads
 from tests.shop import SPEC, shop_frames, write_shop

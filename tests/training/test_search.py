@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 import heddle
 from heddle.config import compose
-from heddle.inference.checkpoint import BEST, load_checkpoint
+from heddle.engine.checkpoint import BEST, load_checkpoint
 from heddle.overrides import as_words, keys_in
 from heddle.reporting.compare import compare
 from heddle.runtime.errors import HeddleError, Stopped

@@ -19,7 +19,7 @@ def hop_rows(
     kinds: np.ndarray,
     shares: np.ndarray,
 ) -> None:
-    """Fill in a `Hop` of inference/one_seed.py, whose `nodes` start with its destinations."""
+    """Fill in a `Hop` of predict/one_seed.py, whose `nodes` start with its destinations."""
     count = len(ptr) - 1
     for dst in range(count):
         kinds[dst] = relations + count_below(starts, nodes[dst], 0, len(starts), True) - 1

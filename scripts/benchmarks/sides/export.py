@@ -14,7 +14,7 @@ from heddle_side import trainer_for
 from torch import Tensor
 
 from heddle.data.dataset import TRAIN
-from heddle.inference.layerwise import Inference
+from heddle.engine.layerwise import Inference
 from heddle.training.trainer import Trainer
 
 LINK_ITEMS = 100_000  # More than the timed steps take.

@@ -10,8 +10,8 @@ from floor import work
 
 from heddle.cli import tune_process
 from heddle.config import compose
-from heddle.inference.layerwise import Inference
-from heddle.ingest.readers.registry import open_reader
+from heddle.dataset.readers.registry import open_reader
+from heddle.engine.layerwise import Inference
 from heddle.training.setup import build_trainer, training_data
 from heddle.training.trainer import Trainer
 

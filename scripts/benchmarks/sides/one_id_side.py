@@ -13,7 +13,7 @@ from retail_side import sales_arrays
 
 import heddle
 from heddle.cli import tune_process
-from heddle.inference.run import snapshot
+from heddle.predict.run import snapshot
 from heddle.tasks.base import PredictionRequest
 
 BEST_SELLERS = ("85123A", "22423", "85099B")

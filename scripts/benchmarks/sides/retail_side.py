@@ -15,8 +15,8 @@ from common import report, time_steps
 from heddle.cli import tune_process
 from heddle.config import compose
 from heddle.data.dataset import Dataset
+from heddle.dataset.readers.registry import open_reader
 from heddle.features.history import HistoryLayout
-from heddle.ingest.readers.registry import open_reader
 from heddle.training.setup import build_trainer, training_data
 from heddle.training.trainer import Trainer
 

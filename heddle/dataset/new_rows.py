@@ -1,0 +1,207 @@
+"""New rows for the tables of a loaded graph, read as that graph's own were."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from heddle.data.dataset import Dataset, RawGraph
+from heddle.dataset.assemble import goes_by
+from heddle.dataset.joined_rows import JoinedRows, Outsiders
+from heddle.dataset.overlay_building import ChangesOldRows, NewPart
+from heddle.dataset.raw_graph import graph_of
+from heddle.ingest.cells.origin import Source, fold, same_table
+from heddle.ingest.cells.table import Table
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.sources import read_tables
+from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
+from heddle.ingest.tables.entries import Entries, entry_columns
+from heddle.ingest.tables.joined import Joined
+from heddle.ingest.tables.row_cells import Row, Spelling, extended, merged, read_rows
+from heddle.ingest.tables.vectors import vectors
+from heddle.runtime.errors import HeddleError, suggest
+
+# The new rows of each source that has any.
+NewRows = dict[Source, list[Row]]
+
+
+class _Fitted(dict[str, Any]):
+    """States that reading leaves as they are. A vocabulary is too long to copy for each request."""
+
+    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
+        return dict(self)
+
+
+class RowReader:
+    """`dataset` is what a trained model reads of `spec`, without the `dropped` relations."""
+
+    def __init__(self, spec: GraphSpec, dataset: Dataset, dropped: Sequence[str]) -> None:
+        self.dropped = dropped
+        self._on_disk, self.spec, self.dataset = spec, _for_rows(spec), dataset
+        fitted = dataset.readings.keys() & {"edge_encoders", "profiles"}
+        self._options = ReadOptions(
+            encoders=_Fitted(dataset.encoders),
+            readings=dataset.readings | {key: _Fitted(dataset.readings[key]) for key in fitted},
+            with_labels=False,
+        )
+        sources = spec.sources
+        self._same = {a: [b for b in sources if same_table(a, b)] for a in sources}
+        self._spellings: dict[Source, dict[str, Spelling]] = defaultdict(dict)
+        for key, entry in self.spec.entries.items():
+            if entry.source:
+                self._spellings[entry.source] |= self._spellings_of(key, entry)
+
+    @cached_property
+    def may_change_old_rows(self) -> bool:
+        """Whether graph.yaml allows any rows for which `part` raises `ChangesOldRows`."""
+        dataset = self.dataset
+        symmetric = [t.name for t in dataset.edge_tables if {*t.relations} & {*dataset.symmetric}]
+        return any(
+            node.where or node.duplicates == "last" or name not in dataset.graph.node_types
+            for name, node in self.spec.nodes.items()
+        ) or any(
+            edge.dangling != "error" or (name in symmetric and (edge.features or edge.weight))
+            for name, edge in self.spec.edges.items()
+        )
+
+    def parse(self, rows: Any) -> NewRows:
+        """A row belongs to its entry's table, and so to all of the entries that read that."""
+        if not isinstance(rows, Mapping):
+            raise HeddleError("rows: expected {ENTRY: [{column: value}, ...]}.")
+        found: NewRows = {}
+        for name, given in rows.items():
+            entry = self._entry(name)
+            assert entry.source
+            same = self._same[entry.source]
+            used = [column for source in same for column in self._spellings[source]]
+            own = read_rows(name, given, used, _key_columns(entry))
+            found |= dict.fromkeys(same, merged(found.get(entry.source, []), own))
+        return {source: own for source, own in found.items() if own}
+
+    def part(self, rows: NewRows) -> NewPart:
+        """With no work for the old rows. Raises `ChangesOldRows`."""
+        edges = {name: edge for name, edge in self.spec.edges.items() if edge.source in rows}
+        named = {end.type for edge in edges.values() for end in (edge.src, edge.dst)}
+        named |= {e.time.node_type for e in edges.values() if isinstance(e.time, TimeFrom)}
+        nodes = {
+            k: node for k, node in self.spec.nodes.items() if k in named or node.source in rows
+        }
+        if not nodes.keys() <= set(self.dataset.graph.node_types):
+            raise ChangesOldRows  # The graph keeps no ids of a type that the model does not know.
+        spec = self.spec.model_copy(update={"nodes": nodes, "edges": edges})
+        tables = {s: extended(s, None, rows.get(s, []), self._spellings[s]) for s in spec.sources}
+        entries = Entries(spec, self._options, tables)
+        joined = JoinedRows(entries, self.dataset, self._outsiders, self._owners)
+        return NewPart(self._graph_of(joined), {name: joined.listed_counts(name) for name in nodes})
+
+    def whole(self, rows: NewRows) -> RawGraph:
+        """All of the tables, with the rows at their ends."""
+        tables = {
+            source: extended(source, old, rows.get(source, []), self._spellings[source])
+            for source, old in self.tables.items()
+        }
+        return self._graph_of(Joined(Entries(self.spec, self._options, tables)))
+
+    def _graph_of(self, joined: Joined) -> RawGraph:
+        raw, known = graph_of(joined), set(self.dataset.graph.relations)
+        edges = {r: e for r, e in raw.edges.items() if not any(goes_by(r, n) for n in self.dropped)}
+        for name, table in raw.edge_tables.items():
+            for relation in set(table.relations) & edges.keys() - known:
+                if len(rows := edges.pop(relation).row):  # type: ignore[arg-type]
+                    problem = f"the model was not trained on {relation}. Leave the row out."
+                    column = str(self.spec.edges[name].relation)
+                    raise joined.edge_tables[name].error(int(rows[0]), column, problem)  # type: ignore[index]
+        return replace(raw, edges=edges)
+
+    def prepare(self) -> None:
+        """Read the tables now, so that no request has to."""
+        _ = self.tables, self._outsiders
+
+    @cached_property
+    def tables(self) -> dict[Source, Table]:
+        """Read at the first use, and kept. Vectors from files of their own become columns."""
+        spec, wanted = self._on_disk, defaultdict[Any, list[str]](list)
+        for entry in spec.entries.values():
+            if entry.source:
+                wanted[entry.source] += entry_columns(spec, entry)
+        tables = read_tables(wanted, [])
+        for entry in spec.entries.values():
+            for feature in entry.features:
+                if feature.file and entry.source:
+                    table = tables[entry.source]
+                    matrix = vectors(table, feature.column, feature.file)[0].astype("float32")
+                    cells = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+                    columns = table.columns.append_column(feature.column, cells)
+                    tables[entry.source] = replace(table, columns=columns)
+        return tables
+
+    @cached_property
+    def _outsiders(self) -> Outsiders:
+        if not self.may_change_old_rows:
+            return Outsiders()
+        return Outsiders.of(Joined(Entries(self.spec, self._options, self.tables)))
+
+    @cached_property
+    def _owners(self) -> dict[Source, str]:
+        graph = self.dataset.graph
+        by_size = sorted(zip(graph.node_counts, graph.node_types, strict=True))
+        nodes = [(name, self.spec.nodes.get(name)) for _, name in by_size]
+        return {s: name for name, n in nodes if n and n.source for s in self._same[n.source]}
+
+    def _entry(self, name: Any) -> NodeSpec | EdgeSpec:
+        entries = {key: entry for key, entry in self.spec.entries.items() if entry.source}
+        found = [entries[key] for key in (name, f"nodes.{name}", f"edges.{name}") if key in entries]
+        if len(found) > 1:
+            raise HeddleError(f"rows.{name}: say which is meant, nodes.{name} or edges.{name}.")
+        if found:
+            return found[0]
+        if name in self.spec.nodes:
+            raise HeddleError(
+                f"rows.{name}: this type has no table. A new id in one of its edges is a new node."
+            )
+        hint = suggest(name, [key.partition(".")[2] for key in entries])
+        raise HeddleError(f"rows.{name!s:.60}: graph.yaml has no such nodes or edges. {hint}")
+
+    def _spellings_of(self, key: str, entry: NodeSpec | EdgeSpec) -> dict[str, Spelling]:
+        readings, (kind, _, name) = self.dataset.readings, key.partition(".")
+        encoders = self.dataset.encoders if kind == "nodes" else readings.get("edge_encoders", {})
+        found = {}
+        for column in entry_columns(self.spec, entry):
+            reading = readings.get("columns", {}).get(key, {}).get(column, {})
+            is_amount = "keeps_point" not in reading and entry.source
+            decimal = is_amount and (entry.source.decimal or reading.get("decimal"))  # type: ignore[union-attr]
+            found[column] = Spelling(decimal or ".", keeps_point=bool(reading.get("keeps_point")))
+        for end in (entry.src, entry.dst) if isinstance(entry, EdgeSpec) else ():
+            found |= {c: replace(found[c], separator=end.separator or "|") for c in end.columns}
+        states = {fold(state["column"]): state for state in encoders.get(name, [])}
+        for feature in entry.features:
+            own, state = found[feature.column], states.get(fold(feature.column), {})
+            if feature.type == "vector":
+                own = Spelling(is_vector=True)
+            elif feature.type in ("category", "tags"):
+                known = frozenset(state.get("vocabulary", ()))
+                own = replace(own, separator=feature.separator or "|", categories=known)
+            found[feature.column] = own
+        return found
+
+
+def _for_rows(spec: GraphSpec) -> GraphSpec:
+    """Errors name the rows, and not a file. Every vector is in a column."""
+
+    def inline(entry: Any) -> Any:
+        features = tuple(feature.model_copy(update={"file": None}) for feature in entry.features)
+        return entry.model_copy(update={"features": features})
+
+    nodes, edges = ({k: inline(v) for k, v in own.items()} for own in (spec.nodes, spec.edges))
+    return spec.model_copy(update={"origin": "rows", "nodes": nodes, "edges": edges})
+
+
+def _key_columns(entry: NodeSpec | EdgeSpec) -> list[str]:
+    """Those without which a row would silently add nothing."""
+    if isinstance(entry, NodeSpec):
+        return [entry.id, *entry.where]
+    ends = [end.columns[0] for end in (entry.src, entry.dst) if len(end.columns) == 1]
+    return [*ends, *entry.where]

@@ -1,0 +1,195 @@
+"""From the small graph of a request's rows to an `Overlay` on the whole."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import Dataset, EdgeTable, Features, RawGraph
+from heddle.data.ids import IdIndex
+from heddle.data.merged_runs import GrownRanges, NewEdges
+from heddle.data.overlay import NewNodes, Overlay, edge_id_starts
+from heddle.data.stacked import extended, rows_of, stacked
+from heddle.dataset.assemble import assemble, with_feature_dtype
+from heddle.dataset.ordering import content_keys, place_among
+from heddle.ops.cpu.sampling import offsets
+
+
+class ChangesOldRows(Exception):
+    """The new rows do more than add to the graph, so it must be built again from all its tables."""
+
+
+@dataclass(frozen=True)
+class NewPart:
+    """New nodes and edges, with the old nodes that they name."""
+
+    graph: RawGraph
+    listed: Mapping[str, tuple[int, int]]  # By type, as in `NewNodes`.
+
+
+def overlay_of(old: Dataset, part: NewPart, embedded: Mapping[str, IdIndex]) -> Overlay:
+    """`embedded` has the ids of each learned table's rows. Raises `ChangesOldRows`."""
+    graph, overlay, raw = old.graph, Overlay.of(old), part.graph
+    plain = {k: replace(v, degrees=False, embedding_min_degree=None) for k, v in raw.nodes.items()}
+    small = assemble(replace(raw, nodes=plain, symmetric=frozenset(old.symmetric) & set(raw.edges)))
+    assert small.graph.node_key is not None
+
+    new_nodes, times, features = list(overlay.new_nodes), list(old.times), list(old.features)
+    counts = list(graph.node_counts)
+    # For each node of `small`: its type, its id within it, and how it sorts among the old nodes.
+    types, within = np.empty((2, small.graph.num_nodes), np.int64)
+    order = np.empty(small.graph.num_nodes)
+    for small_type, name in enumerate(small.graph.node_types):
+        number, nodes = graph.node_types.index(name), small.listed(name)
+        found = old.find(name, small.ids_at(nodes))
+        types[nodes.numpy()], within[nodes.numpy()] = number, found
+        order[nodes.numpy()] = graph.type_starts[number] + found
+        if len(new := nodes[torch.from_numpy(found < 0)]):
+            ids, rows = small.ids_at(new), new - small.graph.start_of(name)
+            within[new.numpy()] = counts[number] + np.arange(len(new))
+            places = [place_among(old.ids_of(name), text) for text in ids.to_pylist()]
+            order[new.numpy()] = graph.type_starts[number] + np.array(places) - 0.5
+            added = _node_features(small, small_type, rows, old)
+            if name in embedded:
+                added = replace(added, embedding_rows=torch.from_numpy(embedded[name].find(ids)))
+            features[number] = extended(features[number], added)
+            keys = small.graph.node_key[new].numpy()
+            new_nodes[number] = NewNodes(ids, keys, part.listed[name])
+            if (time := old.times[number]) is not None:
+                times[number] = stacked(time, small.time_of(name, new))  # type: ignore[arg-type]
+            counts[number] += len(new)
+
+    tables, edge_ids = _tables_with(old, {table.name: table for table in small.edge_tables})
+    starts = offsets(np.array(counts))
+    new_edges = _placed_edges(old, small, starts[types] + within, order, edge_ids)
+    runs = replace(
+        overlay.runs,
+        nodes=GrownRanges(overlay.runs.nodes.starts, starts),
+        edge_ids=GrownRanges(overlay.runs.edge_ids.starts, edge_id_starts(tables)),
+        new=new_edges,
+    )
+    edge_counts = graph.edge_counts + np.bincount(
+        new_edges.relation, minlength=len(graph.relations)
+    )
+    return replace(
+        overlay,
+        graph=replace(
+            overlay.graph, node_counts=tuple(counts), edge_counts=tuple(edge_counts.tolist())
+        ),
+        features=tuple(features),
+        times=tuple(times),
+        edge_tables=tables,
+        last_time=max((t for t in (old.last_time, small.last_time) if t is not None), default=None),
+        runs=runs,
+        new_nodes=tuple(new_nodes),
+    )
+
+
+def _node_features(small: Dataset, number: int, rows: torch.Tensor, old: Dataset) -> Features:
+    """In the form of the old ones, with zeros for any degrees."""
+    name = small.graph.node_types[number]
+    like = old.features[old.graph.node_types.index(name)]
+    if like.dense is not None and like.dense.dtype == torch.float16:
+        only = tuple(f if at == number else Features() for at, f in enumerate(small.features))
+        small = with_feature_dtype(replace(small, features=only), "float16")
+    features = rows_of(small.features[number], rows)
+    if like.dense is None or not like.has_degrees:
+        return features
+    dense = like.dense.new_zeros(len(rows), like.dense.shape[1])
+    if features.dense is not None:
+        width = dense.shape[1] - sum(r.dst == name for r in old.graph.relations)
+        dense[:, :width] = features.dense[:, :width]
+    return replace(features, dense=dense)
+
+
+def _tables_with(
+    old: Dataset, added: Mapping[str, EdgeTable]
+) -> tuple[tuple[EdgeTable, ...], np.ndarray]:
+    """The edge tables, and the id in those of each edge id of the `added` ones."""
+    tables, ids, start = [], [np.empty(0, np.int64)], 0
+    for table in old.edge_tables:
+        new = added.get(table.name, EdgeTable(table.name, (), 0, 0, Features()))
+        features = extended(table.features, new.features)
+        tables.append(replace(table, start=start, count=table.count + new.count, features=features))
+        ids.append(start + table.count + np.arange(new.count))
+        start += tables[-1].count
+    return tuple(tables), np.concatenate(ids)
+
+
+def _placed_edges(
+    old: Dataset, small: Dataset, numbers: np.ndarray, order: np.ndarray, edge_ids: np.ndarray
+) -> NewEdges:
+    """`numbers` and `order` are those of the nodes of `small`."""
+    known = {relation: number for number, relation in enumerate(old.graph.relations)}
+    src, small_relation, dst = small.graph.edge_list().numpy()
+    edges = small.graph.edges_at(dst, np.arange(len(dst)))
+    relation = np.array([known[r] for r in small.graph.relations], np.int64)[small_relation]
+    parts = relation, order[dst], order[src], edges.time, edges.edge_id, edges.weight
+    found = [_place(old, small, *edge) for edge in zip(*parts, strict=True)]
+    start, position, shares_time, is_copy = np.array(found, np.int64).reshape(-1, 4).T
+    new = NewEdges(
+        numbers[dst],
+        relation,
+        numbers[src],
+        edges.time,
+        edges.weight,
+        edge_ids[edges.edge_id],
+        start,
+        position,
+        shares_time > 0,
+    )
+    rows = np.lexsort((new.relation, new.dst))
+    return new.take(rows[is_copy[rows] == 0])
+
+
+def _place(
+    old: Dataset,
+    small: Dataset,
+    relation: int,
+    dst: float,
+    source: float,
+    time: float,
+    edge_id: int,
+    weight: float,
+) -> tuple[int, int, bool, bool]:
+    """Where a new edge's run starts, where the edge goes in it, whether an old edge has its time,
+    and whether it repeats a symmetric one. A run is sorted by time, source, weight and content."""
+    graph = old.graph
+    first, last = (0, 0) if dst % 1 else graph.run_ptr.numpy()[int(dst) : int(dst) + 2]
+    run, end = _equal_range(graph.run_relation, relation, first, last)
+    if run == end:
+        return 0, 0, False, False
+    low, high = start, _ = graph.edge_ptr.numpy()[run : run + 2]
+    low, high = _equal_range(graph.time, time, low, high)
+    shares_time = low < high
+    low, high = _equal_range(graph.source, source, low, high)
+    if low == high:
+        return start, low, shares_time, False
+
+    def old_key(position: int) -> tuple[np.float32, int]:
+        edge = graph.edges_at(np.zeros(1), np.array([position]))
+        return np.float32(edge.weight[0]), _content(old, edge.edge_id[0])
+
+    key = np.float32(weight), _content(small, edge_id)  # Prefix sums have rounded the weights.
+    if is_symmetric := graph.relations[relation] in old.symmetric:
+        if key != old_key(low):
+            raise ChangesOldRows
+        return start, low, shares_time, is_symmetric
+    return start, bisect_right(range(high), key, low, high, key=old_key), shares_time, False
+
+
+def _equal_range(
+    ascending: torch.Tensor | None, value: float, low: int, high: int
+) -> tuple[int, int]:
+    if ascending is None:
+        return low, high
+    values = ascending.numpy()
+    return bisect_left(values, value, low, high), bisect_right(values, value, low, high)
+
+
+def _content(dataset: Dataset, edge_id: int) -> int:
+    table = next(t for t in dataset.edge_tables if t.start <= edge_id < t.start + t.count)
+    keys = content_keys(rows_of(table.features, torch.tensor([edge_id - table.start])), 1)
+    return 0 if keys is None else int(keys[0])

@@ -1,0 +1,208 @@
+"""What users ask a trained model about: ids, times, examples and pairs.
+
+All are read as training read its tables, by the `readings` that it stored.
+"""
+
+import datetime
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import Features
+from heddle.data.graph import Relation
+from heddle.features.encoders import FeatureColumn, encode
+from heddle.ingest.cells import values
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.origin import Source, fold
+from heddle.ingest.cells.table import Table
+from heddle.ingest.files.frames import cell_text
+from heddle.ingest.sources import read_table
+from heddle.ingest.spec.spec import FeatureSpec
+from heddle.ingest.tables.data_warnings import looks_like_dates
+from heddle.ingest.tables.entries import with_columns
+from heddle.runtime.errors import HeddleError, suggest
+
+# From a node type and ids to their positions within the type, with -1 for an unknown id.
+Find = Callable[[str, pa.Array], np.ndarray]
+Readings = dict[str, Any]
+_PLAIN_ID = re.compile(r"[\w:/@-]{1,200}", re.ASCII)  # Every reading leaves such an id as it is.
+
+
+@dataclass(frozen=True)
+class RawPairs:
+    relations: tuple[Relation, ...]
+    relation: np.ndarray  # Positions in `relations`.
+    src: np.ndarray  # Ids within their types.
+    dst: np.ndarray
+    time: Tensor | None
+    own: Features | None = None  # The pairs' own features, where the model takes them.
+
+
+def read_moment(value: Any, readings: Readings) -> float:
+    """One time, from text, a number, a date or a datetime."""
+    text = value.isoformat() if isinstance(value, datetime.date) else str(value)
+    return _clock(readings).moment(text)
+
+
+def show_times(times: np.ndarray, readings: Readings) -> pa.Array:
+    return _clock(readings).show(times)
+
+
+def read_ids(ids: Any, node_type: str = "", readings: Readings | None = None) -> pa.Array:
+    """Ids as text, read as a table's are. A model's readings tell whether `1.0` is the id `1`."""
+    if isinstance(ids, pa.Array | pa.ChunkedArray):
+        ids = ids.to_pylist()
+    elif hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        ids = [ids]
+    texts = []
+    for value in ids:
+        if value is None or isinstance(value, list | tuple | dict) or not str(value).strip():
+            raise HeddleError(f"ids: expected text or whole numbers, but found {value!r:.40}.")
+        texts.append(cell_text(value))
+    if all(map(_PLAIN_ID.fullmatch, texts)):
+        return pa.array(texts, values.TEXT)
+    table = _open(pa.table({"id": pa.array(texts, values.TEXT)}), "ids", {})
+    return _ids(table, "id", node_type, readings or {})
+
+
+def read_examples(
+    file: Any, node_type: str, find: Find, readings: Readings
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The nodes of a file or frame, and their times if it has any. Its columns are named as in
+    training, or id and time."""
+    question, table = readings.get("question", {}), _open(file, "examples", readings)
+    ids = _first_named(table, [*question.get("ids", []), "id"]) or "id"
+    trained = question.get("times", [])
+    time = _first_named(table, [*trained, "time"])
+    if time is None and readings.get("recipe"):
+        for name in table.columns.column_names:
+            if fold(name) != fold(ids) and looks_like_dates(table, name):
+                raise table.column_error(name, "if these are the examples' times, name it `time`.")
+    nodes = _nodes(table, ids, find, np.full(len(table), node_type), readings)
+    return nodes, _times(table, time, trained[0] if trained else None, readings) if time else None
+
+
+def read_pairs(
+    file: Any,
+    relations: tuple[Relation, ...],
+    columns: Sequence[str | None],
+    by_relation: bool,
+    find: Find,
+    readings: Readings,
+) -> RawPairs:
+    """`file` is a path or a frame. Its columns are named as in training, or src, dst, relation and
+    time. The relation is read only where there is a choice and the model takes one."""
+    table = _open(file, "pairs", readings)
+    src, dst, relation, time = (
+        _first_named(table, [trained]) or plain
+        for trained, plain in zip(columns, ("src", "dst", "relation", "time"), strict=True)
+    )
+    numbers = np.zeros(len(table), np.int64)
+    if by_relation and len(relations) > 1:
+        numbers = _relation_numbers(table, relation, relations)
+    timed = _first_named(table, [time])
+    return RawPairs(
+        relations,
+        numbers,
+        _nodes(table, src, find, np.array([r.src for r in relations])[numbers], readings),
+        _nodes(table, dst, find, np.array([r.dst for r in relations])[numbers], readings),
+        torch.from_numpy(_times(table, time, columns[3], readings)) if timed else None,
+        _own_features(table, readings),
+    )
+
+
+def _clock(readings: Readings) -> Clock:
+    return Clock(dict(readings.get("clock", {})))
+
+
+def _open(file: Any, name: str, readings: Readings) -> Table:
+    missing = tuple(readings.get("question", {}).get("missing", ()))
+    source = Source(Path(), name, frame=file, missing=missing)
+    if isinstance(file, str | os.PathLike):
+        source = replace(source, file=str(file), frame=None)
+    return read_table(source, None, [])
+
+
+def _first_named(table: Table, names: Sequence[str | None]) -> str | None:
+    header = set(map(fold, table.columns.column_names))
+    return next((name for name in names if name and fold(name) in header), None)
+
+
+def _as_trained(table: Table, column: str, trained: str | None, readings: Readings) -> Table:
+    """One column, with the reading that the column named `trained` had."""
+    stored = readings.get("columns", {}).get(readings.get("question", {}).get("entry"), {})
+    reading = dict(stored.get(trained, {}))
+    return replace(with_columns(table, {column: column}), readings={column: reading})
+
+
+def _times(table: Table, column: str, trained: str | None, readings: Readings) -> np.ndarray:
+    return _clock(readings).read(_as_trained(table, column, trained, readings), column)
+
+
+def _own_features(table: Table, readings: Readings) -> Features | None:
+    question, columns = readings.get("question", {}), []
+    if not question.get("own"):
+        return None
+    for state in readings["edge_encoders"][question["edge"]]:
+        if (stored := question["own"].get(name := state["column"])) is not None:
+            # Vectors that training had in a file of their own come in a column here.
+            spec = FeatureSpec.model_construct(**stored | {"column": name, "file": None})
+            cells = _as_trained(table, name, name, readings)
+            columns.append(FeatureColumn(cells, spec, np.zeros(len(table), bool), dict(state)))
+    return Features(*encode(columns, len(table)))
+
+
+def _relation_numbers(table: Table, column: str, relations: tuple[Relation, ...]) -> np.ndarray:
+    """By the relation's name, or by the value in its table's relation column."""
+    cells = values.text(with_columns(table, {column: column}), column)
+    names = [relation.name for relation in relations]
+    spellings = pa.array(names + [name.partition(":")[2] for name in names], values.TEXT)
+    numbers = values.codes(cells, spellings)
+    if (numbers < 0).any():
+        row = int(numbers.argmin())
+        hint = suggest(cells[row].as_py(), names)
+        raise table.error(
+            row, column, f"the model has no relation {values.shown(cells[row])}. {hint}"
+        )
+    return numbers % len(names)
+
+
+def _ids(table: Table, column: str, node_type: str, readings: Readings) -> pa.Array:
+    cells = replace(
+        with_columns(table, {column: column}),
+        readings={column: dict(readings.get("ids", {}).get(node_type, {}))},
+    )
+    ids = values.whole(values.ids(cells, column))
+    if ids.null_count:
+        row = ids.is_null().index(True).as_py()
+        raise table.error(row, column, "this row has no id. Give it one, or remove the row.")
+    return ids
+
+
+def _nodes(
+    table: Table, column: str, find: Find, types: np.ndarray, readings: Readings
+) -> np.ndarray:
+    nodes = np.full(len(table), -1)
+    for name in np.unique(types).tolist():
+        rows = np.flatnonzero(types == name)
+        nodes[rows] = find(name, _ids(table.take(rows), column, name, readings))
+    if (nodes < 0).any():
+        row = int(nodes.argmin())
+        cell = values.shown(with_columns(table, {column: column}).columns[column][row])
+        raise table.error(
+            row,
+            column,
+            f"the graph has no {types[row]} {cell} ({(nodes < 0).sum():,} such "
+            "rows). Remove the row, or give a newer graph that has this id with data.path.",
+        )
+    return nodes

@@ -1,0 +1,66 @@
+"""From a spec to a `RawGraph`, in one pass over its tables."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from heddle.data.dataset import RawGraph
+from heddle.data.graph import Edges, Relation
+from heddle.features.entry_features import EntryEncoder
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.spec.spec import GraphSpec
+from heddle.ingest.tables import data_warnings
+from heddle.ingest.tables.edges import by_relation, read_weights
+from heddle.ingest.tables.entries import Entries
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.audits import is_split_at_random
+from heddle.questions.question import describe_question, read_question
+
+
+def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
+    entries = Entries(spec, options)
+    entries.readings.setdefault("question", describe_question(spec, options.task))
+    joined = Joined(entries)
+    graph = graph_of(joined)
+    warnings = [*entries.warnings, *entries.clock.warnings, *data_warnings.placeholder_hubs(joined)]
+    if not entries.trained:
+        warnings += data_warnings.shared_ids(joined)
+        if is_split_at_random(joined, graph.target):
+            warnings += data_warnings.random_split_warnings(joined)
+    return replace(graph, warnings=tuple(dict.fromkeys(warnings)))
+
+
+def graph_of(joined: Joined) -> RawGraph:
+    """Without warnings."""
+    entries, spec = joined.entries, joined.spec
+    edges: dict[Relation, Edges] = {}
+    relations: dict[str, tuple[Relation, ...]] = {}
+    for name, edge in spec.edges.items():
+        table = joined.edge_tables[name]
+        by_row: dict[str, np.ndarray] = {}
+        if (time := joined.row_times[name]) is not None:
+            by_row["time"] = time
+        if edge.weight:
+            by_row["weight"] = read_weights(table, edge.weight)
+        found = by_relation(name, edge, table, joined.edges[name], by_row)
+        if edges.keys() & found.keys():
+            raise entries.error(f"edges.{name}", "this repeats a relation's name.")
+        edges |= found
+        relations[name] = tuple(found)
+
+    target, seen = read_question(joined, edges, relations)
+    encoder = EntryEncoder(joined, seen)
+    nodes = {name: encoder.nodes(name) for name in spec.nodes}
+    edge_tables = {name: encoder.edges(name, relations[name]) for name in spec.edges}
+    return RawGraph(
+        nodes,
+        edges,
+        target,
+        frozenset(
+            r for name, edge in spec.edges.items() if edge.symmetric for r in relations[name]
+        ),
+        encoders=encoder.encoders,
+        notes=tuple(dict.fromkeys([*entries.notes, *entries.clock.describe()])),
+        edge_tables=edge_tables,
+        readings=entries.readings,
+    )

@@ -1,0 +1,122 @@
+"""The profile that a run keeps of each feature column, and the warnings for data that differs.
+
+A profile covers all rows that the table had, held-out ones too, so that the same data never
+differs from it. No model reads it, which is why it is kept apart from the encoders' states.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from heddle.features.drift.bins import UNSEEN, Bins, Emptiness, Tokens, moves_on, value_bins
+from heddle.features.encoders import FeatureColumn
+
+MIN_ROWS = 30  # Fewer say nothing about a distribution.
+FAR = 0.25  # The share of the values that must have moved, beyond what chance moves.
+MANY_UNSEEN = 0.1
+MOVES_ON = 0.5  # Where this share moves from period to period in training, values are not compared.
+
+
+def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> dict[str, Any]:
+    """Of one table's encoded columns. `time` is that of each row, where rows have times."""
+    timed = np.empty(0) if time is None else time[np.isfinite(time)]
+    periods = None
+    if time is not None and len(timed):
+        count = np.clip(len(timed) // 100, 10, 50)
+        periods = np.quantile(timed, np.arange(1, count) / count).searchsorted(time).astype(np.int8)
+    profiles = {}
+    for column in columns:
+        parts = profiles[column.name] = {"empty": _profile(Emptiness(column, {}), periods)}
+        if len(column.filled) >= MIN_ROWS and not moves_on(column):
+            bins = value_bins(column, {})
+            unseen = bins.usually_unseen(time) if isinstance(bins, Tokens) else 0.0
+            profile = _profile(bins, periods) | {"unseen": unseen}
+            if max(profile["usual"], unseen) < MOVES_ON:
+                parts["values"] = profile
+    until = float(timed.max()) if len(timed) else None
+    return {"rows": len(columns[0].table), "until": until, "columns": profiles}
+
+
+def _profile(bins: Bins, periods: np.ndarray | None) -> dict[str, Any]:
+    """`usual` is how far a typical period of training is from all of it."""
+    counts, usual = bins.counts(), 0.0
+    if periods is not None:
+        cells = periods[bins.rows].astype(np.int64) * bins.size + bins.bins
+        table = np.bincount(cells, minlength=(int(periods.max()) + 1) * bins.size)
+        periods_counts = (period for period in table.reshape(-1, bins.size) if period.any())
+        changes = (period / period.sum() - counts / counts.sum() for period in periods_counts)
+        usual = float(np.median([abs(change[bins.moved(change)].sum()) for change in changes]))
+    return bins.profile | {"counts": counts.tolist(), "usual": usual}
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Some of a column's values, from so many rows."""
+
+    title: str
+    chosen: np.ndarray  # bool [values]
+    rows: int
+    inferred: bool = False  # Told from the others only by the counts, and so less sure.
+
+
+def drift_warnings(
+    key: str, columns: list[FeatureColumn], time: np.ndarray | None, stored: dict[str, Any]
+) -> Iterator[str]:
+    """At most one for each column's values, and one for its empty cells."""
+    for column in columns:
+        for part, profile in stored["columns"].get(column.name, {}).items():
+            bins = (Emptiness if part == "empty" else value_bins)(column, profile)
+            for group in _groups(bins, len(column.table), time, stored):
+                if difference := _difference(bins, group, stored["rows"]):
+                    yield f"Drift in {key} ({column.title}): in {group.title}, {difference}."
+                    break
+
+
+def _groups(
+    bins: Bins, rows: int, time: np.ndarray | None, stored: dict[str, Any]
+) -> Iterator[_Group]:
+    """All rows, and then those added since training, which the many old ones would hide."""
+    yield _Group(f"all {rows:,} rows", np.ones(len(bins.rows), bool), rows)
+    if time is not None and stored["until"] is not None:
+        later = time > stored["until"]
+        if count := int(later.sum()):
+            yield _Group(f"the {count:,} rows later than training's", later[bins.rows], count)
+    added, before = rows - stored["rows"], np.array(bins.profile["counts"])
+    if added < MIN_ROWS:
+        return
+    title = f"the {added:,} added rows"
+    for new in (bins.rows >= stored["rows"], bins.rows < added):  # At the end, or at the start.
+        if np.array_equal(bins.counts(~new), before):
+            yield _Group(title, new, added)
+            return
+    # The rows are in another order. What a bin holds beyond its old count stands for the new ones.
+    surplus = bins.counts() - before
+    if -surplus[surplus < 0].sum() <= surplus.sum() / 10:
+        chosen = np.zeros(len(bins.rows), bool)
+        for number in np.flatnonzero(surplus > 0):
+            members = np.flatnonzero(bins.bins == number)
+            chosen[members[np.linspace(0, len(members) - 1, surplus[number], dtype=int)]] = True
+        yield _Group(title, chosen, added, inferred=True)
+
+
+def _difference(bins: Bins, group: _Group, rows_before: int) -> str | None:
+    # The words of a row are not independent draws, and a row without a value is none.
+    profile, values_before = bins.profile, sum(bins.profile["counts"])
+    size, size_before = min(group.rows, group.chosen.sum()), min(rows_before, values_before)
+    if size < MIN_ROWS:
+        return None
+    now, before = bins.shares(group.chosen)
+    noise, unseen = np.sqrt(1 / size + 1 / size_before), profile.get("unseen", 0)
+
+    def exceeds(chosen: np.ndarray | int, limit: float) -> bool:
+        if group.inferred:  # Five deviations more, were the old rows in truth a fresh sample.
+            share = before[chosen].sum()
+            limit = max(limit, noise + 5 * np.sqrt(2 * size_before * share * abs(1 - share)) / size)
+        return abs((now - before)[chosen].sum()) > limit
+
+    if now[UNSEEN] > before[UNSEEN] and exceeds(UNSEEN, MANY_UNSEEN + unseen + noise):
+        return f"{now[UNSEEN]:.0%} of the values are {bins.unseen(group.chosen)}"
+    limit = FAR + max(2 * noise, profile["usual"]) + unseen
+    return bins.describe(group.chosen) if exceeds(bins.moved(now - before), limit) else None

@@ -1,0 +1,124 @@
+"""From what the search found to reasons that the user can read."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import Dataset
+from heddle.data.overlay import node_features
+from heddle.features.inputs import NamedInput, direction
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.time_units import DAY
+from heddle.predict.explain.cells import Cells, date_text, worked_back
+from heddle.predict.explain.changes import PAIR, Cut, EdgeCell, NodeCell, OwnCell, Statistics
+from heddle.predict.explain.inputs import Inputs
+from heddle.predict.explain.labels import LABEL, labels_text
+from heddle.predict.explain.reasons import NamedEdge, Node, Reason
+from heddle.predict.explain.search import Trial
+
+SHORT_TYPES = ("numeric", "category")  # The columns that an edge's `value` lists.
+
+
+def node_named(dataset: Dataset, node: int) -> Node:
+    graph = dataset.graph
+    number = int(np.searchsorted(graph.type_starts, node, side="right")) - 1
+    return Node(graph.node_types[number], dataset.ids_at(torch.tensor([node]))[0].as_py())
+
+
+def link_named(dataset: Dataset, src: int, relation: int, dst: int) -> NamedEdge:
+    """From an edge as `Graph.edge_list` numbers it, which may be a reverse."""
+    own = dataset.graph.relations[relation]
+    src, dst = (dst, src) if own.reverse else (src, dst)
+    return NamedEdge(node_named(dataset, src), own.name, node_named(dataset, dst))
+
+
+def time_named(dataset: Dataset, time: float | None) -> str | None:
+    if time is None or not math.isfinite(time):
+        return None
+    return date_text(time) if _is_calendar(dataset) else f"{time:.15g}"
+
+
+def _is_calendar(dataset: Dataset) -> bool:
+    return Clock(dataset.readings.get("clock")).is_calendar
+
+
+class Namer:
+    def __init__(self, inputs: Inputs, cells: Cells) -> None:
+        self.inputs, self.cells = inputs, cells
+        self.case, self.view, self.dataset = inputs.case, inputs.view, inputs.dataset
+
+    def __call__(self, trial: Trial) -> Reason:
+        change, route = trial.change, tuple(map(self._link, trial.route))
+        if isinstance(change, Cut):
+            link, value = self._link(trial.edge), self._about(trial.edge)
+            return Reason("edge", trial.effect, *link, value=value, route=(*route, link))
+        if isinstance(change, Statistics):
+            return self._statistic(change.of, trial.leading, trial.effect)
+        if isinstance(change, NodeCell):
+            node = self.view.nodes[change.node]
+            reason = Reason("feature", trial.effect, node_named(self.dataset, node), route=route)
+            value = self._node_cell(int(node), change.column)
+        elif isinstance(change, EdgeCell):
+            link, value = self._link(change.edge), self._edge_cell(change.edge, change.column)
+            reason = Reason("feature", trial.effect, *link, route=(*route, link))
+        else:
+            assert isinstance(change, OwnCell) and self.case.inputs is not None
+            src, relation, dst = self._pair()
+            # Where a column names each edge's relation, that may be the label.
+            reason = Reason("feature", trial.effect, src, relation.partition(":")[0], dst)
+            value = worked_back(self.case.inputs, 0, change.column)
+        return replace(reason, column=change.column.name, value=value)
+
+    def _pair(self) -> NamedEdge:
+        src, dst = self.case.seeds.tolist()
+        return link_named(self.dataset, src, self.case.relation or 0, dst)
+
+    def _link(self, edge: int) -> NamedEdge:
+        nodes, edges = self.view.nodes, self.view.edges
+        src, dst = nodes[edges.src[edge]], nodes[edges.dst[edge]]
+        return link_named(self.dataset, src, edges.relation[edge], dst)
+
+    def _node_cell(self, node: int, column: NamedInput) -> str | None:
+        if column.state.get("type") == LABEL:
+            return labels_text(self.case, node)
+        number, named = self.inputs.type_of(node), node_named(self.dataset, node)
+        features = node_features(self.dataset, number, np.array([node]))
+        return self.cells.value(f"nodes.{named.type}", named.id, features, 0, column)
+
+    def _edge_cell(self, edge: int, column: NamedInput) -> str | None:
+        table, row = self.inputs.table_of(edge)
+        assert table is not None
+        return self.cells.value(f"edges.{table.name}", None, table.features, row, column)
+
+    def _about(self, edge: int) -> str | None:
+        """Its time and short cells, which tell it from other edges between the same nodes."""
+        parts = [time_named(self.dataset, self.view.edges.time[edge])]
+        for column in self.inputs.of_edge(edge):
+            if column.state.get("type") in SHORT_TYPES and (cell := self._edge_cell(edge, column)):
+                parts.append(f"{column.name}={cell}")
+        return ", ".join(filter(None, parts)) or None
+
+    def _statistic(self, of: int, position: int, effect: float) -> Reason:
+        columns, values, unit = self.inputs.histories[of]
+        column, number = columns[position], float(values[position])
+        name = column.name_with(lambda window: self._duration(window * unit))
+        value = f"{number:.6g}" if abs(number) < 1e5 else f"{number:.0f}"
+        if column.is_duration:
+            value = self._duration(number * unit)
+        if of == PAIR:
+            return Reason("feature", effect, *self._pair(), name, value, is_history=True)
+        node = node_named(self.dataset, int(self.case.seeds[of]))
+        if not column.path:
+            return Reason("feature", effect, node, column=name, value=value)
+        relation = column.path[-1]
+        name += direction(self.dataset.graph, relation)
+        return Reason("feature", effect, node, relation.name, None, name, value, is_history=True)
+
+    def _duration(self, length: float) -> str:
+        if not _is_calendar(self.dataset):
+            return f"{length:g}"
+        size, name = (DAY, "day") if length >= DAY else (DAY / 24, "hour")
+        text = f"{round(length / size, 2):g}"
+        return f"{text} {name}{'s' * (text != '1')}"

@@ -1,0 +1,99 @@
+"""The reasons for predictions, as records and as a table."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import pyarrow as pa
+
+from heddle.predict.explain.cells import Cells
+from heddle.predict.explain.effects import Effects
+from heddle.predict.explain.inputs import Inputs
+from heddle.predict.explain.naming import Namer, node_named, time_named
+from heddle.predict.explain.paths import strongest_paths
+from heddle.predict.explain.reasons import Explanation
+from heddle.predict.explain.search import strongest
+from heddle.predict.predictor import Predictor
+from heddle.runtime.errors import HeddleError
+from heddle.tasks.base import Case, Embed, PredictionRequest, Task
+
+DEFAULT_TOP = 10
+SCHEMA = pa.schema(
+    dict.fromkeys(["id", "kind", "src", "relation", "dst", "column", "value"], pa.string())
+    | {"effect": pa.float64()}
+    | dict.fromkeys(["src_type", "dst_type", "target", "label"], pa.string())
+    | dict.fromkeys(["score", "score_without"], pa.float64())
+)
+
+_cells: WeakKeyDictionary[Predictor, Cells] = WeakKeyDictionary()
+
+
+def reasons_table(predictor: Predictor, asked: PredictionRequest, top: int) -> pa.Table:
+    return as_table(explanations(predictor, asked, top))
+
+
+def explanations(predictor: Predictor, asked: PredictionRequest, top: int) -> Iterator[Explanation]:
+    """Each id or pair is worked on only when it is asked for, so a caller can pause or stop."""
+    if not isinstance(top, int) or top < 1:
+        raise HeddleError(f"top={top}: must be a whole number, at least 1.")
+    task, embed = predictor._unlabelled(asked)
+    cells = _cells.setdefault(predictor, Cells(predictor.reader, task.dataset))
+    return (_explain(case, cells, top) for case in cases_of(task, embed, asked))
+
+
+def cases_of(task: Task, embed: Embed, asked: PredictionRequest) -> Iterator[Case]:
+    cases = task.cases(asked, embed)
+    if asked.ids is None and asked.pairs is None:
+        raise HeddleError("explain: name the ids, or the pairs, whose predictions to explain.")
+    for case in cases:
+        is_timed = case.time is None and case.embed.pipeline.history
+        yield replace(case, time=task.dataset.last_time or 0.0) if is_timed else case
+
+
+def _explain(case: Case, cells: Cells, top: int) -> Explanation:
+    dataset = case.task.dataset
+    if case.task.job.paths:
+        reasons, score, label = strongest_paths(case, top)
+    else:
+        effects = Effects(case)
+        inputs = Inputs(case, effects.view)
+        reasons = list(map(Namer(inputs, cells), strongest(effects, inputs, top)))
+        score, label = effects.score, effects.label
+    node, *target = (node_named(dataset, seed) for seed in case.seeds.tolist())
+    relation = None
+    if case.relation is not None and case.task.predicts_links:
+        relation = dataset.graph.relations[case.relation].name
+    return Explanation(
+        node,
+        target[0] if target else None,
+        relation,
+        dataset.readings.get("question", {}).get("label"),
+        label,
+        score,
+        time_named(dataset, case.time),
+        reasons,
+    )
+
+
+def as_table(found: Iterable[Explanation]) -> pa.Table:
+    rows = [
+        {
+            "id": own.node.id,
+            "kind": reason.kind,
+            "src": reason.src.id,
+            "relation": reason.relation,
+            "dst": reason.dst and reason.dst.id,
+            "column": reason.column,
+            "value": reason.value,
+            "effect": reason.effect,
+            "src_type": reason.src.type,
+            "dst_type": reason.dst and reason.dst.type,
+            "target": own.target and own.target.id,
+            "label": own.relation or own.label,
+            "score": own.score,
+            "score_without": own.score_without(reason),
+        }
+        for own in found
+        for reason in own.reasons
+    ]
+    return pa.Table.from_pylist(rows, SCHEMA)

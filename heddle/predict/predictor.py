@@ -1,0 +1,203 @@
+"""A stored model on a graph, old or new, loaded once."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from heddle.data.dataset import Dataset
+from heddle.data.ids import IdIndex
+from heddle.data.placement import DeviceSettings
+from heddle.dataset.assemble import with_feature_dtype
+from heddle.dataset.load import load_aligned
+from heddle.dataset.new_rows import NewRows, RowReader
+from heddle.dataset.overlay_building import ChangesOldRows, overlay_of
+from heddle.dataset.readers.base import Reader
+from heddle.dataset.readers.tables import TablesReader
+from heddle.dataset.schema import align
+from heddle.engine import migrate
+from heddle.engine.assembly import assemble_pipeline, job_of
+from heddle.engine.checkpoint import Description
+from heddle.engine.paths import open_inference
+from heddle.features.text.model import encoding_on
+from heddle.ingest.read_options import ReadOptions
+from heddle.models.base import ModelShape
+from heddle.models.custom import layer_name
+from heddle.predict.loaded import LoadedInference
+from heddle.runtime.errors import HeddleError
+from heddle.settings import OpsSettings, Settings
+from heddle.tasks.base import Metrics, PredictionRequest, Task
+from heddle.tasks.registry import build_task
+
+log = logging.getLogger(__name__)
+
+
+class Predictor:
+    """For answers, all of the graph's edges carry messages, those that training held out too.
+
+    `layer` names the class of a run of `model=custom`. The name in a checkpoint is never imported.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        weights: dict[str, Tensor],
+        reader: Reader,
+        drop: Sequence[str],
+        devices: DeviceSettings,
+        layer: str | type | None = None,
+    ) -> None:
+        self.description, self.weights, self.reader, self.drop = description, weights, reader, drop
+        self.settings = _for_prediction(description.settings, devices, layer_name(layer))
+        self._loaded: tuple[Task, LoadedInference] | None = None
+        self._digest: str | None = None
+        self._frozen = False
+
+    def freeze(self) -> "Predictor":
+        """Load the data now, and answer from it whatever becomes of its source."""
+        version = self.reader.version()
+        self._loaded, self._frozen = self._load(with_labels=False), True
+        if isinstance(self.reader, TablesReader):
+            rows = self._row_reader
+            if rows.may_change_old_rows or not self._takes_overlays:
+                rows.prepare()
+                if self.reader.version() != version:  # Its tables may be newer than the graph.
+                    rows.dataset = self._whole({})
+                    self._loaded = self._assemble(rows.dataset)
+        return self
+
+    def answer(self, asked: PredictionRequest, rows: Any = None) -> Iterator[pa.Table]:
+        """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
+        with encoding_on(self.settings.devices.compute):
+            return self._answer(asked, rows)
+
+    def _answer(self, asked: PredictionRequest, rows: Any) -> Iterator[pa.Table]:
+        task, embed = self._unlabelled(asked)
+        if _is_nothing(rows) or not (new := self._row_reader.parse(rows)):
+            return task.answer(asked, embed)
+        if self._takes_overlays:
+            with suppress(ChangesOldRows):
+                overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
+                return task.on(overlay).answer(asked, embed.on(overlay))
+        task, embed = self._assemble(self._whole(new))
+        return task.answer(asked, embed)
+
+    def dataset_with(self, rows: Any) -> Dataset:
+        """The whole data set, built again with `rows` at the ends of its tables."""
+        return self._whole(self._row_reader.parse(rows))
+
+    @property
+    def _takes_overlays(self) -> bool:
+        """Without keys, draws follow the nodes' numbers, which new nodes may shift.
+        The kernels of `model=paths` walk one whole graph."""
+        has_keys = self._row_reader.dataset.graph.node_key is not None
+        return has_keys and self.settings.model.kind != "paths"
+
+    @cached_property
+    def _row_reader(self) -> RowReader:
+        if not isinstance(self.reader, TablesReader):
+            raise HeddleError("rows: new rows go only with a graph that a graph.yaml describes.")
+        dataset = (self._loaded or self._unlabelled(PredictionRequest()))[0].dataset
+        return RowReader(self.reader.spec, dataset, [*self.description.schema.dropped, *self.drop])
+
+    @cached_property
+    def _embedded(self) -> dict[str, IdIndex]:
+        ids = {name: own.embedding_ids for name, own in self.description.schema.types.items()}
+        return {name: IdIndex(own) for name, own in ids.items() if own is not None}
+
+    def _whole(self, rows: NewRows) -> Dataset:
+        dataset = align(self._row_reader.whole(rows), self.description.schema, [])
+        return with_feature_dtype(dataset, self.settings.data.feature_dtype)
+
+    def embeddings(self, node_type: str, asked: PredictionRequest) -> Iterator[pa.Table]:
+        task, embed = self._unlabelled(asked)
+        return task.embeddings(node_type, asked, embed)
+
+    def evaluate(self) -> dict[str, Metrics]:
+        """On the data's own labels and splits, by the protocol of training."""
+        task, embed = self._load(with_labels=True)
+        if not task.splits:
+            raise HeddleError(
+                "This data has no labelled valid or test rows to measure the model on."
+            )
+        found = {split: task.evaluate(embed, split) for split in task.splits}
+        return {"valid": {}, "test": {}} | found
+
+    def _unlabelled(self, asked: PredictionRequest) -> tuple[Task, LoadedInference]:
+        """A question about the whole graph can afford to look for changes in all of its values."""
+        if self._loaded is None or (asked.ids is None and not self._frozen):
+            digest = self.reader.digest()
+            if self._loaded is None or digest != self._digest:
+                self._loaded = None  # So that its memory is free for the new one.
+                self._loaded, self._digest = self._load(with_labels=False), digest
+        return self._loaded
+
+    def _load(self, with_labels: bool) -> tuple[Task, LoadedInference]:
+        return self._assemble(self._dataset(with_labels), remember=not with_labels)
+
+    def _assemble(self, dataset: Dataset, remember: bool = True) -> tuple[Task, LoadedInference]:
+        settings, stored = self.settings, self.description
+        with torch.random.fork_rng([]):  # Making weights must not move the caller's generator.
+            task = build_task(dataset, job_of(settings), stored.task)
+            shape = replace(
+                ModelShape.of(dataset, task.head.in_channels, stored.edges, stored.history),
+                inputs=tuple(stored.schema.types[name].inputs for name in dataset.graph.node_types),
+            )
+            seeds, weights = settings.sampler.batch_size, self._weights_of("model.")
+            pipeline = assemble_pipeline(settings, dataset, shape, seeds, weights=weights)
+        try:
+            task.head.load_state_dict(self._weights_of("head."))
+        except RuntimeError as error:
+            raise HeddleError(f"The checkpoint's weights do not fit its task: {error}") from error
+        pipeline.model.eval()
+        task.head.to(pipeline.placement.compute)
+        return task, open_inference(pipeline, partial(LoadedInference, remember=remember))
+
+    def _dataset(self, with_labels: bool) -> Dataset:
+        data, model, stored = self.settings.data, self.settings.model, self.description
+        options = ReadOptions(
+            data.split_seed,
+            self.settings.task.kind,
+            with_labels=with_labels,
+            history=model.history,
+            relative_dates=model.ages,
+        )
+        reader = migrate.reader(self.reader, stored.schema.readings)
+        with encoding_on(self.settings.devices.compute):
+            dataset = load_aligned(reader, data, options, stored.schema, list(self.drop))
+        for note in (*dataset.notes, *dataset.warnings):
+            log.warning("Note: %s", note)
+        if stored.history and dataset.graph.time is None:
+            raise HeddleError("The model reads the times of edges, and this graph's have none.")
+        return dataset
+
+    def _weights_of(self, prefix: str) -> dict[str, Tensor]:
+        return {k.removeprefix(prefix): v for k, v in self.weights.items() if k.startswith(prefix)}
+
+
+def _is_nothing(rows: Any) -> bool:
+    return rows is None or (isinstance(rows, Mapping) and not rows)
+
+
+def _for_prediction(trained: Settings, devices: DeviceSettings, layer: str | None) -> Settings:
+    model = trained.model
+    if model.kind == "custom" and not layer:
+        raise HeddleError(
+            f"This run has a layer of your own, {model.layer!r}. A checkpoint never runs code, so "
+            "name it again if you trust it: model.layer=CLASS, or Run(..., layer=CLASS)."
+        )
+    if model.kind != "custom" and layer not in (None, model.layer):
+        raise HeddleError(f"model.layer={layer}: this goes only with a run of model=custom.")
+    return replace(
+        trained,
+        model=replace(model, layer=layer or model.layer),
+        devices=devices,
+        ops=OpsSettings(),
+        trainer=replace(trained.trainer, precision="fp32"),
+    )

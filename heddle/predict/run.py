@@ -1,0 +1,208 @@
+"""`Run`: a trained run that answers questions."""
+
+import copy
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from torch import Tensor
+
+from heddle.data.placement import DeviceSettings
+from heddle.dataset.readers.base import Reader
+from heddle.dataset.readers.registry import DataSettings, as_reader, open_reader
+from heddle.engine.checkpoint import BEST, Description, load_checkpoint
+from heddle.engine.out_of_memory import memory_advice
+from heddle.predict.explain.table import reasons_table
+from heddle.predict.predictor import Predictor
+from heddle.reporting.trackers import to_json
+from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import stamps
+from heddle.tasks.base import PredictionRequest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A value, and the state of what it was made from."""
+
+    state: Any
+    value: Any
+
+
+class Run:
+    """A trained run. It loads at the first question, and again only when its checkpoint or its
+    tables have changed.
+
+    Args:
+        graph: From `heddle.load_graph`; by default, the one trained on.
+        devices: The keys `graph`, `features` and `compute`, as `heddle-predict` takes them.
+        layer: For a run of `model=custom`, its class as `my.module.Layer`.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        graph: Reader | None = None,
+        *,
+        devices: Mapping[str, str] | None = None,
+        layer: str | type | None = None,
+    ) -> None:
+        self._devices, self._layer = DeviceSettings(**devices or {}), layer
+        self.run_dir, self._graph = Path(run_dir).expanduser(), graph
+        self._checkpoint_path()
+        self._kept: dict[str, _Kept] = {}
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_kept", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _kept={}, _lock=threading.RLock())
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The contents of summary.json."""
+        path = self.run_dir / "summary.json"
+        if not path.is_file():
+            raise HeddleError(f"There is no {path}. Finish the run with resume=true.")
+        return json.loads(path.read_text())
+
+    @memory_advice("prediction")
+    def predict(
+        self,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        pairs: Any = None,
+        top_k: int | None = None,
+        relation: str | None = None,
+        ids: Any = None,
+        at: Any = None,
+        examples: Any = None,
+        rows: Mapping[str, Any] | None = None,
+    ) -> pa.Table:
+        """The table that `heddle-predict` writes for the same keys. `pairs` and `examples` may be
+        data frames, and `at` a date.
+
+        `rows` is `{ENTRY: [{column: value}, ...]}`, where an entry is a node type or edge table of
+        graph.yaml. They join the graph for this call only, as if their files had them.
+        """
+        asked = PredictionRequest(ids, at, examples, pairs, top_k, relation)
+        with self._lock:
+            return pa.concat_tables(self._predictor(graph, drop_relations).answer(asked, rows))
+
+    @memory_advice("prediction")
+    def embed(
+        self,
+        node_type: str,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        ids: Any = None,
+        at: Any = None,
+    ) -> pa.Table:
+        """The `id` and `embedding` of each node of a type."""
+        with self._lock:
+            predictor = self._predictor(graph, drop_relations)
+            return pa.concat_tables(predictor.embeddings(node_type, PredictionRequest(ids, at)))
+
+    @memory_advice("prediction")
+    def evaluate(
+        self, graph: Reader | None = None, *, drop_relations: Sequence[str] = ()
+    ) -> dict[str, dict[str, float | None]]:
+        """The `valid` and `test` metrics on a graph's own labels. An undefined one is None."""
+        with self._lock:
+            return json.loads(to_json(self._predictor(graph, drop_relations).evaluate()))
+
+    @memory_advice("prediction")
+    def explain(
+        self,
+        ids: Any = None,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        pairs: Any = None,
+        relation: str | None = None,
+        at: Any = None,
+        top: int = 10,
+    ) -> pa.Table:
+        """The `top` reasons for each id's prediction, or for each pair's, largest first."""
+        asked = PredictionRequest(ids, at, pairs=pairs, relation=relation)
+        with self._lock:
+            return reasons_table(self._predictor(graph, drop_relations), asked, top)
+
+    def _checkpoint_path(self) -> Path:
+        if not (best := _within(self.run_dir, BEST)).is_file():
+            raise HeddleError(
+                f"run_dir={self.run_dir}: there is no {BEST} in it. Name a trained run."
+            )
+        return best
+
+    def _keep(self, name: str, state: Any, make: Callable[[], T]) -> T:
+        if name not in self._kept or self._kept[name].state != state:
+            self._kept.pop(name, None)  # So that the old one's memory is free for the new one.
+            self._kept[name] = _Kept(state, make())
+        return self._kept[name].value
+
+    def _predictor(self, graph: Any, drop: Sequence[str], path: str | None = None) -> Predictor:
+        best = self._checkpoint_path()
+        written = stamps([best])
+        description, weights = self._keep("checkpoint", written, lambda: _load(best))
+        graph = self._graph if graph is None else graph
+        if graph is None:
+            data = _data_at(description.settings.data, path)
+            files = [place for place in _places(data.path) if place.exists()]
+            reader = self._keep(
+                "reader", (data, stamps(files)), lambda: open_reader(data, trusted=bool(path))
+            )
+        else:
+            reader = as_reader(graph)
+        return self._keep(
+            "predictor",
+            (written, reader.version(), list(drop)),
+            lambda: Predictor(description, weights, reader, drop, self._devices, self._layer),
+        )
+
+
+@lru_cache
+def _within(folder: Path, name: Path) -> Path:
+    """Making a path takes longer than looking at its file, which each answer does."""
+    return folder / name
+
+
+@lru_cache
+def _places(path: str | None) -> tuple[Path, ...]:
+    return (place := Path(path).expanduser(), place / "graph.yaml") if path else ()
+
+
+def snapshot(run: Run, drop_relations: Sequence[str] = (), path: str | None = None) -> Predictor:
+    """A new predictor, loaded from the checkpoint and the data as they are now. It never looks at
+    either again, and shares nothing with `run`. `path` is `data.path`."""
+    return copy.copy(run)._predictor(None, drop_relations, path).freeze()
+
+
+def _load(path: Path) -> tuple[Description, dict[str, Tensor]]:
+    """A run may predict on another machine, or in another folder, where its cache is not."""
+    description, weights = load_checkpoint(path)
+    data = description.settings.data
+    if data.cache_dir and not os.access(Path(data.cache_dir).expanduser(), os.W_OK):
+        settings = replace(description.settings, data=replace(data, cache_dir=None))
+        description = replace(description, settings=settings)
+    return description, weights
+
+
+def _data_at(trained: DataSettings, path: str | None) -> DataSettings:
+    """A newer graph has the format of the one trained on, or else is a graph.yaml."""
+    if path is None:
+        return trained
+    is_spec = path.lower().endswith((".yaml", ".yml")) or Path(path, "graph.yaml").is_file()
+    if is_spec or not (trained.path or trained.kind == "pyg"):
+        return DataSettings(kind="tables", path=path)
+    return replace(trained, path=path)
