@@ -23,17 +23,21 @@ def _f1_by_class(truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
 
 
 def of_counts(true: int, chosen: int, hits: int) -> Metrics:
-    """For one class, from how many rows have it, are predicted to have it, and both."""
+    """For one class, from how many rows have it, are predicted to have it, and both.
+
+    The report draws the first metric as a bar.
+    """
     return {
-        "f1": 2 * hits / max(1, true + chosen),
         "precision": hits / max(1, chosen),
         "recall": hits / max(1, true),
+        "f1": 2 * hits / max(1, true + chosen),
     }
 
 
 def binary(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
     at_threshold = of_counts(*(int(flags.sum()) for flags in (truth, predicted, truth & predicted)))
-    return _ranking(truth[:, None], scores[:, None]) | multiclass(truth, predicted) | at_threshold
+    found = _ranking(truth[:, None], scores[:, None]) | multiclass(truth, predicted)
+    return found | {name: at_threshold[name] for name in ("f1", "precision", "recall")}
 
 
 def multilabel(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
