@@ -55,7 +55,7 @@ class EdgeLayout:
             )
             for name in graph.node_types
         )
-        dates = tuple(_width(own.dates) for own in dataset.features)
+        dates = tuple(_width(features.dates) for features in dataset.features)
         return EdgeLayout(unit, dates, tables) if unit or any(tables) else None
 
     def parts(self, source_type: int) -> dict[tuple[str, ...], InputShape]:
@@ -104,8 +104,8 @@ class _PlacedTable:
             values = ids.numpy()
             if self.start <= values.min() and values.max() < self.stop:
                 return ids - self.start if self.start else ids, ptr
-        own = (ids >= self.start) & (ids < self.stop)
-        return ids[own] - self.start, offsets(own).index_select(0, ptr)
+        inside = (ids >= self.start) & (ids < self.stop)
+        return ids[inside] - self.start, offsets(inside).index_select(0, ptr)
 
 
 class EdgeFetcher:
@@ -118,10 +118,10 @@ class EdgeFetcher:
         scales = torch.tensor(AGE_SCALES, dtype=torch.float64) * (layout.unit or 1)
         self._scales = {d: scales.to(d) for d in (placement.graph, placement.features)}
         by_type = zip(dataset.features, dataset.graph.node_counts, layout.source_dates, strict=True)
-        self._dates = [self._dates_of(own.dates, *sizes) for own, *sizes in by_type]
+        self._dates = [self._dates_of(features.dates, *sizes) for features, *sizes in by_type]
         found = {table.name: table for table in dataset.edge_tables}
-        wanted = {table.name: table for own in layout.tables for table in own}
-        self._tables = {name: self._place(own, found.get(name)) for name, own in wanted.items()}
+        wanted = {table.name: table for of_type in layout.tables for table in of_type}
+        self._tables = {name: self._place(table, found.get(name)) for name, table in wanted.items()}
         self._empty: dict[int, EdgeRows] = {}
 
     def _dates_of(self, dates: Columns | None, count: int, width: int) -> Tensor | None:

@@ -144,7 +144,7 @@ class PathGraph:
             profiles,
             nodes,
             _log_count(profiles, places[-1], asked, len(self.graph.relations)),
-            sum(int(degrees.index_select(0, own).sum()) for own in places[1:]),
+            sum(int(degrees.index_select(0, level).sum()) for level in places[1:]),
         )
 
     def to_pairs(

@@ -59,8 +59,8 @@ class PathPipeline(Pipeline):
         by_type = self.dataset.graph.split_by_type(sample.nodes)
         has_features: Any = self.model.has_features
         inputs = tuple(
-            fetch_bags(own, None, nodes, "sum", device) if has else None
-            for own, nodes, has in zip(self.features, by_type, has_features, strict=True)
+            fetch_bags(placed, None, nodes, "sum", device) if has else None
+            for placed, nodes, has in zip(self.features, by_type, has_features, strict=True)
         )
         frontier = map_tensors(
             sample, lambda part: placed[id(part)] if id(part) in placed else send(part, device)

@@ -105,11 +105,11 @@ def _edge_parts(pipeline: Pipeline, relation: Relation) -> list[_Part]:
     if unit and layout.source_dates[number]:
         dates = dataset.features[number].dates
         found.append((dates and _Ages(dates.values, unit), "source", 0))
-    own = [t for t in dataset.edge_tables if {relation, relation.flipped()} & set(t.relations)]
+    both = {relation, relation.flipped()}
+    table = next((t for t in dataset.edge_tables if both & set(t.relations)), None)
     for wanted in layout.tables[number]:
-        features, start = (
-            (own[0].features, own[0].start) if own and own[0].name == wanted.name else (None, 0)
-        )
+        features = table.features if table and table.name == wanted.name else None
+        start = table.start if table else 0
         if (wanted.inputs.dense, wanted.inputs.vocabulary) != (None, None):
             found.append((features and _Inputs(features, encoders[len(found)]), "edge_id", start))
         if wanted.dates:
@@ -132,7 +132,7 @@ class _Readout:
         self.numbers = [_array(scaler.numbers) for scaler in readout.scalers]  # type: ignore[arg-type]
         self.of_history = list(map(_array, readout.weight))
         linears = readout.messages, readout.hidden, readout.out
-        self.linears = [(_array(own.weight).T, _array(own.bias)) for own in linears]
+        self.linears = [(_array(linear.weight).T, _array(linear.bias)) for linear in linears]
         self.activations = list(map(_activation, readout.norms))
 
     def __call__(
@@ -176,7 +176,7 @@ class OneSeed:
             and model.label_term is None
             and all(type(encoder) is InputEncoder for encoder in model.encoders)
             and all(type(layer) is RGCNLayer and layer.aggr != "max" for layer in model.layers)
-            and all(own.dim() < 4 for layer in model.layers for own in layer.weights.by_type)
+            and all(weight.dim() < 4 for layer in model.layers for weight in layer.weights.by_type)
         )
         return OneSeed(pipeline) if fits else None
 
@@ -219,16 +219,16 @@ class OneSeed:
         for kind in set(hop.kinds.tolist()):
             rows, (weight, second) = (hop.kinds == kind).nonzero()[0], weights[kind]
             ids = hop.nodes[rows] - self.starts[self.types[kind]]
-            own = (below[rows] if number else self.inputs[self.types[kind]](ids)) @ weight
+            message = (below[rows] if number else self.inputs[self.types[kind]](ids)) @ weight
             if kind >= len(self.edge_parts):
-                own += second
+                message += second
             elif second is not None:
                 positions = hop.positions[rows - count]
                 for read, by, start, columns in self.edge_parts[kind]:
                     at = ids if by == "source" else positions
                     at = self.edge_id[at] - start if by == "edge_id" else at
-                    own += read(at, now) @ second[columns]
-            messages[rows] = own
+                    message += read(at, now) @ second[columns]
+            messages[rows] = message
         out = hop.shares @ messages
         if number < len(self.activations):
             if self.residual and number:
@@ -241,7 +241,7 @@ def _weights(model: Any, number: int) -> list[tuple[np.ndarray, Any]]:
     """For each kind of row: its weight, and its bias or the weight of its edge's inputs."""
 
     def by_relation(weights: Any) -> list[np.ndarray]:
-        return [_array(own) for by_type in weights() for own in by_type]
+        return [_array(weight) for by_type in weights() for weight in by_type]
 
     layer = model.layers[number]
     of_edges = by_relation(model.edge_terms[number].weights) if model.edge_terms else []

@@ -94,7 +94,7 @@ def _is_a_runs_own(file: Path) -> bool:
     """Training writes its table before its summary, and only if it evaluates."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         summary = json.loads((file.parent / "summary.json").read_text())
-        own = "embeddings" if summary["task"] == "unsupervised" else "predictions"
+        stem = "embeddings" if summary["task"] == "unsupervised" else "predictions"
         evaluated = "trainer.evaluate=false" not in summary["command"].split()
-        return evaluated and file.samefile(file.with_name(f"{own}.parquet"))
+        return evaluated and file.samefile(file.with_name(f"{stem}.parquet"))
     return False

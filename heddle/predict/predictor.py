@@ -108,8 +108,8 @@ class Predictor:
 
     @cached_property
     def _embedded(self) -> dict[str, IdIndex]:
-        ids = {name: own.embedding_ids for name, own in self.description.schema.types.items()}
-        return {name: IdIndex(own) for name, own in ids.items() if own is not None}
+        ids = {name: stored.embedding_ids for name, stored in self.description.schema.types.items()}
+        return {name: IdIndex(known) for name, known in ids.items() if known is not None}
 
     def _whole(self, rows: NewRows) -> Dataset:
         dataset = align(self._row_reader.whole(rows), self.description.schema, [])

@@ -156,7 +156,7 @@ class Head(nn.Module):
     @property
     def device(self) -> torch.device:
         """The host, for a head without weights."""
-        return next((own.device for own in chain(self.parameters(), self.buffers())), HOST)
+        return next((tensor.device for tensor in chain(self.parameters(), self.buffers())), HOST)
 
     def describe(self) -> dict[str, Any]:
         """The arguments that make it again, as plain JSON values."""

@@ -117,12 +117,12 @@ class _SoftmaxLoss(torch.autograd.Function):
         weights = negative.masked_fill(not_negative, -torch.inf)
         top = torch.maximum(weights.amax(1), positive)
         weights.sub_(top[:, None]).clamp_(min=-60).exp_()  # The floor avoids slow denormals.
-        own = (positive - top).exp()
-        total = weights.sum(1) + own
-        ctx.save_for_backward(weights, own, total)
+        of_positive = (positive - top).exp()
+        total = weights.sum(1) + of_positive
+        ctx.save_for_backward(weights, of_positive, total)
         return total.log() + top - positive
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        weights, own, total = ctx.saved_tensors
-        return grad * (own / total - 1), weights * (grad / total)[:, None], None
+        weights, of_positive, total = ctx.saved_tensors
+        return grad * (of_positive / total - 1), weights * (grad / total)[:, None], None

@@ -106,10 +106,10 @@ class EdgeValueTask(PairTask, LabelledTask):
         # The relation may be the label, so the pair is left out under all of the table's relations.
         exclude = self.dataset.graph.with_reverses(under_all(edges, self._relations))
         input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
-        targets = self.values[rows], self.own_inputs(examples.inputs, input_rows)
+        targets = self.values[rows], self.fetch_pair_inputs(examples.inputs, input_rows)
         return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
 
-    def own_inputs(self, features: Features | None, rows: Tensor) -> Fetched | None:
+    def fetch_pair_inputs(self, features: Features | None, rows: Tensor) -> Fetched | None:
         if self.head.inputs is None:
             return None
         if features is None or InputShape.of(features) != self.head.inputs:
@@ -123,7 +123,7 @@ class EdgeValueTask(PairTask, LabelledTask):
         return self.labels.in_channels
 
     def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
-        return self.head(src, dst, self.own_inputs(pairs.inputs, pairs.rows))
+        return self.head(src, dst, self.fetch_pair_inputs(pairs.inputs, pairs.rows))
 
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         return self.pair_outputs(embed, self.example_pairs(rows))

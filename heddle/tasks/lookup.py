@@ -30,8 +30,8 @@ def find_in_types(dataset: Dataset, types: Sequence[str], ids: Any) -> dict[str,
             f"({unknown.sum():,} such ids). Remove it, or give a newer graph that has it."
         )
     return {
-        name: torch.from_numpy(own[own >= 0] + dataset.graph.start_of(name))
-        for name, own in zip(types, found, strict=True)
+        name: torch.from_numpy(local[local >= 0] + dataset.graph.start_of(name))
+        for name, local in zip(types, found, strict=True)
     }
 
 

@@ -77,26 +77,26 @@ class LinkBatches:
         """Exclusion, the earliest time and the draws are those of all ranks' edges together."""
         edges = self.edges.index_select(1, items)
         queries = Queries.of(edges, both_directions=self.time is None)
-        own = torch.arange(len(queries)).view(-1, len(items))[:, part]
-        candidates, not_negative = self._negatives(queries, own.flatten(), step)
+        chosen = torch.arange(len(queries)).view(-1, len(items))[:, part]
+        candidates, not_negative = self._negatives(queries, chosen.flatten(), step)
         seeds, time = torch.cat([edges[0, part], edges[2, part], candidates]), None
         if self.time is not None:
             moments = just_before(self.time.index_select(0, items))
-            time = torch.cat([moments[part], moments.min().expand(len(seeds) - own.shape[1])])
-        targets = queries.role[own], not_negative
+            time = torch.cat([moments[part], moments.min().expand(len(seeds) - chosen.shape[1])])
+        targets = queries.role[chosen], not_negative
         return Request(seeds, targets, time, self.graph.with_reverses(edges))
 
-    def _negatives(self, everyones: Queries, own: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    def _negatives(self, of_all_ranks: Queries, chosen: Tensor, step: int) -> tuple[Tensor, Tensor]:
         random = np.random.default_rng(stream_key("negatives", self.seed, step))
-        all_wanted = self.answer_type[everyones.role]
-        queries, wanted = everyones[own], all_wanted[own]
+        all_wanted = self.answer_type[of_all_ranks.role]
+        queries, wanted = of_all_ranks[chosen], all_wanted[chosen]
 
         def draw(types: Tensor) -> Tensor:
             low, high = (self.starts[types + i, None].numpy() for i in (0, 1))
             return torch.from_numpy(random.integers(low, high, (len(types), self.count)))
 
         if self.how == "uniform":
-            drawn = draw(all_wanted)[own]
+            drawn = draw(all_wanted)[chosen]
             return drawn.flatten(), (drawn == queries.answer[:, None])[:, None]
         types = all_wanted.unique()
         if self.how == "shared":
@@ -107,8 +107,8 @@ class LinkBatches:
             candidates = torch.cat([torch.arange(*self.starts[t : t + 2]) for t in types.tolist()])
         not_negative = torch.zeros(len(queries), len(candidates), dtype=torch.bool)
         if len(types) > 1:
-            own_type = torch.searchsorted(self.starts, candidates, right=True) - 1
-            not_negative = wanted[:, None] != own_type
+            type_of = torch.searchsorted(self.starts, candidates, right=True) - 1
+            not_negative = wanted[:, None] != type_of
         columns = torch.searchsorted(candidates, queries.answer).clamp(max=len(candidates) - 1)
         rows = (candidates[columns] == queries.answer).nonzero().squeeze(1)
         not_negative[rows, columns[rows]] = True

@@ -185,17 +185,17 @@ class NodeTask(LabelledTask):
         for rows, outputs in self._blind(embed).in_spans(
             nodes, time=born if time is None else time
         ):
-            own = None if time is None else time[rows]
-            known = self._remembered(nodes[rows], own) if stored is None else stored[rows]
+            times = None if time is None else time[rows]
+            known = self._remembered(nodes[rows], times) if stored is None else stored[rows]
             columns = self.labels.columns(self.labels.scores(outputs))
             table = {"id": ids_column(self.dataset, nodes[rows])}
-            if own is not None:
-                table["time"] = show_times(own.contiguous().numpy(), self.dataset.readings)
+            if times is not None:
+                table["time"] = show_times(times.contiguous().numpy(), self.dataset.readings)
             split = split_names(_at(state.split, known))
             if state.labels is not None:
                 table |= {"split": split, "label": self._stored_labels(state.labels, known)}
             table |= {"prediction": columns.pop("prediction"), "split": split}
-            if self.labels.positive is not None and (self.listed or own is not None):
+            if self.labels.positive is not None and (self.listed or times is not None):
                 table["probability"] = columns[f"probability_{self.labels.positive}"]
             yield pa.table(table | columns)
 

@@ -35,10 +35,10 @@ class WithoutOwnLabels:
             return
         out = RowWriter(len(nodes))
         for fold in folds.unique().tolist():
-            own = folds == fold
+            in_fold = folds == fold
             blind = embed if fold < 0 else embed.without_fold(fold)
-            when = None if time is None else time[own]
-            for _, rows in blind.in_spans(nodes[own], hidden=hidden, time=when):
+            when = None if time is None else time[in_fold]
+            for _, rows in blind.in_spans(nodes[in_fold], hidden=hidden, time=when):
                 out.append(rows)
         by_fold, places = out.finish(), folds.argsort(stable=True).argsort()
         for span in table_spans(*by_fold.shape):

@@ -108,9 +108,9 @@ class PairHead(Head):
 
     def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
         total = outputs.new_zeros(())
-        for step, own in zip(targets, self.date_scores(outputs, targets), strict=True):
+        for step, unshifted in zip(targets, self.date_scores(outputs, targets), strict=True):
             # A source may have every candidate barred, and its row must stay finite.
-            scores = (own + step.shift).clamp(min=-1e9)
+            scores = (unshifted + step.shift).clamp(min=-1e9)
             chosen = scores.log_softmax(1).flatten().index_select(0, step.answers)
             total = total - (chosen * step.shares).sum()
         return total
@@ -144,8 +144,8 @@ class PairHistory:
 
     @cached_property
     def _known_from(self) -> Tensor:
-        first, own = self.first_linked, self.dataset.time_of(self.relation.src, self.targets)
-        return first if own is None else first.minimum(own.nan_to_num(neginf=torch.inf))
+        first, born = self.first_linked, self.dataset.time_of(self.relation.src, self.targets)
+        return first if born is None else first.minimum(born.nan_to_num(neginf=torch.inf))
 
     def candidates(self, date: Tensor) -> Tensor:
         """The targets that have a time or a timed edge by the date. That any other is in the graph
@@ -174,8 +174,8 @@ class PairHistory:
         rows, pairs = self._pairs_of(sources, date.expand(len(sources)))
         columns, found = positions_in(candidates, self.keys[pairs] % self.graph.num_nodes)
         rows, columns, pairs = rows[found], columns[found], pairs[found]
-        own, is_candidate = positions_in(candidates, sources)
-        barred = (torch.arange(len(sources)) * len(candidates) + own)[is_candidate]
+        itself, is_candidate = positions_in(candidates, sources)
+        barred = (torch.arange(len(sources)) * len(candidates) + itself)[is_candidate]
         if not self.head.repeats:
             barred = torch.cat([barred, rows * len(candidates) + columns])
             rows, columns, pairs = rows[:0], columns[:0], pairs[:0]
@@ -199,9 +199,9 @@ class PairHistory:
         counts = recent.bincount(minlength=self.graph.num_nodes)[candidates]
         popularity = counts / (len(recent) + 1)
 
-        def score(sources: Tensor, own: float) -> Tensor:
+        def score(sources: Tensor, repeat_weight: float) -> Tensor:
             past, scores = self.among(sources, date, candidates), popularity.repeat(len(sources), 1)
-            scores[past.rows, past.columns] += own * past.statistics[:, 0]
+            scores[past.rows, past.columns] += repeat_weight * past.statistics[:, 0]
             scores.view(-1)[past.barred] = -torch.inf
             return scores
 

@@ -100,7 +100,7 @@ def fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Membe
     import sklearn.ensemble  # noqa: F401  The limit reaches only libraries that are loaded.
     from threadpoolctl import threadpool_limits
 
-    cells = len(data.train) * (len(table.own) + len(table.history) + BINS * len(table.wide))
+    cells = len(data.train) * (len(table.plain) + len(table.history) + BINS * len(table.wide))
     with threadpool_limits(torch.get_num_threads() if cells > THREADED_CELLS else 1):
         return _fit_baselines(data, table)
 
@@ -108,11 +108,11 @@ def fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Membe
 def _fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Member], list[str]]:
     baselines: dict[str, Member] = {}
     notes, start = list(table.notes), len(data.train)
-    own, history = (
+    plain, history = (
         {name: values for name, values in part.items() if _varies(values[:start])}
-        for part in (table.own, table.history)
+        for part in (table.plain, table.history)
     )
-    columns, wide = history | own, list(table.wide)[: MAX_WIDE * data.is_small]
+    columns, wide = history | plain, list(table.wide)[: MAX_WIDE * data.is_small]
     if unread := list(table.wide)[len(wide) :]:
         notes.append(f"To save time, no baseline reads {', '.join(unread)}.")
     fitted = {name: _linear_scores(data, table.wide[name]) for name in wide}
@@ -134,11 +134,11 @@ def _fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Memb
     ]
     sizes = LEAVES if data.validates and len(data.prior) == 1 else LEAVES[:1]
     past = "history" if table.timed else "edge counts"
-    mine = [name for name in ranked if name in own][:MAX_COLUMNS]
+    mine = [name for name in ranked if name in plain][:MAX_COLUMNS]
     both = mine[: MAX_COLUMNS // 2]
     both += [name for name in ranked if name not in both][: MAX_COLUMNS - len(both)]
     for name, chosen, exists, lack in (
-        ("Gradient boosting on own columns", mine, own or extra, "no column that varies"),
+        ("Gradient boosting on own columns", mine, plain or extra, "no column that varies"),
         (f"Gradient boosting with {past}", both, history, "no edge count that varies"),
     ):
         if exists:

@@ -36,10 +36,11 @@ class DenseAdam:
         adam(weights, grads, means, squares, [], counts, fused=True, **rates)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"state": {n: dict(zip(_STATE, own, strict=True)) for n, own in self._state.items()}}
+        named = {n: dict(zip(_STATE, state, strict=True)) for n, state in self._state.items()}
+        return {"state": named}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         self._state = {
-            number: [own[name].to(self.weights[number].device, copy=True) for name in _STATE]
-            for number, own in stored["state"].items()
+            number: [state[name].to(self.weights[number].device, copy=True) for name in _STATE]
+            for number, state in stored["state"].items()
         }

@@ -51,7 +51,7 @@ def join_ranks() -> Ranks:
 def _connections() -> set[int]:
     """The descriptors of this process's TCP connections, on Linux."""
     found = psutil.Process().net_connections("tcp") if psutil.LINUX else []
-    return {own.fd for own in found if own.raddr}
+    return {connection.fd for connection in found if connection.raddr}
 
 
 def _notice_silent_hosts(connections: set[int]) -> None:
@@ -60,11 +60,11 @@ def _notice_silent_hosts(connections: set[int]) -> None:
     The other host's kernel answers, so a rank that is merely busy is never taken for dead.
     """
     for descriptor in connections:
-        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as own:
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as link:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-                own.setsockopt(socket.IPPROTO_TCP, option, SILENT_SECONDS // 4)
-            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_SECONDS)
+                link.setsockopt(socket.IPPROTO_TCP, option, SILENT_SECONDS // 4)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_SECONDS)
 
 
 def abandon_ranks() -> None:
@@ -92,20 +92,20 @@ def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
     torchrun's store outlives a restart, so it still holds the addresses of the dead ranks, and its
     hosts need not agree on the number of restarts. So each rank asks under a name of its own.
     """
-    own = uuid.uuid4().hex
+    name = uuid.uuid4().hex
     if rank:
-        store.set(f"heddle/asks/{rank}", own)
-        attempt = store.get(f"heddle/answer/{own}").decode()
+        store.set(f"heddle/asks/{rank}", name)
+        attempt = store.get(f"heddle/answer/{name}").decode()
         store.add(f"heddle/joined/{attempt}", 1)
         return attempt
     deadline = time.monotonic() + TIMEOUT.total_seconds()
-    while store.add(f"heddle/joined/{own}", 0) < size - 1:
+    while store.add(f"heddle/joined/{name}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise HeddleError(f"Not all of the {size} ranks joined within {TIMEOUT}.")
         for other in range(1, size):
-            store.set(f"heddle/answer/{store.get(f'heddle/asks/{other}').decode()}", own)
+            store.set(f"heddle/answer/{store.get(f'heddle/asks/{other}').decode()}", name)
         time.sleep(0.02)
-    return own
+    return name
 
 
 class _DenseOnly(nn.Module):
@@ -138,11 +138,11 @@ def mean_row_gradients(tables: list[LearnedTable], ranks: Ranks) -> list[tuple[T
     a replica gets those of all ranks, and a sharded table those that it holds."""
     if ranks.size == 1 or not tables:
         return [table.take_gradient() for table in tables]
-    own = [_in_order(table.take_gradients()) for table in tables]
-    counts = torch.zeros(len(own), ranks.size, dtype=torch.int64)
-    counts[:, ranks.rank] = torch.tensor([len(rows) for rows, _ in own])
+    taken = [_in_order(table.take_gradients()) for table in tables]
+    counts = torch.zeros(len(taken), ranks.size, dtype=torch.int64)
+    counts[:, ranks.rank] = torch.tensor([len(rows) for rows, _ in taken])
     merged = []
-    for table, (rows, grad), sizes in zip(tables, own, ranks.sum_(counts).tolist(), strict=True):
+    for table, (rows, grad), sizes in zip(tables, taken, ranks.sum_(counts).tolist(), strict=True):
         if any(sizes) and table.slices:
             rows, grad = sum_row_gradients(table.slices.deliver(rows, grad / ranks.size))
         elif any(sizes):

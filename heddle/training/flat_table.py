@@ -29,8 +29,8 @@ ROWS_AT_ONCE = 8192
 class FlatTable:
     """Each column has a value for every chosen example, with NaN where there is none."""
 
-    own: dict[str, np.ndarray] = field(default_factory=dict)
-    # Own columns that are matrices: text, tags, large categories and long vectors.
+    plain: dict[str, np.ndarray] = field(default_factory=dict)
+    # Those of its columns that are matrices: text, tags, large categories and long vectors.
     wide: dict[str, Any] = field(default_factory=dict)
     history: dict[str, np.ndarray] = field(default_factory=dict)  # With the degrees.
     timed: bool = False  # Whether `history` holds more than degrees.
@@ -50,15 +50,15 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
         prefix = ""
         if examples.relations:
             prefix = f"{name if types[0] != types[1] else ('source', 'destination')[end]} "
-        _add_own(table, prefix, dataset.features[number], node_inputs(dataset, name), local, time)
+        _add_cells(table, prefix, dataset.features[number], node_inputs(dataset, name), local, time)
         columns = _degrees(graph, names, examples, name, nodes, ends[end - 1])
         if history:
             past = _past(history, names, number, local.numpy(), time, bool(examples.relations))
             columns, table.timed = columns | past, table.timed or bool(past)
         table.history |= {prefix + key: values for key, values in columns.items()}
     if examples.inputs:
-        own_rows = rows if examples.input_rows is None else examples.input_rows[rows]
-        _add_own(table, "", examples.inputs, example_inputs(dataset), own_rows, time)
+        input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
+        _add_cells(table, "", examples.inputs, example_inputs(dataset), input_rows, time)
     return table
 
 
@@ -77,7 +77,7 @@ def _as_of(dataset: Dataset, examples: Examples, rows: Tensor) -> np.ndarray:
     return examples.time[rows].numpy()
 
 
-def _add_own(
+def _add_cells(
     table: FlatTable,
     prefix: str,
     features: Features,
@@ -91,7 +91,7 @@ def _add_own(
         name, dense = prefix + column.name, column.dense
         if column.dates and features.dates:
             dates = features.dates.values[rows, column.dates[0]].numpy()
-            table.own[f"{prefix}time since {column.name}"] = _finite(time - dates)
+            table.plain[f"{prefix}time since {column.name}"] = _finite(time - dates)
         if dense and features.dense is not None:
             if len(dense) > MAX_VECTOR:
                 table.notes.append(f"The baselines read the first {MAX_VECTOR:,} values of {name}.")
@@ -102,8 +102,9 @@ def _add_own(
                 table.wide[name] = sparse.csr_array(values) if is_sparse else values
                 continue
             if column.categories:
-                table.own[name] = values.argmax(1).astype(np.float32)
-            table.own |= zip((prefix + v.name for v in column.each_value()), values.T, strict=True)
+                table.plain[name] = values.argmax(1).astype(np.float32)
+            names = (prefix + value.name for value in column.each_value())
+            table.plain |= zip(names, values.T, strict=True)
         if column.tokens and (bags := features.tokens):
             entries, ptr = select_segments(bags.ptr, rows)
             parts = bags.weights[entries].numpy(), bags.tokens[entries].numpy(), ptr.numpy()

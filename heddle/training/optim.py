@@ -28,7 +28,7 @@ class Optimizer:
         for table in self.tables:
             table.start_training(ranks)
         self._moments = [
-            [Slices(own, table.rows, ranks.exchange) for own in table.moments]
+            [Slices(moment, table.rows, ranks.exchange) for moment in table.moments]
             if table.slices
             else table.moments
             for table in self.tables
@@ -46,9 +46,8 @@ class Optimizer:
         self.dense.lr = settings.lr * scale
         self.dense.step()
         self.steps += 1
-        if (
-            self.averages
-        ):  # A short memory at first, so that the initial weights are soon forgotten.
+        if self.averages:
+            # A short memory at first, so that the initial weights are soon forgotten.
             decay = min(settings.average, self.steps / (self.steps + 4))
             torch._foreach_lerp_(self.averages, self._weights, 1 - decay)
         correction = scale * math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
@@ -87,9 +86,9 @@ class Optimizer:
 
         dense, self.steps, averages = self.ranks.lead(small_parts)
         self.dense.load_state_dict(dense)
-        for own, values in zip(self.averages, averages, strict=True):
-            own.copy_(values)
+        for average, values in zip(self.averages, averages, strict=True):
+            average.copy_(values)
         stored = state["moments"] if self.ranks.leads else [(None, None)] * len(self.tables)
         for table, moments in zip(self.tables, stored, strict=True):
-            for own, values in zip(table.moments, moments, strict=True):
-                load_rows(own, table.part, values, self.ranks)
+            for moment, values in zip(table.moments, moments, strict=True):
+                load_rows(moment, table.part, values, self.ranks)

@@ -27,20 +27,20 @@ def shuffled(features: Features, inputs: Sequence[NamedInput]) -> Features:
         return part and replace(part, values=mixed(part.values, columns))
 
     dense, bags = features.dense, features.tokens
-    if bags and any(own.tokens for own in inputs):
+    if bags and any(column.tokens for column in inputs):
         moves = torch.zeros(bags.vocabulary_size, dtype=torch.bool)
-        for own in inputs:
-            moves[own.tokens.start : own.tokens.stop] = True
+        for column in inputs:
+            moves[column.tokens.start : column.tokens.stop] = True
         rows, count = segment_ids(bags.ptr, len(bags.tokens)).long(), len(bags.ptr) - 1
         rows = torch.where(moves[bags.tokens], order(count).argsort()[rows], rows)
         entries, ptr = rows.argsort(stable=True), offsets(rows.bincount(minlength=count))
         bags = TokenBags(ptr, bags.tokens[entries], bags.weights[entries], bags.vocabulary_size)
     return replace(
         features,
-        dense=None if dense is None else mixed(dense, [c for own in inputs for c in own.dense]),
+        dense=None if dense is None else mixed(dense, [at for c in inputs for at in c.dense]),
         tokens=bags,
         history_columns=mixed_columns(
-            features.history_columns, [c for own in inputs for c in own.history_columns]
+            features.history_columns, [at for c in inputs for at in c.history_columns]
         ),
-        dates=mixed_columns(features.dates, [c for own in inputs for c in own.dates]),
+        dates=mixed_columns(features.dates, [at for c in inputs for at in c.dates]),
     )

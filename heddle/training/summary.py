@@ -16,10 +16,11 @@ def describe_graph(dataset: Dataset) -> list[str]:
             graph.node_types, graph.node_counts, lonely, dataset.features, strict=True
         )
     ]
-    own = [(n, r) for r, n in zip(graph.relations, graph.edge_counts, strict=True) if not r.reverse]
-    relations = [f"  {relation}: {count:,} edges" for count, relation in sorted(own, reverse=True)]
+    by_relation = zip(graph.edge_counts, graph.relations, strict=True)
+    sizes = sorted(((count, r) for count, r in by_relation if not r.reverse), reverse=True)
+    relations = [f"  {relation}: {count:,} edges" for count, relation in sizes]
     return [
-        f"Graph: {graph.num_nodes:,} nodes, {sum(n for n, _ in own):,} edges in {len(own):,} "
+        f"Graph: {graph.num_nodes:,} nodes, {sum(n for n, _ in sizes):,} edges in {len(sizes):,} "
         f"relations ({len(graph.relations):,} with reverses)",
         *_shortened(types),
         *_shortened(relations),

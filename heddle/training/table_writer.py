@@ -31,8 +31,8 @@ def write_slices(tables: dict[str, Slices], folder: Path, ranks: Ranks) -> dict[
     else:
         by_rank = [ranks.lead(lambda: _write(tables, folder, None))]
     return {
-        name: StoredTable(folder, own.shape, tuple(p for found in by_rank for p in found[name]))
-        for name, own in tables.items()
+        name: StoredTable(folder, table.shape, tuple(p for found in by_rank for p in found[name]))
+        for name, table in tables.items()
     }
 
 

@@ -130,7 +130,7 @@ def test_the_baselines_history_ends_at_each_example(history):
     assert (table.history["bought: count"] == before.sum(1)).all()
     assert (table.history["bought: count in the last 1 horizon"] == recent.sum(1)).all()
     assert "bought: amount, mean" in table.history
-    assert set(table.own) == {"age", "plan", "plan=guest", "plan=member"}
+    assert set(table.plain) == {"age", "plan", "plan=guest", "plan=member"}
     graph = trainer_of(spec).pipeline.dataset.graph
     assert (
         breakdowns.degrees(graph, examples.nodes[0], examples.time).numpy() == before.sum(1)
@@ -161,7 +161,7 @@ def test_a_timed_edge_sees_only_earlier_training_edges():
     table, (user, _), examples = flat(spec)
     time, low = examples.time.numpy(), (examples.labels.values == 1).numpy()
     earlier = (user[:, None] == user) & (time[:, None] > time) & (examples.split == 1).numpy()
-    assert examples.labels.classes[1] == "low" and set(table.own) == {"price"}
+    assert examples.labels.classes[1] == "low" and set(table.plain) == {"price"}
     assert (table.history["user rated: count"] == earlier.sum(1)).all()
     assert (table.history["user rated: stars=low, sum"] == (earlier & low).sum(1)).all()
 

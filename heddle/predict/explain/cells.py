@@ -56,8 +56,8 @@ class Cells:
         found: dict[str, tuple[Table, IdIndex | None]] = {
             f"edges.{name}": (table, None) for name, table in joined.edge_tables.items()
         }
-        for name, own in joined.node_tables.items():
-            found[f"nodes.{name}"] = own.table, IdIndex(own.ids)
+        for name, nodes in joined.node_tables.items():
+            found[f"nodes.{name}"] = nodes.table, IdIndex(nodes.ids)
         return {
             key: (with_columns(table, names), ids)
             for key, (table, ids) in found.items()
@@ -75,7 +75,7 @@ class Cells:
         if column.state and entry in self._tables:
             table, ids = self._tables[entry]
             at = row if ids is None else int(ids.find(pa.array([node_id]))[0])
-            specs = [own for own in self._specs(entry) if fold(own.column) == fold(column.name)]
+            specs = [spec for spec in self._specs(entry) if fold(spec.column) == fold(column.name)]
             if specs and 0 <= at < len(table):
                 table = table.take(np.array([at]))
                 if _is_what_was_read(table, specs[0], features, row, column):

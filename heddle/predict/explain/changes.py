@@ -29,7 +29,7 @@ class EdgeCell:
 
 
 @dataclass(frozen=True, eq=False)
-class OwnCell:
+class PairCell:
     """Of the labelled edge itself."""
 
     column: NamedInput
@@ -43,7 +43,7 @@ class Statistics:
     positions: tuple[int, ...]
 
 
-Change = Cut | NodeCell | EdgeCell | OwnCell | Statistics
+Change = Cut | NodeCell | EdgeCell | PairCell | Statistics
 Variant = Sequence[Change]  # Changes that are made together.
 
 

@@ -69,8 +69,8 @@ def drawing_of(explanation: Explanation) -> Drawing:
             boxes.setdefault(
                 far, Box(far, boxes[near].hops + 1, boxes[near], boxes[near].of_target)
             )
-            is_own = reason.kind == "path" or (reason.dst and link is reason.route[-1])
-            links[link] = links.get(link) or (reason.effect if is_own else 0.0)
+            is_cause = reason.kind == "path" or (reason.dst and link is reason.route[-1])
+            links[link] = links.get(link) or (reason.effect if is_cause else 0.0)
         on_node = reason.kind == "feature" and not (reason.dst and reason.route)
         if on_node and len(boxes[reason.src].cells) < MAX_CELLS:
             boxes[reason.src].cells.append(reason)
@@ -79,10 +79,10 @@ def drawing_of(explanation: Explanation) -> Drawing:
     # Between two nodes, only the strongest edge has room.
     by_ends = {
         frozenset((link.src, link.dst)): (link, effect)
-        for link, effect in sorted(links.items(), key=lambda own: abs(own[1]))
+        for link, effect in sorted(links.items(), key=lambda entry: abs(entry[1]))
     }
     arrows = [_arrow(boxes[k.src], boxes[k.dst], k.relation, e) for k, e in by_ends.values()]
-    width = max([box.x + WIDTH for box in placed] + [own.x + GAP / 2 for own in arrows])
+    width = max([box.x + WIDTH for box in placed] + [arrow.x + GAP / 2 for arrow in arrows])
     return Drawing(width, max(box.y + box.height for box in placed), placed, arrows)
 
 
@@ -94,8 +94,8 @@ def _place(boxes: list[Box]) -> None:
     top = max(box.height for box in seeds) / 2 + 2 * SPACE if is_pair else 0
     free: dict[float, float] = defaultdict(lambda: top)
     for hops in range(last):
-        own = [box for box in boxes if box.hops == hops]
-        for box in sorted(own, key=lambda box: box.parent.y if box.parent else 0):
+        column = [box for box in boxes if box.hops == hops]
+        for box in sorted(column, key=lambda box: box.parent.y if box.parent else 0):
             box.x = (last - hops if box.of_target else hops) * (WIDTH + GAP)
             if box.parent:
                 box.y = max(free[box.x], box.parent.middle - box.height / 2 if hops > 1 else 0)

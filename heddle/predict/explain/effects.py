@@ -10,7 +10,7 @@ from torch import Tensor
 from heddle.data.stacked import rows_of
 from heddle.engine.neighbourhood import graph_of
 from heddle.features.history import History
-from heddle.predict.explain.changes import PAIR, OwnCell, Statistics, Variant, blank
+from heddle.predict.explain.changes import PAIR, PairCell, Statistics, Variant, blank
 from heddle.predict.explain.variants import Variants
 from heddle.predict.explain.view import View
 from heddle.tasks.base import Case
@@ -65,7 +65,7 @@ class Effects:
             _blank_statistics(PAIR, dict(by_variant), variants)
         inputs = case.inputs and rows_of(case.inputs, torch.zeros(len(variants), dtype=torch.int64))
         for at, change in _each(variants):
-            if inputs and isinstance(change, OwnCell):
+            if inputs and isinstance(change, PairCell):
                 blank(inputs, at, change.column)
         pipeline = around.pipeline(whole, dataset, together.unlabelled())
         ends = whole.model(around.batch(pipeline, history)).split(len(variants))

@@ -34,7 +34,7 @@ class Inputs:
     def table_of(self, edge: int) -> tuple[EdgeTable | None, int]:
         """And the edge's row in it."""
         row = int(self.view.rows[self.view.edges.row[edge]])
-        tables = (own for own in self.dataset.edge_tables if 0 <= row - own.start < own.count)
+        tables = (t for t in self.dataset.edge_tables if 0 <= row - t.start < t.count)
         table = next(tables, None)
         return table, row - (table.start if table else 0)
 

@@ -12,7 +12,7 @@ from heddle.features.inputs import NamedInput, direction
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
 from heddle.predict.explain.cells import Cells, date_text, worked_back
-from heddle.predict.explain.changes import PAIR, Cut, EdgeCell, NodeCell, OwnCell, Statistics
+from heddle.predict.explain.changes import PAIR, Cut, EdgeCell, NodeCell, PairCell, Statistics
 from heddle.predict.explain.inputs import Inputs
 from heddle.predict.explain.labels import LABEL, labels_text
 from heddle.predict.explain.reasons import NamedEdge, Node, Reason
@@ -29,9 +29,9 @@ def node_named(dataset: Dataset, node: int) -> Node:
 
 def link_named(dataset: Dataset, src: int, relation: int, dst: int) -> NamedEdge:
     """From an edge as `Graph.edge_list` numbers it, which may be a reverse."""
-    own = dataset.graph.relations[relation]
-    src, dst = (dst, src) if own.reverse else (src, dst)
-    return NamedEdge(node_named(dataset, src), own.name, node_named(dataset, dst))
+    found = dataset.graph.relations[relation]
+    src, dst = (dst, src) if found.reverse else (src, dst)
+    return NamedEdge(node_named(dataset, src), found.name, node_named(dataset, dst))
 
 
 def time_named(dataset: Dataset, time: float | None) -> str | None:
@@ -64,7 +64,7 @@ class Namer:
             link, value = self._link(change.edge), self._edge_cell(change.edge, change.column)
             reason = Reason("feature", trial.effect, *link, route=(*route, link))
         else:
-            assert isinstance(change, OwnCell) and self.case.inputs is not None
+            assert isinstance(change, PairCell) and self.case.inputs is not None
             src, relation, dst = self._pair()
             # Where a column names each edge's relation, that may be the label.
             reason = Reason("feature", trial.effect, src, relation.partition(":")[0], dst)

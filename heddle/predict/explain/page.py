@@ -45,25 +45,28 @@ def _what(reason: Reason) -> str:
     return f"\u201c{reason.column}\u201d of {edge if reason.dst else reason.src}"
 
 
-def _sentences(own: Explanation) -> list[str]:
+def _prediction(explanation: Explanation, score: str) -> str:
+    """What the model says, as a verb phrase."""
+    node, target, column = explanation.node, explanation.target, explanation.column
+    if relation := explanation.relation:
+        return f"scores the link \u201c{relation}\u201d from {node} to {target} at {score}"
+    subject = f"{node} and {target}" if target else node
+    if explanation.label is None:
+        return f"predicts {f'{column} = ' if column else ''}{score} for {subject}"
+    label = f"{column} = {explanation.label}" if column else f"\u201c{explanation.label}\u201d"
+    return f"puts the probability of {label} for {subject} at {score}"
+
+
+def _sentences(explanation: Explanation) -> list[str]:
     """The prediction, and then its strongest reason in each direction."""
-    score, when = _score(own.score, own), f"As of {own.time}, the" if own.time else "The"
-    subject = f"{own.node} and {own.target}" if own.target else own.node
-    if own.relation:
-        said = (
-            f"scores the link \u201c{own.relation}\u201d from {own.node} to {own.target} at {score}"
-        )
-    elif own.label is None:
-        said = f"predicts {f'{own.column} = ' if own.column else ''}{score} for {subject}"
-    else:
-        label = f"{own.column} = {own.label}" if own.column else f"\u201c{own.label}\u201d"
-        said = f"puts the probability of {label} for {subject} at {score}"
-    found = [f"{when} model {said}."]
-    for raises in dict.fromkeys(reason.effect > 0 for reason in own.reasons):
-        reason = next(reason for reason in own.reasons if (reason.effect > 0) == raises)
+    score = _score(explanation.score, explanation)
+    when = f"As of {explanation.time}, the" if explanation.time else "The"
+    found = [f"{when} model {_prediction(explanation, score)}."]
+    for raises in dict.fromkeys(reason.effect > 0 for reason in explanation.reasons):
+        reason = next(reason for reason in explanation.reasons if (reason.effect > 0) == raises)
         text = f"What {'raises' if raises else 'lowers'} it most is {_what(reason)}"
         text += f" ({textwrap.shorten(reason.value, 90, placeholder='…')})" if reason.value else ""
-        without = _score(own.score_without(reason), own)
+        without = _score(explanation.score_without(reason), explanation)
         if without == score and len(found) > 1:
             break
         still = "still " * (without == score)

@@ -36,10 +36,12 @@ def strongest_paths(case: Case, top: int) -> tuple[list[Reason], float, str | No
     )
     scores, label = task.explained(task.variant_outputs(case, (rows, rows)).cpu())
     dataset, effects = case.task.dataset, (scores[0] - scores[1:]).tolist()
+    start = node_named(dataset, source)
     reasons = [
-        Reason.of_path(node_named(dataset, source), [link_named(dataset, *e) for e in path], effect)
-        for effect, path in sorted(zip(effects, paths, strict=True), key=lambda own: -abs(own[0]))
+        Reason.of_path(start, [link_named(dataset, *edge) for edge in path], effect)
+        for effect, path in zip(effects, paths, strict=True)
     ]
+    reasons.sort(key=lambda reason: -abs(reason.effect))
     return reasons[:top], float(scores[0]), label
 
 
@@ -48,7 +50,7 @@ def _saliences(model: PathInference, frontier: Frontier) -> Counter[Edge]:
     network, batch = model.pipeline.model, model.pipeline.fetch(frontier, 0)
     inputs: list[tuple[Any, ...]] = []
     with ExitStack() as hooks, torch.enable_grad():
-        for part in (own for layer in network.layers for own in (layer, layer.messages)):
+        for part in (each for layer in network.layers for each in (layer, layer.messages)):
             hooks.enter_context(part.register_forward_pre_hook(lambda _, args: inputs.append(args)))
         grads = torch.autograd.grad(network(batch).sum(), [sums for (sums,) in inputs[1::2]])
     found, there = Counter[Edge](), batch.frontier
@@ -82,6 +84,6 @@ def _heaviest(
                 for edge in edges
                 if edge[0] == source or (edge[0] in near and edge[0] not in met)
             ]
-        found += [own for own in longer if own[1][0][0] == source]
-        beam = heapq.nlargest(4 * count, (own for own in longer if own[1][0][0] != source))
+        found += [entry for entry in longer if entry[1][0][0] == source]
+        beam = heapq.nlargest(4 * count, (entry for entry in longer if entry[1][0][0] != source))
     return [path for _, path in heapq.nlargest(count, found)]

@@ -9,14 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from heddle.predict.explain.changes import (
-    Change,
-    Cut,
-    EdgeCell,
-    NodeCell,
-    OwnCell,
-    Statistics,
-)
+from heddle.predict.explain.changes import Change, Cut, EdgeCell, NodeCell, PairCell, Statistics
 from heddle.predict.explain.effects import Effects
 from heddle.predict.explain.inputs import Inputs
 
@@ -49,20 +42,20 @@ class Trial:
 def strongest(effects: Effects, inputs: Inputs, top: int) -> list[Trial]:
     """Single edges, cells and groups of statistics, by the size of their effect."""
     view, search = effects.view, _Search(effects, inputs)
-    waiting = [Trial(OwnCell(column)) for column in inputs.of_pair()]
+    waiting = [Trial(PairCell(column)) for column in inputs.of_pair()]
     waiting += map(Trial, inputs.statistics())
     for seed in view.seeds.tolist():
         waiting += search.around(seed, (), SEED_GROUPS)
     # A pass costs much the same for a few trials as for many, so a few edges need not wait.
     drawn, hops = view.numbers[-2], len(view.layers)
     if len(drawn) <= GROUPS:
-        cuts = [own for own in waiting if isinstance(own.change, Cut) and own.size == 1]
-        near = [own for own in cuts if own.edge in drawn]
-        waiting, hops = waiting + [one for own in near for one in search.behind(own)], hops - 1
+        cuts = [trial for trial in waiting if isinstance(trial.change, Cut) and trial.size == 1]
+        near = [trial for trial in cuts if trial.edge in drawn]
+        waiting, hops = waiting + [one for trial in near for one in search.behind(trial)], hops - 1
     search.measure(waiting)
-    groups = [own for own in search.found[:top] if isinstance(own.change, Statistics)]
-    singles = [_singles(own) for own in groups]
-    waiting = [one for own in singles for one in own]
+    groups = [trial for trial in search.found[:top] if isinstance(trial.change, Statistics)]
+    singles = [_singles(trial) for trial in groups]
+    waiting = [one for of_group in singles for one in of_group]
     seed_edges = sum(np.isin(edges.dst, view.seeds).sum() for edges in view.lists)
     width = int(np.clip(ROUND_EDGES // (1 + seed_edges), GROUPS, TRIALS))
     for number in range(hops + EXTRA_ROUNDS):
@@ -72,8 +65,8 @@ def strongest(effects: Effects, inputs: Inputs, top: int) -> list[Trial]:
             break
         search.measure(trials, waiting)
         waiting = []
-    for group, own in zip(groups, singles, strict=True):
-        defined = [one for one in own if one.effect] or own
+    for group, of_group in zip(groups, singles, strict=True):
+        defined = [one for one in of_group if one.effect] or of_group
         group.leading = max(defined, key=lambda one: one.effect * group.effect).leading
     return search.found[:top]
 
@@ -95,17 +88,18 @@ class _Search:
     def measure(self, trials: list[Trial], aside: list[Trial] | None = None) -> None:
         """Those `aside` get their effects, and are not kept."""
         both = trials + (aside or [])
-        for trial, effect in zip(both, self.effects([[own.change] for own in both]), strict=True):
+        effects = self.effects([[trial.change] for trial in both])
+        for trial, effect in zip(both, effects, strict=True):
             trial.effect = float(effect)
-        self.found += [own for own in trials if own.size == 1 and own.effect]
-        self.found.sort(key=lambda own: -abs(own.effect))
-        self._leads += [own for own in trials if isinstance(own.change, Cut) and not own.followed]
+        self.found += [trial for trial in trials if trial.size == 1 and trial.effect]
+        self.found.sort(key=lambda trial: -abs(trial.effect))
+        self._leads += [t for t in trials if isinstance(t.change, Cut) and not t.followed]
         # Many small effects add up too, so a large group must show more.
-        self._leads.sort(key=lambda own: abs(own.effect) / own.size**0.5)
+        self._leads.sort(key=lambda trial: abs(trial.effect) / trial.size**0.5)
 
     def further(self, width: int, least: float) -> list[Trial]:
         """About `width` trials behind the best leads whose effect is at least `least`."""
-        self._leads = [own for own in self._leads if abs(own.effect) >= least]
+        self._leads = [trial for trial in self._leads if abs(trial.effect) >= least]
         trials: list[Trial] = []
         while self._leads and len(trials) < width:
             trials += self.behind(self._leads.pop())
@@ -117,10 +111,8 @@ class _Search:
         lead.followed = True
         if lead.size > 1:
             return _cuts(lead.change.edges, GROUPS, lead.route, lead.node)
-        edge, edges = lead.edge, self.view.edges
-        cells = [
-            Trial(EdgeCell(edge, own), lead.route, lead.node) for own in self.inputs.of_edge(edge)
-        ]
+        edge, edges, columns = lead.edge, self.view.edges, self.inputs.of_edge(lead.edge)
+        cells = [Trial(EdgeCell(edge, column), lead.route, lead.node) for column in columns]
         other = int(edges.src[edge] + edges.dst[edge]) - lead.node
         return cells + self.around(other, (*lead.route, edge), GROUPS)
 
@@ -129,7 +121,8 @@ class _Search:
         if node in self._visited:
             return []
         self._visited.add(node)
-        trials = [Trial(NodeCell(node, own), route, node) for own in self.inputs.of_node(node)]
+        columns = self.inputs.of_node(node)
+        trials = [Trial(NodeCell(node, column), route, node) for column in columns]
         *drawn, events = (
             numbers[slice(*edges.dst.searchsorted([node, node + 1]))]
             for edges, numbers in zip(self.view.lists, self.view.numbers, strict=True)

@@ -78,7 +78,7 @@ def _explain(case: Case, cells: Cells, top: int) -> Explanation:
 def as_table(found: Iterable[Explanation]) -> pa.Table:
     rows = [
         {
-            "id": own.node.id,
+            "id": explanation.node.id,
             "kind": reason.kind,
             "src": reason.src.id,
             "relation": reason.relation,
@@ -88,12 +88,12 @@ def as_table(found: Iterable[Explanation]) -> pa.Table:
             "effect": reason.effect,
             "src_type": reason.src.type,
             "dst_type": reason.dst and reason.dst.type,
-            "target": own.target and own.target.id,
-            "label": own.relation or own.label,
-            "score": own.score,
-            "score_without": own.score_without(reason),
+            "target": explanation.target and explanation.target.id,
+            "label": explanation.relation or explanation.label,
+            "score": explanation.score,
+            "score_without": explanation.score_without(reason),
         }
-        for own in found
-        for reason in own.reasons
+        for explanation in found
+        for reason in explanation.reasons
     ]
     return pa.Table.from_pylist(rows, SCHEMA)

@@ -65,8 +65,8 @@ def build_app(service: Service, token: str) -> FastAPI:
         app.add_middleware(TokenGuard, token=token, public=("/health", *pages.PATHS))
     else:
         # A site can point its own name at loopback. Its requests then carry that name as Host.
-        own = service.settings.host
-        names = ["localhost", "127.0.0.1", "[::1]", f"[{own}]" if ":" in own else own]
+        host = service.settings.host
+        names = ["localhost", "127.0.0.1", "[::1]", f"[{host}]" if ":" in host else host]
         app.add_middleware(OriginGuard)
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=names)
     app.add_middleware(Measured, registry=registry, routes=ROUTES)
