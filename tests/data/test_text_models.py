@@ -258,7 +258,7 @@ def test_mistakes_name_the_column_and_the_fix(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     refused("not on this machine.*Check the network", "some/model")
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    refused(r"pip install 'heddle-gnn\[text\]'", "some/model")
+    refused(r"pip install '\.\[text\]'", "some/model")
 
 
 def test_a_model_that_the_hub_lacks_is_told_from_a_missing_network(monkeypatch):

@@ -55,7 +55,9 @@ class TextModel:
 
 def _require_the_extra() -> None:
     if not find_spec("sentence_transformers"):
-        raise HeddleError("it needs sentence-transformers. Run: pip install 'heddle-gnn[text]'")
+        raise HeddleError(
+            "it needs sentence-transformers. In Heddle's folder, run: pip install '.[text]'"
+        )
 
 
 def _download(name: str, revision: str | None) -> Path:
