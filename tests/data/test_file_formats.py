@@ -54,7 +54,9 @@ def test_the_first_accent_may_come_late_and_across_two_blocks(tmp_path, name):
     assert read_text(tmp_path / "t") == text
 
 
-@pytest.mark.parametrize("damaged", [b"\xef\xbb\xbfa\n\xe9\n", b"a\n\x81\n"])
+@pytest.mark.parametrize(
+    "damaged", [b"a\n\xe9\n\xc3\xa9\n", b"\xc3\xa9\n\xc3", b"\xef\xbb\xbfa\n\xe9\n", b"a\n\x81\n"]
+)
 def test_damaged_text_is_refused_at_its_line(tmp_path, damaged):
     (tmp_path / "t").write_bytes(damaged)
     with pytest.raises(HeddleError, match=r"line 2: this is not valid.*`encoding`"):
@@ -67,8 +69,15 @@ def test_damage_far_below_valid_utf_8_is_refused_at_its_line(tmp_path):
         read_text(tmp_path / "t")
 
 
+def test_a_stray_byte_far_above_valid_utf_8_is_refused_unless_the_key_settles_it(tmp_path):
+    (tmp_path / "t").write_bytes(b"a\n\xe9\n" + b"b\n" * encoding.BLOCK_BYTES + "é".encode())
+    with pytest.raises(HeddleError, match=r"line 2: this is not valid utf-8.*`encoding`"):
+        read_text(tmp_path / "t")
+    assert read_text(tmp_path / "t", "cp1252").endswith("Ã©")
+
+
 def test_windows_1252_is_pointed_out(tmp_path):
-    assert "was read as Windows-1252" in read(tmp_path, b"id\n\xc3\xa9\n\xe9\n")[2]
+    assert "was read as Windows-1252" in read(tmp_path, b"id\n\xe9\n")[2]
 
 
 def test_an_installed_guesser_is_never_asked(tmp_path, monkeypatch):
@@ -234,12 +243,20 @@ def test_awkward_files(tmp_path, text, wanted, expected):
     [
         ("a\t0.1,0.2,0.3\n", "0.1,0.2,0.3"),
         ("a,0.1|0.2|0.3\n", "0.1|0.2|0.3"),
-        ("a;Oslo;1,5\n", "Oslo"),
+        ("a;Oslo;1,5\na;Oslo;2\n", "Oslo"),
         ('"a";"0.1,0.2,0.3"\n', "0.1,0.2,0.3"),
     ],
 )
 def test_lists_and_decimal_commas_are_no_columns(tmp_path, text, second):
-    assert read(tmp_path, text * 5, ["0", "1"])[0] == [("a", second)] * 5
+    assert read(tmp_path, text * 5, ["0", "1"])[0] == [("a", second)] * 5 * text.count("\n")
+
+
+def test_rows_that_a_comma_fits_as_well_are_split_at_it(tmp_path):
+    rows, _, notes = read(tmp_path, "a;b;c,5\n" * 5, ["0", "1"])
+    assert rows == [("a;b;c", "5")] * 5
+    assert "but ';' fits too" in notes
+    rows = read(tmp_path, "a;Oslo;1,5\n" * 5, ["0", "1"], delimiter=";")[0]
+    assert rows == [("a", "Oslo")] * 5
 
 
 def likes(folder, text, ends=("0", "1"), **keys):

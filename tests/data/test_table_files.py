@@ -74,7 +74,7 @@ def test_saved_forms_read_alike(tmp_path, form):
         ("", "is empty"),
         ("id,v\na,1\n" + "b" * 1_100_000 + ",2\n", "row 3, column 'id'.*limit of 1 MiB"),
         ("id,v\na,1\n" + "b" * 20_000_000 + ",2\n", "limit of 8 MiB"),
-        ("id,v\né,1\n".encode() + b"\x81,2\n", "line 3: this is not valid utf-8"),
+        ("id,v\né,1\n".encode() + b"\xe9,2\n", "line 3: this is not valid utf-8"),
         (gzip.compress(b"id,v\na,1\n", mtime=0)[:-6], "cannot be read"),
         (b"PK\x03\x04....", "Excel"),
     ],

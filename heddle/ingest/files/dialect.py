@@ -169,10 +169,13 @@ def _likeliest(dialect: Dialect, sample: str, usual: str | None) -> Dialect:
 
     DuckDB prefers whatever gives most cells, so a column of lists or of decimal commas misleads
     it. The true delimiter is then a tab or shows in the first cells, and splits the rows as well.
+    Where a comma fits as well as DuckDB's choice, the comma is taken.
     """
     if not (usual and _even_width(found := replace(dialect, delimiter=usual), sample)):
         lines = (row for row in io.StringIO(sample, None) if not row.startswith(dialect.comments))
         found = replace(dialect, delimiter=_sniff("".join(lines), dialect.quoted))
+        if rival_delimiter(found, sample, None) == ",":  # As in `a;b;c,5`.
+            found = replace(found, delimiter=",")
 
     def rank(choice: Dialect) -> tuple[int, ...]:
         several, count = _evenness(choice, sample)

@@ -79,10 +79,16 @@ class TextFile:
             if self.encoding or not block.isascii():
                 following = next(blocks, b"")
                 rest_of_letter = re.split(rb"[^\x80-\xbf]", following, maxsplit=1)[0]
-                self.encoding = self.encoding or _encoding_of(block + rest_of_letter)
+                self.encoding = self.encoding or self._checked(_encoding_of(block + rest_of_letter))
                 yield from codecs.iterdecode(chain([block, following], blocks), self.encoding)
             else:
                 yield block.decode()
+
+    def _checked(self, encoding: str) -> str:
+        """A file with letters in UTF-8 is not Windows-1252, which would garble them. It is damaged,
+        and reading it as UTF-8 refuses it at the line of its first stray byte."""
+        valid = codecs.iterdecode(byte_blocks(self.path, self.limit, self.held), "utf-8", "ignore")
+        return "utf-8" if encoding == "cp1252" and not all(map(str.isascii, valid)) else encoding
 
 
 def _encoding_of(sample: bytes) -> str:
