@@ -157,6 +157,15 @@ class Examples:
         assert self.relations, "these examples are nodes"
         return self.subjects
 
+    @property
+    def node_types(self) -> list[str]:
+        """Of the nodes, or of each relation's source and then its destination."""
+        return [end for r in self.relations for end in (r.src, r.dst)] or [str(self.node_type)]
+
+    def input_rows_of(self, rows: Tensor) -> Tensor:
+        """Where some examples are in `inputs`."""
+        return rows if self.input_rows is None else self.input_rows[rows]
+
     @cached_property
     def rows(self) -> dict[str, Tensor]:
         """Of each split."""

@@ -1,5 +1,6 @@
 """The graph: one CSC over global node ids."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -112,6 +113,9 @@ class Graph:
 
     def start_of(self, node_type: str) -> int:
         return self.type_starts[self.node_types.index(node_type)]
+
+    def type_of(self, node: int) -> int:
+        return bisect_right(self.type_starts, node) - 1
 
     def in_degree(self, nodes: Tensor) -> Tensor:
         return self.edge_ptr[self.run_ptr[nodes + 1]] - self.edge_ptr[self.run_ptr[nodes]]

@@ -10,10 +10,9 @@ from heddle.data.dataset import Dataset
 from heddle.data.known_labels import KnownLabels, LabelTable
 from heddle.engine.checkpoint import split_labels
 from heddle.engine.devices import choose_matmul, choose_placement
-from heddle.engine.footprint import LayerCost, layer_costs
-from heddle.engine.memory import ADVICE, JobMemory
-from heddle.engine.paths import PathPipeline, estimate_path_memory, path_limits
-from heddle.engine.pipeline import Pipeline, make_sampler
+from heddle.engine.memory import ADVICE
+from heddle.engine.paths import PathPipeline, path_limits
+from heddle.engine.pipeline import Pipeline
 from heddle.engine.sharding import choose_holders
 from heddle.models.base import ModelShape
 from heddle.models.embedding import divided_among, place_module
@@ -62,17 +61,9 @@ def assemble_pipeline(
     if known:
         shape = replace(shape, labels=LabelShape(known.node_type, known.tokens.vocabulary_size))
     outline = _outline(settings, shape)
-    seeds, on_paths = seeds_per_step if weights is None else None, path_limits(settings)
-    if on_paths:
-        costs: tuple[LayerCost, ...] = ()
-        estimate = estimate_path_memory(settings, dataset, outline, seeds)
-    else:
-        costs = layer_costs(outline, dataset.graph.node_counts)
-        if known:
-            of_labels = known.edge_bytes(dataset.graph.node_counts[known.node_type])
-            costs = replace(costs[0], edge=costs[0].edge + of_labels), *costs[1:]
-        sampler = make_sampler(settings, outline, dataset.graph, known)
-        estimate = JobMemory(settings, dataset, shape, outline, costs, sampler).estimate(seeds)
+    kind = PathPipeline if path_limits(settings) else Pipeline
+    seeds = seeds_per_step if weights is None else None
+    costs, estimate = kind.estimate_memory(settings, dataset, shape, outline, known, seeds)
     holders, estimate = choose_holders(settings, estimate, ranks)
     precision = settings.trainer.precision
     placement = choose_placement(settings.devices, estimate, precision, ranks)
@@ -95,7 +86,6 @@ def assemble_pipeline(
         except RuntimeError as error:
             raise HeddleError(f"The checkpoint's weights do not fit its model: {error}") from error
     place_module(model, placement.features, placement.compute)
-    kind = PathPipeline if on_paths else Pipeline
     pipeline = kind.of(
         settings, dataset, shape, model, placement, ranks, costs, known, holders.size > 1
     )

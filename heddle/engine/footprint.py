@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ MOST_EDGES = 1 << 19  # Of one hop, in a trial. A larger hop is judged from some
 INDEX_BYTES = 40  # For an edge: the sampler's arrays, and the sorting of its sources.
 TRIAL_ROWS, TRIAL_DEGREE = 8, 8
 TRIAL_BYTES = 1 << 28
+SEED_CHUNK_BYTES = 1 << 25
+SEED_CHUNK_SIZE = 4096  # Enough that the fixed costs of a chunk no longer count.
 
 
 class BlockSize(NamedTuple):
@@ -191,3 +193,17 @@ def _trial(layer: Layer, edge_factor: int, source_factor: int) -> int:
         layer(sources, block)
     inputs = {source.untyped_storage().data_ptr() for source in sources}
     return sum(size for address, size in kept.items() if address not in inputs)
+
+
+def seeds_at_once(sampler: NeighborSampler, costs: Sequence[LayerCost], batch_size: int) -> int:
+    """How many timed seeds inference takes at once: a batch of training, or more if their
+    neighbourhoods are sure to be small."""
+    if not costs or min(sampler.fanouts) < 0:
+        return batch_size
+    draws = len(sampler.graph.relations) if sampler.scope == "relation" else 1
+    rows, total = 1, 0.0
+    for fanout, cost in zip(sampler.fanouts, reversed(costs), strict=False):
+        edges = rows * fanout * draws
+        total += cost.of(BlockSize(rows, edges, edges, rows + edges))
+        rows += edges
+    return max(batch_size, min(SEED_CHUNK_SIZE, int(SEED_CHUNK_BYTES / total)))

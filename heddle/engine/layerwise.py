@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,15 +15,14 @@ from heddle.data.batch import Reduced, fetch_inputs
 from heddle.data.blocks import Block
 from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.known_labels import FOLDS
+from heddle.data.mapped import RowWriter
 from heddle.data.merged_runs import Draw
 from heddle.data.placement import HOST
 from heddle.data.sampler import NeighborSampler
 from heddle.dataset.assemble import without_edges
-from heddle.engine.collect import collect
-from heddle.engine.footprint import most_drawn
-from heddle.engine.memory import CHUNK_BYTES, inference_fanouts
+from heddle.engine.footprint import most_drawn, seeds_at_once
+from heddle.engine.memory import CHUNK_BYTES, inference_fanouts, output_budget
 from heddle.engine.pipeline import Pipeline
-from heddle.engine.seed_chunks import seeds_at_once
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
@@ -33,6 +33,7 @@ from heddle.tasks.base import table_spans
 CHUNK_EDGES = 1 << 19
 ROW_COST = 8  # A destination's own rows take about as much memory as this many edges.
 FEW_NODES = 0.02  # Up to this share of the graph, a question uses the remembered rows.
+OUTPUTS_HELD = 2  # A layer's and the one it reads, or embeddings and a copy to rank against.
 
 
 @contextmanager
@@ -331,3 +332,21 @@ def _renumbered(block: Block, positions: list[Tensor | None]) -> Block:
         for bags, row in zip(block.bags, positions, strict=True)
     )
     return replace(block, bags=bags)
+
+
+def collect(
+    pipeline: Pipeline, parts: Iterator[Tensor], count: int, device: torch.device
+) -> Tensor:
+    """The `count` rows of one or more parts, on `device` if they fit there, and else in the host's
+    memory or in a file."""
+    first = next(parts)
+    if device != HOST and OUTPUTS_HELD * count * first[:1].nbytes <= pipeline.placement.spare:
+        out, start = first.new_empty(count, first.shape[1], device=device), 0
+        for rows in chain([first], parts):
+            out[start : start + len(rows)] = rows
+            start += len(rows)
+        return out
+    writer = RowWriter(count, output_budget(pipeline.settings))
+    for rows in chain([first], parts):
+        writer.append(rows)
+    return writer.finish()

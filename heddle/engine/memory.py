@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from heddle.data.dataset import Dataset, Examples
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors, pinned_bytes
-from heddle.engine.footprint import BlockSize, LayerCost, block_sizes, most_drawn
-from heddle.engine.seed_chunks import seeds_at_once
+from heddle.engine.footprint import BlockSize, LayerCost, block_sizes, most_drawn, seeds_at_once
 from heddle.models.base import ModelShape
 from heddle.models.embedding import dense_parameters, learned_tables
 from heddle.models.gnn import Gnn

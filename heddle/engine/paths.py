@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from heddle.data.batch import fetch_bags
 from heddle.data.dataset import Dataset
@@ -42,6 +42,32 @@ def _path_graph(settings: Settings, dataset: Dataset) -> PathGraph:
 class PathPipeline(Pipeline):
     def __post_init__(self) -> None:
         _ = self._placed_edges  # Now, before a loader's thread or stream reads them.
+
+    @staticmethod
+    def estimate_memory(
+        settings: Settings, dataset: Dataset, shape: Any, model: Any, known: Any, seeds: int | None
+    ) -> tuple[tuple[()], MemoryEstimate]:
+        """From the reach of a few anchors. Each seed is a query."""
+        paths, nodes = _path_graph(settings, dataset), dataset.graph.num_nodes
+        sources = dataset.graph.source.long()
+        anchors = sources[:: len(sources) // TRIAL_QUERIES + 1].contiguous()
+        hops = paths.reach(paths.seen(len(anchors), None), anchors).hops
+        rows = int((paths.layers - hops.long()).sum()) / max(1, len(anchors))  # Of all levels.
+        drawn = settings.task.num_negatives or DEFAULT_NEGATIVES
+        negatives = nodes if settings.task.negatives == "all" else drawn
+        row = 4 * settings.model.hidden_channels
+        per_query = 5 * row * (rows + 2 * min(nodes, negatives))
+        per_query += 3 * row * paths.layers * len(dataset.graph.relations)
+        scratch = 32 * nodes * torch.get_num_threads()
+        widest = max(4 * STATE_VALUES["cpu"], row * nodes)
+        resting = resting_memory(settings, dataset, model, trains=seeds is not None)
+        return (), replace(
+            resting,
+            graph=resting.graph
+            + sum(t.nbytes for side in paths.sides for t in vars(side).values()),
+            batch=int((seeds or 0) * per_query) + scratch,
+            evaluation=8 * widest + 16 * max(CHUNK_SCORES, nodes) + scratch,
+        )
 
     @cached_property
     def paths(self) -> PathGraph:
@@ -93,28 +119,3 @@ def open_inference(
 ) -> Any:
     """What the pipeline's task takes as its `embed`. `of_nodes` serves a model that embeds them."""
     return PathInference(pipeline) if isinstance(pipeline, PathPipeline) else of_nodes(pipeline)
-
-
-def estimate_path_memory(
-    settings: Settings, dataset: Dataset, model: nn.Module, queries: int | None
-) -> MemoryEstimate:
-    """From the reach of a few anchors. `queries` is None where the model only predicts."""
-    paths, nodes = _path_graph(settings, dataset), dataset.graph.num_nodes
-    sources = dataset.graph.source.long()
-    anchors = sources[:: len(sources) // TRIAL_QUERIES + 1].contiguous()
-    hops = paths.reach(paths.seen(len(anchors), None), anchors).hops
-    rows = int((paths.layers - hops.long()).sum()) / max(1, len(anchors))  # Of all levels.
-    drawn = settings.task.num_negatives or DEFAULT_NEGATIVES
-    negatives = nodes if settings.task.negatives == "all" else drawn
-    row = 4 * settings.model.hidden_channels
-    per_query = 5 * row * (rows + 2 * min(nodes, negatives))
-    per_query += 3 * row * paths.layers * len(dataset.graph.relations)
-    scratch = 32 * nodes * torch.get_num_threads()
-    widest = max(4 * STATE_VALUES["cpu"], row * nodes)
-    resting = resting_memory(settings, dataset, model, trains=queries is not None)
-    return replace(
-        resting,
-        graph=resting.graph + sum(t.nbytes for side in paths.sides for t in vars(side).values()),
-        batch=int((queries or 0) * per_query) + scratch,
-        evaluation=8 * widest + 16 * max(CHUNK_SCORES, nodes) + scratch,
-    )

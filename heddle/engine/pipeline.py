@@ -17,7 +17,8 @@ from heddle.data.known_labels import HiddenLabels, KnownLabels, LabelTable
 from heddle.data.placement import Placement
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors, send
-from heddle.engine.footprint import LayerCost
+from heddle.engine.footprint import LayerCost, layer_costs
+from heddle.engine.memory import JobMemory, MemoryEstimate
 from heddle.features.history import History
 from heddle.models.base import ModelShape
 from heddle.models.gnn import Gnn
@@ -79,6 +80,24 @@ class Pipeline:
             history=_history(dataset, shape),
             label_table=labels,
         )
+
+    @staticmethod
+    def estimate_memory(
+        settings: Settings,
+        dataset: Dataset,
+        shape: ModelShape,
+        model: Gnn,
+        known: KnownLabels | None,
+        seeds: int | None,
+    ) -> tuple[tuple[LayerCost, ...], MemoryEstimate]:
+        """Its `costs` and the whole job's needs, before it is built. `model` may be on the meta
+        device. `seeds` is the most that one step has, or None where the model only predicts."""
+        costs = layer_costs(model, dataset.graph.node_counts)
+        if known:
+            of_labels = known.edge_bytes(dataset.graph.node_counts[known.node_type])
+            costs = replace(costs[0], edge=costs[0].edge + of_labels), *costs[1:]
+        sampler = make_sampler(settings, model, dataset.graph, known)
+        return costs, JobMemory(settings, dataset, shape, model, costs, sampler).estimate(seeds)
 
     @property
     def placed_labels(self) -> LabelTable | None:

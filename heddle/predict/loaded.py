@@ -12,8 +12,7 @@ from heddle.data.ids import IdIndex
 from heddle.data.known_labels import LabelTable
 from heddle.data.overlay import Overlay
 from heddle.data.placement import HOST
-from heddle.engine.collect import collect
-from heddle.engine.layerwise import Inference, run_layer
+from heddle.engine.layerwise import Inference, collect, run_layer
 from heddle.engine.neighbourhood import Neighbourhood, numbered
 from heddle.engine.pipeline import Pipeline
 from heddle.predict.one_seed import OneSeed

@@ -75,36 +75,37 @@ class Predictor:
     def answer(self, asked: PredictionRequest, rows: Any = None) -> Iterator[pa.Table]:
         """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
         with encoding_on(self.settings.devices.compute):
-            return self._answer(asked, rows)
-
-    def _answer(self, asked: PredictionRequest, rows: Any) -> Iterator[pa.Table]:
-        task, embed = self._unlabelled(asked)
-        if _is_nothing(rows) or not (new := self._row_reader.parse(rows)):
+            task, embed = self._unlabelled(asked)
+            if _is_nothing(rows) or not (new := self._row_reader.parse(rows)):
+                return task.answer(asked, embed)
+            if self._takes_overlays:
+                with suppress(ChangesOldRows):
+                    overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
+                    return task.on(overlay).answer(asked, embed.on(overlay))
+            task, embed = self._assemble(self._whole(new))
             return task.answer(asked, embed)
-        if self._takes_overlays:
-            with suppress(ChangesOldRows):
-                overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
-                return task.on(overlay).answer(asked, embed.on(overlay))
-        task, embed = self._assemble(self._whole(new))
-        return task.answer(asked, embed)
 
     def dataset_with(self, rows: Any) -> Dataset:
         """The whole data set, built again with `rows` at the ends of its tables."""
         return self._whole(self._row_reader.parse(rows))
 
     @property
+    def _task(self) -> Task:
+        return (self._loaded or self._unlabelled(PredictionRequest()))[0]
+
+    @property
     def _takes_overlays(self) -> bool:
         """Without keys, draws follow the nodes' numbers, which new nodes may shift.
         The kernels of `model=paths` walk one whole graph."""
-        has_keys = self._row_reader.dataset.graph.node_key is not None
-        return has_keys and self.settings.model.kind != "paths"
+        task = self._task
+        return task.embeds_nodes and task.dataset.graph.node_key is not None
 
     @cached_property
     def _row_reader(self) -> RowReader:
         if not isinstance(self.reader, TablesReader):
             raise HeddleError("rows: new rows go only with a graph that a graph.yaml describes.")
-        dataset = (self._loaded or self._unlabelled(PredictionRequest()))[0].dataset
-        return RowReader(self.reader.spec, dataset, [*self.description.schema.dropped, *self.drop])
+        dropped = [*self.description.schema.dropped, *self.drop]
+        return RowReader(self.reader.spec, self._task.dataset, dropped)
 
     @cached_property
     def _embedded(self) -> dict[str, IdIndex]:

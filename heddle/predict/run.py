@@ -5,7 +5,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from heddle.dataset.readers.base import Reader
 from heddle.dataset.readers.registry import DataSettings, as_reader, open_reader
 from heddle.engine.checkpoint import BEST, Description, load_checkpoint
 from heddle.engine.out_of_memory import memory_advice
-from heddle.predict.explain.table import reasons_table
+from heddle.predict.explain.table import DEFAULT_TOP, as_table, explanations
 from heddle.predict.predictor import Predictor
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
@@ -26,14 +26,6 @@ from heddle.runtime.files import stamps
 from heddle.tasks.base import PredictionRequest
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Kept:
-    """A value, and the state of what it was made from."""
-
-    state: Any
-    value: Any
 
 
 class Run:
@@ -57,7 +49,7 @@ class Run:
         self._devices, self._layer = DeviceSettings(**devices or {}), layer
         self.run_dir, self._graph = Path(run_dir).expanduser(), graph
         self._checkpoint_path()
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, tuple[Any, Any]] = {}  # Its source's state, and then each value.
         self._lock = threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -131,12 +123,12 @@ class Run:
         pairs: Any = None,
         relation: str | None = None,
         at: Any = None,
-        top: int = 10,
+        top: int = DEFAULT_TOP,
     ) -> pa.Table:
         """The `top` reasons for each id's prediction, or for each pair's, largest first."""
         asked = PredictionRequest(ids, at, pairs=pairs, relation=relation)
         with self._lock:
-            return reasons_table(self._predictor(graph, drop_relations), asked, top)
+            return as_table(explanations(self._predictor(graph, drop_relations), asked, top))
 
     def _checkpoint_path(self) -> Path:
         if not (best := _within(self.run_dir, BEST)).is_file():
@@ -146,10 +138,10 @@ class Run:
         return best
 
     def _keep(self, name: str, state: Any, make: Callable[[], T]) -> T:
-        if name not in self._kept or self._kept[name].state != state:
+        if name not in self._kept or self._kept[name][0] != state:
             self._kept.pop(name, None)  # So that the old one's memory is free for the new one.
-            self._kept[name] = _Kept(state, make())
-        return self._kept[name].value
+            self._kept[name] = state, make()
+        return self._kept[name][1]
 
     def _predictor(self, graph: Any, drop: Sequence[str], path: str | None = None) -> Predictor:
         best = self._checkpoint_path()

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
@@ -11,7 +11,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from heddle.data.batch import Batch
 from heddle.data.dataset import SPLITS, Dataset, Examples, Features
 from heddle.data.frontier import Frontier, PathLimits
 from heddle.data.ids import take
@@ -176,6 +175,7 @@ class Task(ABC):
     metric_names: tuple[str, ...]  # The first picks the best checkpoint by default.
     shuffle_window: int | None = None  # As `Loader` takes it.
     output = "predictions.parquet"
+    embeds_nodes = True  # Under `model=paths` only a pair has a row, and no node does.
     embeds_hidden = False  # Whether a node's embedding is the last hidden layer, not the output.
     gives_labels = False  # Whether its training labels can be a model's input.
     predicts_links = False  # Whether an answer is about a link under a named relation.
@@ -214,20 +214,11 @@ class Task(ABC):
 
     @property
     def seed_types(self) -> set[str]:
-        examples = self.examples
-        return {end for r in examples.relations for end in (r.src, r.dst)} or {
-            str(examples.node_type)
-        }
+        return set(self.examples.node_types)
 
     @abstractmethod
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
         """For one rank's `part` of the step's items. How they are parted must change no loss."""
-
-    def loss(
-        self, model: Callable[[Batch], Tensor], batch: Batch, targets: tuple[Any, ...]
-    ) -> Tensor:
-        """Summed over the step's items. `model` gives a row for each seed of a batch."""
-        return self.head.loss(model(batch), *targets)
 
     def state(self) -> TaskState:
         return TaskState(self.name, self.head.describe())
@@ -287,6 +278,11 @@ class Task(ABC):
         self, node_type: str, asked: PredictionRequest, embed: Embed
     ) -> Iterator[pa.Table]:
         dataset, types = self.dataset, self.dataset.graph.node_types
+        if not self.embeds_nodes:
+            raise HeddleError(
+                f"embeddings={node_type}: under model=paths a node's state depends on the query, "
+                "so it has no embedding. Train model=rgcn for those."
+            )
         if node_type not in types:
             raise HeddleError(
                 f"embeddings={node_type}: there is no such node type. {suggest(node_type, types)}"

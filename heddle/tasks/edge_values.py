@@ -88,7 +88,7 @@ class EdgeValueTask(PairTask, LabelledTask):
 
     @property
     def seeds_per_step(self) -> int:
-        return min(self.job.batch_size, self.num_items) * (2 if self.scorer.embeds_nodes else 1)
+        return min(self.job.batch_size, self.num_items) * (2 if self.embeds_nodes else 1)
 
     @cached_property
     def _relations(self) -> Tensor:
@@ -105,8 +105,8 @@ class EdgeValueTask(PairTask, LabelledTask):
         time = None if examples.time is None else just_before(examples.time[rows])
         # The relation may be the label, so the pair is left out under all of the table's relations.
         exclude = self.dataset.graph.with_reverses(under_all(edges, self._relations))
-        input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
-        targets = self.values[rows], self.fetch_pair_inputs(examples.inputs, input_rows)
+        inputs = self.fetch_pair_inputs(examples.inputs, examples.input_rows_of(rows))
+        targets = self.values[rows], inputs
         return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
 
     def fetch_pair_inputs(self, features: Features | None, rows: Tensor) -> Fetched | None:

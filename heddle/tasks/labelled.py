@@ -9,7 +9,6 @@ from torch import Tensor
 
 from heddle.tasks.base import Embed, Metrics, Task
 from heddle.tasks.label_kinds import label_head
-from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labels import LabelHead, LabelOptions
 from heddle.tasks.outcomes import Outcomes
 
@@ -90,7 +89,7 @@ class LabelledTask(Task):
         scores, _ = self._condensed(self.score_spans(embed, rows), rows)
         degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
         values = self.values[rows], self.values[training]
-        return label_outcomes(self.labels, scores, *values, degree, self.unit)
+        return self.labels.outcomes(scores, *values, degree, self.unit)
 
     def describe_labels(self) -> str:
         return self.labels.balance(self.values[self.examples.rows["train"]])

@@ -17,7 +17,7 @@ from heddle.data.dataset import Labels
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 from heddle.tasks.base import Head, TaskOptions
-from heddle.tasks.outcomes import Measure, Metrics
+from heddle.tasks.outcomes import Measure, Metrics, Outcomes
 
 
 @dataclass
@@ -120,11 +120,6 @@ class LabelHead(Head):
         """As little of some rows' scores as the metrics need."""
         return scores
 
-    @property
-    def kept_columns(self) -> int:
-        """How many values of a row `condense` keeps."""
-        return self.in_channels if self.has_tags else 1
-
     def best_threshold(self, truth: np.ndarray, scores: np.ndarray) -> float | None:
         """None for a kind that has no threshold, or where the rows cannot choose one."""
         return None
@@ -147,6 +142,25 @@ class LabelHead(Head):
         scores = self.condense(scores)
         predicted = self.decide(scores, threshold)
         return lambda rows: self.metrics(truth[rows], scores[rows], predicted[rows])
+
+    def outcomes(
+        self, scores: np.ndarray, values: Tensor, training: Tensor, degree: Tensor, unit: str
+    ) -> Outcomes:
+        """`scores` are for rows with the labels `values`. The `training` ones set the baseline."""
+        truth, predicted = values.numpy(), self.decide(scores)
+        name, constant = self.constant(training.numpy(), self.metric_names[0], len(truth))
+        confusion = self.confusion(truth, predicted)
+        return Outcomes(
+            unit,
+            self.measure(truth, scores),
+            degree.numpy(),
+            name,
+            self.measure(truth, constant, 0.5),
+            lambda: self.by_class(truth, predicted),
+            "class",
+            self.in_channels if self.has_tags else 1,
+            None if confusion is None else (self.classes, confusion),
+        )
 
     def by_class(self, truth: np.ndarray, predicted: np.ndarray) -> list[tuple[str, int, Metrics]]:
         """Each class that occurs, with its count and its metrics."""

@@ -115,7 +115,7 @@ class LinkTask(PairTask):
     def model_values(self, embed: Any, split: str) -> QueryValues:
         """Where each query costs a pass of the model, the report reuses the summary's test. Only
         the final weights are tested, so the two differ in nothing but the graph."""
-        if self.scorer.embeds_nodes or split != "test":
+        if self.embeds_nodes or split != "test":
             return self._ranked_by(embed, split)
         graph = embed.pipeline.dataset.graph
         if self._tested is None or self._tested[0] is not graph:
@@ -128,7 +128,7 @@ class LinkTask(PairTask):
         return self.query_values(ranker.for_anchors(anchors, torch.cat([*candidates])), split)
 
     def for_weighing(self) -> tuple[Task, int | None]:
-        if self.scorer.embeds_nodes or len(self.examples.rows["valid"]) <= WEIGHING_EDGES:
+        if self.embeds_nodes or len(self.examples.rows["valid"]) <= WEIGHING_EDGES:
             return self, None
         thinned = copy.copy(self)
         thinned._most_edges, thinned._popular = WEIGHING_EDGES, {}
@@ -141,11 +141,8 @@ class LinkTask(PairTask):
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
         """An item is a source and a relation, with all of their held-out edges."""
-        values, edges, graph = (
-            self.model_values(embed, split),
-            self.ranked_edges(split),
-            self.dataset.graph,
-        )
+        values, edges = self.model_values(embed, split), self.ranked_edges(split)
+        graph = self.dataset.graph
         keys, item = Queries.of(edges, both_directions=False).keys.unique(return_inverse=True)
         source, relation = (torch.zeros_like(keys).scatter_(0, item, part) for part in edges[:2])
 
@@ -220,7 +217,7 @@ class LinkTask(PairTask):
     def _candidates(self) -> dict[int, Tensor]:
         """By node type. A sample is drawn once, and is the same for every run on these splits."""
         graph, found = self.dataset.graph, {}
-        for name in sorted({end for r in self.examples.relations for end in (r.src, r.dst)}):
+        for name in sorted(set(self.examples.node_types)):
             nodes = graph.nodes_of(name)
             if self.sampled and self.sampled < len(nodes):
                 random = np.random.default_rng(stream_key("candidates", self.job.split_seed, name))

@@ -91,10 +91,8 @@ def best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
     The lowest score that is called positive is always a positive's, so only those are tried.
     """
     everyone, positives = np.sort(scores, axis=None), np.sort(scores[truth.astype(bool)])
-    below, hits = (
-        everyone.searchsorted(positives),
-        len(positives) - positives.searchsorted(positives),
-    )
+    below = everyone.searchsorted(positives)
+    hits = len(positives) - positives.searchsorted(positives)
     precision, recall = hits / (len(everyone) - below), hits / len(positives)
     best = below[(precision * recall / (precision + recall)).argmax()]
     # Halfway to the next score below, so that rounding cannot move a row across it.

@@ -233,10 +233,8 @@ class NodeTask(LabelledTask):
 
     def _remembered(self, nodes: Tensor, time: Tensor | None) -> np.ndarray:
         """Each example's row among the stored ones, or -1."""
-        (keys, rows), local = (
-            self._memory,
-            nodes.numpy() - self.dataset.graph.start_of(self.node_type),
-        )
+        keys, rows = self._memory
+        local = nodes.numpy() - self.dataset.graph.start_of(self.node_type)
         wanted = _keys(local, time.numpy() if self.timed and time is not None else None)
         at = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
         return np.where(keys[at] == wanted, rows[at], -1)

@@ -54,6 +54,7 @@ class PairTask(Task):
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
         self.scorer: PairScorer = (PathScorer if job.paths else EmbeddingScorer)(dataset, job)
+        self.embeds_nodes = self.scorer.embeds_nodes
         self.target = state.target if state else self._target()
         self.relations = tuple(Relation(*parts) for parts in self.target["relations"])
         self._ranker: tuple[float | None, Ranker] | None = None
@@ -115,8 +116,7 @@ class PairTask(Task):
         """Some of the examples, as evaluation sees them."""
         examples, frozen = self.examples, self.frozen_times()
         time = None if frozen is None else frozen[examples.nodes[:, rows]]
-        input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
-        return Pairs(examples.edges[:, rows], time, examples.inputs, input_rows)
+        return Pairs(examples.edges[:, rows], time, examples.inputs, examples.input_rows_of(rows))
 
     def frozen_times(self) -> Tensor | None:
         """For a timed model, when each node is seen in evaluation: a source just before its first
@@ -196,16 +196,6 @@ class PairTask(Task):
         other = super().on(overlay)
         other._ranker = None
         return other
-
-    def embeddings(
-        self, node_type: str, asked: PredictionRequest, embed: Embed
-    ) -> Iterator[pa.Table]:
-        if not self.scorer.embeds_nodes:
-            raise HeddleError(
-                f"embeddings={node_type}: under model=paths a node's state depends on the query, "
-                "so it has no embedding. Train model=rgcn for those."
-            )
-        return super().embeddings(node_type, asked, embed)
 
     # Explaining
 

@@ -15,7 +15,6 @@ from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, Task, TaskState
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.label_kinds import LABEL_KINDS, label_head
-from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labels import LabelHead
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
 from heddle.tasks.outcomes import Outcomes
@@ -119,7 +118,7 @@ class UnsupervisedTask(Task):
         head = label_head(labels.kind, [*labels.classes])
         head.threshold.fill_(0.5)  # The probe gives probabilities.
         scores = probe(inputs, head, training.numpy())
-        found = label_outcomes(head, scores, labels.values[rows], training, degree, "nodes")
+        found = head.outcomes(scores, labels.values[rows], training, degree, "nodes")
 
         def renamed(metrics: Metrics) -> Metrics:
             return {self.metric_names[0]: metrics[self.measure]}

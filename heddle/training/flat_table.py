@@ -41,7 +41,7 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
     """Nothing in it is later than its example, and no edge counts itself."""
     dataset, table, ends = pipeline.dataset, FlatTable(), examples.nodes[:, rows]
     graph, time = dataset.graph, _as_of(dataset, examples, rows)
-    types = _end_types(examples)
+    types = examples.node_types[:2]
     history, names = _history(pipeline, types, table.notes), PathNames(graph)
     if pipeline.model.needs.one_hot_rows:
         table.notes.append("With one-hot input, the baselines get no node's columns either.")
@@ -57,15 +57,9 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
             columns, table.timed = columns | past, table.timed or bool(past)
         table.history |= {prefix + key: values for key, values in columns.items()}
     if examples.inputs:
-        input_rows = rows if examples.input_rows is None else examples.input_rows[rows]
+        input_rows = examples.input_rows_of(rows)
         _add_cells(table, "", examples.inputs, example_inputs(dataset), input_rows, time)
     return table
-
-
-def _end_types(examples: Examples) -> list[str]:
-    if examples.relations:
-        return [examples.relations[0].src, examples.relations[0].dst]
-    return [str(examples.node_type)]
 
 
 def _as_of(dataset: Dataset, examples: Examples, rows: Tensor) -> np.ndarray:

@@ -27,15 +27,11 @@ from heddle.training.shuffling import shuffled
 Change = Callable[[Pipeline], float]
 
 
-def _seed_types(dataset: Dataset) -> list[str]:
-    examples = dataset.examples
-    assert examples is not None
-    return [end for r in examples.relations for end in (r.src, r.dst)] or [str(examples.node_type)]
-
-
 def relations_in_reach(pipeline: Pipeline) -> list[Relation]:
     """Those whose edges can change a result, nearest first, in the direction that they do."""
-    types, layout = set(_seed_types(pipeline.dataset)), pipeline.shape.history
+    examples, layout = pipeline.dataset.examples, pipeline.shape.history
+    assert examples is not None
+    types = set(examples.node_types)
     found = [r for r in (layout.relations if layout else ()) if r.dst in types]
     for _ in range(len(pipeline.model.layers) * pipeline.model.needs.uses_edges):
         found += [r for r in pipeline.dataset.graph.relations if r.dst in types]
@@ -125,7 +121,7 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Weighable], list[str]]:
     dataset, relations = pipeline.dataset, relations_in_reach(pipeline)
     examples, types = dataset.examples, dataset.graph.node_types
     assert examples is not None
-    seeds = _seed_types(dataset)
+    seeds = examples.node_types
     found = [
         _Weighable("example", examples.relations[0].name.split(":")[0], column)
         for column in example_inputs(dataset)

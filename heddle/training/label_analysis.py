@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from heddle.engine.pipeline import Pipeline
-from heddle.tasks.label_outcomes import label_outcomes
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.outcomes import Measure, Outcomes
 from heddle.training import breakdowns
@@ -58,9 +57,7 @@ class LabelAnalysis:
         training = task.values[self.examples.rows["train"]]
         time = None if self.examples.time is None else self.examples.time[rows]
         degree = breakdowns.degrees(task.dataset.graph, self.examples.nodes[0, rows], time)
-        found = label_outcomes(
-            self.head, self.scores, task.values[rows], training, degree, task.unit
-        )
+        found = self.head.outcomes(self.scores, task.values[rows], training, degree, task.unit)
         constant = Constant(task, self.metric)
         return replace(found, baseline_name=constant.name, baseline=self.measure_of(constant))
 

@@ -123,7 +123,7 @@ class Trainer:
         return outputs.float() if low else outputs
 
     def _forward(self, step: Step) -> Tensor:
-        loss = self.task.loss(self._outputs, step.batch, step.targets)
+        loss = self.task.head.loss(self._outputs(step.batch), *step.targets)
         self.ranks.exchange.serve()  # DDP's collectives come next.
         return loss if step.counts else loss * 0
 

@@ -125,7 +125,7 @@ def main() -> None:
 
     def own_step(items: Tensor, step: int) -> float:
         request = task.request(items, step)
-        loss = task.loss(model, pipeline.fetch(request.frontier, step), request.targets)
+        loss = task.head.loss(model(pipeline.fetch(request.frontier, step)), *request.targets)
         loss.backward()
         return float(loss.detach())
 

@@ -6,7 +6,7 @@ import pytest
 
 import heddle
 from heddle.predict.explain import cells, effects
-from heddle.predict.explain.table import reasons_table
+from heddle.predict.explain.table import as_table, explanations
 from heddle.predict.run import snapshot
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import PredictionRequest
@@ -292,7 +292,7 @@ def test_passes_that_are_split_give_the_same_effects(classes, monkeypatch):
 
 
 def values_of(predictor):
-    reasons = reasons_table(predictor, PredictionRequest(["u3"]), 1000).to_pylist()
+    reasons = as_table(explanations(predictor, PredictionRequest(["u3"]), 1000)).to_pylist()
     return {(r["src"], r["column"]): r["value"] for r in reasons if r["src_type"] == "item"}
 
 

@@ -128,7 +128,7 @@ def random_links(nodes, edges, seed=0):
 def loss_of(trainer, step, part=slice(None)):
     request = trainer.task.request(torch.arange(8), step, part)
     batch = trainer.pipeline.fetch(request.frontier, step)
-    return float(trainer.task.loss(trainer.pipeline.model, batch, request.targets))
+    return float(trainer.task.head.loss(trainer.pipeline.model(batch), *request.targets))
 
 
 @torch.no_grad()

@@ -28,9 +28,6 @@ class Inputs:
         self.case, self.view, self.dataset = case, view, case.dataset
         self._columns: dict[int | str, list[NamedInput]] = {}
 
-    def type_of(self, node: int) -> int:
-        return int(np.searchsorted(self.dataset.graph.type_starts, node, side="right")) - 1
-
     def table_of(self, edge: int) -> tuple[EdgeTable | None, int]:
         """And the edge's row in it."""
         row = int(self.view.rows[self.view.edges.row[edge]])
@@ -39,7 +36,8 @@ class Inputs:
         return table, row - (table.start if table else 0)
 
     def of_node(self, node: int) -> list[NamedInput]:
-        number, graph = self.type_of(self.view.nodes[node]), self.dataset.graph
+        graph = self.dataset.graph
+        number = graph.type_of(self.view.nodes[node])
         if number not in self._columns:
             found = node_inputs(self.dataset, graph.node_types[number], with_degrees=True)
             found = self._columns[number] = _one_by_one(found)
@@ -66,7 +64,7 @@ class Inputs:
         time = np.array([case.time], np.float64)
         if history := case.embed.pipeline.history:
             for place, seed in enumerate(case.seeds.tolist()):
-                number = self.type_of(seed)
+                number = self.dataset.graph.type_of(seed)
                 node = np.array([seed - self.dataset.graph.type_starts[number]])
                 row = history.of_type(number, node, time)[0]
                 found[place] = HistoryRow(history.layout.columns[number], row, history.layout.unit)

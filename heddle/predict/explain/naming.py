@@ -22,9 +22,8 @@ SHORT_TYPES = ("numeric", "category")  # The columns that an edge's `value` list
 
 
 def node_named(dataset: Dataset, node: int) -> Node:
-    graph = dataset.graph
-    number = int(np.searchsorted(graph.type_starts, node, side="right")) - 1
-    return Node(graph.node_types[number], dataset.ids_at(torch.tensor([node]))[0].as_py())
+    node_type = dataset.graph.node_types[dataset.graph.type_of(node)]
+    return Node(node_type, dataset.ids_at(torch.tensor([node]))[0].as_py())
 
 
 def link_named(dataset: Dataset, src: int, relation: int, dst: int) -> NamedEdge:
@@ -83,7 +82,7 @@ class Namer:
     def _node_cell(self, node: int, column: NamedInput) -> str | None:
         if column.state.get("type") == LABEL:
             return labels_text(self.case, node)
-        number, named = self.inputs.type_of(node), node_named(self.dataset, node)
+        number, named = self.dataset.graph.type_of(node), node_named(self.dataset, node)
         features = node_features(self.dataset, number, np.array([node]))
         return self.cells.value(f"nodes.{named.type}", named.id, features, 0, column)
 

@@ -28,10 +28,6 @@ SCHEMA = pa.schema(
 _cells: WeakKeyDictionary[Predictor, Cells] = WeakKeyDictionary()
 
 
-def reasons_table(predictor: Predictor, asked: PredictionRequest, top: int) -> pa.Table:
-    return as_table(explanations(predictor, asked, top))
-
-
 def explanations(predictor: Predictor, asked: PredictionRequest, top: int) -> Iterator[Explanation]:
     """Each id or pair is worked on only when it is asked for, so a caller can pause or stop."""
     if not isinstance(top, int) or top < 1:
@@ -52,7 +48,7 @@ def cases_of(task: Task, embed: Embed, asked: PredictionRequest) -> Iterator[Cas
 
 def _explain(case: Case, cells: Cells, top: int) -> Explanation:
     dataset = case.task.dataset
-    if case.task.job.paths:
+    if not case.task.embeds_nodes:
         reasons, score, label = strongest_paths(case, top)
     else:
         effects = Effects(case)

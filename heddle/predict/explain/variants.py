@@ -91,10 +91,9 @@ class Variants:
 
     def blank_cells(self, dataset: Dataset) -> None:
         """In the neighbourhood's own copy of the features."""
-        starts = np.array(dataset.graph.type_starts)
         for key, column in self.node_blanks:
-            number = starts.searchsorted(node := self.nodes.searchsorted(key), "right") - 1
-            blank(dataset.features[number], node - starts[number], column)
+            number = dataset.graph.type_of(node := int(self.nodes.searchsorted(key)))
+            blank(dataset.features[number], node - dataset.graph.type_starts[number], column)
         for key, column in self.row_blanks:
             row = int(self.rows.searchsorted(key))
             table = next(t for t in dataset.edge_tables if t.start <= row < t.start + t.count)

@@ -25,12 +25,8 @@ log = logging.getLogger(__name__)
 
 def take_weights(old_run: OldRun, pipeline: Pipeline, task: Task) -> None:
     """What the old run lacks keeps the value that it has."""
-    old, settings, shape, state = (
-        old_run.description,
-        pipeline.settings,
-        pipeline.shape,
-        task.state(),
-    )
+    old, state = old_run.description, task.state()
+    settings, shape = pipeline.settings, pipeline.shape
     schema = GraphSchema.of(pipeline.dataset, [])
     new = Description(settings, schema, state, shape.edges, shape.history)
 
