@@ -214,14 +214,11 @@ def without_edges(dataset: Dataset, edges: Tensor) -> Dataset:
     graph, features = graph.keeping(kept), list(dataset.features)
     for number, (name, inputs) in enumerate(zip(graph.node_types, dataset.features, strict=True)):
         if inputs.has_degrees and inputs.dense is not None:
-            degrees, dense = (
-                _log_degrees(graph, name, len(inputs.dense)).numpy(),
-                inputs.dense.numpy(),
-            )
+            dense = inputs.dense.numpy()
+            degrees = _log_degrees(graph, name, len(dense)).numpy()
             parts = [dense[:, : dense.shape[1] - degrees.shape[1]], degrees]
-            features[number] = replace(
-                inputs, dense=join_columns(parts, len(dense), dense.dtype.type)
-            )
+            recounted = join_columns(parts, len(dense), dense.dtype.type)
+            features[number] = replace(inputs, dense=recounted)
     return replace(dataset, graph=graph, features=tuple(features))
 
 

@@ -100,18 +100,16 @@ class JoinedRows(Joined):
                 self.edge_tables[table].reading(column).update(self.entries.readings["ids"][name])
                 named = [*named, values.ids(self.edge_tables[table], column)]
         others = _others(named, listed)
-        if (own := self.left_out.get(name)) is not None:
+        if (new := self.left_out.get(name)) is not None:
             earlier = others.filter(self.outsiders.left_out[name].find(others) >= 0)
-            self.left_out[name] = pa.concat_arrays([own.filter(~self._is_old(name, own)), earlier])
+            self.left_out[name] = pa.concat_arrays([new.filter(~self._is_old(name, new)), earlier])
         return pa.concat_arrays([listed, others.filter(self._is_old(name, others))])
 
     def _old_times(self, name: str) -> np.ndarray:
         """NaN for a new node."""
         nodes = self.old.find(name, self.ids[name])
-        time, old = (
-            np.full(len(nodes), np.nan),
-            self.old.times[self.old.graph.node_types.index(name)],
-        )
+        old = self.old.times[self.old.graph.node_types.index(name)]
+        time = np.full(len(nodes), np.nan)
         time[nodes >= 0] = -np.inf if old is None else old.numpy()[nodes[nodes >= 0]]
         return time
 

@@ -46,8 +46,8 @@ def load_aligned(
     """A data set for a trained model, read and numbered as its training data was."""
     options = replace(options, encoders=schema.encoders, readings=schema.readings)
     types = {
-        name: (own.inputs, own.degrees, _digest(own.embedding_ids))
-        for name, own in schema.types.items()
+        name: (stored.inputs, stored.degrees, _digest(stored.embedding_ids))
+        for name, stored in schema.types.items()
     }
 
     def make(raw: RawGraph) -> Dataset:
@@ -99,10 +99,10 @@ def _through_cache(
 
 def _for_task(raw: RawGraph, options: ReadOptions) -> RawGraph:
     """Link prediction on data that names no edges to predict takes them all."""
-    choice = raw.target if isinstance(raw.target, EdgeTarget) else None
-    if not options.with_labels or (options.task == "unsupervised" and choice):
+    edges = raw.target if isinstance(raw.target, EdgeTarget) else None
+    if not options.with_labels or (options.task == "unsupervised" and edges):
         return replace(raw, target=None)
     if options.task == "link_prediction":
-        choice = choice or EdgeTarget(tuple(raw.edges))
-        return replace(raw, target=replace(choice, labels=None))
+        edges = edges or EdgeTarget(tuple(raw.edges))
+        return replace(raw, target=replace(edges, labels=None))
     return raw

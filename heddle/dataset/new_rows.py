@@ -18,7 +18,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
-from heddle.ingest.tables.entries import Entries, entry_columns
+from heddle.ingest.tables.entries import Entries, entry_columns, with_stored_delimiter
 from heddle.ingest.tables.joined import Joined
 from heddle.ingest.tables.row_cells import Row, Spelling, extended, merged, read_rows
 from heddle.ingest.tables.vectors import vectors
@@ -77,9 +77,9 @@ class RowReader:
             assert entry.source
             same = self._same[entry.source]
             used = [column for source in same for column in self._spellings[source]]
-            own = read_rows(name, given, used, _key_columns(entry))
-            found |= dict.fromkeys(same, merged(found.get(entry.source, []), own))
-        return {source: own for source, own in found.items() if own}
+            new = read_rows(name, given, used, _key_columns(entry))
+            found |= dict.fromkeys(same, merged(found.get(entry.source, []), new))
+        return {source: new for source, new in found.items() if new}
 
     def part(self, rows: NewRows) -> NewPart:
         """With no work for the old rows. Raises `ChangesOldRows`."""
@@ -124,9 +124,10 @@ class RowReader:
     def tables(self) -> dict[Source, Table]:
         """Read at the first use, and kept. Vectors from files of their own become columns."""
         spec, wanted = self._on_disk, defaultdict[Any, list[str]](list)
-        for entry in spec.entries.values():
+        for key, entry in spec.entries.items():
             if entry.source:
-                wanted[entry.source] += entry_columns(spec, entry)
+                source = with_stored_delimiter(entry.source, key, self.dataset.readings)
+                wanted[source] += entry_columns(spec, entry)
         tables = read_tables(wanted, [])
         for entry in spec.entries.values():
             for feature in entry.features:
@@ -178,13 +179,13 @@ class RowReader:
             found |= {c: replace(found[c], separator=end.separator or "|") for c in end.columns}
         states = {fold(state["column"]): state for state in encoders.get(name, [])}
         for feature in entry.features:
-            own, state = found[feature.column], states.get(fold(feature.column), {})
+            spelling, state = found[feature.column], states.get(fold(feature.column), {})
             if feature.type == "vector":
-                own = Spelling(is_vector=True)
+                spelling = Spelling(is_vector=True)
             elif feature.type in ("category", "tags"):
                 known = frozenset(state.get("vocabulary", ()))
-                own = replace(own, separator=feature.separator or "|", categories=known)
-            found[feature.column] = own
+                spelling = replace(spelling, separator=feature.separator or "|", categories=known)
+            found[feature.column] = spelling
         return found
 
 
@@ -195,7 +196,7 @@ def _for_rows(spec: GraphSpec) -> GraphSpec:
         features = tuple(feature.model_copy(update={"file": None}) for feature in entry.features)
         return entry.model_copy(update={"features": features})
 
-    nodes, edges = ({k: inline(v) for k, v in own.items()} for own in (spec.nodes, spec.edges))
+    nodes, edges = ({k: inline(v) for k, v in group.items()} for group in (spec.nodes, spec.edges))
     return spec.model_copy(update={"origin": "rows", "nodes": nodes, "edges": edges})
 
 

@@ -117,7 +117,7 @@ def read_pairs(
         _nodes(table, src, find, np.array([r.src for r in relations])[numbers], readings),
         _nodes(table, dst, find, np.array([r.dst for r in relations])[numbers], readings),
         torch.from_numpy(_times(table, time, columns[3], readings)) if timed else None,
-        _own_features(table, readings),
+        _pair_features(table, readings),
     )
 
 
@@ -138,18 +138,22 @@ def _first_named(table: Table, names: Sequence[str | None]) -> str | None:
     return next((name for name in names if name and fold(name) in header), None)
 
 
+def _column(table: Table, column: str, reading: dict[str, Any] | None = None) -> Table:
+    """That column alone, to be read as `reading` says."""
+    return replace(with_columns(table, {column: column}), readings={column: dict(reading or {})})
+
+
 def _as_trained(table: Table, column: str, trained: str | None, readings: Readings) -> Table:
     """One column, with the reading that the column named `trained` had."""
     stored = readings.get("columns", {}).get(readings.get("question", {}).get("entry"), {})
-    reading = dict(stored.get(trained, {}))
-    return replace(with_columns(table, {column: column}), readings={column: reading})
+    return _column(table, column, stored.get(trained))
 
 
 def _times(table: Table, column: str, trained: str | None, readings: Readings) -> np.ndarray:
     return _clock(readings).read(_as_trained(table, column, trained, readings), column)
 
 
-def _own_features(table: Table, readings: Readings) -> Features | None:
+def _pair_features(table: Table, readings: Readings) -> Features | None:
     question, columns = readings.get("question", {}), []
     if not question.get("own"):
         return None
@@ -164,7 +168,7 @@ def _own_features(table: Table, readings: Readings) -> Features | None:
 
 def _relation_numbers(table: Table, column: str, relations: tuple[Relation, ...]) -> np.ndarray:
     """By the relation's name, or by the value in its table's relation column."""
-    cells = values.text(with_columns(table, {column: column}), column)
+    cells = values.text(_column(table, column), column)
     names = [relation.name for relation in relations]
     spellings = pa.array(names + [name.partition(":")[2] for name in names], values.TEXT)
     numbers = values.codes(cells, spellings)
@@ -178,15 +182,8 @@ def _relation_numbers(table: Table, column: str, relations: tuple[Relation, ...]
 
 
 def _ids(table: Table, column: str, node_type: str, readings: Readings) -> pa.Array:
-    cells = replace(
-        with_columns(table, {column: column}),
-        readings={column: dict(readings.get("ids", {}).get(node_type, {}))},
-    )
-    ids = values.whole(values.ids(cells, column))
-    if ids.null_count:
-        row = ids.is_null().index(True).as_py()
-        raise table.error(row, column, "this row has no id. Give it one, or remove the row.")
-    return ids
+    cells = _column(table, column, readings.get("ids", {}).get(node_type))
+    return values.required_ids(cells, column)
 
 
 def _nodes(
@@ -198,7 +195,7 @@ def _nodes(
         nodes[rows] = find(name, _ids(table.take(rows), column, name, readings))
     if (nodes < 0).any():
         row = int(nodes.argmin())
-        cell = values.shown(with_columns(table, {column: column}).columns[column][row])
+        cell = values.shown(_column(table, column).columns[column][row])
         raise table.error(
             row,
             column,

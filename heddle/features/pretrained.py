@@ -62,7 +62,7 @@ def pretrained_vectors(
 def load_text_models(dataset: Dataset) -> None:
     """Ahead of the first new text. Loading from cached vectors has not needed them."""
     tables = *dataset.encoders.values(), *dataset.readings.get("edge_encoders", {}).values()
-    for state in (own for states in tables for own in states if "revision" in own):
+    for state in (state for states in tables for state in states if "revision" in state):
         folder = Path(state["folder"]) if state["folder"] else None
         TextModel(state["model"], state["revision"], folder).encode(["-"])
 

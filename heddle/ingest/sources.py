@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,26 +13,15 @@ import pyarrow.compute as pc
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.cells.table import Part, Table
 from heddle.ingest.cells.values import Cells, is_text, plain_text, tidy
-from heddle.ingest.databases.source import DatabaseSource, read_together
-from heddle.ingest.files.file_source import FileSource
+from heddle.ingest.databases import changes
+from heddle.ingest.databases.source import read_together
+from heddle.ingest.files.file_source import files_fingerprint, read_parts
 from heddle.runtime.errors import HeddleError
 
 
-class TableSource(Protocol):
-    def read(self, columns: Sequence[str] | None) -> list[Part]:
-        """These columns, or all of them."""
-
-    def fingerprint(self) -> tuple[Any, list[Path]] | None:
-        """A description and files that change whenever the rows do. None if there are none."""
-
-
-def open_source(source: Source) -> TableSource:
-    return DatabaseSource(source) if source.database else FileSource(source)
-
-
 def fingerprint(sources: Sequence[Source]) -> tuple[Any, list[Path]] | None:
-    """Of several tables together."""
-    marks = [open_source(source).fingerprint() for source in sources]
+    """A description and files that change whenever the tables' rows do. None if there are none."""
+    marks = [(changes.fingerprint if s.database else files_fingerprint)(s) for s in sources]
     known = [mark for mark in marks if mark is not None]
     if len(known) < len(marks):
         return None
@@ -47,7 +36,7 @@ def read_tables(
     stored = read_together({source: names for source, names in wanted.items() if source.database})
     tables = {}
     for source, names in wanted.items():
-        parts = [stored.pop(source)] if source.database else open_source(source).read(names)
+        parts = [stored.pop(source)] if source.database else read_parts(source, names)
         tables[source] = _join_parts(source, parts, notes)
     return tables
 

@@ -49,8 +49,8 @@ def read_question(
     if (predict := joined.entries.predict) is None:
         return None, Seen()
     if predict.node:
-        target = node_target(joined, predict, predict.node)
-        return target, _seen_of_nodes(joined, target)
+        nodes = node_target(joined, predict, predict.node)
+        return nodes, _seen_of_nodes(joined, nodes)
     splits, labels = {}, None
     for name in filter(predict.edges.__contains__, joined.spec.edges):
         labels, splits[name] = row_labels(joined, predict, name)
@@ -59,9 +59,9 @@ def read_question(
             label = None if labels is None else labels.values.numpy()[rows]
             edges[relation] = replace(edges[relation], label=label, split=splits[name][rows])
     chosen = tuple(relation for name in splits for relation in relations[name])
-    choice = edge_target(joined, predict, chosen, labels)
+    target = edge_target(joined, predict, chosen, labels)
     has_features = any(entry.features for entry in joined.spec.entries.values())
-    return choice, _seen_of_edges(joined, choice, splits) if has_features else Seen()
+    return target, _seen_of_edges(joined, target, splits) if has_features else Seen()
 
 
 def make_examples(
@@ -126,10 +126,10 @@ def _seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:
     return Seen(until, {f"nodes.{target.node_type}": rows})
 
 
-def _seen_of_edges(joined: Joined, choice: EdgeTarget, splits: dict[str, np.ndarray]) -> Seen:
+def _seen_of_edges(joined: Joined, target: EdgeTarget, splits: dict[str, np.ndarray]) -> Seen:
     """`splits` has each row's split, for the tables to predict, before the rule is applied."""
-    rule, rows = choice.rule, {f"edges.{name}": split == TRAIN for name, split in splits.items()}
-    if choice.horizon and rule.valid is not None:
+    rule, rows = target.rule, {f"edges.{name}": split == TRAIN for name, split in splits.items()}
+    if target.horizon and rule.valid is not None:
         return Seen(rule.valid)
     times, sources = [], []
     for name, split in splits.items():

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from heddle.dataset.assemble import assemble
+from heddle.dataset.new_rows import RowReader
 from heddle.dataset.prediction_inputs import read_ids
 from heddle.dataset.readers.rdf import LabelFiles, RdfReader
 from heddle.dataset.readers.triples import TriplesReader
@@ -23,6 +25,7 @@ from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.excel import sheet_names
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_table
+from heddle.ingest.spec.parse import parse_spec
 from heddle.runtime.errors import HeddleError
 from tests import specs
 
@@ -287,6 +290,14 @@ def test_newer_rows_that_the_stored_delimiter_fits_are_split_at_it(tmp_path):
     trained = specs.read(likes(tmp_path, "a;1\nb;2\n"))
     newer = specs.read_again(likes(tmp_path, "a;1,5\nb;2,5\n"), trained)
     assert specs.named_edges(newer) == [("a", "likes", "1,5"), ("b", "likes", "2,5")]
+
+
+def test_tables_that_are_read_again_for_new_rows_keep_the_stored_delimiter(tmp_path):
+    trained = specs.read(likes(tmp_path, "a;1\nb;2\n"))
+    spec = likes(tmp_path, "a;1,5\nb;2,5\n")
+    newer = assemble(specs.read_again(spec, trained))
+    [table] = RowReader(parse_spec(spec, "the spec", tmp_path), newer, []).tables.values()
+    assert table.columns["0"].to_pylist() == ["a", "b"]
 
 
 def test_a_newer_export_that_seems_to_have_another_but_fits_both_is_refused(tmp_path):

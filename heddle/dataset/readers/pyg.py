@@ -57,7 +57,7 @@ class PygReader(Reader):
 
     def _attributes(self) -> list[tuple[Any, Any]]:
         stores = self.data.stores
-        return [((own._key, name), value) for own in stores for name, value in own.items()]
+        return [((store._key, name), value) for store in stores for name, value in store.items()]
 
     def read(self, options: ReadOptions) -> RawGraph:
         data = _from_events(self.data) if hasattr(self.data, "train_val_test_split") else self.data

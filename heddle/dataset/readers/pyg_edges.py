@@ -154,7 +154,7 @@ class EdgeType:
         return [i for i, column in enumerate(self.features[rows].T) if not is_copy(column)]
 
     def table(
-        self, relations: tuple[Relation, ...], history: bool, own: list[int] | None
+        self, relations: tuple[Relation, ...], history: bool, without_label: list[int] | None
     ) -> RawEdgeTable:
         assert self.features is not None
         dense = torch.from_numpy(self.features)
@@ -164,7 +164,7 @@ class EdgeType:
             len(dense),
             dense,
             history_columns=Columns(names, dense) if history else None,
-            own=Features(dense[:, own]) if own else None,
+            own=Features(dense[:, without_label]) if without_label else None,
         )
 
 
@@ -185,11 +185,13 @@ def find_mirrors(
     def fingerprint(src_type: str, dst_type: str, pairs: Edges) -> tuple[str, str, int]:
         return src_type, dst_type, hash(np.sort(_keys(pairs)).tobytes())
 
-    own = {r: fingerprint(r.src, r.dst, pairs) for r, pairs in edges.items()}
+    forward = {r: fingerprint(r.src, r.dst, pairs) for r, pairs in edges.items()}
     flipped = {r: fingerprint(r.dst, r.src, pairs.flipped()) for r, pairs in edges.items()}
-    owners = {own[r]: r for r in sorted(edges, key=rank, reverse=True)}
+    owners = {forward[r]: r for r in sorted(edges, key=rank, reverse=True)}
     return {
-        r: r if mark == own[r] else owners[mark] for r, mark in flipped.items() if mark in owners
+        r: r if mark == forward[r] else owners[mark]
+        for r, mark in flipped.items()
+        if mark in owners
     }
 
 

@@ -152,11 +152,11 @@ class PygImport:
             self.notes.append(f"Left out as the reverse of another relation: {names}.")
         kept: dict[Relation, Edges] = {}
         for kind in self.types:
-            for relation, own in kind.relations().items():
+            for relation, pairs in kind.relations().items():
                 if kind not in listed and relation in mirrors:
-                    own = with_times_of(edges[mirrors[relation]], own)
+                    pairs = with_times_of(edges[mirrors[relation]], pairs)
                 if relation not in dropped:
-                    kept[relation] = own
+                    kept[relation] = pairs
         symmetric = frozenset(r for r in kept if mirrors.get(r) == r)
         raw = RawGraph(self.nodes, kept, None, symmetric)
         if not (predicts and self.options.with_labels):
@@ -167,8 +167,8 @@ class PygImport:
         given = any((np.asarray(kept[r].split) > TRAIN).any() for r in relations)
         labels = next((kind.labels for kind in chosen), None)
         rule = SplitRule("given" if given else "auto")
-        choice = EdgeTarget(relations or tuple(kept), rule, labels)
-        return self._with_usable_times(replace(raw, target=choice), choice)
+        target = EdgeTarget(relations or tuple(kept), rule, labels)
+        return self._with_usable_times(replace(raw, target=target), target)
 
     def _read_edge_targets(self) -> list[EdgeType]:
         """Read the edges' splits and labels. Returns the types whose edges now come from lists."""
@@ -198,13 +198,13 @@ class PygImport:
         count = self.counts["node"]
         return not fit or (len(kind.edges) == count and has_node_labels(store, count))
 
-    def _with_usable_times(self, raw: RawGraph, choice: EdgeTarget) -> RawGraph:
+    def _with_usable_times(self, raw: RawGraph, target: EdgeTarget) -> RawGraph:
         """The graph without its times, where they and the split of the edges exclude each other."""
-        timed = {r: t for r in choice.relations if (t := raw.edge_times(r)) is not None and len(t)}
+        timed = {r: t for r in target.relations if (t := raw.edge_times(r)) is not None and len(t)}
         if not timed:
             return raw
         time = np.concatenate(list(timed.values()))
-        if choice.rule.by == "given":
+        if target.rule.by == "given":
             split = np.concatenate([raw.edges[relation].split for relation in timed])
             offsets = dict(zip(self.counts, np.cumsum([0, *self.counts.values()]), strict=False))
             source = np.concatenate([raw.edges[r].src + offsets[r.src] for r in timed])
@@ -267,8 +267,8 @@ class PygImport:
                 name = kind.store.name or "edges"
                 if kind.labels and name not in readings["own_columns"]:
                     readings["own_columns"][name] = kind.columns_without_label()
-                own = readings["own_columns"].get(name)
-                tables[name] = kind.table(relations, readings["history"], own)
+                kept = readings["own_columns"].get(name)
+                tables[name] = kind.table(relations, readings["history"], kept)
         if readings["attributes"]:
             self.notes.append(f"Read from PyG: {', '.join(readings['attributes'])}.")
         self._name_what_is_left_out(raw.target)

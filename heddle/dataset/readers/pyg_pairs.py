@@ -18,7 +18,9 @@ def asking_for_edge_attr(dataset: Dataset) -> dict[str, Any]:
     return readings
 
 
-def own_edge_attr(dataset: Dataset, own: Features | None) -> Features | None:
+def own_edge_attr(dataset: Dataset, inputs: Features | None) -> Features | None:
     """Without the columns that training found to be copies of the label."""
     kept = next(iter(dataset.readings.get("own_columns", {}).values()), None)
-    return Features(own.dense[:, kept]) if kept and own and own.dense is not None else own
+    if kept and inputs and inputs.dense is not None:
+        return Features(inputs.dense[:, kept])
+    return inputs

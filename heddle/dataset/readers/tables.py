@@ -72,8 +72,8 @@ class TablesReader(Reader):
             if not path.is_file():
                 raise HeddleError(f"{spec.origin}: there is no vector file {path}.")
         description, files = found
-        features = (own for entry in spec.entries.values() for own in entry.features)
-        models = [folder_revision(own.folder) for own in features if own.folder]
+        features = (feature for entry in spec.entries.values() for feature in entry.features)
+        models = [folder_revision(feature.folder) for feature in features if feature.folder]
         return [self._spelt, description, models], [*files, *vectors]
 
     def _sources_for(self, file: Path) -> list[Source]:

@@ -98,9 +98,9 @@ class TriplesReader(Reader):
         columns[::2] = _entity_ids(columns[0], columns[2], reading)
         nodes, edges = triples_graph(columns, split)
         rule = SplitRule("given" if len(parts) > 1 else "random")
-        choice = EdgeTarget(tuple(edges), rule, columns=("head", "tail", "relation", None))
+        target = EdgeTarget(tuple(edges), rule, columns=("head", "tail", "relation", None))
         warnings = _order_warnings(columns) if self.order == "auto" else ()
-        raw = RawGraph({NODE_TYPE: nodes}, edges, choice, notes=tuple(notes), warnings=warnings)
+        raw = RawGraph({NODE_TYPE: nodes}, edges, target, notes=tuple(notes), warnings=warnings)
         return replace(raw, readings={"ids": {NODE_TYPE: reading}})
 
 
@@ -148,9 +148,8 @@ def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     if unused := [str(int(name) + 1) for name in cells if name not in names]:
         notes.append(f"{path.name}: left out column {', '.join(unused)}, counting from 1.")
     for name in names:
-        if cells[name].null_count:
-            row = int(as_mask(cells[name].is_null()).argmax())
-            raise table.error(row, name, "this part of the triple is empty. Fill it in.")
+        empty = as_mask(cells[name].is_null())
+        table.refuse(empty, name, "this part of the triple is empty. Fill it in.")
     if order == "auto":
         order = "".join(header.values()) or "hrt"
     return [cells[names[order.index(role)]][first:] for role in "hrt"]

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from heddle.ingest.cells import time_units
 from heddle.ingest.cells.engine import select
-from heddle.ingest.cells.numbers import blank_invalid, is_number, plain_floats
+from heddle.ingest.cells.numbers import NUMBER, blank_invalid, is_number, plain_floats
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.cells.time_units import by_formats
 from heddle.ingest.cells.values import Cells, codes, floats, shown, text, without_missing_marks
@@ -23,7 +23,6 @@ from heddle.ingest.cells.values import Cells, codes, floats, shown, text, withou
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _ZONED = (" %H:%M:%S %z", " %H:%M:%S%z", " %H:%M%z")
 _NAMED = ("%d %b %y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%b %Y", "%B %Y")
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _MONTH = r"^(\d{4}[-/. ]\d\d?|\pL+[-/. ]\d{4})$"
 
 
@@ -119,7 +118,7 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
     position = codes(cells, spellings)
     if table.reading(column).get("decimal", "," if table.decimal_comma_likely else ".") == ",":
         spellings = pc.replace_substring_regex(spellings, r"^(\d+),(\d+)$", r"\1.\2")
-    numbers = floats(pc.if_else(pc.match_substring_regex(spellings, _NUMBER), spellings, None))
+    numbers = floats(pc.if_else(pc.match_substring_regex(spellings, NUMBER), spellings, None))
     written = _written(table, column, spellings, np.isnan(numbers), position)
     numbers[np.isfinite(written) | np.isinf(numbers)] = np.nan
     dated = np.isfinite(written)

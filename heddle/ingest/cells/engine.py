@@ -9,8 +9,8 @@ def select(expressions: str, cells: pa.Array, **parameters: Any) -> pa.Table:
     """Evaluate SQL `expressions` on each `cell`, in order. Users' text goes in as parameters."""
     import duckdb
 
-    offline = {"autoinstall_known_extensions": False, "enable_external_access": False}
-    with duckdb.connect(config={**offline}) as connection:
+    offline: Any = {"autoinstall_known_extensions": False, "enable_external_access": False}
+    with duckdb.connect(config=offline) as connection:
         connection.execute("SET TimeZone = 'UTC'")
         connection.execute("SET arrow_large_buffer_size = true")  # Text may pass 2 GiB.
         connection.register("cells", pa.table({"cell": cells}))

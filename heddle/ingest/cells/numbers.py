@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.cells.values import Cells, floats, shown, text, without_missing_marks
 
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"  # As programs write one.
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _GROUP_SPACE = r"(\d)[ \x{a0}\x{202f}\x{2009}'\x{2019}](\d{3})"
 

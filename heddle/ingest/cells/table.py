@@ -61,6 +61,11 @@ class Table:
     def error(self, row: int, column: str, message: str) -> HeddleError:
         return HeddleError(f"{self.place(row)}, column '{column}': {message}")
 
+    def refuse(self, rows: np.ndarray, column: str, message: str) -> None:
+        """Raise the error of the first row that is flagged, if any is."""
+        if rows.any():
+            raise self.error(int(rows.argmax()), column, message)
+
     def column_error(self, column: str, message: str) -> HeddleError:
         source = self.source
         is_file = source.frame is None and source.database is None

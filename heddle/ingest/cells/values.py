@@ -82,6 +82,14 @@ def ids(table: Table, column: str) -> Cells:
     return _as_ids(table, column, written_ids(table, column))
 
 
+def required_ids(table: Table, column: str) -> pa.Array:
+    """As `ids`, where every row must have one."""
+    found = whole(ids(table, column))
+    problem = "this row has no id. Give it one, or remove the row."
+    table.refuse(as_mask(found.is_null()), column, problem)
+    return found
+
+
 def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
     """Make all (table, column, separator) that hold one node type's ids read `1.0` alike.
 
@@ -143,22 +151,19 @@ def written_ids(table: Table, column: str) -> Cells:
     if pa.types.is_floating(cells.type):
         exact_below = 2.0 ** (53 if cells.type == pa.float64() else 24)
         rounded = as_mask(pc.greater_equal(pc.abs(cells.cast(pa.float64())), exact_below))
-        if rounded.any():
-            raise table.error(
-                int(rounded.argmax()),
-                column,
-                "this id is stored as a floating-point number too large to be exact. "
-                "Export the column as text or integers.",
-            )
-    cells = text(table, column)
-    broken = as_mask(pc.match_substring(cells, "\n"))
-    if broken.any():
-        raise table.error(
-            int(broken.argmax()),
+        table.refuse(
+            rounded,
             column,
-            "this id spans several lines, so a stray quote has probably joined rows. "
-            "Remove it, or set `quoted: false`.",
+            "this id is stored as a floating-point number too large to be exact. "
+            "Export the column as text or integers.",
         )
+    cells = text(table, column)
+    table.refuse(
+        as_mask(pc.match_substring(cells, "\n")),
+        column,
+        "this id spans several lines, so a stray quote has probably joined rows. "
+        "Remove it, or set `quoted: false`.",
+    )
     return cells
 
 
@@ -206,8 +211,7 @@ def _json_arrays(table: Table, column: str, cells: Cells) -> Cells:
         cells,
     )[0]
     failed = as_mask(pc.and_(cells.is_valid(), parsed.is_null()))
-    if failed.any():
-        raise table.error(int(failed.argmax()), column, "this list cannot be read as a JSON array.")
+    table.refuse(failed, column, "this list cannot be read as a JSON array.")
     return parsed
 
 

@@ -77,9 +77,7 @@ def _is_steady(query: str, table: str, views: tuple[CatalogueTable, ...]) -> boo
 def _result_digest(snapshot: Snapshot, table: str, query: str) -> str | None:
     try:
         frame = read_rows(snapshot, "", table, query, None)
-    except (
-        HeddleError
-    ):  # The fault may lie in a column that is not in use. If not, reading says so.
+    except HeddleError:  # The fault may lie in an unused column. If not, reading says so.
         return None
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, frame.schema) as writer:

@@ -7,14 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from heddle.ingest.cells.table import find_columns
-from heddle.ingest.cells.values import TEXT
 from heddle.ingest.databases.snapshot import Snapshot
+from heddle.ingest.files.frames import large_type
 from heddle.runtime.errors import HeddleError
 
 _QUOTED = r"'[^']*'|\"[^\"]*\""
 _COMMENT = r"--[^\n]*|/\*.*?\*/"
-# A plain `string` column holds 2 GiB at most.
-_LARGE = {pa.string(): TEXT, pa.list_(pa.string()): pa.list_(TEXT)}
 
 
 def from_item(snapshot: Snapshot, name: str, table: str, query: str) -> str:
@@ -47,7 +45,7 @@ def read_rows(
             raise HeddleError(
                 f"{name}, column '{column}': its text is not UTF-8. Store it as UTF-8."
             ) from None
-    frame = frame.cast(pa.schema((f.name, _LARGE.get(f.type, f.type)) for f in frame.schema))
+    frame = frame.cast(pa.schema((f.name, large_type(f.type)) for f in frame.schema))
     if not _is_ordered(query):
         frame = frame.take(_order(frame))
     return frame.select([column for column in header if column in chosen])

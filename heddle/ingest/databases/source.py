@@ -2,31 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.cells.table import Part
-from heddle.ingest.databases import changes
 from heddle.ingest.databases.address import locate
 from heddle.ingest.databases.connect import naming, with_snapshot
 from heddle.ingest.databases.rows import from_item, read_rows
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.frames import typed_part
-
-
-@dataclass(frozen=True)
-class DatabaseSource:
-    source: Source
-
-    def fingerprint(self) -> tuple[Any, list[Path]] | None:
-        return changes.fingerprint(self.source)
-
-    def read(self, columns: Sequence[str] | None) -> list[Part]:
-        return [read_together({self.source: columns})[self.source]]
 
 
 def read_together(wanted: Mapping[Source, Sequence[str] | None]) -> dict[Source, Part]:

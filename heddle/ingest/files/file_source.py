@@ -2,7 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -72,30 +72,26 @@ def _tables_among(paths: Sequence[Path]) -> Iterator[Path]:
             yield from _tables_among(folder_contents(path))
 
 
-@dataclass(frozen=True)
-class FileSource:
-    """Files, or a frame in memory."""
+def files_fingerprint(source: Source) -> tuple[Any, list[Path]] | None:
+    """None for a frame."""
+    found = _files_and_splits(source)
+    return (found, [path for path, _ in found]) if source.frame is None else None
 
-    source: Source
 
-    def fingerprint(self) -> tuple[Any, list[Path]] | None:
-        found = _files_and_splits(self.source)
-        return (found, [path for path, _ in found]) if self.source.frame is None else None
-
-    def read(self, columns: Sequence[str] | None) -> list[Part]:
-        source = self.source
-        if source.frame is not None:
-            return [typed_part(source.file, source.frame, columns)]
-        parts = []
-        splits: dict[Path, str] = {}
-        for path, split in _files_and_splits(source):
-            if splits.setdefault(path.resolve(), split) != split:
-                raise HeddleError(f"{path} is in two splits. Give each split files of its own.")
-            implied = _partitions(path, source.folder)
-            if any(name for _, name in source.parts):
-                implied[SPLIT_COLUMN] = split or None
-            parts.append(_read_with(implied, path, source, columns))
-        return parts
+def read_parts(source: Source, wanted: Sequence[str] | None) -> list[Part]:
+    """The wanted columns, or all of them, of each file or of a frame in memory."""
+    if source.frame is not None:
+        return [typed_part(source.file, source.frame, wanted)]
+    parts = []
+    splits: dict[Path, str] = {}
+    for path, split in _files_and_splits(source):
+        if splits.setdefault(path.resolve(), split) != split:
+            raise HeddleError(f"{path} is in two splits. Give each split files of its own.")
+        implied = _partitions(path, source.folder)
+        if any(name for _, name in source.parts):
+            implied[SPLIT_COLUMN] = split or None
+        parts.append(_read_with(implied, path, source, wanted))
+    return parts
 
 
 def _partitions(path: Path, base: Path) -> dict[str, str | None]:

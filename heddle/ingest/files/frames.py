@@ -39,18 +39,18 @@ def typed_part(name: str, frame: Any, wanted: Sequence[str] | None) -> Part:
     for column, at in zip(wanted, find_columns(name, names, wanted), strict=True):
         cells = _as_arrow(series[at])
         if pa.types.is_dictionary(cells.type):
-            cells = cells.cast(pa.dictionary(cells.type.index_type, _large(cells.type.value_type)))
-            cells = cells.cast(cells.type.value_type)
+            kind = large_type(cells.type.value_type)
+            cells = cells.cast(pa.dictionary(cells.type.index_type, kind)).cast(kind)
         if cells.type == pa.uuid():
             cells = select("cell::VARCHAR", cells)[0]
-        cells = cells.cast(_large(cells.type))
+        cells = cells.cast(large_type(cells.type))
         if cells.type == TEXT:
             check_cell_sizes(name, column, cells, numbers)
         columns[column] = cells
     return Part(name, pa.table(columns), numbers)
 
 
-def _large(kind: pa.DataType) -> pa.DataType:
+def large_type(kind: pa.DataType) -> pa.DataType:
     """With 64-bit offsets for text, so that a column may hold more than 2 GiB of it."""
     if pa.types.is_list(kind) and is_text(kind.value_type):
         return pa.large_list(TEXT)

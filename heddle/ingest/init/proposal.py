@@ -14,7 +14,7 @@ from heddle.ingest.init.entries import edge_lines, node_lines
 from heddle.ingest.init.joins import join_tables
 from heddle.ingest.init.questions import predict_lines
 from heddle.ingest.init.shape import find_edges, settle_shapes
-from heddle.ingest.init.yaml_text import flow, printable
+from heddle.ingest.init.yaml_text import escaped, flow
 from heddle.runtime.errors import HeddleError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def write_proposal(source: Path | str, output: Path | None = None) -> Path:
         raise exists from None
     for heading, lines in (("Left out", notes.passed_over), ("Unsure", notes.doubts)):
         for line in dict.fromkeys(lines):
-            log.info("%s: %s", heading, printable(line))
+            log.info("%s: %s", heading, escaped(line))
     log.info(
         "Check the file and its `predict`, then: heddle-train data=tables data.path=%s", output
     )
@@ -61,7 +61,7 @@ def _discover(place: Path | str, base: Path, notes: Notes) -> list[Draft]:
         discovery.file(place.parent.resolve() / place.name, place.parent.resolve())
     if not discovery.drafts:
         lines = [f"{place} holds no table that can be read.", *notes.passed_over]
-        raise HeddleError("\n".join(map(printable, lines)))
+        raise HeddleError("\n".join(map(escaped, lines)))
     return discovery.drafts
 
 
@@ -113,7 +113,7 @@ def _listed(heading: str, items: list[str]) -> list[str]:
     lines = ["#", f"# {heading}:"] if items else []
     for item in dict.fromkeys(items):
         lines += textwrap.wrap(
-            printable(item), 100, initial_indent="# - ", subsequent_indent="#   ",
+            escaped(item), 100, initial_indent="# - ", subsequent_indent="#   ",
             break_long_words=False, break_on_hyphens=False,
         )  # fmt: skip
     return lines

@@ -98,9 +98,8 @@ def find_edges(drafts: list[Draft]) -> list[Edge]:
     for draft in drafts:
         src, *rest = _ordered_ends(draft)
         groups: dict[tuple[str, str], list[Link]] = {}
-        for link in rest or [src] * (
-            draft.id is None
-        ):  # With one key, a row is a loop on its node.
+        # With one key, a row is a loop on its node.
+        for link in rest or [src] * (draft.id is None):
             groups.setdefault((link.type, link.column.subject), []).append(link)
         for at, ((node_type, subject), links) in enumerate(groups.items()):
             roles = sum(other == node_type for other, _ in groups) > 1 or node_type == src.type

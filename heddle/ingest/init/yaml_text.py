@@ -17,13 +17,13 @@ class _OneLineDumper(yaml.SafeDumper):
 def flow(value: Any) -> str:
     """A value on one line. It is written inside a list, so that it is valid there too."""
     style: Any = {"default_flow_style": True, "allow_unicode": True, "sort_keys": False}
-    return printable(yaml.dump([value], None, _OneLineDumper, width=math.inf, **style)[1:-2])
+    return escaped(yaml.dump([value], None, _OneLineDumper, width=math.inf, **style)[1:-2])
 
 
-def printable(text: str) -> str:
+def escaped(text: str) -> str:
     """With escapes for what could end a comment, or steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def comment(text: str) -> str:
-    return f"# {printable(text)}"
+    return f"# {escaped(text)}"

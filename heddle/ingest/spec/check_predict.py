@@ -114,9 +114,9 @@ def copies_of(spec: GraphSpec, name: str) -> Iterator[str]:
     def ends(edge: EdgeSpec) -> set[str]:
         return set(map(fold, (*edge.src.columns, *edge.dst.columns)))
 
-    own = spec.edges[name]
+    named = spec.edges[name]
     for other, edge in spec.edges.items():
-        if other != name and ends(edge) == ends(own) and same_table(edge.source, own.source):
+        if other != name and ends(edge) == ends(named) and same_table(edge.source, named.source):
             yield other
 
 

@@ -134,15 +134,14 @@ def by_relation(
 
 def read_weights(table: Table, column: str) -> np.ndarray:
     weights, _ = numbers(table, column)
-    if not (weights > 0).all():
-        row = int((weights > 0).argmin())
-        raise table.error(
-            row,
-            column,
-            f"an edge's weight must be a number above zero ({(~(weights > 0)).sum():,} such rows). "
-            f"Leave those rows out with `where: {{{column}: {{above: 0}}}}`, or keep them by "
-            "naming the column under `features` and not as `weight`.",
-        )
+    invalid = ~(weights > 0)
+    table.refuse(
+        invalid,
+        column,
+        f"an edge's weight must be a number above zero ({invalid.sum():,} such rows). "
+        f"Leave those rows out with `where: {{{column}: {{above: 0}}}}`, or keep them by "
+        "naming the column under `features` and not as `weight`.",
+    )
     return weights
 
 

@@ -45,7 +45,7 @@ class Entries:
         self.columns = {key: self._columns(key, source) for key, source in self.sources.items()}
         self.forecast_entries: dict[str, str] = {}  # Which entry has each column of a forecast.
         read = self._read() if given is None else given
-        self.tables = {key: self._own(key, read[source]) for key, source in self.sources.items()}
+        self.tables = {key: self._table(key, read[source]) for key, source in self.sources.items()}
 
     @property
     def trained(self) -> bool:
@@ -94,12 +94,12 @@ class Entries:
             else:  # Only the headers can tell which table has it.
                 open_ended.update(self.sources[key] for key in keys)
         wanted: dict[Source, list[str]] = defaultdict(list)
-        delimiters = self.readings.setdefault("delimiters", {})
         for key, source in self.sources.items():
-            wanted[replace(source, usual_delimiter=delimiters.get(key))] += self.columns[key]
+            wanted[with_stored_delimiter(source, key, self.readings)] += self.columns[key]
         tables = read_tables(
             {s: None if s in open_ended else wanted[s] for s in wanted}, self.notes
         )
+        delimiters = self.readings.setdefault("delimiters", {})
         for key, source in () if self.trained else self.sources.items():
             delimiters[key] = tables[source].source.usual_delimiter
         for column, keys in choices.items():
@@ -116,16 +116,16 @@ class Entries:
     def _forecast_choices(self, forecast: ForecastSpec) -> dict[str, list[str]]:
         """For each column that the forecast names, the entries that could have it."""
         assert self.predict is not None
-        edge, own = self.spec.edges[forecast.of], f"edges.{forecast.of}"
+        edge, events = self.spec.edges[forecast.of], f"edges.{forecast.of}"
         other = f"nodes.{(edge.dst if edge.src.type == self.predict.node else edge.src).type}"
         apart = other in self.sources and not same_table(self.sources[other], edge.source)
-        known = set(map(fold, self.columns[own]))
+        known = set(map(fold, self.columns[events]))
         return {
-            column: [own, other] if apart and fold(column) not in known else [own]
+            column: [events, other] if apart and fold(column) not in known else [events]
             for column in filter(None, [forecast.column, *forecast.where])
         }
 
-    def _own(self, key: str, table: Table) -> Table:
+    def _table(self, key: str, table: Table) -> Table:
         readings = self.readings.setdefault("columns", {}).setdefault(key, {})
         stored = {fold(name): reading for name, reading in readings.items()}
         for name in self.columns[key]:
@@ -147,6 +147,11 @@ def entry_columns(spec: GraphSpec, entry: NodeSpec | EdgeSpec) -> list[str]:
     return list(filter(None, [*columns, *entry.where, entry.time_of_day]))
 
 
+def with_stored_delimiter(source: Source, key: str, readings: dict[str, Any]) -> Source:
+    """The source of the entry at `key`, to be split as it was in training."""
+    return replace(source, usual_delimiter=readings.get("delimiters", {}).get(key))
+
+
 def with_columns(table: Table, names: dict[str, str]) -> Table:
     """Under each key of `names`, the column that its value names."""
     header = table.columns.column_names
@@ -162,9 +167,7 @@ def with_columns(table: Table, names: dict[str, str]) -> Table:
 def time_key(spec: GraphSpec, edge: EdgeSpec) -> str | None:
     """Where an edge takes its time from a type that is neither of its ends: the column that joins
     them, which is named as that type's `id`."""
-    if isinstance(edge.time, TimeFrom) and edge.time.node_type not in (
-        edge.src.type,
-        edge.dst.type,
-    ):
+    ends = edge.src.type, edge.dst.type
+    if isinstance(edge.time, TimeFrom) and edge.time.node_type not in ends:
         return spec.nodes[edge.time.node_type].id or None
     return None

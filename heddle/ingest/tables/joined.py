@@ -145,8 +145,8 @@ class Joined:
         }
         positions: dict[tuple[str, int], np.ndarray] = {}
         for node_type in self.spec.nodes:
-            own = {key: end for key, end in ends.items() if end.spec.type == node_type}
-            positions |= self._join_type(node_type, own)
+            of_type = {key: end for key, end in ends.items() if end.spec.type == node_type}
+            positions |= self._join_type(node_type, of_type)
         edges = {}
         for name, edge in specs.items():
             table = self.edge_tables[name]

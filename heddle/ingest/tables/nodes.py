@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.ingest.cells import values
-from heddle.ingest.cells.table import Table, as_mask
+from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.spec import NodeSpec
 
 
@@ -18,10 +18,7 @@ class NodeTable:
 
 
 def read_node_ids(name: str, spec: NodeSpec, table: Table, notes: list[str]) -> NodeTable:
-    ids = values.whole(values.ids(table, spec.id))
-    if ids.null_count:
-        row = int(as_mask(ids.is_null()).argmax())
-        raise table.error(row, spec.id, "this row has no id. Give it one, or remove the row.")
+    ids = values.required_ids(table, spec.id)
     first = values.codes(ids, ids)  # The first row with the same id.
     rows = np.arange(len(ids))
     repeated = first != rows

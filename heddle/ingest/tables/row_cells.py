@@ -103,11 +103,11 @@ def merged(rows: list[Row], more: list[Row]) -> list[Row]:
     indexes: dict[Any, dict[tuple[str, ...], list[int]]] = {}
     for row in more:
         found = []
-        for columns, own in by_columns.items():
+        for columns, positions in by_columns.items():
             if shared := columns.intersection(row.cells):
                 if (columns, shared) not in indexes:
                     indexes[columns, shared] = defaultdict(list)
-                    for at in own:
+                    for at in positions:
                         indexes[columns, shared][key(rows[at], shared)].append(at)
                 found += indexes[columns, shared][key(row, shared)]
         if (first := min(set(found) - taken, default=None)) is None:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from heddle.data.mapped import first_not_finite, join_columns, map_npy, take_rows
 from heddle.ingest.cells import values
-from heddle.ingest.cells.numbers import is_number
+from heddle.ingest.cells.numbers import NUMBER, is_number
 from heddle.ingest.cells.table import Table
 from heddle.runtime.errors import HeddleError
 
@@ -43,8 +43,7 @@ def _from_column(table: Table, column: str, width: int | None) -> tuple[np.ndarr
         bare = pc.utf8_trim(values.text(table, column), "[]() ")
         parts = pc.split_pattern_regex(values.tidy(bare), r"\s*[,;|]\s*|\s+")
         lengths, items = values.list_lengths(parts), pc.list_flatten(parts)
-        number = pc.match_substring_regex(items, r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$")
-        items = pc.if_else(number, items, None)
+        items = pc.if_else(pc.match_substring_regex(items, NUMBER), items, None)
     present = lengths > 0
     size = int(np.bincount(lengths[present]).argmax()) if present.any() else width or 0
     uneven = present & (lengths != size)

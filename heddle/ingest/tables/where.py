@@ -10,12 +10,11 @@ import pyarrow.compute as pc
 
 from heddle.ingest.cells import values
 from heddle.ingest.cells.dates import dates
-from heddle.ingest.cells.numbers import numbers
+from heddle.ingest.cells.numbers import NUMBER, numbers
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import Condition
 from heddle.runtime.errors import HeddleError, suggest
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?")
 
 
@@ -34,7 +33,7 @@ def _meets(table: Table, column: str, condition: Condition, warnings: list[str])
     for bound, compare in ((condition.above, operator.gt), (condition.below, operator.lt)):
         if bound is None:
             continue
-        if _NUMBER.fullmatch(bound.strip()) and not _holds_dates(table, column):
+        if re.fullmatch(NUMBER, bound.strip(), re.ASCII) and not _holds_dates(table, column):
             cells, limit = numbers(table, column)[0], float(bound)
             if table.columns[column].type == pa.float32():  # Its 0.1 is not above 0.1.
                 cells = cells.astype(np.float32)
