@@ -17,6 +17,7 @@ import pytest
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.databases.address import locate
 from heddle.ingest.sources import read_table
+from tests.helpers import unavailable
 
 PASSWORD = "s3cret/of:the@reader"
 KINDS = ["sqlite", "duckdb", pytest.param("postgres", marks=pytest.mark.slow)]
@@ -67,7 +68,7 @@ def running_postgres():
     """Yields its URL. The user `postgres` needs no password, and `reader` needs PASSWORD."""
     found = [*Path("/usr/lib/postgresql").glob("*/bin/initdb"), shutil.which("initdb")]
     if not found[0]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+        unavailable("PostgreSQL is not installed")
     programs = Path(found[0]).parent
     user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
     with socket.create_server(("127.0.0.1", 0)) as free:

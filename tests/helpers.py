@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
+import pytest
 import torch
 
 from heddle import config
@@ -20,6 +21,11 @@ layouts = {
     "transposed": lambda shape: torch.randn(*shape[:-2], shape[-1], shape[-2]).mT,
     "expanded": lambda shape: torch.randn(1, *shape[1:]).expand(shape),
 }
+
+
+def unavailable(reason):
+    """Skip a test that lacks a model, a server or a browser. In CI, which has them all, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def assert_close(actual, expected):

@@ -23,6 +23,7 @@ from heddle.features.text.cache import text_vectors
 from heddle.features.text.model import TextModel
 from heddle.predict.run import snapshot
 from heddle.runtime.errors import HeddleError
+from tests.helpers import unavailable
 from tests.specs import edge, node, read, read_again
 from tests.tables import train
 
@@ -279,7 +280,7 @@ def test_a_model_of_the_hub_puts_like_meanings_together():
     try:
         hf_hub_download(MINI_LM, "model.safetensors")
     except OSError:
-        pytest.skip(f"{MINI_LM} cannot be had here")
+        unavailable(f"{MINI_LM} cannot be had here")
     raw = read(spec_of(["a small dog", "the puppy", "tax returns", "an income levy"], MINI_LM))
     vectors = raw.nodes["item"].dense
     assert vectors.shape == (4, 384) and len(raw.encoders["item"][0]["revision"]) == 40

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 import heddle
 from heddle.config import compose
 from heddle.overrides import as_command
-from tests.helpers import settings_from
+from tests.helpers import settings_from, unavailable
 from tests.reporting.graphs import analysed, visits
 from tests.shop import SPEC, shop_frames, write_shop
 
@@ -24,7 +24,7 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 @pytest.fixture(scope="module")
 def browser():
     if not (path := shutil.which("chromium")):
-        pytest.skip("needs chromium on the PATH")
+        unavailable("needs chromium on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
