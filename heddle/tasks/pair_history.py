@@ -80,7 +80,11 @@ class PairHead(Head):
 
     def _of_past(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:
         ends = self.source(src).index_select(0, past.rows)
-        ends = ends + self.target(dst).index_select(0, past.columns)
+        if len(past.columns) < len(dst) and not torch.is_grad_enabled():
+            # A question about a few sources reads only a few of the candidates.
+            ends = ends + self.target(dst.index_select(0, past.columns))
+        else:
+            ends = ends + self.target(dst).index_select(0, past.columns)
         return self.out(self.past(self.scaler(past.statistics)) + ends)[:, 0]
 
     def forward(self, src: Tensor, dst: Tensor, past: Past) -> Tensor:

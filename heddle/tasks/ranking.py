@@ -100,7 +100,7 @@ ScoreQueries = Callable[[Queries, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Standing:
-    """For each query, how many rivals score above its answer, and how many score the same."""
+    """For each query, how many other candidates score above its answer, and how many tie."""
 
     above: Tensor
     tied: Tensor
@@ -118,14 +118,14 @@ def standings(
     complete: bool,
     device: torch.device = HOST,
 ) -> list[Standing]:
-    """The answers' standing after each of the `filters` has removed more known rivals.
+    """The answers' standing after each of the `filters` has removed more known answers.
 
     `complete` says that the ascending `candidates` include every answer. The chunks suit `device`.
     """
     size, counts = min(1024, queries_at_once(len(candidates), device)), []
     for rows in torch.arange(len(queries)).split(size):
         chunk = queries[rows]
-        # Answers and rivals go through one product, so that equal scores come out equal.
+        # Answers and candidates go through one product, so that equal scores come out equal.
         columns = candidates if complete else torch.cat([candidates, chunk.answer]).unique()
         scores, found = score(chunk, columns), []
         answer = send(torch.searchsorted(columns, chunk.answer)[:, None], scores.device)

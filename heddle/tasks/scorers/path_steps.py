@@ -1,4 +1,4 @@
-"""Training steps for `model=paths`: each query scores its answer and a sample of rivals."""
+"""Training steps for `model=paths`: each query scores its answer and a sample of negatives."""
 
 import numpy as np
 import torch
@@ -34,8 +34,8 @@ def _joins_only_new_pairs(valid: Tensor, graph: Graph) -> bool:
 
 
 class PathSteps:
-    """Most nodes are easy to rule out, so the draws favour near and popular ones. A rival's score
-    is raised by how unlikely its draw was, and the loss then estimates a softmax over all nodes."""
+    """Most nodes are easy to rule out, so the draws favour near and popular ones. A negative's
+    score is raised by how unlikely its draw was, so the loss estimates a softmax over all nodes."""
 
     shuffle_window: int | None = None  # Each query has its own time.
 
@@ -66,7 +66,7 @@ class PathSteps:
         reach = self.paths.reach(self.paths.seen(len(chosen), until, exclude), queries.anchor)
         random = np.random.default_rng(stream_key("negatives", links.seed, step))
         luck = torch.from_numpy(random.random((2 * len(items), self.count)))[chosen]
-        keys, chance = self._rivals(queries, reach, luck)
+        keys, chance = self._negatives(queries, reach, luck)
 
         rows, answers = self.known.find(queries)
         keeps = torch.from_numpy(~np.isin(keys, rows * self.nodes + answers))
@@ -80,7 +80,7 @@ class PathSteps:
         compared = cells, raised, torch.searchsorted(keys, right), int(targets.ptr.diff().max())
         return Request(queries.anchor, compared, frontier=frontier)
 
-    def _rivals(self, queries: Queries, reach: Reach, luck: Tensor) -> tuple[Tensor, Tensor]:
+    def _negatives(self, queries: Queries, reach: Reach, luck: Tensor) -> tuple[Tensor, Tensor]:
         """Distinct `query * nodes + node` keys of the right types, and each one's chance."""
         links, nodes, count = self.links, self.nodes, luck.shape[1]
         wanted, each = links.answer_type[queries.role], torch.arange(len(queries))
