@@ -25,6 +25,7 @@ with uncollected():
 
     from heddle import config
     from heddle.dataset.readers.registry import open_reader
+    from heddle.engine import migrate
     from heddle.engine.out_of_memory import memory_advice
     from heddle.overrides import keys_in
     from heddle.reporting import compare as comparison
@@ -57,7 +58,7 @@ def train() -> None:
         with sweep.collecting() as statuses:
             _run_hydra("train", job)
         if statuses:
-            print(comparison.compare(list(statuses)))
+            print(comparison.compare(list(statuses), migrate.settings))
             sys.exit(next(filter(None, statuses.values()), 0))
 
 
@@ -107,7 +108,7 @@ def compare() -> None:
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders of them")
     arguments = parser.parse_args()
     with _command():
-        print(comparison.compare(comparison.find_runs(arguments.runs)))
+        print(comparison.compare(comparison.find_runs(arguments.runs), migrate.settings))
 
 
 def init() -> None:

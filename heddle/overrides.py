@@ -5,13 +5,15 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from operator import attrgetter
+from dataclasses import asdict
+from functools import reduce
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from heddle.runtime.options import walk
+from heddle.runtime.options import from_dict, walk
 from heddle.settings import Settings
 
 # A wheel carries a copy of conf/ inside the package.
@@ -47,6 +49,15 @@ def as_command(settings: Settings, recipe: str | None = None) -> str:
 
 def flattened(settings: Settings) -> dict[str, Any]:
     return {key: attrgetter(key)(settings) for key, _ in walk(Settings)}
+
+
+def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """`values` are by key, as `flattened` gives them."""
+    tree = asdict(settings)
+    for key, value in values.items():
+        *groups, name = key.split(".")
+        reduce(getitem, groups, tree)[name] = value
+    return from_dict(Settings, tree)
 
 
 def defaults_for(model: str, recipe: str | None) -> dict[str, Any]:

@@ -18,11 +18,12 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from heddle.config import job_overrides
+from heddle.engine.checkpoint import is_finished
 from heddle.overrides import literal
 from heddle.reporting.compare import FAILURE, objective
 from heddle.runtime.errors import HeddleError, exit_status
 from heddle.runtime.files import require_writable
-from heddle.training.folder import is_finished, is_free, stored_config
+from heddle.training.folder import is_free, stored_config
 
 log = logging.getLogger(__name__)
 

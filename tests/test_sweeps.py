@@ -3,6 +3,7 @@ import statistics
 import pytest
 import yaml
 
+from heddle.engine import migrate
 from heddle.reporting.compare import compare, find_runs
 from tests.helpers import ROOT, python, settings_from
 from tests.shop import write_shop
@@ -43,7 +44,8 @@ def test_a_sweep_records_failures_and_ends_with_a_ranked_table(tmp_path):
         "my sweep"
     }
     assert len({path.name for path in tmp_path.glob("my sweep/*/wandb/offline-*/*.wandb")}) == 4
-    assert compare(find_runs([tmp_path / "my sweep"])).splitlines()[:3] == [header, best, worst]
+    table = compare(find_runs([tmp_path / "my sweep"]), migrate.settings)
+    assert table.splitlines()[:3] == [header, best, worst]
     assert "holds a sweep already" in sweep(tmp_path, "seed=0,1").stderr
 
 

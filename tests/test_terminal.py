@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import heddle
+from heddle.engine import migrate
 from heddle.reporting.compare import compare
 from heddle.runtime.terminal import printable
 from tests.helpers import ROOT, python
@@ -53,6 +54,6 @@ def test_the_table_of_runs(tmp_path):
         (run / "config.yaml").write_text(yaml.safe_dump(config))
         (run / "summary.json").write_text(json.dumps(summary))
     (runs[2] / "failure.txt").write_text(NAME, encoding="utf-8")
-    header, *rows = compare(runs).split("\n")
+    header, *rows = compare(runs, migrate.settings).split("\n")
     assert len(rows) == 4 and all(row.isprintable() and SHOWN in row for row in rows)
     assert rows[0].index("mrr") == rows[1].index("mrr") == header.index("metric")

@@ -44,7 +44,7 @@ from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 from heddle.tasks.base import TaskState
 
-BEST = Path("checkpoints", "best.pt")  # In a run folder.
+BEST, SUMMARY = Path("checkpoints", "best.pt"), "summary.json"  # In a run folder.
 TABLES = ".tables"  # The ending of a folder of sharded tables, beside its checkpoint.
 # A model that reads training labels needs them as it needs its weights, so a loaded checkpoint has
 # them among those, under this prefix.
@@ -60,6 +60,12 @@ class Description:
     task: TaskState
     edges: EdgeLayout | None
     history: HistoryLayout | None
+
+
+def is_finished(folder: Path) -> bool:
+    """A model that was kept without its log counts as finished too."""
+    alone = (folder / BEST).exists() and not (folder / "metrics.jsonl").exists()
+    return alone or (folder / SUMMARY).exists()
 
 
 def save_checkpoint(

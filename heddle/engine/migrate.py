@@ -15,9 +15,11 @@ import json
 from copy import deepcopy
 from dataclasses import replace
 from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from heddle.data.dataset import RawGraph
 from heddle.dataset.readers.base import Fingerprint, Reader
@@ -26,8 +28,9 @@ from heddle.dataset.readers.triples import NODE_TYPE
 from heddle.ingest.cells.dates import date_cells
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import unit_by_extremes
+from heddle.ingest.cells.values import is_list
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.spec.spec import GraphSpec
+from heddle.ingest.spec.spec import GraphSpec, TimeFrom
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.nodes import node_target
@@ -35,6 +38,7 @@ from heddle.questions.splits import random_split, strata_of
 
 FORMAT = 4
 Stored = dict[str, Any]
+_REFIT = "refit_as_format_3"  # A reading of a run or a search that stored no encoders.
 
 # Each setting that the first release lacked, with the value under which a run that does not store
 # it behaves as it did. These values never change, even if the setting's default does.
@@ -67,6 +71,21 @@ def settings(stored: Stored) -> Stored:
         group = reduce(lambda outer, inner: outer.setdefault(inner, {}), groups, complete)
         group.setdefault(name, deepcopy(value))
     return complete
+
+
+def settings_as_before(stored: Stored) -> Stored:
+    """The added settings in which a run behaves as if its release had lacked them."""
+    complete = settings(stored)
+    return {
+        key: value
+        for key, value in ADDED_SETTINGS.items()
+        if reduce(getitem, key.split("."), complete) == value
+    }
+
+
+def search(stored: Stored) -> Stored:
+    """The contents of search.json, which had no `readings` in format 3."""
+    return {"readings": {_REFIT: True}} | stored
 
 
 def needs_digest(version: int) -> bool:
@@ -147,7 +166,9 @@ def _state_from_format_1(stored: Stored, meta: Stored) -> None:
 def _state_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     # Its encoders may have been fitted on other rows than today's are, so it keeps its model's.
-    meta["readings"] = _node_order(meta)
+    # These readings serve until it has one.
+    meta["readings"] = _node_order(meta) | {_REFIT: True}
+    meta["providers"] = None
 
 
 def _node_order(meta: Stored) -> Stored:
@@ -160,26 +181,59 @@ def _add_missing(stored: Stored, **values: Any) -> None:
         stored.setdefault(key, value)
 
 
-# Format 1 stored neither its readings nor, for every run, its split. They come from the data.
+# What an earlier release did not store is worked out from the data again, as that release did it.
 
 
 def reader(data: Reader, readings: Stored | None) -> Reader:
     """The reader that gives `data` to the run that stored these `readings`."""
+    if readings and _REFIT in readings:
+        return _Format3Reader(data)
     return _Format1Reader(data) if readings and readings.get("node_order") == "file" else data
 
 
-class _Format1Reader(Reader):
-    """Works out what the first release would have inferred, and passes that on as readings."""
-
+class _OldReader(Reader):
     def __init__(self, data: Reader) -> None:
         self.data = data
 
     def inputs(self) -> Fingerprint | None:
         return self.data.inputs()
 
+
+class _Format3Reader(_OldReader):
+    """Fits the encoders and spells the ids as formats 1 to 3 did, for a run without a model."""
+
+    def read(self, options: ReadOptions) -> RawGraph:
+        readings = {key: value for key, value in (options.readings or {}).items() if key != _REFIT}
+        options = replace(options, readings=readings)
+        if isinstance(self.data, TablesReader):
+            options = _options_of_format_3(self.data.spec, options)
+        return reader(self.data, readings).read(options)
+
+
+def _options_of_format_3(spec: GraphSpec, options: ReadOptions) -> ReadOptions:
+    """DECIMAL ids keep their places, and only some runs leave late nodes out of their scalers."""
+    entries = Entries(spec, options)
+    for table in entries.tables.values():
+        for column in table.columns.schema:
+            kind = column.type.value_type if is_list(column.type) else column.type
+            if pa.types.is_decimal(kind) and kind.scale > 1:
+                table.reading(column.name).setdefault("keeps_point", True)
+    readings = deepcopy(entries.readings)
+    cuts_nodes = (
+        readings["recipe"]
+        or options.history
+        or any(isinstance(entry.time, TimeFrom) for entry in spec.entries.values())
+        or (options.relative_dates and Joined(entries).entries.clock.is_calendar)
+    )
+    return replace(options, readings=readings, fits_late_nodes=not cuts_nodes)
+
+
+class _Format1Reader(_OldReader):
+    """Format 1 stored neither its readings nor, for every run, its split."""
+
     def read(self, options: ReadOptions) -> RawGraph:
         if isinstance(self.data, TablesReader):
-            options = _options_for_tables(self.data.spec, options)
+            options = _options_of_format_1(self.data.spec, options)
         else:
             of_pyg = {"attributes": [], "edge_targets": False, "relation_order": "name"}
             of_triples = {"ids": {NODE_TYPE: {"keeps_point": True}}}
@@ -190,7 +244,7 @@ class _Format1Reader(Reader):
         return replace(raw, readings=raw.readings | {"node_order": "file", "keeps_degrees": True})
 
 
-def _options_for_tables(spec: GraphSpec, options: ReadOptions) -> ReadOptions:
+def _options_of_format_1(spec: GraphSpec, options: ReadOptions) -> ReadOptions:
     """Ids keep `.0`, numbers get a unit by their extremes, and nodes are split by position."""
     entries = Entries(spec, replace(options, readings={**(options.readings or {}), "clock": {}}))
     entries.readings["ids"] = {name: {"keeps_point": True} for name in spec.nodes}

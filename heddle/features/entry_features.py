@@ -34,7 +34,7 @@ class EntryEncoder:
         joined, key = self.joined, f"nodes.{name}"
         spec, ids, time = joined.spec.nodes[name], joined.ids[name], joined.node_times[name]
         fit_rows = self.seen.rows.get(key, np.ones(len(ids), bool))
-        if time is not None:
+        if time is not None and not self.entries.options.fits_late_nodes:
             fit_rows = fit_rows & (time <= self.seen.until)
         listed = joined.node_tables.get(name)
         columns = self._columns(

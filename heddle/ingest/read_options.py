@@ -19,6 +19,8 @@ class ReadOptions:
             gets them as it had them.
         trains: The stored encoders and readings start a new training. What they lack is fitted,
             and the data is checked as for any training.
+        fits_late_nodes: Fit encoders also on nodes that come after the last training example.
+            That leaks, so it serves only to repeat the fit of a stored run.
     """
 
     split_seed: int = 0
@@ -30,6 +32,7 @@ class ReadOptions:
     history: bool = False
     relative_dates: bool = False
     trains: bool = False
+    fits_late_nodes: bool = False
 
     @property
     def implied_label_type(self) -> str | None:

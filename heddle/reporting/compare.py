@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +32,10 @@ def find_runs(paths: list[Path]) -> list[Path]:
     return list(dict.fromkeys(runs))
 
 
-def compare(runs: list[Path]) -> str:
+def compare(runs: list[Path], complete: Callable[[dict[str, Any]], dict[str, Any]]) -> str:
+    """`complete` adds to a run's stored settings those that its release lacked."""
     groups: dict[tuple[tuple[str, str], ...], list[dict[str, Any]]] = defaultdict(list)
+    in_order: dict[frozenset[tuple[str, str]], tuple[tuple[str, str], ...]] = {}
     remarks = []
     for run in runs:
         if (run / FAILURE).is_file():
@@ -41,14 +43,13 @@ def compare(runs: list[Path]) -> str:
             remarks.append(f"Failed: {run}: {reason}")
             continue
         try:
-            config = dict(_flatten(_settings_of(run)))
             summary = json.loads((run / "summary.json").read_text())
+            config = dict(_flatten(complete(_settings_of(run))))
         except (OSError, ValueError, yaml.YAMLError):
             remarks.append(f"Unfinished: {run}")
             continue
-        groups[tuple((k, v) for k, v in config.items() if not k.startswith(_INCIDENTAL))].append(
-            summary
-        )
+        settings = tuple((k, v) for k, v in config.items() if not k.startswith(_INCIDENTAL))
+        groups[in_order.setdefault(frozenset(settings), settings)].append(summary)
     shared = set.intersection(*map(set, groups)) if groups else set()
     ranked = sorted(groups.items(), key=lambda item: _standing(item[1]))
     rows = [["settings", "runs", "metric", "valid", "test"]]

@@ -54,6 +54,7 @@ class Job:
     ranks: Ranks = ALONE
     label_input: bool = False  # As `LayerSettings.reads_labels`.
     paths: PathLimits | None = None  # For `model=paths`.
+    pair_provider: dict[str, Any] | None = None  # The one that a resumed link forecast stored.
 
 
 @dataclass(frozen=True)

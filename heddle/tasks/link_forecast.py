@@ -96,7 +96,7 @@ class LinkForecastTask(PairTask):
             # A source's own edges are those that reach it through the reverse.
             reverse = graph.relations[int(graph.reverses[self.number])]
             provider = EventStatistics.of(dataset, reverse, float(self.examples.horizon or 0))
-            of_edges = replace(provider, of_source=()).describe()
+            of_edges = job.pair_provider or replace(provider, of_source=()).describe()
             self.head = self.scorer.forecast_head(job.channels, of_edges, self.examples.repeats)
         self.pair_history = PairHistory(dataset, self.head)
         if not state:

@@ -1,12 +1,11 @@
 """The set-ups that `model=auto` tries for each kind of data, and their settings."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from heddle.models.registry import MODELS
-from heddle.overrides import as_words, defaults_for, flattened
-from heddle.runtime.options import from_dict
+from heddle.overrides import as_words, defaults_for, flattened, with_values
 from heddle.settings import Settings
 from heddle.tasks.base import Metrics, Task
 
@@ -145,11 +144,4 @@ def settings_of(model: str, keys: Keys, recipe: str | None) -> Settings:
     kept = {
         key: value for key, value in keys.items() if key in of_model or not key.startswith("model.")
     }
-    tree = asdict(Settings())
-    for key, value in (defaults_for(model, recipe) | kept).items():
-        *groups, name = key.split(".")
-        node = tree
-        for group in groups:
-            node = node[group]
-        node[name] = value
-    return from_dict(Settings, tree)
+    return with_values(Settings(), defaults_for(model, recipe) | kept)

@@ -5,14 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from heddle.engine.checkpoint import BEST, read_tensors
+from heddle.engine.checkpoint import BEST, SUMMARY, read_tensors
 from heddle.engine.paths import open_inference
 from heddle.models.embedding import count_parameters
 from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import Trackers, open_trackers
 from heddle.settings import Settings
 from heddle.tasks.base import LOWER_IS_BETTER
-from heddle.training.folder import SUMMARY
 from heddle.training.resume import Resumer
 from heddle.training.stored_weights import load_weights, save_model
 from heddle.training.trainer import Trainer

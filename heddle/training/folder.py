@@ -13,7 +13,7 @@ import psutil
 import yaml
 from filelock import FileLock, Timeout
 
-from heddle.engine.checkpoint import BEST
+from heddle.engine.checkpoint import BEST, SUMMARY, is_finished
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
@@ -21,7 +21,7 @@ from heddle.runtime.files import atomic_write, require_writable
 from heddle.runtime.launcher import process_name
 from heddle.settings import Settings
 
-LOCK, LAUNCH, SUMMARY = ".lock", ".launch", "summary.json"
+LOCK, LAUNCH = ".lock", ".launch"
 STATES = Path("checkpoints", "last.pt"), Path("checkpoints", "previous.pt")  # To resume from.
 CANDIDATES = "candidates"  # Holds their folders while `model=auto` searches.
 MLP = "mlp"  # The folder, inside a run's, of the model that `report.mlp` trains.
@@ -76,12 +76,6 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
         if config["model"]["kind"] and config["trainer"]["epochs"] and (trained or written_here):
             return config
     return None
-
-
-def is_finished(folder: Path) -> bool:
-    """A model that was kept without its log counts as finished too."""
-    alone = (folder / BEST).exists() and not (folder / "metrics.jsonl").exists()
-    return alone or (folder / SUMMARY).exists()
 
 
 def _is_ours(name: str) -> bool:

@@ -14,6 +14,7 @@ from heddle.settings import ReportSettings, Settings, TrackingSettings
 from heddle.training.budget import Budget
 from heddle.training.fit import Fit
 from heddle.training.folder import MLP
+from heddle.training.resume import resumed_folder
 from heddle.training.setup import build_trainer
 
 
@@ -58,7 +59,7 @@ class SingleFit(FitPlan):
     """The model that the settings name, from fresh weights or from those of `init_from`."""
 
     def __init__(self, settings: Settings, dataset: Dataset, ranks: Ranks, started: float) -> None:
-        self.trainer = build_trainer(settings, dataset, ranks)
+        self.trainer = build_trainer(settings, dataset, ranks, resumed_folder(settings))
         self.budget = Budget(math.inf, started, ranks)
 
     def choose(self, settings: Settings) -> Fit:

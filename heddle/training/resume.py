@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,16 +11,26 @@ from typing import Any
 
 import torch
 
+from heddle.data.dataset import Dataset
 from heddle.engine import migrate
-from heddle.engine.checkpoint import BEST, load_checkpoint, read_tensors, write_tensors
+from heddle.engine.checkpoint import (
+    BEST,
+    SUMMARY,
+    Description,
+    load_checkpoint,
+    read_tensors,
+    write_tensors,
+)
 from heddle.engine.stored_tables import check_tables
-from heddle.overrides import flattened
+from heddle.features.history import HistoryLayout
+from heddle.overrides import defaults_for, flattened
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError, Stopped
 from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 from heddle.training.digests import data_digests
-from heddle.training.folder import STATES, SUMMARY, stored_config
+from heddle.training.folder import STATES, stored_config
+from heddle.training.search_state import SearchState
 from heddle.training.signals import Signals, stops_the_run
 from heddle.training.stored_weights import (
     load_weights,
@@ -71,6 +82,7 @@ class Resumer:
             "settings": asdict(trainer.pipeline.settings),
             "data": self.data,
             "readings": self.readings,
+            "providers": _providers(trainer.pipeline.shape.history, trainer.task.head.describe()),
             "ranks": self.ranks.size,
             "progress": asdict(replace(trainer.progress, loss_sum=0.0)),
             "loss_sums": losses,
@@ -182,11 +194,7 @@ def refuse_differences(
     changed += _another_batch(
         before["sampler.batch_size"], meta["ranks"], now.sampler.batch_size, ranks
     )
-    changed = changed or [
-        f"the data differs in its {part}"
-        for part in data
-        if data[part] != meta["data"].get(part, data[part])
-    ]
+    changed = changed or _data_differences(meta, data)
     if changed:
         raise HeddleError(
             f"resume=true: this is not the run in {folder}: {'; '.join(changed)}. "
@@ -207,20 +215,84 @@ def _another_batch(before: int, ranks_before: int, now: int, ranks: int) -> list
     ]
 
 
+def _data_differences(meta: dict[str, Any], data: dict[str, str]) -> list[str]:
+    return [
+        f"the data differs in its {part}"
+        for part in data
+        if data[part] != meta["data"].get(part, data[part])
+    ]
+
+
+# What a resumed run takes from its folder before it is built.
+
+
+def stored_defaults(
+    settings: Settings, recipe: str | None, named: Collection[str]
+) -> dict[str, Any]:
+    """The resumed run's values for the settings that were added after it began.
+
+    Its command does not name those, and their defaults may have changed since.
+    """
+    folder = resumed_folder(settings)
+    search = folder and settings.model.kind == "auto" and SearchState.read(folder)
+    if not (config := search.settings if search else folder and stored_config(folder)):
+        return {}
+    now, defaults = flattened(settings), defaults_for(settings.model.kind, recipe)
+    return {
+        key: value
+        for key, value in migrate.settings_as_before(config).items()
+        if key not in named and value != now[key] == defaults[key]
+    }
+
+
 def stored_reading(settings: Settings) -> dict[str, Any]:
     """The `readings` and `encoders` with which the run that `settings` resume must read its data.
 
     Most runs need neither, since their data gives the same again, and so find their graph in the
     cache. A state that holds `readings` needs its model's, or those if it has no model yet.
     """
-    folder, readings = Path(settings.run_dir or "").expanduser(), None
-    for state in STATES if settings.resume else ():
-        with suppress(HeddleError, OSError):
-            readings = json.loads(read_tensors(folder / state, lazily=True)["meta"])["readings"]
-            break
-    if readings is None:
+    if not (folder := resumed_folder(settings)):
         return {}
-    with suppress(HeddleError, OSError):
-        schema = load_checkpoint(folder / BEST, lazily=True)[0].schema
-        return {"readings": schema.readings, "encoders": schema.encoders}
+    if (search := SearchState.read(folder)) and search.readings:
+        return {"readings": search.readings, "encoders": None}
+    if (readings := _state_meta(folder).get("readings")) is None:
+        return {}
+    if model := _stored_model(folder):
+        return {"readings": model.schema.readings, "encoders": model.schema.encoders}
     return {"readings": readings, "encoders": None}
+
+
+def stored_providers(folder: Path, dataset: Dataset) -> dict[str, Any]:
+    """The feature providers of the state in `folder`, or else of its model, as `_providers`.
+
+    There are none for other data, which they might not fit, and which `Resumer` refuses.
+    """
+    if not (meta := _state_meta(folder)):
+        return {}
+    providers = meta["providers"]
+    if providers is None and (model := _stored_model(folder)):
+        providers = _providers(model.history, model.task.head)
+    return providers if providers and not _data_differences(meta, data_digests(dataset)) else {}
+
+
+def _providers(history: HistoryLayout | None, head: dict[str, Any]) -> dict[str, Any]:
+    """The descriptions of those of the `nodes` and of the `pairs`, where a model has any."""
+    found = {"nodes": history and history.describe(), "pairs": head.get("provider")}
+    return {key: described for key, described in found.items() if described}
+
+
+def resumed_folder(settings: Settings) -> Path | None:
+    return Path(settings.run_dir).expanduser() if settings.resume and settings.run_dir else None
+
+
+def _state_meta(folder: Path) -> dict[str, Any]:
+    for state in STATES:
+        with suppress(HeddleError, OSError):
+            return json.loads(read_tensors(folder / state, lazily=True)["meta"])
+    return {}
+
+
+def _stored_model(folder: Path) -> Description | None:
+    with suppress(HeddleError, OSError):
+        return load_checkpoint(folder / BEST, lazily=True)[0]
+    return None

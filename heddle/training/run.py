@@ -10,8 +10,9 @@ from typing import Any
 
 from heddle.dataset.readers.base import Reader
 from heddle.dataset.readers.registry import open_reader
+from heddle.engine.checkpoint import is_finished
 from heddle.engine.out_of_memory import memory_advice
-from heddle.overrides import as_command
+from heddle.overrides import as_command, with_values
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError, Stopped
@@ -23,7 +24,7 @@ from heddle.training.analysis import analyse
 from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan, SingleFit
-from heddle.training.resume import stored_reading
+from heddle.training.resume import stored_defaults, stored_reading
 from heddle.training.search import Search
 from heddle.training.search_state import SearchState
 from heddle.training.setup import training_data
@@ -65,11 +66,13 @@ def _start(settings: Settings, reader: Reader | None, named: Collection[str]) ->
     # Before the process group starts, so that no collective waits for a long build.
     reader = reader or open_reader(settings.data)
     _keep_out_of_tables(settings, reader)
-    stored = stored_reading(settings)
-    dataset = training_data(settings, reader, stored)
+    found_here = stored_defaults(settings, reader.recipe, named), stored_reading(settings)
+    dataset = training_data(with_values(settings, found_here[0]), reader, found_here[1])
     ranks = join_ranks()
-    if (leads := ranks.lead(lambda: stored)) != stored:  # Only its host need have the run folder.
-        dataset = training_data(settings, reader, leads)
+    defaults, reading = ranks.lead(lambda: found_here)  # Only its host need have the run folder.
+    settings = with_values(settings, defaults)
+    if (defaults, reading) != found_here:
+        dataset = training_data(settings, reader, reading)
     plan: FitPlan
     if settings.model.kind == "auto":
         plan = Search(settings, named, reader, dataset, ranks, started)
@@ -108,7 +111,7 @@ def _carry_out(plan: FitPlan, settings: Settings, reader: Reader, started: float
     settings, folder, ranks = fit.settings, fit.folder, fit.ranks
     ranks.lead(lambda: run_folder.write_config(folder, settings))
     ranks.lead(lambda: keep_initial_weights(settings))
-    trackers = fit.open_trackers(replay=plan.replays and not run_folder.is_finished(folder))
+    trackers = fit.open_trackers(replay=plan.replays and not is_finished(folder))
     with closing(trackers), memory_advice("training"):  # Trackers get the real exit status.
         chosen = budget.clock()
         fit.train(trackers)

@@ -38,7 +38,7 @@ from heddle.training.digests import data_digests
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan
 from heddle.training.referee import Halt, Referee, reserve
-from heddle.training.resume import refuse_differences
+from heddle.training.resume import refuse_differences, stored_reading
 from heddle.training.search_state import SearchState
 from heddle.training.trainer import Trainer, merit
 
@@ -107,7 +107,7 @@ class Search(FitPlan):
         self.ranks.lead(lambda: self._promote(winner))
         log.info("Winner: %s", winner.label)
         settings = self._settings(winner)
-        return Fit(settings, self._build(settings), self.folder, resumes=True)
+        return Fit(settings, self._build(settings, self.folder), self.folder, resumes=True)
 
     def times(self, chosen: Fit, choosing: float) -> dict[str, float]:
         return {"search": choosing}  # The winner's training is part of that.
@@ -226,7 +226,8 @@ class Search(FitPlan):
 
     def _train(self, candidate: Candidate, leader: Candidate | None, is_last: bool) -> None:
         started, settings = self.budget.spent(), self._settings(candidate)
-        trainer, place = self._build(settings), self._place(candidate)
+        place = self._place(candidate)
+        trainer = self._build(settings, place)
         fit = Fit(settings, trainer, place, resumes=self.ranks.lead(lambda: _prepare(place)))
         candidate.build_seconds = self.budget.spent() - started
         start, saved_at = started - candidate.seconds, fit.resumer.saved_at
@@ -290,14 +291,15 @@ class Search(FitPlan):
     def _place(self, candidate: Candidate) -> Path:
         return self.folder / run_folder.CANDIDATES / str(self.state.trials.index(candidate))
 
-    def _build(self, settings: Settings) -> Trainer:
+    def _build(self, settings: Settings, folder: Path) -> Trainer:
         """The data is described once, and only the last data set is kept."""
         if not self.loaded or self.loaded[0] != _reading(settings):
             self.loaded = None
-            self.loaded = _reading(settings), setup.training_data(settings, self.reader)
+            stored = self.ranks.lead(lambda: stored_reading(settings))
+            self.loaded = _reading(settings), setup.training_data(settings, self.reader, stored)
         with silenced(setup.log, self.described):
             self.described = True
-            return setup.build_trainer(settings, self.loaded[1], self.ranks)
+            return setup.build_trainer(settings, self.loaded[1], self.ranks, folder)
 
     # The end
 

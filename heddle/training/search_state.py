@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from heddle.engine import migrate
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import atomic_write
@@ -23,15 +24,15 @@ class SearchState:
     budget_minutes: float = 0.0
     seconds: float = 0.0
     winner: int | None = None
+    readings: dict[str, Any] | None = None  # As `Resumer.readings`, for every candidate.
 
     @staticmethod
     def read(folder: Path) -> "SearchState | None":
         path = folder / SEARCH_STATE
         try:
-            stored = json.loads(path.read_text("utf-8"))
-            return SearchState(
-                **stored | {"trials": [Candidate(**keys) for keys in stored["trials"]]}
-            )
+            stored = migrate.search(json.loads(path.read_text("utf-8")))
+            stored["trials"] = [Candidate(**keys) for keys in stored["trials"]]
+            return SearchState(**stored)
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError) as error:

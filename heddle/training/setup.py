@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task
-from heddle.training.resume import stored_reading
+from heddle.training.resume import stored_providers, stored_reading
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
 from heddle.training.warm_start.old_run import OldRun
@@ -62,22 +63,30 @@ def training_data(
         return load_dataset(migrate.reader(reader, options.readings), settings.data, options)
 
 
-def build_trainer(settings: Settings, dataset: Dataset, ranks: Ranks = ALONE) -> Trainer:
-    """Summarise the job, refuse one that cannot fit, and build all that its steps need."""
+def build_trainer(
+    settings: Settings, dataset: Dataset, ranks: Ranks = ALONE, resumed: Path | None = None
+) -> Trainer:
+    """Summarise the job, refuse one that cannot fit, and build all that its steps need.
+
+    If the folder `resumed` has a state to go on from, its feature providers are not fitted again.
+    """
     dataset, old_run = with_model_inputs(dataset, settings.model), OldRun.of(settings)
     for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
         log.info("%s", line)
     _warn(dataset.warnings, ranks)
+    providers = ranks.lead(lambda: stored_providers(resumed, dataset)) if resumed else {}
+    job = replace(job_of(settings, ranks), pair_provider=providers.get("pairs"))
     torch.manual_seed(settings.seed)
     with divided_among(ranks):  # A head's table is made before it is known whether replicas fit.
-        task = build_task(dataset, job_of(settings, ranks))
+        task = build_task(dataset, job)
     for line in task.summary():
         log.info("%s", line)
     if old_run:
         old_run.check(task)
         _warn(seen := overlap_warnings(old_run, task), ranks)
         dataset = replace(dataset, warnings=(*dataset.warnings, *seen))
-    shape = model_shape(settings, dataset, task, old_run.unit_of_time if old_run else None)
+    old_unit = old_run.unit_of_time if old_run else None
+    shape = model_shape(settings, dataset, task, old_unit, providers.get("nodes"))
     pipeline = assemble_pipeline(settings, dataset, shape, task.seeds_per_step, ranks)
     for table in () if pipeline.sharded else learned_tables(task.head):
         table.make_whole()
@@ -102,14 +111,21 @@ def _warn(warnings: Sequence[str], ranks: Ranks) -> None:
 
 
 def model_shape(
-    settings: Settings, dataset: Dataset, task: Task, old_unit: float | None = None
+    settings: Settings,
+    dataset: Dataset,
+    task: Task,
+    old_unit: float | None = None,
+    providers: dict[str, Any] | None = None,
 ) -> ModelShape:
-    """Weights that come from another run keep its unit of time."""
+    """Weights from another run keep its unit of time, and a resumed run its `providers`."""
     model, unit, history = settings.model, None, None
     if model.is_timed:
         unit = unit_of_time(dataset, "model.history" if model.history else "model.ages")
         unit = old_unit or unit
-        history = HistoryLayout.fit(dataset, task.seed_types, unit, model.history)
+        if providers:
+            history = HistoryLayout.restore(providers)
+        else:
+            history = HistoryLayout.fit(dataset, task.seed_types, unit, model.history)
     edges = EdgeLayout.of(dataset, unit if model.ages else None)
     return ModelShape.of(dataset, task.head.in_channels, edges, history)
 

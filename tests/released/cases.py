@@ -23,6 +23,7 @@ LINKS = {"sampler.batch_size": 48, "task.num_negatives": 5, "task.k": 3}
 EDGES = {"sampler.batch_size": 48}
 
 PATHS = {"model": "paths", "model.num_layers": 2, "trainer.lr_decay": False}
+SEARCH = {"model": "auto", "trainer.budget_minutes": 600}
 HISTORY = {"model.history": True, "model.ages": True}
 FORECASTS = {"model.embedding_channels": 4, "trainer.average": 0.5}
 
@@ -51,14 +52,17 @@ SECOND = {
     "link_prediction_history_timed": {"model": "rgcn", **HISTORY, **LINKS},
     # Its scalers were fitted on customers who came after the training edges, too.
     "edge_regression_late_nodes_timed": {"model": "rgcn", **EDGES},
+    # So were these, and the ids of their stores are DECIMAL, which they spell as 30.00.
+    "edge_regression_late_nodes_decimal_timed": {"model": "rgcn", **EDGES},
+    "edge_regression_late_nodes_decimal_timed_search_stopped": SEARCH | EDGES,
     "edge_classification_paths": PATHS | EDGES,
     "edge_regression_hgt_timed": {"model": "hgt", "model.heads": 2, **HISTORY, **EDGES},
     "triples_paths": PATHS | LINKS,
     "node_classification_rgat": {"model": "rgat", "model.heads": 2},
     "node_classification_label_input": {"model": "rgcn", "model.label_input": True},
     "node_regression_plain_timed": {"model": "rgcn"},
-    "node_classification_search": {"model": "auto", "trainer.budget_minutes": 600},
-    "node_classification_search_stopped": {"model": "auto", "trainer.budget_minutes": 600},
+    "node_classification_search": SEARCH,
+    "node_classification_search_stopped": SEARCH,
     "node_classification_sharded": {"model": "rgcn", "devices.tables": "sharded"},
 }
 RELEASES = {"c01e6f3": FIRST, "50f2915": SECOND}
@@ -69,6 +73,7 @@ STOPPED = {
     "link_prediction_timed": 4,
     "node_forecast_stopped": 13,
     "node_classification_search_stopped": 17,  # In its second candidate, so it has no model yet.
+    "edge_regression_late_nodes_decimal_timed_search_stopped": 17,
 }
 WITH_MODEL = [name for name in CASES if not name.endswith("search_stopped")]
 NEW_ORDERS = [

@@ -30,6 +30,9 @@ from pathlib import Path
 from unittest import mock
 
 import hydra
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
 import yaml
 from omegaconf import OmegaConf
 
@@ -118,6 +121,9 @@ def write_tables(folder):
             *([draw.choice([30, 4, 100]), p] for p in draw.choices(products, k=25)),
         ],
     )
+    stock = pyarrow.csv.read_csv(folder / "stock.csv")
+    stock = stock.set_column(0, "store", stock["store"].cast(pa.decimal128(21, 2)))
+    pq.write_table(stock, folder / "stock.parquet")
     write_rows(
         folder / "pairs.csv",
         [
@@ -156,6 +162,8 @@ def graph_of(name, is_first_release):
     bought = edges("orders.csv", ("customer", "customer"), ("product", "product"))
     knows = edges("friends.csv", ("customer", "a"), ("customer", "b")) | {"symmetric": True}
     stocks = edges("stock.csv", ("store", "store"), ("product", "product"))
+    if "decimal" in name:
+        stocks["file"] = "stock.parquet"
     predict = {
         "node_classification": {"node": "customer", "column": "segment"},
         "unsupervised": {"node": "customer", "column": "segment"},
@@ -174,7 +182,7 @@ def graph_of(name, is_first_release):
         bought["time"], predict = "day", predict | {"horizon": "15d", "split": split}
     if not is_first_release:
         bought["features"] = {"quantity": "numeric"}
-    if name.endswith("timed"):
+    if "timed" in name:
         bought["time"], predict["split"] = "day", {"by": "time"}
     if name.startswith("node_regression") or "late_nodes" in name:
         customer["time"] = "seen"

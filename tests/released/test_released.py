@@ -8,6 +8,7 @@ import pkgutil
 import shutil
 import sys
 import tomllib
+from dataclasses import astuple
 from functools import reduce
 from pathlib import Path
 
@@ -17,15 +18,24 @@ import torch
 import yaml
 
 import heddle
+from heddle.config import compose
 from heddle.dataset.readers.registry import DataSettings, open_reader
 from heddle.engine.checkpoint import read_tensors
+from heddle.features.events import Windows
 from heddle.training.resume import Resumer
-from tests.helpers import ROOT
+from tests.helpers import ROOT, settings_from
 from tests.released import cases
 
 HERE = Path(__file__).parent
 TABLES = HERE / "tables"
 INTERFACE = yaml.safe_load((HERE / "interface.yaml").read_text())
+DECIMAL = "edge_regression_late_nodes_decimal_timed"
+# What `experiment=fb15k237` changed of the defaults in c01e6f3.
+FIRST_FB15K237 = yaml.safe_load("""{
+    model.hidden_channels: 128, model.num_layers: 1, model.output_dropout: 0.2,
+    model.num_blocks: 16, data.kind: triples, task.kind: link_prediction, task.reciprocal: true,
+    task.num_negatives: 1024, task.penalty: 0.003, sampler.fanouts: 10, trainer.epochs: 8,
+    trainer.lr: 0.005, trainer.eval_every: 2, report.max_ablations: 6}""")
 
 
 def expected(name):
@@ -102,7 +112,11 @@ def assert_resumed(run, name):
     if name == "link_prediction_timed":
         # It trains on ranking products alone, so the gradient of their last bias is nothing but
         # rounding, which Adam scales up into real steps. That bias moves scores, but not the loss.
-        released = {"curves": {"train/loss": released["curves"]["train/loss"]}}
+        unscored = ("task", "metric", "steps", "parameters")
+        released = {
+            "curves": {"train/loss": released["curves"]["train/loss"]},
+            "summary": {key: released["summary"][key] for key in unscored},
+        }
     if name.startswith("link_forecast"):
         # The release broke the ties of these baselines by the candidates' order. They are now
         # averaged, which tests/tasks/test_ranking.py checks against brute force.
@@ -150,17 +164,68 @@ def test_a_released_run_resumes_twice(name, stored):
     assert_resumed(cases.train(name, TABLES, stored, resume=True, **cases.LONGER), name)
 
 
-@pytest.mark.parametrize("name", ["node_classification"])
-def test_a_run_of_format_1_that_has_no_model_yet_resumes_on_its_split(name, stored):
+@pytest.mark.parametrize("name", ["node_classification", DECIMAL])
+def test_a_released_run_that_has_no_model_yet_resumes_as_it_read_its_data(name, stored):
     (stored / "checkpoints" / "best.pt").unlink()
     run = cases.train(name, TABLES, stored, resume=True, **cases.LONGER)
     assert_holds(cases.outcome(run, name, TABLES)["curves"], expected(name)["resumed"]["curves"])
+
+
+@pytest.mark.parametrize("name", [DECIMAL, f"{DECIMAL}_search_stopped", "link_forecast"])
+def test_a_released_run_refuses_other_data(name, stored, tmp_path):
+    tables = shutil.copytree(TABLES, tmp_path / "tables")
+    if name == DECIMAL:
+        (stored / "checkpoints" / "best.pt").unlink()
+    if name == "link_forecast":  # Its providers read a relation that is then gone.
+        spec = tables / f"{name}.yaml"
+        spec.write_text(spec.read_text().replace("bought", "ordered"))
+    else:
+        with (tables / "customers.csv").open("a") as file:
+            file.write("c999,30,north,1990-01-01,2020-02-01,a,20,red\n")
+    with pytest.raises(heddle.HeddleError, match="the data differs"):
+        cases.train(name, tables, stored, resume=True, **cases.LONGER)
+
+
+@pytest.mark.parametrize("name", ["link_forecast"])
+def test_a_resumed_run_keeps_its_windows_when_the_default_changes(name, stored, monkeypatch):
+    later = Windows(lengths=(0.5, 2.0), latest=(1, 2))
+    monkeypatch.setattr(Windows.__init__, "__defaults__", astuple(later))
+    assert Windows() == later
+    # The released run has its providers in best.pt alone, and the one that resumed it in last.pt.
+    cases.train(name, TABLES, stored, resume=True, **{"trainer.epochs": 2})
+    (stored / "checkpoints" / "best.pt").unlink()
+    run = cases.train(name, TABLES, stored, resume=True, **cases.LONGER)
+    losses = cases.outcome(run, name, TABLES)["curves"]["train/loss"]
+    assert_holds(losses, expected(name)["resumed"]["curves"]["train/loss"])
+
+
+@pytest.mark.parametrize("name", ["node_regression_timed"])
+def test_a_new_default_does_not_reach_a_run_that_lacks_the_key(name, stored, monkeypatch, tmp_path):
+    conf = shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    with (conf / "model" / "graphsage.yaml").open("a") as file:
+        file.write("norm: true\n")
+    for module in ("config", "overrides"):
+        monkeypatch.setattr(f"heddle.{module}.CONF", conf)
+    assert compose({"model": "graphsage"}).model.norm
+    with pytest.raises(heddle.HeddleError, match="norm was False and is now True"):
+        cases.train(name, TABLES, stored, resume=True, **{"model.norm": True})
+    cases.train(name, TABLES, stored, resume=True, **{"trainer.epochs": 2})
+    assert_resumed(cases.train(name, TABLES, stored, resume=True, **cases.LONGER), name)
 
 
 @pytest.mark.parametrize("name", ["node_regression_timed"])
 def test_a_released_run_is_compared(name, stored, command):
     summary = heddle.Run(stored).summary
     assert f"{summary['test'][summary['metric']]:.4f}" in command("heddle-compare", stored)
+
+
+@pytest.mark.parametrize("name", ["node_regression_timed"])
+def test_a_released_run_is_grouped_with_a_new_one_of_its_settings(name, stored, command, tmp_path):
+    new = cases.train(name, TABLES, tmp_path / "new").run_dir
+    config = stored / "config.yaml"
+    config.write_text(config.read_text().replace("/tmp/released/tables", str(TABLES.resolve())))
+    (row,) = command("heddle-compare", stored, new).splitlines()[1:]
+    assert row.split()[:3] == ["(all", "alike)", "2"]
 
 
 @pytest.mark.parametrize("name", INTERFACE["commands"])
@@ -185,6 +250,15 @@ def test_released_keys_keep_their_defaults_and_can_be_set(command, name):
 def test_a_released_option_sets_what_it_did(command, option):
     settings = INTERFACE["train"] | INTERFACE["options"][option]
     assert settings_printed(command, "heddle-train", settings, option) == settings
+
+
+def test_the_changelog_gives_the_keys_that_resume_a_first_fb15k237_run():
+    recipe = "experiment=fb15k237"
+    released = INTERFACE["train"] | FIRST_FB15K237 | {"data.path": "."}
+    page = (ROOT / "CHANGELOG.md").read_text().replace("\\\n", "")
+    keys = page.split(f"heddle-train {recipe} ")[1].splitlines()[0].split()
+    settings = settings_from(recipe, *keys, "data.path=.", "resume=false", "run_dir=null")
+    assert {key: reduce(getattr, key.split("."), settings) for key in released} == released
 
 
 @pytest.mark.parametrize("module", INTERFACE["names"])

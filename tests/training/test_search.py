@@ -14,6 +14,7 @@ from pyarrow import parquet
 
 import heddle
 from heddle.config import compose
+from heddle.engine import migrate
 from heddle.engine.checkpoint import BEST, load_checkpoint
 from heddle.overrides import as_words, keys_in
 from heddle.reporting.compare import compare
@@ -274,7 +275,7 @@ def test_a_key_on_the_command_line_holds_even_at_its_default(shop, tmp_path):
 def test_a_sweep_compares_searches_whatever_their_winners(shop, searched, tmp_path):
     with staged(STUCK):
         auto(shop, tmp_path, seed=1)
-    (row,) = compare([searched[0].run_dir, tmp_path]).splitlines()[1:]
+    (row,) = compare([searched[0].run_dir, tmp_path], migrate.settings).splitlines()[1:]
     assert row.split()[2] == "2"
 
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from heddle.engine.checkpoint import is_finished
 from heddle.engine.out_of_memory import memory_advice
 from heddle.features.pretrained import load_text_models
 from heddle.features.text.model import encoding_on
@@ -149,8 +150,7 @@ class Service:
 
 
 def _require_finished(folder: Path) -> None:
-    """A model that was copied without its training's log counts as finished."""
-    if (folder / "metrics.jsonl").exists() and not (folder / "summary.json").exists():
+    if not is_finished(folder):
         raise HeddleError(
             f"The run in {folder} has not finished: it has no summary.json. Wait for it, or finish "
             "it with resume=true."
