@@ -211,7 +211,7 @@ class RawEdgeTable:
     history_columns: Columns | None = None  # As those of `RawNodes`.
     dates: Columns | None = None
     # Where the table's own edges have labels: its features, without the label's column.
-    own: Features | None = None
+    pair_features: Features | None = None
 
 
 @dataclass(frozen=True)

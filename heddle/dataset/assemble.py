@@ -104,7 +104,7 @@ def _on_graph(
         return replace(examples, subjects=examples.subjects + graph.start_of(examples.node_type))
     src, relation, dst = examples.subjects.numpy()
     subjects = graph.number_edges(examples.relations, relation, src, dst)
-    inputs = next((table.own for table in raw.edge_tables.values() if table.own), None)
+    inputs = next((t.pair_features for t in raw.edge_tables.values() if t.pair_features), None)
     if inputs is None or examples.input_rows is None:
         return replace(examples, subjects=subjects, input_rows=None)
     rows = examples.input_rows - starts[examples.relations[0]]

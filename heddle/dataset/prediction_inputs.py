@@ -43,7 +43,7 @@ class RawPairs:
     src: np.ndarray  # Ids within their types.
     dst: np.ndarray
     time: Tensor | None
-    own: Features | None = None  # The pairs' own features, where the model takes them.
+    pair_features: Features | None = None  # Where the model takes any.
 
 
 def read_moment(value: Any, readings: Readings) -> float:

@@ -68,14 +68,15 @@ class EntryEncoder:
         found = RawEdgeTable(relations, len(table), **self._encode(key, columns, len(table)))
         question = readings.get("question", {})
         label = question.get("label") if question.get("edge") == name else None
-        own = [column for column in columns if not label or fold(column.name) != fold(label)]
-        self._watch(key, own, row_time)  # Not the label, which new rows may well lack.
-        if not label:
+        others = [column for column in columns if not label or fold(column.name) != fold(label)]
+        self._watch(key, others, row_time)  # Not the label, which new rows may well lack.
+        if label:
+            question["own"] = {c.name: c.spec.model_dump(mode="json") for c in others}
+        if not (label and others):
             return found
-        question["own"] = {c.name: c.spec.model_dump(mode="json") for c in own}
-        if len(own) == len(columns) and found.dates is None:
-            return replace(found, own=Features(found.dense, found.tokens) if own else None)
-        return replace(found, own=Features(*encode(own, len(table))) if own else None)
+        if len(others) == len(columns) and found.dates is None:
+            return replace(found, pair_features=Features(found.dense, found.tokens))
+        return replace(found, pair_features=Features(*encode(others, len(table))))
 
     def _encode(self, key: str, columns: list[FeatureColumn], count: int) -> dict[str, Any]:
         readings, summed, dates = self.entries.readings, None, None

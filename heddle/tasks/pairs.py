@@ -140,7 +140,7 @@ class PairTask(Task):
         edges = dataset.graph.number_edges(relations, table.relation, table.src, table.dst)
         if table.time is not None and asked.at is not None:
             raise HeddleError("at: these pairs have times of their own. Give one or the other.")
-        inputs = own_edge_attr(dataset, table.own)
+        inputs = own_edge_attr(dataset, table.pair_features)
         embed, time = self.view_of(edges, table.time, asked.at, embed)
         return embed, Pairs(edges, time, inputs, torch.arange(edges.shape[1]))
 

@@ -33,7 +33,7 @@ def test_edges_are_encoded_as_nodes_are_and_know_their_rows():
     rows = node(table["file"].assign(id=range(20)), features=table["features"])
     raw = read({"nodes": {"row": rows}, "edges": {"rated": table}})
     found = raw.edge_tables["rated"]
-    assert (found.count, found.relations, found.own) == (20, tuple(raw.edges), None)
+    assert (found.count, found.relations, found.pair_features) == (20, tuple(raw.edges), None)
     assert torch.equal(found.dense, raw.nodes["row"].dense)
     assert torch.equal(found.tokens.tokens, raw.nodes["row"].tokens.tokens)
     assert [edges.row.tolist() for edges in raw.edges.values()] == [
@@ -44,12 +44,12 @@ def test_edges_are_encoded_as_nodes_are_and_know_their_rows():
 def test_an_edges_label_is_never_among_its_own_features():
     spec = ratings()
     before, after = (read(s).edge_tables["rated"] for s in (spec, ratings(stars=[0.5, 9] * 10)))
-    assert torch.equal(before.own.dense, after.own.dense) and not torch.equal(
+    assert torch.equal(before.pair_features.dense, after.pair_features.dense) and not torch.equal(
         before.dense, after.dense
     )
-    assert before.own.dense.shape[1] == before.dense.shape[1] - 1
+    assert before.pair_features.dense.shape[1] == before.dense.shape[1] - 1
     asked = read_again({"edges": spec["edges"]}, read(spec), with_labels=False)
-    assert torch.equal(asked.edge_tables["rated"].own.dense, before.own.dense)
+    assert torch.equal(asked.edge_tables["rated"].pair_features.dense, before.pair_features.dense)
     for keys in ({"features": {"Stars": "numeric"}}, {"where": {"stars": {"above": 3}}}):
         spec["edges"]["used"] = edge(spec["edges"]["rated"]["file"], "user", "how", **keys)
         with pytest.raises(HeddleError, match=r"edges.used.*is the label"):

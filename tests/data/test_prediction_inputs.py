@@ -76,16 +76,16 @@ def test_examples_without_times_and_their_mistakes(forecast):
 def test_pairs_follow_the_stored_reading_of_time(time):
     raw = read(ratings() | {"predict": {"edge": "rated"}})
     pairs = read_pairs(pd.DataFrame({"user": ["b"], "dst": ["z"]} | time), raw)
-    assert (pairs.src.tolist(), pairs.dst.tolist(), pairs.own) == ([1], [4], None)
+    assert (pairs.src.tolist(), pairs.dst.tolist(), pairs.pair_features) == ([1], [4], None)
     assert pairs.time.tolist() == [JANUARY_5]
 
 
 def test_pairs_bring_their_own_features_but_no_label():
     spec = ratings()
     raw, asked = read(spec), spec["edges"]["rated"]["file"].drop(columns="stars").iloc[5:7]
-    own = read_pairs(asked, raw).own
-    assert torch.equal(own.dense, raw.edge_tables["rated"].own.dense[5:7])
-    assert own.tokens.tokens.tolist() == [0, 1]
+    features = read_pairs(asked, raw).pair_features
+    assert torch.equal(features.dense, raw.edge_tables["rated"].pair_features.dense[5:7])
+    assert features.tokens.tokens.tolist() == [0, 1]
     with pytest.raises(HeddleError, match="has no column 'paid'"):
         read_pairs(asked.drop(columns="paid"), raw)
 

@@ -96,11 +96,11 @@ def test_edge_labels_never_reach_their_own_edge():
     raw = read(ratings(edge_label=label.where(STEPS > 0, -1), edge_attr=features))
     assert raw.target.labels.classes == ("0", "1", "2") and tuple(raw.edges) == (RATES,)
     assert raw.edges[RATES].split.tolist() == [UNUSED] + [TRAIN] * (EDGES - 1)
-    assert torch.equal(raw.edge_tables["user__rates__movie"].own.dense, noise)
+    assert torch.equal(raw.edge_tables["user__rates__movie"].pair_features.dense, noise)
     amount = torch.randn(EDGES)
     raw = read(ratings(edge_label=amount, edge_attr=torch.cat([noise, amount[:, None] * 2], 1)))
     assert raw.target.labels.kind == "regression"
-    assert torch.equal(raw.edge_tables["user__rates__movie"].own.dense, noise)
+    assert torch.equal(raw.edge_tables["user__rates__movie"].pair_features.dense, noise)
 
 
 @pytest.mark.parametrize("make", [graph, ratings])

@@ -164,7 +164,7 @@ class EdgeType:
             len(dense),
             dense,
             history_columns=Columns(names, dense) if history else None,
-            own=Features(dense[:, without_label]) if without_label else None,
+            pair_features=Features(dense[:, without_label]) if without_label else None,
         )
 
 
