@@ -29,10 +29,12 @@ from heddle.features.text.model import encoding_on
 from heddle.ingest.read_options import ReadOptions
 from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
+from heddle.predict.explain.cells import Cells
 from heddle.predict.loaded import LoadedInference
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
-from heddle.tasks.base import Metrics, PredictionRequest, Task
+from heddle.tasks.base import PredictionRequest, Task
+from heddle.tasks.outcomes import Metrics
 from heddle.tasks.registry import build_task
 
 log = logging.getLogger(__name__)
@@ -106,6 +108,11 @@ class Predictor:
             raise HeddleError("rows: new rows go only with a graph that a graph.yaml describes.")
         dropped = [*self.description.schema.dropped, *self.drop]
         return RowReader(self.reader.spec, self._task.dataset, dropped)
+
+    @cached_property
+    def cells(self) -> Cells:
+        """What explanations quote from the user's tables."""
+        return Cells(self.reader, self._task.dataset)
 
     @cached_property
     def _embedded(self) -> dict[str, IdIndex]:

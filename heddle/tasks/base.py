@@ -21,8 +21,7 @@ from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import Choice
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.tasks.lookup import find_nodes, moment_of
-from heddle.tasks.outcomes import Metrics as Metrics
-from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.outcomes import Metrics, Outcomes
 
 if TYPE_CHECKING:
     from heddle.tasks.pair_history import PairHistory, Past

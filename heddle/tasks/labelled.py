@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from heddle.tasks.base import Embed, Metrics, Task
+from heddle.tasks.base import Embed, Task
 from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labels import LabelHead, LabelOptions
-from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.outcomes import Metrics, Outcomes
 
 # The scores of some rows, one span after another, so that they need not all fit in memory.
 ScoreSpans = Iterable[tuple[slice, Tensor]]

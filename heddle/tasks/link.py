@@ -19,9 +19,9 @@ from heddle.data.transfer import send
 from heddle.ops.keys import stream_key
 from heddle.runtime.options import setting
 from heddle.tasks import ranking
-from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, Task, TaskState
+from heddle.tasks.base import Embed, Job, PredictionRequest, Request, Task, TaskState
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
-from heddle.tasks.outcomes import Measure, Outcomes
+from heddle.tasks.outcomes import Measure, Metrics, Outcomes
 from heddle.tasks.pairs import Pairs, PairTask
 from heddle.tasks.ranking import Answers, Queries, ScoreQueries
 from heddle.tasks.scorers.base import LinkSteps

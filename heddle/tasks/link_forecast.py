@@ -22,11 +22,11 @@ from heddle.features.providers.event_statistics import EventStatistics
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, TaskState
+from heddle.tasks.base import Embed, Job, PredictionRequest, Request, TaskState
 from heddle.tasks.edges import edge_columns
 from heddle.tasks.lookup import moment_of
 from heddle.tasks.negatives import DrawOptions
-from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.outcomes import Metrics, Outcomes
 from heddle.tasks.pair_history import (
     DateStep,
     OverlaidPairHistory,
@@ -126,7 +126,7 @@ class LinkForecastTask(PairTask):
     @property
     def seeds_per_step(self) -> int:
         items, negatives = min(self.job.batch_size, self.num_items), self.job.options.num_negatives
-        if not self.scorer.embeds_nodes:
+        if not self.embeds_nodes:
             return items
         answers = items * len(self._items["train"].answers) // self.num_items
         return items + 2 * min(

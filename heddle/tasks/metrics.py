@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from heddle.tasks.base import Metrics
+from heddle.tasks.outcomes import Metrics
 
 
 def multiclass(truth: np.ndarray, predicted: np.ndarray) -> Metrics:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from heddle.data.dataset import Dataset, Examples, Features
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Embed, Job, Metrics, PredictionRequest, Request, Task, TaskState
+from heddle.tasks.base import Embed, Job, PredictionRequest, Request, Task, TaskState
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.label_kinds import LABEL_KINDS, label_head
 from heddle.tasks.labels import LabelHead
 from heddle.tasks.negatives import LinkBatches, NegativeOptions
-from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.outcomes import Metrics, Outcomes
 
 
 class UnsupervisedTask(Task):

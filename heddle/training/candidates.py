@@ -7,7 +7,8 @@ from typing import Any, Literal
 from heddle.models.registry import MODELS
 from heddle.overrides import as_words, defaults_for, flattened, with_values
 from heddle.settings import Settings
-from heddle.tasks.base import Metrics, Task
+from heddle.tasks.base import Task
+from heddle.tasks.outcomes import Metrics
 
 Keys = dict[str, Any]
 Status = Literal["waiting", "paused", "finished", "dropped", "failed", "skipped"]

@@ -25,7 +25,8 @@ from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.host import peak_memory
 from heddle.runtime.ranks import Ranks
 from heddle.settings import Settings
-from heddle.tasks.base import LOWER_IS_BETTER, Metrics, Task
+from heddle.tasks.base import LOWER_IS_BETTER, Task
+from heddle.tasks.outcomes import Metrics
 from heddle.training.distributed import with_mean_gradients
 from heddle.training.optim import Optimizer
 

@@ -9,6 +9,8 @@ from heddle.data.dataset import Features
 from heddle.features.inputs import NamedInput
 
 PAIR = 2  # In place of a seed's position, for the history of a pair.
+# Under `model.label_input`, a node's training labels are one more column, with this `type`.
+LABEL = "label"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,7 @@ import torch
 from heddle.data.dataset import EdgeTable
 from heddle.features.inputs import NamedInput, column_groups, edge_inputs, node_inputs, pair_inputs
 from heddle.features.provider import ColumnRecord
-from heddle.predict.explain.changes import PAIR, Statistics
-from heddle.predict.explain.labels import LABEL
+from heddle.predict.explain.changes import LABEL, PAIR, Statistics
 from heddle.predict.explain.view import View
 from heddle.tasks.base import Case
 

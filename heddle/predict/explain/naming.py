@@ -2,21 +2,32 @@
 
 import math
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
 
-from heddle.data.dataset import Dataset
+from heddle.data.dataset import TRAIN, Dataset
+from heddle.data.known_labels import MOST_DEVIATIONS, MOST_LABELS
 from heddle.data.overlay import node_features
 from heddle.features.inputs import NamedInput, direction
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
-from heddle.predict.explain.cells import Cells, date_text, worked_back
-from heddle.predict.explain.changes import PAIR, Cut, EdgeCell, NodeCell, PairCell, Statistics
+from heddle.predict.explain.cells import Cells, beyond, date_text, rounded, worked_back
+from heddle.predict.explain.changes import (
+    LABEL,
+    PAIR,
+    Cut,
+    EdgeCell,
+    NodeCell,
+    PairCell,
+    Statistics,
+)
 from heddle.predict.explain.inputs import Inputs
-from heddle.predict.explain.labels import LABEL, labels_text
 from heddle.predict.explain.reasons import NamedEdge, Node, Reason
 from heddle.predict.explain.search import Trial
+from heddle.tasks.base import Case
+from heddle.tasks.labelled import LabelledTask
 
 SHORT_TYPES = ("numeric", "category")  # The columns that an edge's `value` lists.
 
@@ -81,7 +92,7 @@ class Namer:
 
     def _node_cell(self, node: int, column: NamedInput) -> str | None:
         if column.state.get("type") == LABEL:
-            return labels_text(self.case, node)
+            return _labels_text(self.case, node)
         number, named = self.dataset.graph.type_of(node), node_named(self.dataset, node)
         features = node_features(self.dataset, number, np.array([node]))
         return self.cells.value(f"nodes.{named.type}", named.id, features, 0, column)
@@ -121,3 +132,26 @@ class Namer:
         size, name = (DAY, "day") if length >= DAY else (DAY / 24, "hour")
         text = f"{round(length / size, 2):g}"
         return f"{text} {name}{'s' * (text != '1')}"
+
+
+def _labels_text(case: Case, node: int) -> str:
+    """The training labels of a node that the prediction reads, the latest last."""
+    table, task = case.embed.pipeline.label_table, cast(LabelledTask, case.task)
+    assert task.stored is not None
+    rows = torch.arange(*table.ptr[node - table.start :][:2].tolist())
+    if table.times is not None and case.time is not None:
+        rows = rows[table.times[table.keys[rows] % len(table.times)] <= case.time]
+    head, bags, items = task.labels, table.tokens, table.items[rows[-MOST_LABELS:]].tolist()
+    if head.classes:
+        found = (bags.tokens[bags.ptr[item] : bags.ptr[item + 1]].tolist() for item in items)
+        names = ([head.classes[at] for at in bag if at < len(head.classes)] for bag in found)
+        return ", ".join(map("|".join, names))
+    mean, deviation = float(head.offset), float(head.scale)
+    if task.stored.labels is not None:  # A forecast's head is centred on the median.
+        trained = task.stored.labels[task.stored.split == TRAIN]
+        mean, deviation = float(trained.mean()), float(trained.std(correction=0)) or 1.0
+    error = deviation * torch.finfo(bags.weights.dtype).eps
+    return ", ".join(
+        rounded(mean + deviation * scaled, error) + beyond(scaled, MOST_DEVIATIONS)
+        for scaled in bags.weights[bags.ptr[items]].tolist()
+    )

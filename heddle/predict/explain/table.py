@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import pyarrow as pa
 
@@ -25,16 +24,13 @@ SCHEMA = pa.schema(
     | dict.fromkeys(["score", "score_without"], pa.float64())
 )
 
-_cells: WeakKeyDictionary[Predictor, Cells] = WeakKeyDictionary()
-
 
 def explanations(predictor: Predictor, asked: PredictionRequest, top: int) -> Iterator[Explanation]:
     """Each id or pair is worked on only when it is asked for, so a caller can pause or stop."""
     if not isinstance(top, int) or top < 1:
         raise HeddleError(f"top={top}: must be a whole number, at least 1.")
     task, embed = predictor._unlabelled(asked)
-    cells = _cells.setdefault(predictor, Cells(predictor.reader, task.dataset))
-    return (_explain(case, cells, top) for case in cases_of(task, embed, asked))
+    return (_explain(case, predictor.cells, top) for case in cases_of(task, embed, asked))
 
 
 def cases_of(task: Task, embed: Embed, asked: PredictionRequest) -> Iterator[Case]:

@@ -11,8 +11,7 @@ from heddle.data.dataset import Dataset
 from heddle.data.merged_runs import spans
 from heddle.engine.neighbourhood import EdgeList, Neighbourhood
 from heddle.features.inputs import NamedInput
-from heddle.predict.explain.changes import Cut, EdgeCell, NodeCell, Variant, blank
-from heddle.predict.explain.labels import LABEL
+from heddle.predict.explain.changes import LABEL, Cut, EdgeCell, NodeCell, Variant, blank
 from heddle.predict.explain.view import View
 
 Blanks = list[tuple[int, NamedInput]]  # Keys, each with a column to take away.

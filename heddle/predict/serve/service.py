@@ -17,8 +17,6 @@ from heddle.engine.checkpoint import is_finished
 from heddle.engine.out_of_memory import memory_advice
 from heddle.features.pretrained import load_text_models
 from heddle.features.text.model import encoding_on
-from heddle.predict.explain import table as explaining
-from heddle.predict.explain.cells import Cells
 from heddle.predict.predictor import Predictor
 from heddle.predict.run import Run, snapshot
 from heddle.predict.serve.redact_paths import private_places
@@ -173,10 +171,10 @@ def _rehearse(predictor: Predictor) -> None:
     except HeddleError as error:
         log.warning("Warning: rows with new text will be refused: %s", error)
     # Reasons quote the tables' cells. Read later, those could be of another version.
-    _ = explaining._cells.setdefault(predictor, Cells(predictor.reader, task.dataset))._tables
+    _ = predictor.cells._tables
     node_type = task.relations[0].src if isinstance(task, PairTask) else stored.target["node_type"]
     asked = PredictionRequest(ids_column(task.dataset, task.dataset.graph.nodes_of(node_type)[:1]))
     if not stored.name.startswith("edge_"):
         list(predictor.answer(asked))
-    elif predictor.settings.model.kind != "paths":  # Pairs would need columns of their own.
+    elif task.embeds_nodes:  # Pairs would need columns of their own.
         list(predictor.embeddings(node_type, asked))
