@@ -75,6 +75,8 @@ STOPPED = {
     "node_classification_search_stopped": 17,  # In its second candidate, so it has no model yet.
     "edge_regression_late_nodes_decimal_timed_search_stopped": 17,
 }
+# Resuming these finds no better model, so only their curves show that they went on.
+NOT_BETTERED = "link_forecast_paths", "link_prediction_paths", "node_regression_plain_timed"
 WITH_MODEL = [name for name in CASES if not name.endswith("search_stopped")]
 NEW_ORDERS = [
     {"customer": "c98", "product": "p85", "day": "2020-04-27", "quantity": 2},

@@ -242,8 +242,8 @@ def make_run(cases, name):
     stored = cases.answers(heddle.Run(folder), name, tables) if name in cases.WITH_MODEL else None
     run = cases.train(name, tables, folder, resume=True, **cases.LONGER)
     resumed = cases.outcome(run, name, tables)
-    if resumed["answers"] == stored:
-        print(f"Resuming {name} found no better model, so only its curves show that it went on.")
+    if name not in cases.NOT_BETTERED:
+        assert resumed["answers"] != stored, f"Resuming {name} found no better model."
     text = json.dumps({"stored": stored, "resumed": resumed})
     rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.6g}"))
     packed = gzip.compress(json.dumps(rounded).encode(), mtime=0)

@@ -120,9 +120,11 @@ def assert_resumed(run, name):
     if name.startswith("link_forecast"):
         # The release broke the ties of these baselines by the candidates' order. They are now
         # averaged, which tests/tasks/test_ranking.py checks against brute force.
+        del released["summary"]["test"]["own_history_recall@3"]
         for baseline in ("popularity_recall@3", "own_history_recall@3"):
-            del released["summary"]["valid"][baseline], released["summary"]["test"][baseline]
             del released["curves"][f"valid/{baseline}"]
+            if name == "link_forecast":
+                del released["summary"]["valid"][baseline]
     assert_holds(cases.outcome(run, name, TABLES), released)
 
 
