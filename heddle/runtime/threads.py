@@ -11,8 +11,9 @@ from heddle.runtime.cgroups import core_limits
 
 # An idle OpenMP thread spins before it sleeps: by default 300,000 times, which is milliseconds.
 # With two processes on the same cores, each then waits for a thread that the other's spinning
-# keeps off its core. This many spins still bridge the gap between two operations of a step.
-SPINS = 2_000
+# keeps off its core. This many spins still bridge the shortest gaps between two operations. With
+# 2,000, two runs at once took nearly three times as long as one.
+SPINS = 500
 _OPENMP = "libgomp.so.1"  # That of torch on Linux. Numba's kernels run on it too.
 
 

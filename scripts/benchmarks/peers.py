@@ -14,7 +14,11 @@ import numba
 import torch
 
 from heddle.runtime.files import cache_root
-from heddle.runtime.threads import core_budget
+from heddle.runtime.threads import SPINS, core_budget
+
+# Importing Heddle may have set this. A peer or a release must run with its own default.
+if os.environ.get("GOMP_SPINCOUNT") == str(SPINS):
+    del os.environ["GOMP_SPINCOUNT"]
 
 SIDES = Path(__file__).parent / "sides"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}

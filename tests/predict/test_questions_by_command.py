@@ -53,7 +53,8 @@ def run(path):
 @pytest.fixture
 def ask(run, tmp_path):
     def answer(*keys, run=run):
-        command("predict", f"run_dir={run}", *keys, "output=out.parquet", cwd=tmp_path)
+        output = "output=out.parquet", "overwrite=true"
+        command("predict", f"run_dir={run}", *keys, *output, cwd=tmp_path)
         return pd.read_parquet(tmp_path / "out.parquet")
 
     return answer

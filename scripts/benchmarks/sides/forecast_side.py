@@ -4,6 +4,9 @@ python forecast_side.py train FOLDER NAME [KEY=VALUE ...]
 python forecast_side.py predict FOLDER NAME
 """
 
+import heddle  # Before torch, as in the commands.
+
+# isort: split
 import json
 import statistics
 import sys
@@ -12,7 +15,6 @@ from pathlib import Path
 
 from common import peak_memory, report
 
-import heddle
 from heddle.cli import tune_process
 
 LATER_CALLS = 50

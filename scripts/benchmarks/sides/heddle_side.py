@@ -1,5 +1,8 @@
 """Heddle, through the trainer that `train.py` builds. Options are overrides, as `key=value`."""
 
+import heddle  # noqa: F401  # Before torch, as in the commands.
+
+# isort: split
 import itertools
 from pathlib import Path
 from typing import Any

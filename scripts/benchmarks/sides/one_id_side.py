@@ -3,6 +3,9 @@
 python one_id_side.py GRAPH LARGER_GRAPH CALLS
 """
 
+import heddle  # Before torch, as in the commands.
+
+# isort: split
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,6 @@ import numpy as np
 from common import report, time_calls
 from retail_side import sales_arrays
 
-import heddle
 from heddle.cli import tune_process
 from heddle.predict.run import snapshot
 from heddle.tasks.base import PredictionRequest

@@ -3,6 +3,9 @@
 `export` leaves the inputs, the weights and the outputs to check by in arrays.npz beside GRAPH.
 """
 
+import heddle  # noqa: F401  # Before torch, as in the commands.
+
+# isort: split
 import itertools
 import sys
 from pathlib import Path
