@@ -1,6 +1,6 @@
-"""This tree beside a released one: the same numbers for a seed, and a MAG step no slower.
+"""This tree beside a released one: the same numbers for a seed, and no slower.
 
-python scripts/benchmarks/release.py [--revision 50f2915] [--only numbers|steps]
+python scripts/benchmarks/release.py [--revision 50f2915] [--only numbers|times]
 
 It fails if a number differs by more than rounding.
 """
@@ -22,7 +22,7 @@ from heddle.runtime.files import cache_root
 from heddle.runtime.threads import core_budget
 
 HERE = Path(__file__).resolve().parents[2]
-MODELS = {"rgcn": "MAG R-GCN", "graphsage": "MAG GraphSAGE"}
+TIMED = {"rgcn": "MAG R-GCN step", "graphsage": "MAG GraphSAGE step", None: "one id"}
 ROUNDING = 1e-4
 
 
@@ -64,38 +64,36 @@ def numbers(trees: dict[str, Path], scratch: Path) -> tuple[str, bool]:
     return table(header, rows), all(gap <= ROUNDING for gap in gaps)
 
 
-def steps(trees: dict[str, Path], scratch: Path, scale: float, turns: int) -> str:
-    folders = {name: scratch / f"mag-{number}" for number, name in enumerate(trees)}
+def times(trees: dict[str, Path], scratch: Path, scale: float, turns: int) -> str:
+    folders = {name: scratch / f"timed-{number}" for number, name in enumerate(trees)}
 
-    def timed(name: str, model: str) -> dict[str, float]:
-        script = trees[name] / SIDES.resolve().relative_to(HERE) / "heddle_side.py"
-        return run_side("heddle", script, folders[name], model, "step", tree=trees[name])
+    def timed(name: str, model: str | None) -> float:
+        """A MAG step of this model, or else one prediction."""
+        step = trees[name] / SIDES.resolve().relative_to(HERE) / "heddle_side.py"
+        script, arguments = (step, [model, "step"]) if model else ("one_id_release.py", [])
+        return run_side("heddle", script, folders[name], *arguments, tree=trees[name])["ms"]
 
-    for name, folder in folders.items():
+    for folder in folders.values():
         folder.mkdir()
-        (folder / "meta.json").write_text(
-            json.dumps({"name": "mag", "scale": scale, "task": "auto"})
-        )
-        timed(name, "rgcn")  # It builds the graph and compiles the kernels, so it does not count.
+        meta = {"name": "mag", "scale": scale, "task": "auto"}
+        (folder / "meta.json").write_text(json.dumps(meta))
     rows = []
-    for model, title in MODELS.items():
-        results: dict[str, list[dict[str, float]]] = {name: [] for name in trees}
-        for turn in range(turns):
+    for model, title in TIMED.items():
+        results: dict[str, list[float]] = {name: [] for name in trees}
+        for turn in range(1 + turns):
             for name in reversed(trees) if turn % 2 else trees:
                 results[name].append(timed(name, model))
-        old, new = ([run["ms"] for run in runs] for runs in results.values())
-        cells = [f"{statistics.median(ms):.1f} ({min(ms):.1f}-{max(ms):.1f})" for ms in (old, new)]
-        edges = " / ".join(f"{runs[0]['edges']:,.0f}" for runs in results.values())
-        rows.append(
-            [title, *cells, f"{statistics.median(new) / statistics.median(old):.2f}", edges]
-        )
-    return table(f"ms a step (range of {turns} turns)|{'|'.join(trees)}|ratio|edges a step", rows)
+        # The first turn builds the graph and compiles the kernels, so it does not count.
+        old, new = (ms[1:] for ms in results.values())
+        cells = [f"{statistics.median(ms):.2f} ({min(ms):.2f}-{max(ms):.2f})" for ms in (old, new)]
+        rows.append([title, *cells, f"{statistics.median(new) / statistics.median(old):.2f}"])
+    return table(f"ms (range of {turns} turns)|{'|'.join(trees)}|ratio", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--revision", default="50f2915")
-    parser.add_argument("--only", choices=["numbers", "steps"])
+    parser.add_argument("--only", choices=["numbers", "times"])
     parser.add_argument("--scale", type=float, default=1.0, help="of the timed graph")
     parser.add_argument("--turns", type=int, default=4, help="of each tree, for each model")
     arguments = parser.parse_args()
@@ -105,11 +103,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
         scratch, revision = Path(folder), arguments.revision
         trees = {revision: unpack(revision, scratch / "release"), "this tree": HERE}
-        if arguments.only != "steps":
+        if arguments.only != "times":
             text, agree = numbers(trees, scratch)
             print(text, flush=True)
         if arguments.only != "numbers":
-            print(steps(trees, scratch, arguments.scale, arguments.turns))
+            print(times(trees, scratch, arguments.scale, arguments.turns))
     if not agree:
         sys.exit(f"Some numbers differ by more than {ROUNDING}.")
 
