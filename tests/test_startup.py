@@ -8,6 +8,7 @@ from tests.helpers import python
 UNUSED = {
     *("torch._dynamo", "torch.distributed.checkpoint", "sympy", "triton", "pandas", "sklearn"),
     *("torch_geometric", "matplotlib", "wandb", "fastapi", "transformers", "pyoxigraph"),
+    *("bs4", "diskcache"),
 }
 PROGRAM = "import sys; from heddle import cli; cli.predict(); print(*sys.modules)"
 FORECAST = """

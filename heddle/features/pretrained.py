@@ -9,7 +9,6 @@ import torch
 
 from heddle.data.dataset import Dataset
 from heddle.data.mapped import RowWriter, first_not_finite
-from heddle.features.text.cache import text_vectors
 from heddle.features.text.folder import folder_revision
 from heddle.features.text.model import TextModel
 from heddle.ingest.cells import values
@@ -39,7 +38,7 @@ def pretrained_vectors(
         else:
             # A column without any text still needs the model's width.
             texts = texts if len(texts) else pa.array(["-"], values.TEXT)
-            vectors = text_vectors(_model(spec, state), texts, title)
+            vectors = _cached_vectors(_model(spec, state), texts, title)
         if first_not_finite(vectors) is not None:
             raise HeddleError("it gives values that are not finite. Choose another model.")
     except HeddleError as error:
@@ -67,6 +66,12 @@ def load_text_models(dataset: Dataset) -> None:
         TextModel(state["model"], state["revision"], folder).encode(["-"])
 
 
+def _cached_vectors(model: TextModel, texts: pa.Array, title: str) -> np.ndarray:
+    from heddle.features.text.cache import text_vectors  # Only text models need its library.
+
+    return text_vectors(model, texts, title)
+
+
 def _with_new_rows(
     spec: FeatureSpec, state: dict[str, Any], texts: pa.Array, old: np.ndarray, title: str
 ) -> np.ndarray:
@@ -74,7 +79,7 @@ def _with_new_rows(
     vectors = np.zeros((len(texts) + 1, state["width"]), np.float32)
     is_old = np.isin(np.arange(len(texts)), old)
     if is_old.any():
-        vectors[:-1][is_old] = text_vectors(_model(spec, state), texts.filter(is_old), title)
+        vectors[:-1][is_old] = _cached_vectors(_model(spec, state), texts.filter(is_old), title)
     if not is_old.all():
         vectors[:-1][~is_old] = _model(spec, state).encode(texts.filter(~is_old).to_pylist())
     return vectors
