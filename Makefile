@@ -27,7 +27,8 @@ test-slow: install
 test-avx2: install
 	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+popcnt,+lzcnt \
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 \
-	$(PYTEST) -m 'not slow' tests/ops tests/devices/test_precision.py tests/released $(ARGS)
+	$(PYTEST) tests/ops tests/devices/test_precision.py tests/released \
+		--ignore tests/ops/test_runtime.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

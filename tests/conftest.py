@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -46,6 +47,10 @@ class FailuresAtOnce:
         if report.failed:
             terminal = self.config.pluginmanager.get_plugin("terminalreporter")
             terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector would go over all of torch's objects again and again.
 
 
 def pytest_addoption(parser):

@@ -9,6 +9,7 @@ from tests.devices.launches import count_parts, mag_trainer
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the simulated device counts")
 @pytest.mark.parametrize("model", ["rgcn", "graphsage"])
 def test_a_mag_step_with_its_features_takes_few_launches(model, monkeypatch):

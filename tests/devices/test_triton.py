@@ -146,6 +146,7 @@ def test_rows_beyond_two_to_the_31_elements():
     assert segment_reduce(table, torch.tensor([0, 1], device=DEVICE), index).eq(3).all()
 
 
+@pytest.mark.slow
 @each_dtype
 def test_the_check_at_first_use_passes(dtype, caplog):
     assert dispatch.checked_kernels(DEVICE, dtype) is cuda, caplog.text

@@ -48,6 +48,7 @@ def assert_same_sample(graph, fanouts, *asked, by_triton=True, **options):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["uniform", "recent"])
 @pytest.mark.parametrize("scope", ["total", "relation"])
 @pytest.mark.parametrize("seed", range(8))
@@ -135,6 +136,7 @@ def test_the_loader_gives_the_same_blocks_from_its_side_stream(job):
     )
 
 
+@pytest.mark.slow
 @needs_the_count
 @pytest.mark.parametrize("links", [False, True], ids=["nodes", "links"])
 @pytest.mark.parametrize("timed", [False, True], ids=["plain", "timed"])

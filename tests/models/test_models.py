@@ -120,6 +120,7 @@ def test_inference_is_exact_in_chunks_and_on_disk(name, chunk_edges, memory):
     assert pipeline.model.training
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_our_models_keep_the_public_contract(name):
     check_model(own_kind(ModelSettings(**MODELS[name]), registry.MODELS))

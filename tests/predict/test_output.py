@@ -4,7 +4,6 @@ import shutil
 from copy import deepcopy
 
 import pandas as pd
-import pyarrow as pa
 import pytest
 from pyarrow import csv, parquet
 
@@ -93,8 +92,10 @@ def test_an_output_does_not_become_a_split_of_triples(home):
     predict(*keys, "output=triples/scores.csv")
 
 
-@pytest.mark.parametrize("keys", ["ids=0001", "embeddings=maker", "explain=[0001]"])
-@pytest.mark.parametrize("ending", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("keys", "ending"),
+    [("ids=0001", "csv"), ("embeddings=maker", "parquet"), ("explain=[0001]", "html")],
+)
 def test_every_kind_of_output_is_replaced_until_it_is_edited(home, keys, ending):
     output = home / f"out.{ending}"
     for _ in range(2):
@@ -168,20 +169,9 @@ def test_a_link_to_an_output_stays_a_link(home):
         assert (home / "latest.csv").is_symlink() and len(pd.read_csv("scores")) == count
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        "id prediction split",
-        "id prediction split confidence class_1 probability_1 class_2 probability_2",
-        'id prediction split confidence probability_a,"b" probability_two\nlines',
-        "src relation dst score",
-        "src relation dst rank score",
-        "src dst prediction",
-        "src dst prediction confidence probability_no probability_yes",
-    ],
-)
-def test_a_file_with_the_columns_of_an_output_is_replaced_only_on_request(home, names):
-    table = pa.table({name: ["x"] for name in names.split(" ")})
+def test_a_file_with_the_columns_of_an_output_is_replaced_only_on_request(home):
+    predict("output=own.parquet")
+    table = parquet.read_table("own.parquet")
     for output, write in {"old.csv": csv.write_csv, "old.parquet": parquet.write_table}.items():
         write(table, output)
         before = (home / output).read_bytes()

@@ -145,6 +145,7 @@ def assert_restored(trainer, stored):
         assert key == "loss_sum" or getattr(trainer.progress, key) == value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases.CASES)
 def test_a_released_run_resumes_from_its_exact_state_to_the_same_result(name, stored, monkeypatch):
     restore, restored = Resumer.restore, []
@@ -230,6 +231,7 @@ def test_a_released_run_is_grouped_with_a_new_one_of_its_settings(name, stored, 
     assert row.split()[:3] == ["(all", "alike)", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INTERFACE["commands"])
 def test_a_released_command_starts(command, name):
     assert name in command(name, "--help")

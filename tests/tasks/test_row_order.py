@@ -57,6 +57,7 @@ def in_order(frame):
     return frame.sort_values(list(frame)).reset_index(drop=True)
 
 
+@pytest.mark.slow
 @quick_and_slow(cases)
 def test_shuffled_rows_give_the_same_run(tmp_path, task, setup, seed):
     extra = {"task": task} if task == "unsupervised" else {}

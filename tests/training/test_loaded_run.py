@@ -125,6 +125,7 @@ def asking(run, *ids):
     return [lambda one=one: run.predict(ids=[one]) for one in ids]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_a_second_question_does_no_work_that_grows_with_the_graph(trained, question):
     found = []

@@ -133,6 +133,7 @@ def test_an_ended_search_resumes_by_either_command(shop, tmp_path):
 
 
 # With batches of 8, a first stretch ends before any validation.
+@pytest.mark.slow
 @pytest.mark.parametrize(("winner", "batch"), [(SOUND, 8), (DECAYING, 60)])
 def test_it_keeps_to_its_budget_and_the_command_stops_where_the_winner_did(
     shop, tmp_path, winner, batch
@@ -185,6 +186,7 @@ def test_candidates_that_fail_or_do_not_fit_are_survived(shop, tmp_path):
     assert "&lt;b&gt;a bug" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_dropped_candidate_stands_in_for_a_leader_that_fails_later(shop, tmp_path):
     def crash(trainer):
         if trainer.pipeline.settings.model.norm and trainer.progress.step == 40:
@@ -215,6 +217,7 @@ def kill():
     raise Killed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "error"), [(lambda: signal.raise_signal(signal.SIGTERM), Stopped), (kill, Killed)]
 )
@@ -329,6 +332,7 @@ def test_a_candidate_has_the_settings_that_its_command_would(model, recipe):
 
 
 # With the seed 3, links and edge labels have times. With 1, several relations are predicted.
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "seed"), [*((task, 3) for task in TASKS), ("link", 1)])
 def test_every_candidate_of_every_task_trains(tmp_path, task, seed):
     with staged():
