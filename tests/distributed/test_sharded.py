@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 import heddle
 from heddle.engine.checkpoint import BEST, read_tensors, write_tensors
-from heddle.engine.stored_tables import StoredTable, pieces_of, tables_in
+from heddle.engine.stored_tables import StoredTable, pieces_of
 from heddle.models.embedding import LearnedTable, divided_among
 from heddle.predict.run import snapshot
 from heddle.runtime.errors import HeddleError
@@ -219,14 +219,15 @@ def test_one_process_predicts_and_runs_no_pickle(folder, tmp_path):
 @slow
 def test_a_model_that_is_replaced_while_it_is_read_is_read_again(folder, tmp_path, monkeypatch):
     run, whole = shutil.copytree(folder / "sharded", tmp_path / "run"), StoredTable.whole
+    newer = folder / "after_whole" / "checkpoints" / "initial.pt"
 
     def replaced_first(table):
-        shutil.copy(folder / "after_whole" / "checkpoints" / "initial.pt", run / BEST)
+        shutil.copy(newer, run / BEST)
         shutil.rmtree(table.folder)
         return whole(table)
 
     monkeypatch.setattr(StoredTable, "whole", replaced_first)
-    assert not tables_in(read_tensors(run / BEST, lazily=True))
+    assert read_tensors(run / BEST)["meta"] == read_tensors(newer)["meta"]
 
 
 @slow
