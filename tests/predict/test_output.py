@@ -170,7 +170,7 @@ def test_a_link_to_an_output_stays_a_link(home):
 
 
 def test_a_file_with_the_columns_of_an_output_is_replaced_only_on_request(home):
-    predict("output=own.parquet")
+    predict("ids=0001", "output=own.parquet")
     table = parquet.read_table("own.parquet")
     for output, write in {"old.csv": csv.write_csv, "old.parquet": parquet.write_table}.items():
         write(table, output)
