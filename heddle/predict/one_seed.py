@@ -24,6 +24,7 @@ from heddle.models.inputs import InputEncoder
 from heddle.models.readout import MOST_DEVIATIONS, Readout
 from heddle.models.rgcn import RGCNLayer
 from heddle.ops.cpu import few_rows as kernels
+from heddle.ops.cpu.runtime import on_one_thread
 from heddle.ops.cpu.sampling import draw_positions
 from heddle.ops.keys import stream_key
 from heddle.ops.sampling_types import STRATEGIES, Csc, Rules
@@ -180,6 +181,7 @@ class OneSeed:
         )
         return OneSeed(pipeline) if fits else None
 
+    @on_one_thread()
     def __call__(self, node: int, now: float, depth: int, hidden: bool) -> Tensor | None:
         """As `Gnn.forward` on the last `depth` hops. None if the seed reaches too many edges."""
         hops: list[Hop] = []

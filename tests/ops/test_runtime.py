@@ -6,8 +6,11 @@ from unittest.mock import Mock
 
 import numba
 import pytest
+import torch
 
+from heddle.ops import segment_reduce
 from heddle.ops.cpu import cache
+from heddle.ops.cpu.runtime import on_one_thread
 from heddle.runtime.files import cache_root
 from tests.helpers import ROOT, python
 
@@ -36,6 +39,17 @@ def test_kernels_compile_once_outside_the_package_and_survive_a_damaged_cache(tm
     assert code.read_bytes() != stored and compiles() == 1
     code.write_bytes(code.read_bytes()[:40])
     assert [compiles(), compiles()] == [1, 0]
+
+
+def test_small_work_stays_on_one_thread():
+    def threads_used():
+        assert segment_reduce(torch.ones(4000, 32), torch.arange(0, 4001, 4)).sum() == 128_000
+        return numba.get_num_threads()
+
+    usual = threads_used()
+    with on_one_thread():
+        assert threads_used() == 1
+    assert threads_used() == usual
 
 
 def doubled(x):

@@ -5,7 +5,8 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -62,6 +63,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For work so small that waking a sleeping thread would take longer than the kernel."""
+    before, _State.per_thread.alone = getattr(_State.per_thread, "alone", False), True
+    try:
+        yield
+    finally:
+        _State.per_thread.alone = before
+
+
 class _Announcer(event.Listener):
     """Explains the pause when a kernel has to be compiled."""
 
@@ -106,7 +117,7 @@ class Kernel:
         compiled = self._compiled.get(parallel) or self._prepare(parallel)
         if not parallel:
             return compiled(*args)
-        threads = torch.get_num_threads()
+        threads = 1 if getattr(_State.per_thread, "alone", False) else torch.get_num_threads()
         if getattr(_State.per_thread, "count", None) != threads:  # The count holds per thread.
             numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
             _State.per_thread.count = threads
