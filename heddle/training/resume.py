@@ -285,6 +285,12 @@ def resumed_folder(settings: Settings) -> Path | None:
     return Path(settings.run_dir).expanduser() if settings.resume and settings.run_dir else None
 
 
+def has_begun(settings: Settings) -> bool:
+    """Whether `settings` resume a run that has saved something to go on from."""
+    folder = resumed_folder(settings)
+    return bool(folder and (_state_meta(folder) or SearchState.read(folder)))
+
+
 def _state_meta(folder: Path) -> dict[str, Any]:
     for state in STATES:
         with suppress(HeddleError, OSError):

@@ -29,7 +29,7 @@ from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task
-from heddle.training.resume import stored_providers, stored_reading
+from heddle.training.resume import has_begun, stored_providers, stored_reading
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
 from heddle.training.warm_start.old_run import OldRun
@@ -60,7 +60,10 @@ def training_data(
         encoders = stored["encoders"] or options.encoders
         options = replace(options, readings=readings, encoders=encoders, trains=True)
     with encoding_on(settings.devices.compute):
-        return load_dataset(migrate.reader(reader, options.readings), settings.data, options)
+        dataset = load_dataset(migrate.reader(reader, options.readings), settings.data, options)
+    if old_run and not has_begun(settings):
+        old_run.check_classes(dataset)
+    return dataset
 
 
 def build_trainer(

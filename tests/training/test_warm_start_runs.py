@@ -109,6 +109,26 @@ def test_a_new_text_column_keeps_the_old_token_vectors(old, tmp_path):
     torch.testing.assert_close(now[:-2], before)
 
 
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        (["0", "1"], ["false", "true"]),
+        (["no", "yes"], ["no", "y"]),
+        (["a", "b", "c"], ["A", "B", "C"]),
+        ([["a"], ["a", "b"]], [["x"], ["x", "y"]]),
+    ],
+)
+def test_classes_that_are_spelt_anew_are_refused(tmp_path, before, now):
+    def labelled(cells):
+        source = spec()
+        source["nodes"]["user"]["file"]["y"] = cells * (30 // len(cells))
+        return source
+
+    stored(tmp_path, labelled(before))
+    with pytest.raises(HeddleError, match=f"but these labels have '{now[0][0]}.*Spell them as"):
+        trainer_of(labelled(now), tmp_path)
+
+
 def test_two_classes_may_become_three(tmp_path):
     source = spec()
     source["nodes"]["user"]["file"].replace({"y": {"d": "c"}}, inplace=True)

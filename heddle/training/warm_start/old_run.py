@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from heddle.data.dataset import InputShape
+from heddle.data.dataset import Dataset, InputShape
 from heddle.dataset.readers.base import ReaderSettings
 from heddle.engine.checkpoint import BEST, Description, copy_checkpoint, load_checkpoint
 from heddle.ingest.read_options import ReadOptions
@@ -64,6 +64,27 @@ class OldRun:
         schema = self.description.schema
         readings = {key: value for key, value in schema.readings.items() if key not in _READ_ANEW}
         return replace(options, encoders=schema.encoders, readings=readings, trains=True)
+
+    def check_classes(self, dataset: Dataset) -> None:
+        """Refuse labels that spell this run's classes anew, since both spellings would be kept."""
+        old = tuple(self.description.schema.readings.get("label", {}).get("classes", ()))
+        if not old or not (examples := dataset.examples) or not (labels := examples.labels):
+            return
+        if len(labels.classes) <= len(old) or labels.classes[: len(old)] != old:
+            return
+        values = labels.values[examples.split > 0]
+        used = (values.any(0).nonzero()[:, 0] if labels.has_tags else values.unique()).tolist()
+        splits_two = len(old) == len(used) == 2 and used != [0, 1] and not labels.has_tags
+        if used and (used[0] >= len(old) or splits_two):
+            before, now = (
+                ", ".join(f"'{name}'" for name in names[:5]) + ", ..." * (len(names) > 5)
+                for names in (old, [labels.classes[number] for number in used])
+            )
+            raise HeddleError(
+                f"init_from={self.name} has the {'tags' if labels.has_tags else 'classes'} "
+                f"{before}, but these labels have {now}. Spell them as that run did, or train "
+                "without init_from."
+            )
 
     def check(self, task: Task) -> None:
         """Refuse a task or a graph that is no newer version of this run's."""
