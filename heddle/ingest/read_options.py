@@ -21,6 +21,7 @@ class ReadOptions:
             and the data is checked as for any training.
         fits_late_nodes: Fit encoders also on nodes that come after the last training example.
             That leaks, so it serves only to repeat the fit of a stored run.
+        accepts_suspect: Raise no `SuspectDataError`, so that a stored run can resume.
     """
 
     split_seed: int = 0
@@ -33,6 +34,7 @@ class ReadOptions:
     relative_dates: bool = False
     trains: bool = False
     fits_late_nodes: bool = False
+    accepts_suspect: bool = False
 
     @property
     def implied_label_type(self) -> str | None:

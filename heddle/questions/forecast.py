@@ -20,6 +20,7 @@ from heddle.ingest.tables.where import matching
 from heddle.questions.node_splits import LabelledRows
 from heddle.questions.timing import duration, last_window, show, split_rule
 from heddle.questions.windows import SortedEvents, forecast_times
+from heddle.runtime.errors import SuspectDataError
 
 
 def forecast_rows(
@@ -49,11 +50,27 @@ def forecast_rows(
         f"The forecast has {kept.sum():,} examples at {len(np.unique(time[kept])):,} times."
         + (f" It skips {skipped:,} windows that have no value." if skipped else "")
     )
+    if not (amounts[kept].any() or entries.trained or entries.options.accepts_suspect):
+        _refuse_empty_windows(joined, forecast, events, exists)
     labels = _labels(amounts[kept], forecast)
     if labels.kind == "binary" and len(labels.values.unique()) == 1 and not entries.trained:
         problem = f"every label is {labels.values[0]}. Change `horizon`, `where` or the threshold."
         raise entries.error("predict.forecast", problem)
     return LabelledRows(nodes[kept], time[kept], labels, np.ones(kept.sum(), bool))
+
+
+def _refuse_empty_windows(
+    joined: Joined, forecast: ForecastSpec, events: SortedEvents, exists: np.ndarray | None
+) -> None:
+    """Say why every amount is 0. `exists` has the times of the nodes that are asked about."""
+    problem = "every label is 0 before any threshold. Change `horizon`, `column` or `where`."
+    if exists is not None and (events.time <= exists[events.subjects]).all():
+        problem = (
+            f"no row of edges.{forecast.of} is later than the node that it is about, so there is "
+            f"nothing to forecast. Name the rows' own date as `time` under edges.{forecast.of}, "
+            "with a `time_unit` if it is a number."
+        )
+    raise SuspectDataError(f"{joined.spec.origin}: predict.forecast: {problem}")
 
 
 def _events(

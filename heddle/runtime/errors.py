@@ -14,6 +14,10 @@ class HeddleError(Exception):
         return printable(super().__str__())
 
 
+class SuspectDataError(HeddleError):
+    """Data that can be read, but would mislead. A run that has begun on it may still resume."""
+
+
 def suggest(name: object, options: Iterable[str], limit: int = 12) -> str:
     """A sentence that offers the option closest to `name`, or else lists the options."""
     options = list(options)

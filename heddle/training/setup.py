@@ -24,7 +24,7 @@ from heddle.ingest.read_options import ReadOptions
 from heddle.models.base import ModelShape
 from heddle.models.embedding import divided_among, learned_tables
 from heddle.models.registry import with_model_inputs
-from heddle.runtime.errors import HeddleError
+from heddle.runtime.errors import HeddleError, SuspectDataError
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
@@ -59,8 +59,14 @@ def training_data(
         readings = (options.readings or {}) | stored["readings"]
         encoders = stored["encoders"] or options.encoders
         options = replace(options, readings=readings, encoders=encoders, trains=True)
+    reader = migrate.reader(reader, options.readings)
     with encoding_on(settings.devices.compute):
-        dataset = load_dataset(migrate.reader(reader, options.readings), settings.data, options)
+        try:  # First as a new run does, so that a resumed one finds its graph in the cache.
+            dataset = load_dataset(reader, settings.data, options)
+        except SuspectDataError:
+            if not has_begun(settings):
+                raise
+            dataset = load_dataset(reader, settings.data, replace(options, accepts_suspect=True))
     if old_run and not has_begun(settings):
         old_run.check_classes(dataset)
     return dataset

@@ -1,6 +1,7 @@
 """When each row came to be, and which of its columns were probably written later."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -32,6 +33,7 @@ def find_times(drafts: list[Draft], notes: Notes) -> Clock:
     while any(_inherit(draft, notes) for draft in drafts):
         pass
     for draft in drafts:
+        _flag_day_numbers(draft, notes)
         draft.time_of_day = _time_of_day(draft)
         if isinstance(draft.time, Column) and draft.time.empty_share:
             draft.excluded[draft.time] = [None]
@@ -61,6 +63,18 @@ def _time_column(draft: Draft, dated: bool) -> Column | None:
         return column.says(names.LATER), column.empty_share, not plain
 
     return min(found, key=rank, default=None)
+
+
+def _flag_day_numbers(draft: Draft, notes: Notes) -> None:
+    """A spreadsheet's dates are numbers such as 45292, which only their name tells from amounts."""
+    for column in () if isinstance(draft.time, Column) else draft.other_columns:
+        if column.guess.type == "numeric" and column.says(names.TIMES | names.STARTS):
+            with suppress(HeddleError):
+                cells = numbers(replace(column.table, readings={}), column.name, True)[0]
+                low, high = np.nanquantile(cells, [0.1, 0.9])
+                if low > 25_000 and high < 60_000:  # The years 1968 to 2064.
+                    fix = "make it the `time`, with `time_unit: spreadsheet_days`"
+                    notes.doubt(draft, column, f"may hold a spreadsheet's dates. If so, {fix}")
 
 
 def _time_of_day(draft: Draft) -> Column | None:
