@@ -15,12 +15,15 @@ from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.audits import is_split_at_random
 from heddle.questions.question import describe_question, read_question
+from heddle.questions.stray_times import refuse_stray_times
 
 
 def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
     entries = Entries(spec, options)
     entries.readings.setdefault("question", describe_question(spec, options.task))
     joined = Joined(entries)
+    if entries.readings["recipe"] and not options.accepts_suspect:
+        refuse_stray_times(joined)
     graph = graph_of(joined)
     warnings = [*entries.warnings, *entries.clock.warnings, *data_warnings.placeholder_hubs(joined)]
     if not entries.trained:

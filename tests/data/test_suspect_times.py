@@ -7,7 +7,8 @@ import pytest
 import heddle
 from heddle.ingest.init.proposal import write_proposal
 from heddle.runtime.errors import HeddleError
-from tests.specs import edge, node, read
+from tests.specs import edge, examples, node, read, read_again
+from tests.tables import train
 
 COUNT = {"node": "user", "forecast": {"of": "bought", "aggregate": "count"}, "horizon": "30d"}
 DAYS = pd.date_range("2024-01-01", "2024-12-31")
@@ -46,3 +47,55 @@ def test_init_is_unsure_of_a_spreadsheet_s_day_numbers(tmp_path):
     text = write_proposal(tmp_path, tmp_path / "graph.yaml").read_text()
     assert "column 'date': may hold a spreadsheet's dates" in text
     assert text.count("spreadsheet_days") == 1
+
+
+@pytest.mark.parametrize("predict", [COUNT, {"edge": "bought", "horizon": "30d", "repeats": True}])
+@pytest.mark.parametrize("late", [["2042-03-10"], ["2026-11-05", "2026-11-06", "2204-01-01"]])
+def test_stray_dates_are_refused_in_training_and_in_newer_data(predict, late):
+    spec = shop(sales([*DAYS, *late]), predict)
+    message = f"row 36., column 'day': '{late[0]}' is long .* 2024-12-31 \\({len(late)} such"
+    with pytest.raises(HeddleError, match=message):
+        read(spec)
+    with pytest.raises(HeddleError, match=message):
+        read_again(spec, read(shop(sales(), predict)), with_labels=False)
+
+
+def test_a_node_s_stray_date_is_refused():
+    items = node({"id": range(12), "made": ["2023-12-01"] * 11 + ["9999-12-31"]}, time="made")
+    with pytest.raises(HeddleError, match=r"'9999-12-31' is long after .* under nodes\.item"):
+        read(shop(sales()) | {"nodes": {"item": items}})
+
+
+def test_a_stray_date_can_be_left_out_or_confirmed():
+    rows = sales([*DAYS, "2042-03-10"])
+    clean = examples(read(shop(rows[:-1])))
+    assert examples(read(shop(rows, where={"day": {"not": ["2042-03-10"]}}))) == clean
+    assert len(examples(read(shop(rows, where={"day": {"below": "2100-01-01"}})))) > len(clean)
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        [*DAYS[:120], "2025-01-01"],
+        [
+            *(f"{year}-06-{day}" for year in range(2002, 2022, 4) for day in range(10, 30)),
+            "2022-06-10",
+        ],
+        ["1990-01-01", "2005-01-01", "2015-01-01", *DAYS],
+        [*DAYS, *pd.date_range("2030-01-01", periods=60)],
+    ],
+    ids=["a new season", "every four years", "a sparse start", "a long pause"],
+)
+def test_pauses_of_ordinary_data_are_no_strays(days):
+    assert len(examples(read(shop(sales(days))))) > 0
+
+
+@pytest.mark.slow
+def test_a_run_that_began_with_a_stray_date_resumes(tmp_path, monkeypatch):
+    graph = heddle.load_graph(shop(sales([*DAYS, "2027-03-10"])))
+    with monkeypatch.context() as patch:
+        patch.setattr("heddle.dataset.raw_graph.refuse_stray_times", lambda joined: None)
+        steps = train(graph, tmp_path / "old", 1).summary["steps"]
+    assert train(graph, tmp_path / "old", 2, resume=True).summary["steps"] == 2 * steps
+    with pytest.raises(HeddleError, match="is long after"):
+        train(graph, tmp_path / "new", 1, resume=True)
