@@ -11,7 +11,7 @@ from heddle.ingest.cells.numbers import numbers, parse_numbers
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import PredictSpec
-from heddle.ingest.tables.data_warnings import class_warnings
+from heddle.ingest.tables.data_warnings import doubtful_classes
 from heddle.ingest.tables.entries import Entries
 from heddle.runtime.errors import suggest
 from heddle.runtime.host import memory_limit
@@ -44,9 +44,10 @@ def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labe
         labels, labelled = _classes(table, column, spec.positive, known, entries.trained)
     if not labelled.any():
         raise table.column_error(column, "no row has a label.")
+    if not spec.literal_classes:
+        _check_spellings(entries, table, column, labels.classes, known)
     if spec.positive is not None and labels.kind != "binary":
         raise table.column_error(column, "`positive` goes with a label of two classes.")
-    entries.warnings += class_warnings(table, column, labels.classes)
     if stored and entries.trained:
         return labels, labelled
     entries.readings["label"] = {"column": column, "type": kind, "classes": list(labels.classes)}
@@ -56,6 +57,23 @@ def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labe
     if labels.kind == "binary" and spec.positive is None:
         notes.append(f"The positive class is '{labels.classes[1]}'; predict.positive changes that.")
     return labels, labelled
+
+
+def _chooses_classes(entries: Entries) -> bool:
+    """False for a trained model, and for a resumed run of a release that stored no classes."""
+    return not entries.trained and (entries.options.readings is None or "label" in entries.readings)
+
+
+def _check_spellings(
+    entries: Entries, table: Table, column: str, classes: tuple[str, ...], known: list[str]
+) -> None:
+    """Refuse to learn a doubtful class. One that a stored run has already only gets a warning."""
+    doubts, learned = list(doubtful_classes(classes)), set(known)
+    for names, problem in doubts:
+        if _chooses_classes(entries) and not learned.issuperset(names):
+            fix = "If every class is meant as written, set `literal_classes: true` under predict."
+            raise table.column_error(column, f"{problem} {fix}")
+    entries.warnings += [f"{table.source.file}, '{column}': {problem}" for _, problem in doubts[:3]]
 
 
 def _infer_type(table: Table, column: str, spec: PredictSpec, implied: str | None) -> str:

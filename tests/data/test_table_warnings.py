@@ -1,3 +1,4 @@
+import re
 import sqlite3
 from contextlib import closing
 
@@ -5,7 +6,7 @@ import pandas as pd
 import pytest
 
 from heddle.runtime.errors import HeddleError
-from tests.specs import edge, node, read
+from tests.specs import edge, node, read, read_again
 
 IDS = [f"u{i}" for i in range(20)]
 
@@ -58,14 +59,38 @@ def test_a_random_split_names_date_features_and_times():
     assert not read(spec | {"edges": {"e": links | {"time": "day"}}}).warnings
 
 
-def test_doubtful_classes():
-    (warning,) = read(labelled({"y": ["Yes", "yes", "no", "no"] * 5})).warnings
-    assert "'Yes' and 'yes' differ only in letter case" in warning
-    cells = {"y": ["0", "1", "0", "NA"] * 5}
-    (warning,) = read(labelled(cells)).warnings
-    assert "'NA' is a class" in warning and "`missing: ['NA']`" in warning
-    mended = read(labelled(cells, missing=["NA"]))
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["Yes", "yes", "no", "no"], "'Yes' and 'yes' differ only in letter case"),
+        (["0", "1", "0", "NA"], r"'NA' is a class.*`missing: \['NA'\]`"),
+        (["yes", "-", "yes", "-"], "'-' is a class"),
+        ([["a"], ["A", "b"], ["b"], []], "'A' and 'a' differ only in letter case"),
+    ],
+)
+def test_doubtful_classes_are_refused_unless_meant_or_learned_already(cells, message):
+    spec = labelled({"y": cells * 5})
+    with pytest.raises(HeddleError, match=f"{message}.*`literal_classes: true`"):
+        read(spec)
+    meant = read(spec | {"predict": spec["predict"] | {"literal_classes": True}})
+    assert not meant.warnings
+    for trains in (False, True):
+        again = read_again(spec, meant, trains=trains)
+        assert again.target.labels.classes == meant.target.labels.classes
+        assert re.search(message, again.warnings[0])
+
+
+def test_a_new_doubtful_class_stops_training_but_not_evaluation():
+    trained, newer = read(labelled({"y": list("abca") * 5})), labelled({"y": list("abc?") * 5})
+    assert "'?' is a class" in read_again(newer, trained).warnings[0]
+    with pytest.raises(HeddleError, match=r"'\?' is a class"):
+        read_again(newer, trained, trains=True)
+
+
+def test_missing_marks_and_signs_are_no_doubtful_classes():
+    mended = read(labelled({"y": ["0", "1", "0", "NA"] * 5}, missing=["NA"]))
     assert (mended.target.labels.classes, mended.warnings) == (("0", "1"), ())
+    assert set(read(labelled({"y": ["+", "-"] * 10})).target.labels.classes) == {"+", "-"}
 
 
 def test_a_placeholder_that_would_become_a_hub():

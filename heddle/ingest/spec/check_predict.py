@@ -7,7 +7,7 @@ from heddle.ingest.spec.fields import SpecError
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, PredictSpec, TimeSplit
 from heddle.runtime.errors import suggest
 
-_LABEL = ("column", "type", "separator", "positive")
+_LABEL = ("column", "type", "separator", "positive", "literal_classes")
 # For each kind of question: the keys that it needs, and the others that it takes beside `split`.
 _QUESTIONS = {
     "a forecast": (("node", "forecast", "horizon"), ("every", "active_within")),

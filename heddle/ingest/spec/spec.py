@@ -211,6 +211,7 @@ class PredictSpec(TableSpec):
     type: Annotated[str | None, one_of(*LABEL_TYPES)] = None
     separator: Text | None = None
     positive: Text | None = None
+    literal_classes: Flag = False  # `NA` is a class, and `Yes` is another than `yes`.
     split: Annotated[str | TimeSplit | None, PlainValidator(_split)] = None
     id: Text | None = None
     time: Text | None = None

@@ -31,19 +31,18 @@ _WRITTEN_DATE = (
 _BY_TIME = "`split: {by: time}` measures the model as it will be used."
 
 
-def class_warnings(table: Table, column: str, classes: Sequence[str]) -> Iterator[str]:
-    place = f"{table.source.file}, '{column}'"
+def doubtful_classes(classes: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+    """The names that may not be classes of their own, each group with its cause and fix."""
     spellings: dict[str, list[str]] = {}
     for name in classes:
         spellings.setdefault(name.casefold(), []).append(name)
-    if alike := [names for names in spellings.values() if len(names) > 1]:
-        yield (
-            f"{place}: the classes '{alike[0][0]}' and '{alike[0][1]}' differ only in letter case "
-            f"({len(alike):,} such groups). If they are one class, spell them alike."
-        )
-    for name in classes:
-        if name.lower() in values.MISSING:
-            yield f"{place}: '{name}' is a class. {_missing_hint(name)}"
+        is_sign = name == "-" and "+" in classes
+        if name.lower() in values.MISSING and not is_sign:
+            yield [name], f"'{name}' is a class. {_missing_hint(name)}"
+    for names in spellings.values():
+        if len(names) > 1:
+            problem = f"the classes '{names[0]}' and '{names[1]}' differ only in letter case."
+            yield names, f"{problem} If they are one class, spell them alike."
 
 
 def placeholder_hubs(joined: Joined) -> Iterator[str]:
