@@ -223,3 +223,13 @@ def test_any_attributes_give_a_graph_or_a_message():
         except HeddleError:
             pass
     assert graphs > 200
+
+
+@pytest.mark.parametrize(("key", "count"), [("y", NODES), ("edge_label", EDGES)])
+def test_classes_of_minus_and_plus_one_are_refused_only_for_a_new_run(key, count):
+    signs = torch.arange(count) % 2 * 2 - 1
+    with pytest.raises(HeddleError, match=f"{key} holds -1 and .* only one class is left"):
+        read(graph(**{key: signs}))
+    trained = read(graph(**{key: (signs > 0).long()}))
+    newer = read(graph(**{key: signs}), readings=trained.readings)
+    assert newer.target.labels.classes == ("1",)

@@ -11,6 +11,7 @@ from heddle.data.dataset import TRAIN, UNUSED, Columns, Features, Labels, RawEdg
 from heddle.data.graph import Edges, Relation
 from heddle.dataset.readers.pyg_labels import PART_NAMES, as_labels, given_split
 from heddle.dataset.readers.pyg_store import Store, feature_rows, one_number_each
+from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.tables.edges import group_by
 from heddle.runtime.errors import HeddleError
 
@@ -128,9 +129,9 @@ class EdgeType:
         fits = self.store.shape("edge_label")[:1] == (len(self.edges),)
         return fits and "edge_label_index" not in self.store.keys
 
-    def read_labels(self, implied: str | None) -> None:
+    def read_labels(self, options: ReadOptions) -> None:
         key = "edge_label"
-        self.labels, labelled = as_labels(self.store, key, self.store.array(key), implied)
+        self.labels, labelled = as_labels(self.store, key, self.store.array(key), options)
         split = np.int8(TRAIN) if self.edges.split is None else self.edges.split
         self.edges = replace(self.edges, label=self.labels.values.numpy(), split=split * labelled)
 

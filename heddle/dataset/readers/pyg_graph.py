@@ -121,7 +121,7 @@ class PygImport:
             )
         store, count = self.node_stores[name], self.counts[name]
         y = node_labels(store, count)
-        labels, labelled = as_labels(store, "y", y, self.options.implied_label_type)
+        labels, labelled = as_labels(store, "y", y, self.options)
         protocol, at_random = "the data's own split", False
         split = given_split(store, ("{}_mask", "{}_idx"), count)
         if split is None and (time := self.nodes[name].time) is not None:
@@ -186,7 +186,7 @@ class PygImport:
                 kind.read_lists()
                 listed += [kind] * (kind.edges.split is not None)
         if labelled and self.options.with_labels:
-            labelled[0].read_labels(self.options.implied_label_type)
+            labelled[0].read_labels(self.options)
         return listed
 
     def _has_node_masks(self, kind: EdgeType) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from heddle.data.dataset import TEST, TRAIN, VALID, Labels
 from heddle.dataset.readers.pyg_store import Store
+from heddle.ingest.read_options import ReadOptions
 from heddle.runtime.errors import HeddleError
 
 PART_NAMES = {TRAIN: ("train",), VALID: ("val", "valid"), TEST: ("test",)}
@@ -45,7 +46,7 @@ def node_labels(store: Store, count: int) -> np.ndarray:
 
 
 def as_labels(
-    store: Store, key: str, array: np.ndarray, implied: str | None
+    store: Store, key: str, array: np.ndarray, options: ReadOptions
 ) -> tuple[Labels, np.ndarray]:
     """The labels, and which rows have one. NaN, and a negative class, mark a row without."""
     if 0 in array.shape[1:]:
@@ -60,9 +61,15 @@ def as_labels(
             )
         names = tuple(map(str, range(y.shape[1])))
         return Labels("multilabel", names, y == 1), y.isfinite().all(1).numpy()
+    implied = options.implied_label_type
     if implied == "numeric" or (y.is_floating_point() and implied is None):
         return Labels("regression", (), y.double().nan_to_num(0, 0, 0)), y.isfinite().numpy()
     labelled = y.isfinite() & (y >= 0)
+    if options.readings is None and (y == -1).any() and y[labelled].unique().tolist() == [1]:
+        raise HeddleError(
+            f"PyG's {store.full(key)} holds -1 and +1. Negative labels count as unlabelled, so "
+            f"only one class is left. For two classes, write 0 and 1: ({key} > 0).long()."
+        )
     classes, numbers = y[labelled].long().unique(return_inverse=True)
     values = torch.zeros(len(y), dtype=torch.int64).masked_scatter(labelled, numbers)
     kind = "binary" if len(classes) == 2 else "multiclass"
