@@ -233,3 +233,18 @@ def test_classes_of_minus_and_plus_one_are_refused_only_for_a_new_run(key, count
     trained = read(graph(**{key: (signs > 0).long()}))
     newer = read(graph(**{key: signs}), readings=trained.readings)
     assert newer.target.labels.classes == ("1",)
+
+
+@pytest.mark.parametrize(("key", "count"), [("y", NODES), ("edge_label", EDGES)])
+def test_a_value_in_no_split_is_no_class_except_in_an_earlier_run(key, count):
+    row = torch.arange(count)
+    masks = {"train_mask": row < 10, "test_mask": (row >= 10) & (row < 14)}
+    data = graph(**{key: torch.where(row < 16, row % 2 + 1, 0)}, **masks)
+    raw = read(data)
+    for labels in (raw.target.labels, read(data, readings=raw.readings).target.labels):
+        assert (labels.kind, labels.classes) == ("binary", ("1", "2"))
+        assert torch.equal(labels.values[:14], row[:14] % 2)
+    del raw.readings["classes_from_split"]
+    earlier = read(data, readings=raw.readings)
+    assert earlier.target.labels.classes == ("0", "1", "2")
+    assert "classes_from_split" not in earlier.readings

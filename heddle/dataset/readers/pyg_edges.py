@@ -130,9 +130,9 @@ class EdgeType:
         return fits and "edge_label_index" not in self.store.keys
 
     def read_labels(self, options: ReadOptions) -> None:
-        key = "edge_label"
-        self.labels, labelled = as_labels(self.store, key, self.store.array(key), options)
-        split = np.int8(TRAIN) if self.edges.split is None else self.edges.split
+        key, given = "edge_label", self.edges.split
+        self.labels, labelled = as_labels(self.store, key, self.store.array(key), given, options)
+        split = np.int8(TRAIN) if given is None else given
         self.edges = replace(self.edges, label=self.labels.values.numpy(), split=split * labelled)
 
     def relations(self) -> dict[Relation, Edges]:

@@ -21,7 +21,13 @@ from heddle.data.dataset import (
 )
 from heddle.data.graph import Edges, Relation
 from heddle.dataset.readers.pyg_edges import TIME_KEYS, EdgeType, find_mirrors, with_times_of
-from heddle.dataset.readers.pyg_labels import as_labels, given_split, has_node_labels, node_labels
+from heddle.dataset.readers.pyg_labels import (
+    as_labels,
+    given_split,
+    has_node_labels,
+    node_labels,
+    takes_classes_from_split,
+)
 from heddle.dataset.readers.pyg_store import Store, feature_rows, one_number_each
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.origin import Source
@@ -121,9 +127,9 @@ class PygImport:
             )
         store, count = self.node_stores[name], self.counts[name]
         y = node_labels(store, count)
-        labels, labelled = as_labels(store, "y", y, self.options)
         protocol, at_random = "the data's own split", False
         split = given_split(store, ("{}_mask", "{}_idx"), count)
+        labels, labelled = as_labels(store, "y", y, split, self.options)
         if split is None and (time := self.nodes[name].time) is not None:
             protocol, split = "a split by time", np.zeros(count, np.int8)
             split[labelled] = time_split(time.numpy()[labelled], SplitRule())
@@ -260,6 +266,8 @@ class PygImport:
             "own_columns": dict(self.stored.get("own_columns", {})),
             "clock": _plain_clock() if timed else {},
         }
+        if takes_classes_from_split(self.options):
+            readings["classes_from_split"] = True
         tables: dict[str, RawEdgeTable] = {}
         for kind in self.types:
             relations = tuple(r for r in kind.rows if r in raw.edges)

@@ -45,10 +45,18 @@ def node_labels(store: Store, count: int) -> np.ndarray:
     return y
 
 
+def takes_classes_from_split(options: ReadOptions) -> bool:
+    """Runs of earlier releases took every value as a class, and go on doing so."""
+    return options.readings is None or "classes_from_split" in options.readings
+
+
 def as_labels(
-    store: Store, key: str, array: np.ndarray, options: ReadOptions
+    store: Store, key: str, array: np.ndarray, split: np.ndarray | None, options: ReadOptions
 ) -> tuple[Labels, np.ndarray]:
-    """The labels, and which rows have one. NaN, and a negative class, mark a row without."""
+    """The labels, and which rows have one. NaN, and a negative class, mark a row without.
+
+    So does a value that occurs in no part of the data's own `split`, as one for "unknown" would.
+    """
     if 0 in array.shape[1:]:
         raise HeddleError(f"PyG's {store.full(key)} has no columns.")
     y = torch.tensor(array.astype(np.int64) if array.dtype.kind == "u" else array.copy())
@@ -65,6 +73,9 @@ def as_labels(
     if implied == "numeric" or (y.is_floating_point() and implied is None):
         return Labels("regression", (), y.double().nan_to_num(0, 0, 0)), y.isfinite().numpy()
     labelled = y.isfinite() & (y >= 0)
+    if split is not None and takes_classes_from_split(options):
+        whole = y.long()
+        labelled &= torch.isin(whole, whole[labelled & torch.from_numpy(split > 0)].unique())
     if options.readings is None and (y == -1).any() and y[labelled].unique().tolist() == [1]:
         raise HeddleError(
             f"PyG's {store.full(key)} holds -1 and +1. Negative labels count as unlabelled, so "
