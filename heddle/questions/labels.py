@@ -41,7 +41,8 @@ def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labe
     elif kind == "tags":
         labels, labelled = _multilabel(table, column, spec.separator, known)
     else:
-        labels, labelled = _classes(table, column, spec.positive, known, entries.trained)
+        split = spec.split_column(table.source) if known or _chooses_classes(entries) else None
+        labels, labelled = _classes(table, column, spec.positive, known, split, entries.trained)
     if not labelled.any():
         raise table.column_error(column, "no row has a label.")
     if not spec.literal_classes:
@@ -115,10 +116,18 @@ def _class_names(table: Table, column: str, cells: values.Cells, known: list[str
 
 
 def _classes(
-    table: Table, column: str, positive: str | None, known: list[str], trained: bool
+    table: Table,
+    column: str,
+    positive: str | None,
+    known: list[str],
+    split: str | None,
+    trained: bool,
 ) -> tuple[Labels, np.ndarray]:
+    """A value is no class if all of its rows have an empty cell in the column `split`."""
     cells = values.text(table, column)
-    names = _class_names(table, column, cells, known)
+    used = cells.filter(values.text(table, split).is_valid()) if split else cells
+    # If no label is in a split, the check of the splits names the cause.
+    names = _class_names(table, column, used if used.null_count < len(used) else cells, known)
     if len(names) == 1:
         raise table.column_error(
             column, f"every label is '{names[0]}'. An empty cell is unlabelled, not negative."

@@ -129,3 +129,10 @@ def test_the_order_of_rows_changes_no_split_class_or_vocabulary():
     before = outcome()
     spec["nodes"]["user"]["file"] = spec["nodes"]["user"]["file"].sample(frac=1, random_state=0)
     assert outcome() == before
+
+
+def test_a_value_in_no_split_is_no_class():
+    spec = labelled({"y": list("abab?") * 4, "fold": [*["train"] * 4, None] * 4}, split="fold")
+    raw = read(spec)
+    for found in (raw, read_again(spec, raw)):
+        assert (found.target.labels.kind, found.target.labels.classes) == ("binary", ("b", "a"))
