@@ -31,6 +31,7 @@ from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
 from heddle.predict.explain.cells import Cells
 from heddle.predict.loaded import LoadedInference
+from heddle.questions.changes import changes_to_predict, describe_predict
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
 from heddle.tasks.base import PredictionRequest, Task
@@ -55,6 +56,7 @@ class Predictor:
         devices: DeviceSettings,
         layer: str | type | None = None,
     ) -> None:
+        _refuse_another_question(description, reader)
         self.description, self.weights, self.reader, self.drop = description, weights, reader, drop
         self.settings = _for_prediction(description.settings, devices, layer_name(layer))
         self._loaded: tuple[Task, LoadedInference] | None = None
@@ -187,6 +189,16 @@ class Predictor:
 
     def _weights_of(self, prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): v for k, v in self.weights.items() if k.startswith(prefix)}
+
+
+def _refuse_another_question(trained: Description, reader: Reader) -> None:
+    if isinstance(reader, TablesReader):
+        asked = describe_predict(reader.spec, trained.settings.task.kind)
+        if changes := changes_to_predict(trained.schema.readings, asked):
+            raise HeddleError(
+                f"{reader.spec.origin}: the model was trained on another question: {changes}. "
+                "Restore `predict`, or train a new model."
+            )
 
 
 def _is_nothing(rows: Any) -> bool:

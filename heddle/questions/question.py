@@ -23,6 +23,7 @@ from heddle.data.dataset import TRAIN, EdgeTarget, Examples, NodeTarget, RawGrap
 from heddle.data.graph import Edges, Relation
 from heddle.ingest.spec.spec import GraphSpec
 from heddle.ingest.tables.joined import Joined
+from heddle.questions.changes import describe_predict
 from heddle.questions.edges import edge_target, row_labels
 from heddle.questions.holdout import hold_out
 from heddle.questions.link_forecast import link_examples
@@ -111,6 +112,7 @@ def describe_question(spec: GraphSpec, task: str) -> dict[str, Any]:
         "missing": list(spec.entries.get(key, predict).missing),
         "edge": predict.edges[-1] if predict.edges else None,
         "label": None if task == "link_prediction" else predict.column,
+        "predict": describe_predict(spec, task),
     }
 
 

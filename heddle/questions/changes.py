@@ -1,0 +1,72 @@
+"""Whether a newer graph.yaml still asks the question that a model was trained on."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.origin import fold
+from heddle.ingest.spec.spec import Condition, GraphSpec
+from heddle.runtime.errors import HeddleError
+
+
+def describe_predict(spec: GraphSpec, task: str) -> dict[str, Any]:
+    """The keys of `predict` that decide what an answer means, as JSON. Those that only find,
+    choose or split the examples are left out, and so is what the task ignores."""
+    predict, links_only = spec.predict, task == "link_prediction"
+    if predict is None or task == "unsupervised" or (links_only and predict.node):
+        return {}
+    keys: dict[str, Any] = {"node": predict.node, "edge": sorted(predict.edges)}
+    if predict.column and not links_only:
+        keys |= {"column": fold(predict.column), "type": predict.type, "positive": predict.positive}
+    if forecast := predict.forecast:
+        amount = forecast.model_dump(mode="json") | {
+            "column": forecast.column and fold(forecast.column),
+            "where": {fold(column): _condition(rule) for column, rule in forecast.where.items()},
+        }
+        keys |= {f"forecast.{key}": value for key, value in amount.items()}
+    keys |= {"horizon": predict.horizon, "repeats": predict.repeats or None}
+    return {"keys": _given(keys), "all_edges": set(predict.edges) == spec.edges.keys()}
+
+
+def changes_to_predict(readings: dict[str, Any], now: dict[str, Any] | None) -> str:
+    """In words, how the description `now` differs from the question of the model that stored these
+    `readings`. It is empty if they agree, or if either has no question."""
+    before = readings.get("question", {}).get("predict")
+    if not (before and now):
+        return ""
+    old, new = dict(before["keys"]), dict(now["keys"])
+    if label := readings.get("label"):  # What training inferred may be declared, or left out.
+        classes = label["classes"]
+        old |= {"type": label["type"], "positive": classes[1] if len(classes) == 2 else None}
+        new = {"type": old["type"], "positive": old["positive"]} | new
+    same = {key for key in old.keys() & new.keys() if _agree(key, old[key], new[key], readings)}
+    if before["all_edges"] and now["all_edges"] and {*old.get("edge", ())} & {*new.get("edge", ())}:
+        same.add("edge")  # `edge: all` is the same question when a table comes or goes.
+    return "; ".join(
+        f"predict.{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
+        for key in old | new
+        if key not in same and old.get(key) != new.get(key)
+    )
+
+
+def _agree(key: str, old: Any, new: Any, readings: dict[str, Any]) -> bool:
+    """Whether two spellings mean the same, as `2w` and `14d` do."""
+    if key == "horizon":
+        clock = Clock(dict(readings.get("clock", {})))
+        with suppress(HeddleError):
+            return clock.duration(old) == clock.duration(new)
+    return key == "positive" and str(old).lower() == str(new).lower()
+
+
+def _condition(rule: Condition) -> dict[str, Any]:
+    among, unlike = sorted(set(rule.among), key=repr), rule.unlike and _condition(rule.unlike)
+    return _given({"is": among, "above": rule.above, "below": rule.below, "not": unlike})
+
+
+def _given(keys: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value not in (None, [], {})}
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)
