@@ -187,7 +187,11 @@ def _vocabulary(
     def fit() -> list[str]:
         return sorted(commonest(items.filter(column.fit_rows[rows]), MAX_VOCABULARY, min_count))
 
-    tokens = values.codes(items, pa.array(column.fitted("vocabulary", fit), values.TEXT))
+    vocabulary = pa.array(column.fitted("vocabulary", fit), values.TEXT)
+    tokens = values.codes(items, vocabulary)
+    if column.spec.type != "text" and (unseen := tokens < 0).any():
+        respelt = values.spelt_as(items.filter(unseen), vocabulary)
+        tokens[unseen] = values.codes(respelt, vocabulary)
     filled = as_mask(pc.not_equal(items, ""))
     column.rows, column.tokens = rows[filled], (items.filter(filled), tokens[filled])
     return tokens

@@ -84,14 +84,14 @@ class EntryEncoder:
             chosen = readings.setdefault("history_columns", {})
             if key not in chosen:
                 chosen[key] = choose_history_columns(columns)
-            summed = read_history_columns(columns, chosen[key], count)
         dated = [column for column in columns if column.spec.type == "date"]
         if readings.get("relative_dates") and dated:
             matrix = np.full((count, len(dated)), np.nan)
             matrix[: len(dated[0].table)] = np.stack([column.amounts for column in dated], axis=1)
             dates = Columns(tuple(column.name for column in dated), torch.from_numpy(matrix))
-            columns = [column for column in columns if column.spec.type != "date"]
-        dense, tokens = encode(columns, count)
+        dense, tokens = encode([c for c in columns if not dates or c.spec.type != "date"], count)
+        if readings.get("history"):  # Last, since it needs the fitted vocabularies.
+            summed = read_history_columns(columns, readings["history_columns"][key], count)
         return {"dense": dense, "tokens": tokens, "history_columns": summed, "dates": dates}
 
     def _watch(self, key: str, columns: list[FeatureColumn], time: np.ndarray | None) -> None:

@@ -50,6 +50,7 @@ def read_history_columns(
                 asked[at] = value
         if asked:
             rows, items = _items(column)
+            items = values.spelt_as(items, column.state.get("vocabulary", []))
             codes = values.codes(items, pa.array(list(asked.values()), values.TEXT))
             matrix[:size, list(asked)] = 0
             matrix[rows[codes >= 0], np.array(list(asked))[codes[codes >= 0]]] = 1

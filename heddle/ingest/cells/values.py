@@ -16,6 +16,8 @@ Cells: TypeAlias = pa.Array | pa.ChunkedArray
 MISSING = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "\u2013", "\u2014", "?")
 # A whole number as pandas writes it in a column that has gaps. Longer ones may have been rounded.
 _FLOAT_ID = r"^-?(0|[1-9]\d{0,14})\.0$"
+_FLAGS = ("true", "True", "TRUE", "t", "false", "False", "FALSE", "f")
+_FLAG_OR_WHOLE = r"^((?i:true|false)|t|f|-?(0|[1-9]\d{0,14})(\.0)?)$"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -218,6 +220,41 @@ def _json_arrays(table: Table, column: str, cells: Cells) -> Cells:
 def codes(cells: Cells, vocabulary: pa.Array) -> np.ndarray:
     """Each cell's position in `vocabulary`, or -1."""
     return np.array(pc.index_in(cells, value_set=vocabulary).fill_null(-1).to_numpy())
+
+
+def spelt_as(cells: Cells, known: pa.Array | list[str]) -> Cells:
+    """Each flag or whole number that `known` spells in one other way, in that way.
+
+    Exports differ: true may come as `True`, `TRUE` or `1`, and 2 as `2.0`. The `t` and `f` of
+    PostgreSQL count only if `known` has nothing but flags.
+    """
+    found = pc.unique(cells)
+    if not len(found := found.filter(pc.match_substring_regex(found, _FLAG_OR_WHOLE))):
+        return cells
+    names = known if isinstance(known, pa.Array) else pa.array(known, TEXT)
+    flags = pa.array([*_FLAGS, "", "0", "1", "0.0", "1.0"], TEXT)
+    only_flags = len(names) <= len(flags) and pc.all(pc.is_in(names, flags)).as_py()
+    unseen = found.filter(pc.invert(pc.is_in(found, names)))
+    wanted = _values_of(unseen, only_flags)
+    spellings = pa.concat_arrays(
+        [wanted, pc.replace_substring_regex(wanted, "^(.+)$", r"\1.0"), flags]
+    )
+    names = names.filter(pc.is_in(names, spellings))
+    meanings = _values_of(names, only_flags)
+    counts = pc.value_counts(meanings)
+    is_sole = pc.is_in(meanings, counts.field("values").filter(pc.equal(counts.field("counts"), 1)))
+    respelt = names.filter(is_sole).take(pc.index_in(wanted, meanings.filter(is_sole)))
+    if respelt.null_count == len(respelt):
+        return cells
+    return pc.coalesce(pc.take(respelt, pc.index_in(cells, unseen)), cells)
+
+
+def _values_of(cells: pa.Array, letters_are_flags: bool) -> pa.Array:
+    """Flags as 0 and 1, and whole numbers without a point."""
+    yes, no = ("^t$|", "^f$|") if letters_are_flags else ("", "")
+    for pattern, value in ((yes + "(?i:^true$)", "1"), (no + "(?i:^false$)", "0"), (r"\.0$", "")):
+        cells = pc.replace_substring_regex(cells, pattern, value)
+    return cells
 
 
 def distinct(cells: Cells) -> pa.Array:
