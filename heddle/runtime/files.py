@@ -18,6 +18,14 @@ from heddle.runtime.helper_process import call_in_helper
 LARGE_FILE = 1 << 26
 
 
+def absolute_with_links(path: str | os.PathLike[str]) -> Path:
+    """A path that still leads through its symbolic links, and so follows one that is moved.
+    Only the part up to its last `..` is resolved, since the folder that it leaves may go."""
+    parts = Path(path).expanduser().absolute().parts
+    end = max((at + 1 for at, part in enumerate(parts) if part == ".."), default=1)
+    return Path(*parts[:end]).resolve().joinpath(*parts[end:])
+
+
 def chosen_cache_root() -> Path:
     """`HEDDLE_CACHE_DIR`, or the user's cache folder."""
     return Path(os.environ.get("HEDDLE_CACHE_DIR") or platformdirs.user_cache_dir("heddle"))

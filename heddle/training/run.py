@@ -16,6 +16,7 @@ from heddle.overrides import as_command, with_values
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError, Stopped
+from heddle.runtime.files import absolute_with_links
 from heddle.runtime.launcher import restarter, world_size
 from heddle.settings import Settings
 from heddle.training import budget
@@ -85,7 +86,7 @@ def _start(settings: Settings, reader: Reader | None, named: Collection[str]) ->
         claim = run_folder.claim_folder(settings, launchers)
         claimed = ranks.lead(lambda: stack.enter_context(claim))
         log.info("Run folder: %s", claimed.run_dir)
-        path = settings.data.path and str(Path(settings.data.path).expanduser().resolve())
+        path = settings.data.path and str(absolute_with_links(settings.data.path))
         settings = replace(
             settings,
             run_dir=claimed.run_dir,

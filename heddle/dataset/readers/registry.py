@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from heddle.dataset.readers import base, pyg, rdf, synthetic, tables, triples
 from heddle.ingest.spec.parse import load_spec, parse_spec
 from heddle.runtime.errors import HeddleError
+from heddle.runtime.files import absolute_with_links
 from heddle.runtime.options import all_kinds, own_kind
 
 READERS: dict[str, type[base.ReaderSettings]] = {
@@ -40,7 +41,10 @@ def as_reader(source: Any, target: str | None = None) -> base.Reader:
     if isinstance(source, base.Reader):
         return source
     if isinstance(source, str | os.PathLike):
-        return tables.TablesReader(load_spec(Path(source).expanduser().resolve()))
+        path = absolute_with_links(source)
+        # A link to the file itself finds its tables beside that file.
+        is_linked_file = path.is_symlink() and path.is_file()
+        return tables.TablesReader(load_spec(path.resolve() if is_linked_file else path))
     if hasattr(source, "edge_stores"):
         return pyg.PygReader(source, target)
     if isinstance(source, Mapping):
