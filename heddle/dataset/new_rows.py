@@ -41,7 +41,7 @@ class RowReader:
     def __init__(self, spec: GraphSpec, dataset: Dataset, dropped: Sequence[str]) -> None:
         self.dropped = dropped
         self._on_disk, self.spec, self.dataset = spec, _for_rows(spec), dataset
-        fitted = dataset.readings.keys() & {"edge_encoders", "profiles"}
+        fitted = dataset.readings.keys() & {"edge_encoders", "profiles", "headers"}
         self._options = ReadOptions(
             encoders=_Fitted(dataset.encoders),
             readings=dataset.readings | {key: _Fitted(dataset.readings[key]) for key in fitted},
@@ -50,8 +50,10 @@ class RowReader:
         sources = spec.sources
         self._same = {a: [b for b in sources if same_table(a, b)] for a in sources}
         self._spellings: dict[Source, dict[str, Spelling]] = defaultdict(dict)
+        self._headers: dict[Source, set[str]] = defaultdict(set)
         for key, entry in self.spec.entries.items():
             if entry.source:
+                self._headers[entry.source].update(dataset.readings["headers"][key])
                 self._spellings[entry.source] |= self._spellings_of(key, entry)
 
     @cached_property
@@ -77,7 +79,7 @@ class RowReader:
             assert entry.source
             same = self._same[entry.source]
             used = [column for source in same for column in self._spellings[source]]
-            new = read_rows(name, given, used, _key_columns(entry))
+            new = read_rows(name, given, used, _key_columns(entry), self._headers[entry.source])
             found |= dict.fromkeys(same, merged(found.get(entry.source, []), new))
         return {source: new for source, new in found.items() if new}
 

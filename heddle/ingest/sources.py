@@ -58,6 +58,7 @@ def _join_parts(source: Source, parts: list[Part], notes: list[str]) -> Table:
         sizes.cumsum(),
         np.concatenate([part.row_numbers for part in parts]),
         any(part.decimal_comma_likely for part in parts),
+        header=tuple(dict.fromkeys(name for part in parts for name in part.header)),
     )
 
 

@@ -2,6 +2,8 @@
 
 import datetime
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -21,11 +23,13 @@ from tests.predict.growing_shop import (
     SEGMENT,
     TABLES,
     assert_same,
+    end,
     grown,
     spec_of,
     trained,
     write,
 )
+from tests.specs import read
 
 SALE, REVIEW = TABLES["bought"][0] | {"amount": 2}, TABLES["review"][0]
 CUSTOMER, PRODUCT = TABLES["customer"][0], TABLES["product"][0]
@@ -189,6 +193,8 @@ def sales(**cells):
         (sales(amount={"file": "x"}), r"rows.bought\[2\].amount: expected text"),
         (sales(amount=...), r"rows.bought\[2\].amount: the row lacks"),
         (sales(channel=..., chanel="web"), r"rows.bought\[2\].chanel: .* Did you mean 'channel'"),
+        (sales(channel=..., via="web"), r"rows.bought\[2\].via: the table has no such column"),
+        (sales(coupon=None), r"rows.bought\[2\].coupon: the table has no such column"),
         (sales(channel="\ud800"), r"rows.bought\[2\].channel: .* UTF-8"),
         (sales(day="soon"), r"rows.bought\[2\].day: 'soon' is not a date"),
         (sales(day=...), r"rows.bought\[2\].day: this row has no valid time"),
@@ -204,6 +210,24 @@ def test_a_mistake_names_its_field(forecast, rows, message):
     with pytest.raises(HeddleError, match=message) as caught:
         forecast.predict(ids=[SALE["customer"]], rows=rows)
     assert str(forecast.run_dir.parent) not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "jsonl", "frame", "partition", "sqlite"])
+def test_a_table_of_any_format_knows_its_unused_columns(tmp_path, kind):
+    frame, path = pd.DataFrame({"s": ["a"], "d": ["b"], "Spare": [1]}), tmp_path / f"t.{kind}"
+    place = {"file": frame if kind == "frame" else str(path)}
+    if kind == "csv":
+        frame.to_csv(path, index=False)
+    elif kind == "jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    elif kind == "sqlite":
+        with closing(sqlite3.connect(path)) as connection:
+            frame.to_sql("t", connection, index=False)
+        place = {"database": str(path), "table": "t"}
+    elif kind != "frame":
+        frame.to_parquet(path, partition_cols=["Spare"] if kind == "partition" else None)
+    spec = {"edges": {"e": place | {"src": end("user", "s"), "dst": end("item", "d")}}}
+    assert read(spec).readings["headers"] == {"edges.e": ["d", "s", "spare"]}
 
 
 def test_a_new_node_is_gone_after_its_request(forecast):

@@ -25,6 +25,7 @@ class Part:
     decimal_comma_likely: bool = False
     notes: tuple[str, ...] = ()
     delimiter: str | None = None  # Of a text file, where it is beyond doubt.
+    header: tuple[str, ...] = ()  # The names of all its columns, asked for or not.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Table:
     positions: np.ndarray | None = None  # Each row's position, where rows were left out.
     # By column: what was inferred of its spelling, as JSON values. What is here is never inferred.
     readings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    header: tuple[str, ...] = ()  # The names of all columns of its files, read or not.
 
     def __len__(self) -> int:
         return self.columns.num_rows

@@ -1,5 +1,6 @@
 """The rows of a table, view or query, in an order that depends on nothing but those rows."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -23,7 +24,7 @@ def from_item(snapshot: Snapshot, name: str, table: str, query: str) -> str:
 def read_rows(
     snapshot: Snapshot, name: str, table: str, query: str, wanted: Sequence[str] | None
 ) -> pa.Table:
-    """The wanted columns, or all that this user may read."""
+    """The wanted columns, or all that this user may read. `header_of` gives the names of all."""
     rows = from_item(snapshot, name, table, query)
     key: list[str] = []
     if query:
@@ -48,7 +49,12 @@ def read_rows(
     frame = frame.cast(pa.schema((f.name, large_type(f.type)) for f in frame.schema))
     if not _is_ordered(query):
         frame = frame.take(_order(frame))
-    return frame.select([column for column in header if column in chosen])
+    frame = frame.select([column for column in header if column in chosen])
+    return frame.replace_schema_metadata({"header": json.dumps(list(header))})
+
+
+def header_of(frame: pa.Table) -> tuple[str, ...]:
+    return tuple(json.loads(frame.schema.metadata[b"header"]))
 
 
 def _code(query: str) -> str:

@@ -12,7 +12,7 @@ from heddle.ingest.cells.origin import Source
 from heddle.ingest.cells.table import Part
 from heddle.ingest.databases.address import locate
 from heddle.ingest.databases.connect import naming, with_snapshot
-from heddle.ingest.databases.rows import from_item, read_rows
+from heddle.ingest.databases.rows import from_item, header_of, read_rows
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.frames import typed_part
 
@@ -33,7 +33,9 @@ def read_together(wanted: Mapping[Source, Sequence[str] | None]) -> dict[Source,
             reads.append(_Read(f"{location}, {what}", table, query, columns))
         frames = with_snapshot(location, _read_all, reads)
         for read, frame, sources in zip(reads, frames, tables.values(), strict=True):
-            parts |= {source: typed_part(read.name, frame, wanted[source]) for source in sources}
+            for source in sources:
+                part = typed_part(read.name, frame, wanted[source])
+                parts[source] = replace(part, header=header_of(frame))
     return parts
 
 

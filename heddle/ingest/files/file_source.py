@@ -105,6 +105,7 @@ def _read_with(
     implied: dict[str, str | None], path: Path, source: Source, wanted: Sequence[str] | None
 ) -> Part:
     """The file, with the columns that its place implies. A column of its own comes first."""
+    of_folders = tuple(implied)
     if wanted is not None:
         folded = {fold(key): value for key, value in implied.items()}
         asked = [name for name in wanted if fold(name) in folded]
@@ -114,7 +115,8 @@ def _read_with(
     columns = dict(zip(part.columns.column_names, part.columns.columns, strict=True))
     for name, value in implied.items():
         columns.setdefault(name, pa.repeat(pa.scalar(value, TEXT), len(part.row_numbers)))
-    return replace(part, columns=pa.table({name: columns[name] for name in wanted or columns}))
+    chosen = pa.table({name: columns[name] for name in wanted or columns})
+    return replace(part, columns=chosen, header=(*part.header, *of_folders))
 
 
 def _has(path: Path, source: Source, column: str) -> bool:

@@ -1,6 +1,7 @@
 """Tables whose columns have types: frames of pandas, Polars and Arrow, and Parquet files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def read_parquet(path: Path, wanted: Sequence[str] | None) -> Part:
         with parquet.ParquetFile(stored, coerce_int96_timestamp_unit="us") as file:
             names = file.schema_arrow.names
             needed = {names[i] for i in find_columns(str(path), names, wanted or names)}
-            return typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
+            part = typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
+            return replace(part, header=tuple(names))
     except MemoryError:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -47,7 +49,7 @@ def typed_part(name: str, frame: Any, wanted: Sequence[str] | None) -> Part:
         if cells.type == TEXT:
             check_cell_sizes(name, column, cells, numbers)
         columns[column] = cells
-    return Part(name, pa.table(columns), numbers)
+    return Part(name, pa.table(columns), numbers, header=tuple(names))
 
 
 def large_type(kind: pa.DataType) -> pa.DataType:

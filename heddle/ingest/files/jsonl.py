@@ -39,7 +39,7 @@ def read_jsonl(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
         value = "list_any_value(json_extract_string(cell, $pointers))"
         columns[name] = select(value, lines, pointers=pointers)[0]
         check_cell_sizes(str(path), name, columns[name], numbers)
-    return Part(str(path), pa.table(columns), numbers)
+    return Part(str(path), pa.table(columns), numbers, header=tuple(keys))
 
 
 def _lines(path: Path, source: Source) -> Iterator[pa.Array]:

@@ -164,9 +164,8 @@ def read_rows(
         else:
             notes.append(f"kept row {rows[-1]}, '{last[word]}': it is not the sum of the others.")
     name = re.split(r"[/\\]", layout.file)[-1]
-    return Part(
-        layout.file, columns, rows, decimal_comma_likely, tuple(f"{name}: {n}" for n in notes)
-    )
+    named = tuple(f"{name}: {note}" for note in notes)
+    return Part(layout.file, columns, rows, decimal_comma_likely, named, header=tuple(layout.names))
 
 
 def _collect(

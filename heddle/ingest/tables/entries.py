@@ -102,6 +102,9 @@ class Entries:
         delimiters = self.readings.setdefault("delimiters", {})
         for key, source in () if self.trained else self.sources.items():
             delimiters[key] = tables[source].source.usual_delimiter
+        headers = self.readings.setdefault("headers", {})  # New rows may name only these columns.
+        for key, source in self.sources.items():
+            headers[key] = sorted({*headers.get(key, ()), *map(fold, tables[source].header)})
         for column, keys in choices.items():
             names = {key: tables[self.sources[key]].columns.column_names for key in keys}
             holders = [key for key in keys if fold(column) in map(fold, names[key])]

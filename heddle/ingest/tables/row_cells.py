@@ -18,7 +18,7 @@ from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import MAX_CELL_BYTES, Table
 from heddle.ingest.files.frames import cell_text
 from heddle.ingest.sources import concatenate, without_marks
-from heddle.runtime.errors import HeddleError
+from heddle.runtime.errors import HeddleError, suggest
 
 _PLAIN = (str, int, float, Decimal, datetime.date, datetime.time)
 
@@ -35,19 +35,24 @@ class Row:
         return self.fields.get(fold(column), f"{self.place}.{column}")
 
 
-def read_rows(name: str, given: Any, used: Collection[str], needed: Collection[str]) -> list[Row]:
+def read_rows(
+    name: str, given: Any, used: Collection[str], needed: Collection[str], header: Collection[str]
+) -> list[Row]:
     """The rows of one entry, from a list or a frame. Each must have the `needed` columns. Other
-    `used` ones are empty where it lacks them, and the rest are ignored, as in a file."""
+    `used` ones are empty where it lacks them, and the rest of the table's `header`, whose names
+    are folded, is ignored, as in a file."""
     for method in ("to_pylist", "to_dicts"):  # Arrow and Polars.
         given = getattr(given, method)() if hasattr(given, method) else given
     given = given.to_dict("records") if hasattr(given, "iloc") and given.ndim == 2 else given
     if not isinstance(given, list | tuple):
         raise HeddleError(f"rows.{name}: expected a list of rows, each {{column: value}}.")
     names = {fold(column): column for column in used}
-    return [_row(f"rows.{name}[{at}]", row, names, needed) for at, row in enumerate(given)]
+    return [_row(f"rows.{name}[{at}]", row, names, needed, header) for at, row in enumerate(given)]
 
 
-def _row(place: str, given: Any, used: dict[str, str], needed: Collection[str]) -> Row:
+def _row(
+    place: str, given: Any, used: dict[str, str], needed: Collection[str], header: Collection[str]
+) -> Row:
     if not isinstance(given, Mapping):
         raise HeddleError(f"{place}: expected {{column: value}}, but found {given!r:.40}.")
     row, others = Row(place, {}, {}), {}
@@ -65,6 +70,10 @@ def _row(place: str, given: Any, used: dict[str, str], needed: Collection[str]) 
                 f"{others[close[0]]}: no such column is in use. Did you mean '{used[column]}'? "
                 "If not, give that one too, as null."
             )
+    for column, where in others.items():
+        if column not in header:
+            hint = suggest(column[:60], used.values())
+            raise HeddleError(f"{where}: the table has no such column. {hint}")
     for column in needed:
         if fold(column) not in row.cells:
             raise HeddleError(f"{row.field(column)}: the row lacks this column. Give it a value.")
