@@ -114,7 +114,7 @@ def test_a_new_text_column_keeps_the_old_token_vectors(old, tmp_path):
     [
         (["0", "1"], ["false", "true"]),
         (["no", "yes"], ["no", "y"]),
-        (["a", "b", "c"], ["A", "B", "C"]),
+        (["a", "b", "c"], ["x", "y", "z"]),
         ([["a"], ["a", "b"]], [["x"], ["x", "y"]]),
     ],
 )
