@@ -45,7 +45,8 @@ def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labe
         labels, labelled = _classes(table, column, spec.positive, known, split, entries.trained)
     if not labelled.any():
         raise table.column_error(column, "no row has a label.")
-    if not spec.literal_classes:
+    # A refresh that has none of the stored classes is refused later, with both spellings.
+    if not spec.literal_classes and (entries.trained or not _all_new(labels, labelled, len(known))):
         _check_spellings(entries, table, column, labels.classes, known)
     if spec.positive is not None and labels.kind != "binary":
         raise table.column_error(column, "`positive` goes with a label of two classes.")
@@ -63,6 +64,14 @@ def read_labels(entries: Entries, table: Table, spec: PredictSpec) -> tuple[Labe
 def _chooses_classes(entries: Entries) -> bool:
     """False for a trained model, and for a resumed run of a release that stored no classes."""
     return not entries.trained and (entries.options.readings is None or "label" in entries.readings)
+
+
+def _all_new(labels: Labels, labelled: np.ndarray, known: int) -> bool:
+    """Whether there are `known` classes, and no row has one of them."""
+    if not known:
+        return False
+    cells = labels.values.numpy()[labelled]
+    return not (cells[:, :known] if labels.has_tags else cells < known).any()
 
 
 def _check_spellings(
