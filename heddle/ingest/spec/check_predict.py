@@ -11,15 +11,15 @@ _LABEL = ("column", "type", "separator", "positive", "literal_classes")
 # For each kind of question: the keys that it needs, and the others that it takes beside `split`.
 _QUESTIONS = {
     "a forecast": (("node", "forecast", "horizon"), ("every", "active_within")),
-    "a table of labels": (("node", "source", "id", "column"), (*_LABEL, "time", "dangling")),
+    "a table of labels": (("node", "source", "id", "column"), (*_LABEL, "dangling", "static")),
     "a table of timed labels": (
         ("node", "source", "id", "column", "time"),
-        (*_LABEL, "dangling", "horizon"),
+        (*_LABEL, "dangling", "horizon", "known"),
     ),
-    "a label in a node's own table": (("node", "column"), _LABEL),
+    "a label in a node's own table": (("node", "column"), (*_LABEL, "known", "static")),
     "a link forecast": (("edges", "horizon"), ("every", "repeats")),
-    "a label on edges": (("edges", "column"), _LABEL),
-    "links without a `horizon`": (("edges",), ()),
+    "a label on edges": (("edges", "column"), (*_LABEL, "known", "static")),
+    "links without a `horizon`": (("edges",), ("static",)),
 }
 _KEYS = {key: None for keys in _QUESTIONS.values() for key in (*keys[0], *keys[1])}
 

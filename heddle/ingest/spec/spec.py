@@ -1,5 +1,6 @@
 """What a `graph.yaml` says. docs/graph-yaml.md is its reference."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +33,22 @@ from heddle.ingest.spec.table_spec import TableSpec
 FEATURE_TYPES = ("numeric", "category", "date", "text", "tags", "vector")
 LABEL_TYPES = ("category", "tags", "numeric")
 OF_A_COLUMN = ("sum", "mean", "min", "max")
+AT_ONCE, AFTER = "at_once", "after"
+
+
+def _known(value: Any) -> str:
+    word = re.sub(r"[ -]", "_", (given := text(value).strip()).lower())
+    return word if word in (AT_ONCE, AFTER) else given
+
+
+# From when a row's cell is known: `at_once`, `after`, a column of times, or a delay such as `2d`.
+Known = Annotated[str, BeforeValidator(_known)]
+
+
+def known_column(known: str | None) -> str | None:
+    """The column of times that a `known` names, if it names one."""
+    is_delay = re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?\s*[a-z]{0,7}", (known or "").lower())
+    return None if is_delay or known in (AT_ONCE, AFTER) else known
 
 
 class FeatureSpec(Section):
@@ -42,6 +59,7 @@ class FeatureSpec(Section):
     invalid: Annotated[str | None, one_of("error", "missing")] = None
     model: Text | None = None
     revision: Text | None = None
+    known: Known | None = None  # None is `at_once`, except that nobody has vouched for it.
     folder: Path | None = Field(default=None, exclude=True)  # Where `model` names one.
 
     @classmethod
@@ -57,6 +75,10 @@ class FeatureSpec(Section):
         if self.revision and not self.model:
             raise SpecError("revision", "this key goes with the `model` of a text.")
         return self
+
+    @property
+    def is_late(self) -> bool:
+        return self.known not in (None, AT_ONCE)
 
 
 class Condition(Section):
@@ -159,6 +181,13 @@ class EdgeSpec(EntrySpec):
     relation: Text | None = None
     dangling: Annotated[str, one_of("error", "drop", "add")] = "error"
     weight: Text | None = None
+    static: Flag = False  # The rows have no time, and never change.
+
+    @model_validator(mode="after")
+    def _static_or_timed(self) -> Self:
+        if self.static and self.time:
+            raise SpecError("static", "a table with a `time` is not static. Remove one of the two.")
+        return self
 
     @model_validator(mode="after")
     def _symmetric_ends(self) -> Self:
@@ -221,6 +250,8 @@ class PredictSpec(TableSpec):
     every: Text | None = None
     active_within: Text | None = None
     repeats: Flag = False
+    known: Known | None = None  # Of the label. None is `after`.
+    static: Flag = False  # The label has no time, and never changes.
 
     @property
     def recipe(self) -> str | None:
