@@ -2,7 +2,7 @@
 
 On POSIX, closing any descriptor of a file drops every lock that the process has on that file. If
 the calling program has a SQLite or DuckDB database open, even a look at its first bytes would let
-other programs write under it, or delete its log.
+other programs write under it, or delete its log. On macOS, trees are fitted in a helper too.
 
 `multiprocessing` does not serve: it either copies a process that has threads, or runs the user's
 script again.
@@ -38,8 +38,8 @@ def call_in_helper(function: Callable[..., T], *arguments: Any) -> T:
         _end(helper)
         if isinstance(failure, EOFError | BrokenPipeError | pickle.UnpicklingError):
             raise HeddleError(
-                "The process that read the database was ended, perhaps for lack of memory. Use "
-                "fewer rows or columns, or more memory."
+                "The process that read the database or fitted the trees was ended, perhaps for "
+                "lack of memory. Use fewer rows or columns, or more memory."
             ) from failure
         raise
     _idle.append(helper)
@@ -53,9 +53,11 @@ def _take_helper() -> Popen[bytes]:
         while (helper := _idle.pop()).poll() is not None:
             _end(helper)
         return helper
-    modules = os.pathsep.join(map(str, sys.path))
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    if torch := sys.modules.get("torch"):  # On macOS, LightGBM needs an OpenMP and brings none.
+        env.setdefault("DYLD_FALLBACK_LIBRARY_PATH", f"{torch.__path__[0]}/lib")
     command = [sys.executable, "-P", "-m", __name__]
-    return Popen(command, stdin=PIPE, stdout=PIPE, env=os.environ | {"PYTHONPATH": modules})
+    return Popen(command, stdin=PIPE, stdout=PIPE, env=env)
 
 
 def _end(helper: Popen[bytes]) -> None:

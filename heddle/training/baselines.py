@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.models.trees import BoostedTrees
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.tasks.labelled import LabelledTask
 from heddle.training.flat_table import FlatTable
 from heddle.training.members import Member
+from heddle.training.old_trees import BoostedTrees
 
 MAX_TARGETS = 32  # Boosting grows a tree for each class or tag in every round.
 MAX_COLUMNS = 192
