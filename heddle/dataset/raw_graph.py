@@ -14,6 +14,7 @@ from heddle.ingest.tables.edges import by_relation, read_weights
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.audits import is_split_at_random
+from heddle.questions.leak_audit import refuse_leaks
 from heddle.questions.question import describe_question, read_question
 from heddle.questions.stray_times import refuse_stray_times
 
@@ -25,6 +26,8 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
     if entries.readings["recipe"] and not options.accepts_suspect:
         refuse_stray_times(joined)
     graph = graph_of(joined)
+    if not (entries.trained or options.accepts_suspect):
+        refuse_leaks(joined, graph)
     warnings = [*entries.warnings, *entries.clock.warnings, *data_warnings.placeholder_hubs(joined)]
     if not entries.trained:
         warnings += data_warnings.shared_ids(joined)

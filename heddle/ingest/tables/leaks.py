@@ -35,9 +35,7 @@ def share_of_late_dates(
     """
     filled = np.isfinite(dates) & np.isfinite(since)
     dates, since = dates[filled], since[filled]
-    if not (since % DAY).any():  # A day is not earlier than an hour of it.
-        dates = dates // DAY * DAY
-    late = seen = dates > since
+    late = seen = dates > _whole_days(since)
     if asked is not None:
         seen = late & (np.append(asked, np.inf)[asked.searchsorted(since)] < dates)
     return float(late.mean()) if seen.sum() >= 5 and late.mean() > _OFTEN else 0.0
@@ -89,6 +87,7 @@ def summaries(columns: Arrays, since: np.ndarray, linked: LinkedRows) -> dict[st
     place = np.full(len(since), -1)
     place[sample] = np.arange(len(sample))
     rows = np.flatnonzero((place >= 0)[linked.owner] & np.isfinite(linked.time))
+    since = _whole_days(since) if linked.is_calendar else since
     later = linked.time[rows] > since[linked.owner[rows]]
     if later.sum() < _FEWEST:
         return {}
@@ -140,7 +139,8 @@ def _statistics(
         if not _is_amount(cells):
             kinds, sizes = np.unique(cells, return_counts=True)
             for kind in kinds[np.argsort(-sizes)[:_MOST_VALUES]]:
-                yield f"the number of rows with one value of '{name}'", total(cells == kind, kept)
+                counts = total(cells == kind, with_first)
+                yield f"the number of rows with one value of '{name}'", counts
     for days in _LAST_DAYS if rows.is_calendar else ():
         recent = time > end - days * DAY
         yield f"the number of rows in the last {days} days", total(recent, kept)
@@ -185,6 +185,11 @@ class _Target:
         cells, whole = self.cells[matters], whole[matters]
         equal, by_chance = (np.abs(c - whole) < _CENT for c in (cells, np.roll(cells, 1)))
         return equal.sum() - by_chance.sum() >= max(_FEWEST, (~by_chance).sum() / 2)
+
+
+def _whole_days(time: np.ndarray) -> np.ndarray:
+    """Times that are all dates, as the ends of their days: no hour of a day is later than it."""
+    return time if (time[np.isfinite(time)] % DAY).any() else time + (DAY - 1)
 
 
 def _is_amount(cells: np.ndarray) -> bool:

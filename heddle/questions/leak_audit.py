@@ -1,0 +1,210 @@
+"""The audit of a question with times, for features that were written after their examples.
+
+It looks only at columns without `known`, so declaring one settles it. The evidence itself is in
+ingest/tables/leaks.py.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from heddle.data.dataset import EdgeTarget, NodeTarget, RawGraph
+from heddle.ingest.cells import values
+from heddle.ingest.cells.dates import dates
+from heddle.ingest.cells.numbers import numbers
+from heddle.ingest.cells.origin import fold
+from heddle.ingest.cells.table import Table
+from heddle.ingest.spec.spec import FeatureSpec
+from heddle.ingest.tables import leaks
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.splits import strata_of
+from heddle.runtime.errors import SuspectDataError
+
+Finding = tuple[str, str, str]  # An entry's key, a column, and what gives it away.
+
+
+def refuse_leaks(joined: Joined, graph: RawGraph) -> None:
+    audit = _Audit(joined, graph)
+    if not any(audit.suspects.values()) or not len(audit.asked):
+        return
+    lines: dict[tuple[str, str], str] = {}
+    for key, column, why in (*audit.late_dates(), *audit.giveaways(), *audit.summaries()):
+        kind = audit.suspects[key][column].type
+        lines.setdefault(
+            (key, column),
+            f"- {key}.features.{column}: {why}. If it is known in advance, write "
+            f"`{column}: {{type: {kind}, known: at_once}}`.",
+        )
+    if lines:
+        raise SuspectDataError(
+            f"{joined.spec.origin}: these columns seem to be written after the examples that read "
+            "them, so the scores would be too good.\n" + "\n".join(lines.values()) + "\nOtherwise "
+            "remove each, or say when it is known with `known:` and `after`, a column of times or "
+            "a delay such as `2d`. Other columns of the same tables may be as late."
+        )
+
+
+class _Audit:
+    def __init__(self, joined: Joined, graph: RawGraph) -> None:
+        self.joined, self.spec, self.graph = joined, joined.spec, graph
+        self._columns: dict[tuple[str, str], np.ndarray] = {}
+        predict = joined.entries.predict
+        self.suspects: dict[str, dict[str, FeatureSpec]] = {}
+        for key, entry in self.spec.entries.items():
+            # An edge's label may be a feature, which its own example never reads.
+            label = predict.column if predict and key in predict.entries else None
+            exempt = [fold(name) for name in (label, entry.time_column) if name]
+            self.suspects[key] = {
+                f.column: f
+                for f in entry.features
+                if f.known is None and _is_plain(f) and fold(f.column) not in exempt
+            }
+
+    @cached_property
+    def _node_examples(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The row, node and time of each example in use."""
+        target = self.graph.target
+        assert isinstance(target, NodeTarget)
+        rows = np.flatnonzero(target.split.numpy())
+        nodes = rows if target.nodes is None else target.nodes.numpy()[rows]
+        if target.time is not None:
+            return rows, nodes, target.time.numpy()[rows]
+        exists = self.joined.node_times[target.node_type]
+        return rows, nodes, np.full(len(rows), -np.inf) if exists is None else exists[nodes]
+
+    @cached_property
+    def asked(self) -> np.ndarray:
+        """The examples' times, in order. A question without times has none."""
+        entries = self.joined.entries
+        times: list[np.ndarray | None] = []
+        if entries.predict and entries.predict.edges:
+            times = list(map(self.joined.edge_times, entries.predict.edges))
+        elif entries.options.task == "link_prediction":  # It takes all edges.
+            times = list(map(self.joined.edge_times, self.spec.edges))
+        elif isinstance(self.graph.target, NodeTarget):
+            times = [self._node_examples[2]]
+        time = np.concatenate([np.empty(0), *(time for time in times if time is not None)])
+        return np.unique(time[np.isfinite(time)])
+
+    def late_dates(self) -> Iterator[Finding]:
+        for key in self.suspects if self.joined.entries.clock.is_calendar else ():
+            for column in (name for name, f in self.suspects[key].items() if f.type == "date"):
+                cells = self._column(key, column)
+                if share := leaks.share_of_late_dates(cells, self._since(key), self.asked):
+                    yield key, column, f"{share:.0%} of its dates lie ahead when their row is read"
+
+    def giveaways(self) -> Iterator[Finding]:
+        target, predict = self.graph.target, self.joined.entries.predict
+        if not (target and target.labels and predict):
+            return
+        if isinstance(target, EdgeTarget):
+            key, edges = predict.entries[0], [self.graph.edges[r] for r in target.relations]
+            rows = np.concatenate([np.asarray(e.row)[np.asarray(e.split) > 0] for e in edges])
+            subjects, time = rows, self._since(key)[rows]
+        else:
+            key, (rows, subjects, time) = f"nodes.{target.node_type}", self._node_examples
+        if not self.suspects[key]:
+            return
+        # Each subject's last example, since a column of unique values would tell its earlier ones.
+        order = np.flatnonzero(subjects < len(self._table(key)))
+        order = order[time[order].argsort(kind="stable")]
+        order = order[np.sort(len(order) - 1 - np.unique(subjects[order][::-1], True)[1])]
+        label = strata_of(target.labels) if target.labels.classes else target.labels.values.numpy()
+        columns = {name: self._column(key, name)[subjects[order]] for name in self.suspects[key]}
+        for names in leaks.giveaways(columns, label[rows[order]]):
+            for name in names:
+                how = "".join(f"with '{other}' " for other in names if other != name) or "alone "
+                yield key, name, f"{how}it gives the label away almost perfectly"
+
+    def summaries(self) -> Iterator[Finding]:
+        """A node's totals may be in its own table, or be repeated in each of its edges' rows."""
+        for name, edge in self.spec.edges.items():
+            if (time := self.joined.edge_times(name)) is None:
+                continue
+            key, edges = f"edges.{name}", self.joined.edges[name]
+            ends = [(f"nodes.{edge.src.type}", edges.src), (f"nodes.{edge.dst.type}", edges.dst)]
+            for (own, nodes), (other, others) in (ends, ends[::-1]):
+                if not (self.suspects[own] or self.suspects[key]):
+                    continue
+                cells = self._cells(other, others) | self._cells(key, edges.rows)
+                is_calendar = self.joined.entries.clock.is_calendar
+                named, first, owner = np.unique(nodes, return_index=True, return_inverse=True)
+                if self.suspects[key] and len(named) < len(nodes):
+                    linked = leaks.LinkedRows(owner, time, cells, is_calendar)
+                    yield from self._summaries(key, edges.rows[first], linked, key)
+                if self.suspects[own]:
+                    kept = nodes < (count := len(self._table(own)))
+                    cells = {column: found[kept] for column, found in cells.items()}
+                    linked = leaks.LinkedRows(nodes[kept], time[kept], cells, is_calendar)
+                    yield from self._summaries(own, np.arange(count), linked, key)
+
+    def _summaries(
+        self, key: str, rows: np.ndarray, linked: leaks.LinkedRows, of: str
+    ) -> Iterator[Finding]:
+        """`rows` of the entry at `key` own the `linked` ones, which are those of `of`."""
+        columns = {name: self._column(key, name)[rows] for name in self.suspects[key]}
+        if key == of:  # Only what all of an owner's rows share can be its total.
+            columns = {
+                name: cells
+                for name, cells in columns.items()
+                if np.array_equal(cells[linked.owner], linked.columns[name], equal_nan=True)
+            }
+        since = np.full(len(rows), np.inf)
+        np.minimum.at(since, linked.owner, linked.time)
+        since = np.maximum(since if key == of else self._since(key), self.asked[0])
+        for name, phrase in (leaks.summaries(columns, since, linked) if columns else {}).items():
+            yield key, name, f"it follows from {phrase} of {of}, later ones included"
+
+    def _table(self, key: str) -> Table:
+        kind, _, name = key.partition(".")
+        joined = self.joined
+        return joined.edge_tables[name] if kind == "edges" else joined.node_tables[name].table
+
+    def _since(self, key: str) -> np.ndarray:
+        """From when each row can be read: its time, or else that of its first edge or example."""
+        joined, (kind, _, name) = self.joined, key.partition(".")
+        count, target = len(self._table(key)), self.graph.target
+        if kind == "nodes" and (time := joined.node_times[name]) is not None:
+            return time[:count]
+        uses = [(joined.edges[name].rows, joined.edge_times(name))] if kind == "edges" else []
+        for table, edge in self.spec.edges.items() if kind == "nodes" else ():
+            ends = (edge.src, joined.edges[table].src), (edge.dst, joined.edges[table].dst)
+            uses += [(nodes, joined.edge_times(table)) for end, nodes in ends if end.type == name]
+        if isinstance(target, NodeTarget) and key == f"nodes.{target.node_type}":
+            uses.append(self._node_examples[1:])
+        since = np.full(count + 1, np.inf)
+        for rows, time in uses:
+            # An edge without a time tells nothing of when its nodes came to be.
+            if time is not None or kind == "edges":
+                np.minimum.at(since, rows.clip(max=count), -np.inf if time is None else time)
+        return np.where(np.isfinite(since), since, self.asked[0])[:count]
+
+    def _cells(self, key: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Some rows of the columns that a total could sum or count by. Other nodes are empty."""
+        names = [f.column for f in self.spec.entries[key].features if _is_plain(f)]
+        forecast = (predict := self.joined.entries.predict) and predict.forecast
+        if forecast and self.joined.entries.forecast_entries.get(forecast.column or "") == key:
+            names.append(str(forecast.column))
+        found = {}
+        for name in names:
+            cells = self._column(key, name)
+            empty = np.nan if cells.dtype.kind == "f" else -1
+            found[name] = np.append(cells, empty)[rows.clip(max=len(cells))]
+        return found
+
+    def _column(self, key: str, name: str) -> np.ndarray:
+        if (key, name) not in self._columns:
+            table, features = self._table(key), self.spec.entries[key].features
+            kind = next((f.type for f in features if f.column == name), "numeric")
+            if kind == "category":
+                cells = values.text(table, name)
+                found = values.codes(cells, values.distinct(cells))
+            else:
+                found = (dates if kind == "date" else numbers)(table, name, True)[0]
+            self._columns[key, name] = found
+        return self._columns[key, name]
+
+
+def _is_plain(feature: FeatureSpec) -> bool:
+    return feature.type in ("numeric", "category", "date")
