@@ -39,6 +39,7 @@ from heddle.questions.splits import random_split, strata_of
 FORMAT = 4
 Stored = dict[str, Any]
 _REFIT = "refit_as_format_3"  # A reading of a run or a search that stored no encoders.
+_NO_TOTALS = {"no_totals": True}  # Sums and counts had the loss of any other amount.
 
 # Each setting that the first release lacked, with the value under which a run that does not store
 # it behaves as it did. These values never change, even if the setting's default does.
@@ -85,7 +86,7 @@ def settings_as_before(stored: Stored) -> Stored:
 
 def search(stored: Stored) -> Stored:
     """The contents of search.json, which had no `readings` in format 3."""
-    return {"readings": {_REFIT: True}} | stored
+    return {"readings": {_REFIT: True} | _NO_TOTALS} | stored
 
 
 def needs_digest(version: int) -> bool:
@@ -126,7 +127,7 @@ def _model_from_format_1(stored: Stored, meta: Stored) -> None:
 def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     meta["readings"].pop("legacy", None)
-    meta["readings"] |= _node_order(meta)
+    meta["readings"] |= _node_order(meta) | _NO_TOTALS
     if "facts" in meta["readings"]:
         meta["readings"]["history_columns"] = meta["readings"].pop("facts")
     _add_providers(meta)
@@ -167,7 +168,7 @@ def _state_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     # Its encoders may have been fitted on other rows than today's are, so it keeps its model's.
     # These readings serve until it has one.
-    meta["readings"] = _node_order(meta) | {_REFIT: True}
+    meta["readings"] = _node_order(meta) | _NO_TOTALS | {_REFIT: True}
     meta["providers"] = None
 
 

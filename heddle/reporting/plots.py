@@ -51,7 +51,7 @@ def calibration(bins: list[list[float]], kind: str) -> str:
     """Each bin's mean outcome against its mean prediction."""
     predicted, observed, _ = zip(*bins, strict=True)
     names = {
-        "regression": ("mean prediction", "mean label"),
+        **dict.fromkeys(("regression", "total"), ("mean prediction", "mean label")),
         "multiclass": ("confidence", "share that is right"),
     }.get(kind, ("predicted probability", "share that is positive"))
 

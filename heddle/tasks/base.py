@@ -26,7 +26,7 @@ from heddle.tasks.outcomes import Metrics, Outcomes
 if TYPE_CHECKING:
     from heddle.tasks.pair_history import PairHistory, Past
 
-LOWER_IS_BETTER = ("loss", "rmse", "mae", "probe_rmse")
+LOWER_IS_BETTER = ("loss", "rmse", "mae", "deviance", "probe_rmse")
 # Outputs are produced in tables of so many rows, or of fewer where the rows are wide.
 ROWS_PER_TABLE = 65_536
 VALUES_PER_TABLE = 1 << 23

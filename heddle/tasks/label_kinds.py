@@ -1,4 +1,4 @@
-"""The kinds of label: an amount, one of several classes, one of two, and any number of tags."""
+"""The kinds of label: an amount, a total, one of several classes, one of two, and any tags."""
 
 import math
 from dataclasses import replace
@@ -22,20 +22,25 @@ from heddle.tasks.outcomes import Metrics
 MAX_PROBABILITY_COLUMNS = 50
 MAX_CONFUSION_CLASSES = 50
 TOP_CLASSES = 5
+# A total's unit, as a share of its mean size. Below one unit, a signed total's link is nearly linear.
+TOTAL_UNIT = 1 / 8
+LEAST_TOTAL = 1e-3  # In that unit. It stands in for 0, which has no logarithm.
+MOST_LOG = 30.0
 
 
 class RegressionHead(LabelHead):
-    """Its output counts standard deviations from the mean. With `absolute` it learns the median."""
+    """Its output counts standard deviations from the mean. With `absolute` it learns the median.
+    Unless it is `signed`, it never predicts less than 0."""
 
     kind, metric_names, one_score = "regression", ("rmse", "mae", "r2"), True
     forecast_metric, probe_metric = "mae", "rmse"
 
-    def __init__(self, classes: list[str], absolute: bool = False) -> None:
+    def __init__(self, classes: list[str], absolute: bool = False, signed: bool = True) -> None:
         super().__init__(classes)
-        self.absolute = absolute
+        self.absolute, self.signed = absolute, signed
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"absolute": self.absolute}
+        return super().describe() | {"absolute": self.absolute, "signed": self.signed}
 
     def fit(self, values: Tensor, class_weights: Any, metric: str | None = None) -> None:
         if class_weights is not None:
@@ -48,7 +53,13 @@ class RegressionHead(LabelHead):
 
     def balance(self, values: Tensor) -> str:
         low, middle, high = np.quantile(values.numpy(), [0, 0.5, 1])
-        return f"regression, from {low:.4g} to {high:.4g} with median {middle:.4g}"
+        return f"{self.kind}, from {low:.4g} to {high:.4g} with median {middle:.4g}"
+
+    def adopt(self, labels: Labels) -> Tensor:
+        return super().adopt(labels if labels.classes else replace(labels, kind=self.kind))
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return super().scores(outputs) if self.signed else super().scores(outputs).clamp(min=0)
 
     def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
         standard = ((targets[0] - self.offset) / self.scale).to(outputs.dtype)
@@ -77,6 +88,59 @@ class RegressionHead(LabelHead):
 
     def shown(self, values: Tensor) -> pa.Array:
         return pa.array(values.numpy())
+
+
+class TotalHead(RegressionHead):
+    """A sum or a count. It learns the mean, so that predictions add up, however skewed the labels.
+
+    The output z stands for exp(z), and the loss is the Poisson deviance. Where sums may be negative,
+    it stands for exp(z) - exp(-z). With F as the integral of either function, the loss is
+    F(z) - y z plus a constant, so its gradient is the prediction less the label y.
+    """
+
+    kind, metric_names, forecast_metric = "total", ("deviance", "rmse", "mae", "r2"), "deviance"
+
+    def fit(self, values: Tensor, class_weights: Any, metric: str | None = None) -> None:
+        super().fit(values, class_weights)
+        self.signed = bool((values < 0).any())
+        self.scale[()] = TOTAL_UNIT * float(values.abs().mean()) or 1.0
+        self.offset[0] = self._link(values.mean() / self.scale)
+
+    def balance(self, values: Tensor) -> str:
+        return f"{super().balance(values)} and mean {values.mean():.4g}"
+
+    def _link(self, amounts: Tensor) -> Tensor:
+        return (amounts / 2).asinh() if self.signed else amounts.clamp(min=LEAST_TOTAL).log()
+
+    def _deviances(self, logs: Tensor, amounts: Tensor) -> Tensor:
+        """Half of each row's, in the head's unit."""
+        best = self._link(amounts)
+        if self.signed:
+            return 2 * (logs.cosh() - best.cosh()) - amounts * (logs - best)
+        return logs.exp() - best.exp() - amounts.clamp(min=0) * (logs - best)
+
+    def _summed_deviance(self, scores: Tensor, values: Tensor) -> float:
+        unit = float(self.scale)
+        return float(self._deviances(self._link(scores / unit), values / unit).sum())
+
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        logs = (outputs[:, 0] + self.offset.to(outputs.dtype)).clamp(-MOST_LOG, MOST_LOG)
+        return TOTAL_UNIT * self._deviances(logs, (targets[0] / self.scale).to(logs.dtype)).sum()
+
+    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
+        return TOTAL_UNIT * self._summed_deviance(scores[:, 0], values)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        logs = (outputs.cpu().double() + self.offset.cpu()).clamp(-MOST_LOG, MOST_LOG)
+        return self.scale.cpu() * (2 * logs.sinh() if self.signed else logs.exp())
+
+    def tree_objective(self, metric: str) -> str:
+        return "squared_error" if self.signed else "poisson"
+
+    def metrics(self, truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
+        half = self._summed_deviance(torch.tensor(predicted), torch.tensor(truth))
+        deviance = 2 * float(self.scale) * half / len(truth)
+        return {"deviance": deviance} | super().metrics(truth, scores, predicted)
 
 
 class _ClassHead(LabelHead):
@@ -328,7 +392,8 @@ class MultilabelHead(_ThresholdHead):
 
 
 LABEL_KINDS: dict[str, type[LabelHead]] = {
-    head.kind: head for head in (RegressionHead, MulticlassHead, BinaryHead, MultilabelHead)
+    head.kind: head
+    for head in (RegressionHead, TotalHead, MulticlassHead, BinaryHead, MultilabelHead)
 }
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from heddle.tasks.base import Embed, Task
-from heddle.tasks.label_kinds import label_head
+from heddle.tasks.label_kinds import RegressionHead, TotalHead, label_head
 from heddle.tasks.labels import LabelHead, LabelOptions
 from heddle.tasks.outcomes import Metrics, Outcomes
 
 # The scores of some rows, one span after another, so that they need not all fit in memory.
 ScoreSpans = Iterable[tuple[slice, Tensor]]
+SKEWED = 0.2  # Amounts are totals if their median misses their mean by this share of their size.
 
 
 class LabelledTask(Task):
@@ -39,10 +40,22 @@ class LabelledTask(Task):
         """A forecast is trained on the loss that suits its metric."""
         labels = self.examples.labels
         assert labels is not None
+        values = labels.values[self.examples.rows["train"]]
         head = label_head(labels.kind, list(labels.classes))
+        if self.is_forecast and not labels.classes:
+            head = self._amounts_head(labels.kind, values)
         metric = (self.job.metric or head.forecast_metric) if self.is_forecast else None
-        head.fit(labels.values[self.examples.rows["train"]], self.job.options.class_weights, metric)
+        head.fit(values, self.job.options.class_weights, metric)
         return head
+
+    def _amounts_head(self, kind: str, values: Tensor) -> LabelHead:
+        """A table of labels does not say that it holds sums or counts, but its skew shows it."""
+        is_skewed = (values.mean() - values.median()).abs() > SKEWED * values.abs().mean()
+        if self.dataset.readings.get("no_totals") or not (kind == TotalHead.kind or is_skewed):
+            return RegressionHead([])
+        if self.job.metric == "mae":
+            return RegressionHead([], signed=bool((values < 0).any()))
+        return TotalHead([])
 
     @cached_property
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]

@@ -115,7 +115,7 @@ def other_futures(sales, moment, seed):
 def test_no_row_after_a_time_changes_a_prediction_at_it(tmp_path, seed, settings):
     sales, predict = sales_table(seed), question(aggregate="sum", column="paid")
     run = train(graph_of(sales, predict), tmp_path, 1, **settings)
-    assert run.summary["metric"] == "mae"
+    assert run.summary["metric"] == "deviance"
     moment = START + DAY * int(np.random.default_rng(seed).integers(60, 250))
     ids = sorted(set(sales.user[sales.day <= moment]))
     before = run.predict(ids=ids, at=moment)["prediction"].to_numpy()
