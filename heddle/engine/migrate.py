@@ -39,7 +39,7 @@ from heddle.questions.splits import random_split, strata_of
 FORMAT = 4
 Stored = dict[str, Any]
 _REFIT = "refit_as_format_3"  # A reading of a run or a search that stored no encoders.
-_NO_TOTALS = {"no_totals": True}  # Sums and counts had the loss of any other amount.
+_NO_TOTALS = {"totals": False}  # Sums and counts had the loss of any other amount.
 
 # Each setting that the first release lacked, with the value under which a run that does not store
 # it behaves as it did. These values never change, even if the setting's default does.

@@ -30,6 +30,7 @@ class ModelShape:
     edges: EdgeLayout | None = None
     history: HistoryLayout | None = None
     labels: LabelShape | None = None
+    rates: bool = False  # Whether it reads history as `Rates`.
 
     @staticmethod
     def of(
@@ -37,11 +38,12 @@ class ModelShape:
         out_channels: int,
         edges: EdgeLayout | None = None,
         history: HistoryLayout | None = None,
+        rates: bool = False,
     ) -> "ModelShape":
         number = {name: at for at, name in enumerate(dataset.graph.node_types)}
         relations = tuple((number[r.src], number[r.dst]) for r in dataset.graph.relations)
         inputs = tuple(map(InputShape.of, dataset.features))
-        return ModelShape(inputs, relations, out_channels, edges, history)
+        return ModelShape(inputs, relations, out_channels, edges, history, rates=rates)
 
 
 @dataclass
@@ -138,7 +140,8 @@ class LayerSettings(Choice):
         )
         readout = None
         if shape.history:
-            readout = Readout(shape.history, self.hidden_channels, shape.out_channels, self.dropout)
+            sizes = self.hidden_channels, shape.out_channels
+            readout = Readout(shape.history, *sizes, self.dropout, shape.rates)
         return Gnn(
             encoders,
             layers,

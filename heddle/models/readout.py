@@ -1,6 +1,7 @@
 """The end of a timed model: a small network on a seed's history and its last layer's output."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,32 @@ from heddle.ops.dropout import dropout
 from heddle.ops.keys import stream_key
 
 MOST_DEVIATIONS = 5
+FIRST_AGE, MOST_AGE = "time since the first", 3.0  # A statistic, and its cap in units of time.
+
+
+class Rates:
+    """Divides counts and sums by how long the node has had events, and caps that age.
+
+    Otherwise they grow with the calendar, and so do predicted totals, even where nothing changes.
+    Of no `columns`, it leaves rows as they are.
+    """
+
+    def __init__(self, columns: Sequence[ColumnRecord]) -> None:
+        ages = {c.path: at for at, c in enumerate(columns) if c.statistic == FIRST_AGE}
+        grow = [c.path in ages and not (c.centred or c.is_duration) for c in columns]
+        self.ages, self.grow = list(ages.values()), np.flatnonzero(grow).tolist()
+        self.age_of = [ages[columns[at].path] for at in self.grow]
+        self.windows = np.array([columns[at].window or np.inf for at in self.grow], np.float32)
+
+    def __call__(self, rows: Any) -> Any:
+        """Of an array or a tensor."""
+        if not self.grow:
+            return rows
+        given = torch.as_tensor(rows)
+        rates, windows = given.clone(), torch.as_tensor(self.windows, device=given.device)
+        rates[:, self.grow] /= (given[:, self.age_of].nan_to_num(0) + 1).minimum(windows)
+        rates[:, self.ages] = given[:, self.ages].clamp(max=MOST_AGE)
+        return rates if isinstance(rows, Tensor) else rates.numpy()
 
 
 class Scaler(nn.Module):
@@ -48,8 +75,11 @@ class Readout(nn.Module):
     """Two hidden layers with norms. The messages' part starts at zero, so that the model begins as
     a function of history alone, and takes from the messages what helps."""
 
-    def __init__(self, layout: HistoryLayout, width: int, out_channels: int, p: float) -> None:
+    def __init__(
+        self, layout: HistoryLayout, width: int, out_channels: int, p: float, rates: bool = False
+    ) -> None:
         super().__init__()
+        self.rates = [Rates(columns if rates else ()) for columns in layout.columns]
         widths = list(map(len, layout.columns))
         self.scalers = nn.ModuleList(map(Scaler, widths))
         self.weight = nn.ParameterList(
@@ -61,8 +91,8 @@ class Readout(nn.Module):
         self.hidden, self.out, self.p = nn.Linear(width, width), nn.Linear(width, out_channels), p
 
     def forward(self, rows: Tensor, history: SeedHistory, key: int, hidden: bool) -> Tensor:
-        by_type = zip(self.scalers, history.by_type, self.weight, strict=True)
-        past = torch.cat([scale(part) @ weight for scale, part, weight in by_type])
+        by_type = zip(self.scalers, self.rates, history.by_type, self.weight, strict=True)
+        past = torch.cat([scale(rates(part)) @ weight for scale, rates, part, weight in by_type])
         p = self.p if self.training else 0.0
         x = self.norms[0](past.index_select(0, history.rows) + self.messages(rows))
         x = self.norms[1](self.hidden(dropout(x, p, stream_key("readout", key, 0), relu=True)))

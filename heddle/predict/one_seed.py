@@ -131,6 +131,7 @@ def _activation(norm: Any) -> Callable[[np.ndarray], Any]:
 class _Readout:
     def __init__(self, readout: Readout) -> None:
         self.numbers = [_array(scaler.numbers) for scaler in readout.scalers]  # type: ignore[arg-type]
+        self.rates = readout.rates
         self.of_history = list(map(_array, readout.weight))
         linears = readout.messages, readout.hidden, readout.out
         self.linears = [(_array(linear.weight).T, _array(linear.bias)) for linear in linears]
@@ -139,6 +140,7 @@ class _Readout:
     def __call__(
         self, row: np.ndarray, node_type: int, past: np.ndarray, hidden: bool
     ) -> np.ndarray:
+        past = self.rates[node_type](past)
         kernels.scale(past[0], self.numbers[node_type], float(MOST_DEVIATIONS))
         (messages, first), (middle, second), (out, last) = self.linears
         self.activations[0](row := past @ self.of_history[node_type] + row @ messages + first)

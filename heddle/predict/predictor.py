@@ -157,6 +157,7 @@ class Predictor:
             task = build_task(dataset, job_of(settings), stored.task)
             shape = replace(
                 ModelShape.of(dataset, task.head.in_channels, stored.edges, stored.history),
+                rates=task.head.reads_rates,
                 inputs=tuple(stored.schema.types[name].inputs for name in dataset.graph.node_types),
             )
             seeds, weights = settings.sampler.batch_size, self._weights_of("model.")

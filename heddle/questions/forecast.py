@@ -117,7 +117,6 @@ def _labels(amounts: np.ndarray, forecast: ForecastSpec) -> Labels:
     bounds = {"any": (0, None), "none": (None, 1)}
     above, below = bounds.get(forecast.aggregate, (forecast.above, forecast.below))
     if above is None and below is None:
-        is_total = forecast.aggregate in ("sum", "count", "count_distinct")
-        return Labels("total" if is_total else "regression", (), torch.from_numpy(amounts))
+        return Labels("regression", (), torch.from_numpy(amounts))
     yes = (above is None or amounts > above) & (below is None or amounts < below)
     return Labels("binary", ("0", "1"), torch.from_numpy(np.asarray(yes, np.int64)))

@@ -151,6 +151,7 @@ class Head(nn.Module):
     """The part of a task that has weights: it turns the model's outputs into answers."""
 
     in_channels: int
+    reads_rates = False  # Whether the model should read history as `models.readout.Rates`.
 
     @property
     def device(self) -> torch.device:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from heddle.tasks.outcomes import Metrics
 MAX_PROBABILITY_COLUMNS = 50
 MAX_CONFUSION_CLASSES = 50
 TOP_CLASSES = 5
-# A total's unit, as a share of its mean size. Below one unit, a signed total's link is nearly linear.
+# A total's unit, as a share of its mean size. Below it, a signed total's link is nearly linear.
 TOTAL_UNIT = 1 / 8
 LEAST_TOTAL = 1e-3  # In that unit. It stands in for 0, which has no logarithm.
 MOST_LOG = 30.0
@@ -32,7 +32,8 @@ class RegressionHead(LabelHead):
     """Its output counts standard deviations from the mean. With `absolute` it learns the median.
     Unless it is `signed`, it never predicts less than 0."""
 
-    kind, metric_names, one_score = "regression", ("rmse", "mae", "r2"), True
+    kind, one_score = "regression", True
+    metric_names: ClassVar[tuple[str, ...]] = ("rmse", "mae", "r2")
     forecast_metric, probe_metric = "mae", "rmse"
 
     def __init__(self, classes: list[str], absolute: bool = False, signed: bool = True) -> None:
@@ -93,12 +94,13 @@ class RegressionHead(LabelHead):
 class TotalHead(RegressionHead):
     """A sum or a count. It learns the mean, so that predictions add up, however skewed the labels.
 
-    The output z stands for exp(z), and the loss is the Poisson deviance. Where sums may be negative,
+    The output z stands for exp(z), and the loss is the Poisson deviance. If sums may be negative,
     it stands for exp(z) - exp(-z). With F as the integral of either function, the loss is
     F(z) - y z plus a constant, so its gradient is the prediction less the label y.
     """
 
     kind, metric_names, forecast_metric = "total", ("deviance", "rmse", "mae", "r2"), "deviance"
+    reads_rates = True
 
     def fit(self, values: Tensor, class_weights: Any, metric: str | None = None) -> None:
         super().fit(values, class_weights)

@@ -43,15 +43,18 @@ class LabelledTask(Task):
         values = labels.values[self.examples.rows["train"]]
         head = label_head(labels.kind, list(labels.classes))
         if self.is_forecast and not labels.classes:
-            head = self._amounts_head(labels.kind, values)
+            head = self._amounts_head(values)
         metric = (self.job.metric or head.forecast_metric) if self.is_forecast else None
         head.fit(values, self.job.options.class_weights, metric)
         return head
 
-    def _amounts_head(self, kind: str, values: Tensor) -> LabelHead:
+    def _amounts_head(self, values: Tensor) -> LabelHead:
         """A table of labels does not say that it holds sums or counts, but its skew shows it."""
+        readings = self.dataset.readings
+        asked = readings.get("question", {}).get("predict", {}).get("keys", {})
+        adds_up = asked.get("forecast.aggregate") in ("sum", "count", "count_distinct")
         is_skewed = (values.mean() - values.median()).abs() > SKEWED * values.abs().mean()
-        if self.dataset.readings.get("no_totals") or not (kind == TotalHead.kind or is_skewed):
+        if not readings.get("totals", adds_up or is_skewed):
             return RegressionHead([])
         if self.job.metric == "mae":
             return RegressionHead([], signed=bool((values < 0).any()))

@@ -136,7 +136,7 @@ def model_shape(
         else:
             history = HistoryLayout.fit(dataset, task.seed_types, unit, model.history)
     edges = EdgeLayout.of(dataset, unit if model.ages else None)
-    return ModelShape.of(dataset, task.head.in_channels, edges, history)
+    return ModelShape.of(dataset, task.head.in_channels, edges, history, task.head.reads_rates)
 
 
 def unit_of_time(dataset: Dataset, key: str) -> float:
@@ -170,6 +170,7 @@ def _fit_history_scalers(pipeline: Pipeline, task: Task) -> None:
         assert time is not None
         some = slice(None, None, len(seeds) * SCALER_STEPS // (4 * SCALER_SEEDS) + 1)
         found.append(pipeline.history(seeds[some], time[some]).by_type)
-    scalers, columns = pipeline.model.readout.scalers, pipeline.shape.history.columns
-    for scaler, of_type, *rows in zip(scalers, columns, *found, strict=True):
-        scaler.fit(np.concatenate(rows), of_type)
+    readout, columns = pipeline.model.readout, pipeline.shape.history.columns
+    by_type = zip(readout.scalers, readout.rates, columns, *found, strict=True)
+    for scaler, rates, of_type, *rows in by_type:
+        scaler.fit(rates(np.concatenate(rows)), of_type)

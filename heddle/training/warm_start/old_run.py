@@ -10,6 +10,7 @@ from heddle.data.dataset import Dataset, InputShape
 from heddle.dataset.readers.base import ReaderSettings
 from heddle.engine.checkpoint import BEST, Description, copy_checkpoint, load_checkpoint
 from heddle.ingest.read_options import ReadOptions
+from heddle.questions.changes import changes_to_predict
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import walk
 from heddle.settings import Settings
@@ -63,6 +64,8 @@ class OldRun:
         """To read cells, encode features and split rows as this run did."""
         schema = self.description.schema
         readings = {key: value for key, value in schema.readings.items() if key not in _READ_ANEW}
+        if "absolute" in (head := self.description.task.head):  # Its outputs keep their meaning.
+            readings["totals"] = head["kind"] == "total" or not head.get("signed", True)
         return replace(options, encoders=schema.encoders, readings=readings, trains=True)
 
     def check_classes(self, dataset: Dataset) -> None:
@@ -96,6 +99,16 @@ class OldRun:
             )
         if task.name != self.description.task.name:
             raise self._misfit("task", self.description.task.name, task.name)
+        asked = dataset.readings.get("question", {}).get("predict")
+        if changes := changes_to_predict(schema.readings, asked):
+            raise HeddleError(
+                f"init_from={self.name} was trained on another question: {changes}. "
+                "Restore `predict`, or train without init_from."
+            )
+        kinds = {head.get("kind") for head in (self.description.task.head, task.head.describe())}
+        if kinds == {"total", "regression"}:  # One learns a logarithm, and the other does not.
+            metrics = self.description.settings.trainer.metric, task.job.metric
+            raise self._misfit("trainer.metric", *metrics)
         for name, features in zip(graph.node_types, dataset.features, strict=True):
             # Only a table's columns have names, by which others could be told from the old ones.
             if name in schema.types and name not in dataset.encoders and not features.has_degrees:

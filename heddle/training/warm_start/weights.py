@@ -13,8 +13,6 @@ from heddle.engine.checkpoint import Description
 from heddle.engine.pipeline import Pipeline
 from heddle.engine.stored_tables import StoredTable, pieces_of
 from heddle.models.embedding import named_tables, whole_shapes
-from heddle.questions.changes import changes_to_predict
-from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Head, Task
 from heddle.tasks.labels import LabelHead
 from heddle.tasks.registry import build_task
@@ -27,7 +25,6 @@ log = logging.getLogger(__name__)
 
 def take_weights(old_run: OldRun, pipeline: Pipeline, task: Task) -> None:
     """What the old run lacks keeps the value that it has."""
-    _refuse_another_question(old_run, task)
     old, state = old_run.description, task.state()
     settings, shape = pipeline.settings, pipeline.shape
     schema = GraphSchema.of(pipeline.dataset, [])
@@ -65,15 +62,6 @@ def take_weights(old_run: OldRun, pipeline: Pipeline, task: Task) -> None:
 
 def _label(model: Description) -> str | None:
     return model.schema.readings.get("label", {}).get("column")
-
-
-def _refuse_another_question(old_run: OldRun, task: Task) -> None:
-    asked = task.dataset.readings.get("question", {}).get("predict")
-    if changes := changes_to_predict(old_run.description.schema.readings, asked):
-        raise HeddleError(
-            f"init_from={old_run.name} was trained on another question: {changes}. "
-            "Restore `predict`, or train without init_from."
-        )
 
 
 def _of_new_labels(module: nn.Module, is_same_label: bool, axes: Axes) -> set[str]:
