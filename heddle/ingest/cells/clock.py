@@ -11,13 +11,20 @@ import pyarrow as pa
 
 from heddle.ingest.cells import time_units
 from heddle.ingest.cells.dates import DateCells, date_cells, misfit, on_calendar
+from heddle.ingest.cells.months import Months
 from heddle.ingest.cells.origin import TIME_UNITS, Source, fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.cells.values import shown
 from heddle.runtime.errors import HeddleError
 
-_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
+_SECONDS = {
+    "s|secs?|seconds?": 1, "mins?|minutes?": 60, "h|hrs?|hours?": 3600,
+    "d|days?": DAY, "w|wks?|weeks?": 7 * DAY,
+}  # fmt: skip
+_MONTHS = {"mos?|months?": 1, "q|quarters?": 3, "y|yrs?|years?": 12}
+_DURATION = rf"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)[\s-]*({'|'.join(_SECONDS | _MONTHS)})?"
+_SPREADSHEET_YEARS = (32_874, 54_789)  # The day numbers of 1990 to 2049.
 _PERIODS = {"years": "year", "yyyymm": "month"}
 # Small numbers stay plain numbers. Nine in ten within one of these ranges suggest a calendar unit.
 _SMALL_UNITS = {"years": (1500, 2200), "spreadsheet_days": (1e4, 8e4), "yyyymm": (18e4, 22e4)}
@@ -50,7 +57,8 @@ class _Column:
         if self.unit:
             return f"dates as {self.unit}"
         spelling = self.reading.get("date_format") or self.reading.get("date_order")
-        return f"{self.period or 'date'}s" + (f" ({spelling})" if spelling else "")
+        about = ", ".join(filter(None, [spelling, self.reading.get("time_zone")]))
+        return f"{self.period or 'date'}s" + (f" ({about})" if about else "")
 
 
 class Clock:
@@ -59,10 +67,12 @@ class Clock:
     `state` is kept up to date, as JSON values. A state that is given already filled is a trained
     model's: it stays as it is, and a column without readings of its own takes those of the state.
     `warnings` collects doubts about the order of times that are no reason to refuse them.
+    `horizon` is the question's. If it has a unit, such as days, then the times must be dates.
     """
 
-    def __init__(self, state: dict[str, Any] | None = None) -> None:
+    def __init__(self, state: dict[str, Any] | None = None, horizon: str | None = None) -> None:
         self.state = {} if state is None else state
+        self._needs_dates = (horizon or "").strip()[-1:].isalpha()
         self.warnings: list[str] = []
         self._columns = [_Column(**column) for column in self.state.get("columns", [])]
         self._trained = bool(self._columns)
@@ -72,11 +82,17 @@ class Clock:
         """Whether times are seconds since 1970. False until a column has been read."""
         return bool(self._columns) and all(column.unit != "steps" for column in self._columns)
 
+    @property
+    def zone(self) -> str | None:
+        """The `time_zone` of the first column that has one. Users' own times are taken in it."""
+        readings = (column.reading for column in self._columns)
+        return next((reading["time_zone"] for reading in readings if "has_hours" in reading), None)
+
     def read(self, table: Table, column: str) -> np.ndarray:
         """float64 times, one for each row."""
         if self._trained and not table.readings.get(column):
             table.readings[column] = self._inherited(column)
-        time, found = _read(table, column)
+        time, found = _read(table, column, self._needs_dates)
         if found is None:
             return time
         for other in self._columns:
@@ -106,11 +122,11 @@ class Clock:
             with suppress(HeddleError):
                 return _one_time(text, {"time_unit": "steps"})
             raise HeddleError(f"{_quoted(text)} is not a number. {self._plain_times()}")
-        found = []
+        found, zone = [], {"time_zone": self.zone, "has_hours": True}
         for reading in (*(column.reading for column in self._columns), {}):
             with suppress(HeddleError):
                 calendar = {"steps": False, "unit": None} if self._columns else {}
-                found.append(_one_time(text, calendar | reading))
+                found.append(_one_time(text, calendar | reading | zone))
         if not found or (len(set(found)) > 1 and not re.fullmatch(r"[\d.eE+-]+", text.strip())):
             raise HeddleError(
                 f"{_quoted(text)} is not a date, or could be more than one. "
@@ -120,22 +136,27 @@ class Clock:
         return min(found, key=lambda time: sum(abs(time - c.median) for c in self._columns))
 
     def duration(self, text: str) -> float:
-        """A length of time, such as `30d`, on the clock's scale."""
-        match = re.fullmatch(
-            r"(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*(s|min|h|d|w)?", text.strip().lower()
-        )
+        """A length of time on the clock's scale, such as `30d`, or `Months` for `3mo`."""
+        match = re.fullmatch(_DURATION, text.strip().lower())
         plain = bool(self._columns) and not self.is_calendar
-        if plain and (match is None or match[3]):
+        if plain and (match is None or match[2]):
             raise HeddleError(f"{_quoted(text)} is not a number above zero. {self._plain_times()}")
-        if match is None or (self.is_calendar and not match[3]):
+        if match is None or (self.is_calendar and not match[2]):
             raise HeddleError(
-                f"{_quoted(text)} is not a duration. Write a number above zero with s, min, h, d "
-                "or w, such as 12h, 30d or 2w."
+                f"{_quoted(text)} is not a duration. Write a number above zero with s, min, h, d, "
+                "w, mo or y, such as 12h, 30d, 2w or 3mo."
             )
-        length = float(match[1] + (match[2] or "")) * _SECONDS.get(match[3], 1)
+        units = _SECONDS | _MONTHS
+        unit = next(names for names in units if re.fullmatch(names, match[2] or "s"))
+        length = float(match[1]) * units[unit]
         if not 0 < length < np.inf:
             raise HeddleError(f"{_quoted(text)} is not a duration. It must be above zero.")
-        return length
+        if unit in _MONTHS and (length % 1 or length > 12_000):
+            raise HeddleError(
+                f"{_quoted(text)} is not a whole number of months, up to 1,000 years. "
+                "Write it in days, such as 45d."
+            )
+        return Months(int(length)) if unit in _MONTHS else length
 
     def _plain_times(self) -> str:
         column = next(column for column in self._columns if column.unit == "steps")
@@ -145,14 +166,18 @@ class Clock:
         )
 
     def show(self, times: np.ndarray) -> pa.Array:
-        """Timestamps in UTC, or plain numbers. An infinite time is null."""
+        """Timestamps in UTC, or plain numbers. An infinite time is null.
+
+        Where a time without a zone would be read as a local one, they are marked as UTC.
+        """
         times = np.asarray(times, np.float64)
         absent = ~np.isfinite(times)
         if not self.is_calendar:
             return pa.array(times, mask=absent)
         fraction, whole = np.modf(np.where(absent, 0, times))
         micros = whole.astype(np.int64) * 10**6 + np.round(fraction * 1e6).astype(np.int64)
-        return pa.array(micros, pa.timestamp("us"), mask=absent if absent.any() else None)
+        kind = pa.timestamp("us", self.zone and "UTC")
+        return pa.array(micros, kind, mask=absent if absent.any() else None)
 
     def describe(self) -> list[str]:
         """How each time column is read, for the log."""
@@ -160,7 +185,9 @@ class Clock:
         return list(dict.fromkeys(lines))
 
 
-def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
+def _read(
+    table: Table, column: str, needs_dates: bool = False
+) -> tuple[np.ndarray, _Column | None]:
     reading = table.reading(column)
     cells = date_cells(table, column, "time_unit" in reading)
     if len(table) == 0:
@@ -168,7 +195,7 @@ def _read(table: Table, column: str) -> tuple[np.ndarray, _Column | None]:
     if declared := reading.get("time_unit"):
         reading["steps"] = declared == "steps"
     elif "steps" not in reading:
-        reading["steps"] = _are_steps(cells)
+        reading["steps"] = _are_steps(cells) and not (needs_dates and _are_day_numbers(cells))
         if reading["steps"] and time_units.end_with_years(cells.numbers):
             raise table.column_error(
                 column,
@@ -191,6 +218,11 @@ def _are_steps(cells: DateCells) -> bool:
     if np.isfinite(cells.written).any() or not np.isfinite(cells.numbers).any():
         return False
     return time_units.infer_unit(cells.numbers) in (None, *_SMALL_UNITS)
+
+
+def _are_day_numbers(cells: DateCells) -> bool:
+    low, high = _SPREADSHEET_YEARS
+    return bool(low <= np.nanmin(cells.numbers) and np.nanmax(cells.numbers) < high)
 
 
 def _looks_like(numbers: np.ndarray) -> str | None:

@@ -1,10 +1,11 @@
-"""Cells as points in time: seconds since 1970. A time without a zone is taken as UTC.
+"""Cells as points in time: seconds since 1970. A time without a zone is in `time_zone`, or UTC.
 
 Arrow and DuckDB parse, from lists of patterns. dateutil would need no lists, but it is many times
 slower, and swaps day and month in any cell that does not fit the column's order.
 """
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.ingest.cells import time_units
+from heddle.ingest.cells import time_units, zones
+from heddle.ingest.cells.date_order import PATTERNS, possible_orders
 from heddle.ingest.cells.engine import select
 from heddle.ingest.cells.numbers import NUMBER, blank_invalid, is_number, plain_floats
 from heddle.ingest.cells.table import Table, as_mask
@@ -34,6 +36,7 @@ class DateCells:
     numbers: np.ndarray  # Bare numbers, which need a unit.
     filled: np.ndarray  # bool
     period: str | None = None  # `month` or `year`, where no written date names a day.
+    zoned: np.ndarray | bool = False  # Which written dates gave their own zone.
 
 
 def dates(table: Table, column: str, invalid_is_missing: bool = False) -> tuple[np.ndarray, int]:
@@ -66,7 +69,23 @@ def _declared_unit(table: Table, column: str, numbers: np.ndarray) -> str | None
 def on_calendar(
     table: Table, column: str, cells: DateCells, declared: str | None
 ) -> tuple[np.ndarray, str | None]:
-    """Each cell's seconds, with NaN where it is no date, and the unit of the bare numbers."""
+    """Each cell's seconds, with NaN where it is no date, and the unit of the bare numbers.
+
+    A column of dates without hours names days, which `time_zone` does not move.
+    """
+    values, unit = _as_written(table, column, cells, declared)
+    reading = table.reading(column)
+    if zone := reading.get("time_zone"):
+        zoned = np.where(np.isnan(cells.numbers), cells.zoned, str(unit).startswith("unix"))
+        if reading.get("has_hours") or ((values % time_units.DAY > 0) | zoned).any():
+            reading["has_hours"] = True
+            values = np.where(zoned, values, zones.to_utc(values, zone))
+    return values, unit
+
+
+def _as_written(
+    table: Table, column: str, cells: DateCells, declared: str | None
+) -> tuple[np.ndarray, str | None]:
     reading, numbers = table.reading(column), cells.numbers
     trained = "unit" in reading
     unit = reading.setdefault("unit", None)
@@ -93,6 +112,11 @@ def misfit(
     if invalid.any() and np.isfinite(cells.numbers[invalid.argmax()]):
         problem = f"is not a date in the column's unit, {unit}" if unit else "is not a date"
         return problem, "say what the numbers count with `time_unit` beside `file`."
+    if invalid.any() and (mark := _unknown_zone(table, column, int(invalid.argmax()))):
+        return (
+            f"is not a date, because '{mark}' is no time zone that Heddle knows",
+            "name the zone beside `file`, such as `time_zone: Europe/London`.",
+        )
     order = table.reading(column).get("date_order")
     return (
         f"is not a date in the column's order, {order}" if order else "is not a date",
@@ -100,11 +124,18 @@ def misfit(
     )
 
 
+def _unknown_zone(table: Table, column: str, row: int) -> str | None:
+    mark = zones.split_zones(pa.array([str(table.columns[column][row]).strip()]))[1][0].as_py()
+    is_known = not mark or zones.meaning(mark, table.reading(column).get("time_zone")) is not None
+    return None if is_known else mark
+
+
 def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCells:
     """With `numbers_first`, `date_format` does not apply to a column of bare numbers."""
     cells, nothing = table.columns[column], np.full(len(table), np.nan)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
-        return DateCells(_timestamps(cells), nothing, as_mask(cells.is_valid()))
+        zoned = bool(getattr(cells.type, "tz", None))
+        return DateCells(_timestamps(cells), nothing, as_mask(cells.is_valid()), zoned=zoned)
     pattern = table.reading(column).get("date_format")
     if numbers_first or not pattern:
         with suppress(pa.ArrowInvalid):
@@ -119,27 +150,68 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
     if table.reading(column).get("decimal", "," if table.decimal_comma_likely else ".") == ",":
         spellings = pc.replace_substring_regex(spellings, r"^(\d+),(\d+)$", r"\1.\2")
     numbers = floats(pc.if_else(pc.match_substring_regex(spellings, NUMBER), spellings, None))
-    written = _written(table, column, spellings, np.isnan(numbers), position)
+    written, zoned = _with_zones(table, column, spellings, np.isnan(numbers), position)
     numbers[np.isfinite(written) | np.isinf(numbers)] = np.nan
     dated = np.isfinite(written)
     period = _period(spellings.filter(dated), pattern) if dated.any() else None
     written, numbers = (np.append(part, np.nan)[position] for part in (written, numbers))
-    return DateCells(written, numbers, position >= 0, period)
+    zoned = np.append(zoned, False)[position] if zoned.any() else False
+    return DateCells(written, numbers, position >= 0, period, zoned)
 
 
 def _period(spellings: pa.Array, pattern: str | None) -> str | None:
     if pattern and not re.search("%-?[djcxUVW]", pattern):
         return "month" if re.search("%-?[mbB]", pattern) else "year"
-    return "month" if pc.all(pc.match_substring_regex(spellings, _MONTH)).as_py() else None
+    parts = spellings[:1], spellings  # One day spares the search of a long column.
+    is_month = all(pc.all(pc.match_substring_regex(part, _MONTH)).as_py() for part in parts)
+    return "month" if is_month else None
+
+
+def _with_zones(
+    table: Table, column: str, spellings: pa.Array, is_text: np.ndarray, position: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each spelling's seconds and, where that matters, whether it gives its own zone."""
+    reading = table.reading(column)
+    declared, pattern = reading.get("time_zone"), reading.get("date_format")
+    # Letters that the pattern spells out are no zone's, unless they are UTC's.
+    is_literal = re.search(r"(?<!%)[A-Za-z]{3,5}$", pattern or "") is not None
+    if is_literal or not (
+        declared or (reading.get("reads_zone_letters", True) and zones.has_letters(spellings))
+    ):
+        zoned = np.full(len(spellings), str(pattern).endswith(("UTC", "GMT")))
+        return _written(table, column, spellings, is_text, position, pattern), zoned
+    bare, marks = zones.split_zones(spellings)
+    pattern = pattern and re.sub(r" ?(%[zZ]|Z$)", "", pattern)
+    values = _written(table, column, bare, is_text, position, pattern)
+    names = pc.unique(marks).drop_null()
+    which, ahead = codes(marks, names), np.zeros(len(names) + 1)
+    for at, mark in enumerate(names.to_pylist()):
+        if isinstance(meant := zones.meaning(mark, declared), str):
+            values[which == at] = zones.to_utc(values[which == at], meant)
+        elif meant is None and (users := zones.SHARED.get(mark.strip("()").upper())):
+            raise table.error(
+                int(np.isin(position, np.flatnonzero(which == at)).argmax()),
+                column,
+                f"'{mark}' names several time zones{f', but not {declared}' if declared else ''}. "
+                f"Set {' or '.join(f'`time_zone: {user}`' for user in users)} beside `file`.",
+            )
+        else:
+            ahead[at] = np.nan if meant is None else meant
+    return values - ahead[which], which >= 0
 
 
 def _written(
-    table: Table, column: str, spellings: pa.Array, is_text: np.ndarray, position: np.ndarray
+    table: Table,
+    column: str,
+    spellings: pa.Array,
+    is_text: np.ndarray,
+    position: np.ndarray,
+    pattern: str | None,
 ) -> np.ndarray:
     import duckdb
 
     reading, values = table.reading(column), np.full(len(spellings), np.nan)
-    if pattern := reading.get("date_format"):
+    if pattern:
         if pattern in ("%d%m%Y", "%m%d%Y"):  # Spreadsheets drop a first zero.
             spellings = pc.replace_substring_regex(spellings, r"^(\d{7})$", r"0\1")
         try:
@@ -155,14 +227,15 @@ def _written(
     left = np.isnan(values[rest])
     if left.any() and not pattern:
         rest = rest[left]
-        values[rest], unsure = _by_order(reading, loose.filter(left))
+        values[rest], unsure, orders = _by_order(reading, loose.filter(left))
         if unsure.any():
             row = int(np.isin(position, rest[unsure]).argmax())
+            parts = " or the ".join(order.removesuffix("_first") for order in orders)
             raise table.error(
                 row,
                 column,
-                f"in {shown(spellings[position[row]])} either the day or the month could come "
-                "first. Set `date_order: day_first` or `date_order: month_first` beside `file`.",
+                f"in {shown(spellings[position[row]])} either the {parts} could come first. "
+                f"Set {' or '.join(f'`date_order: {order}`' for order in orders)} beside `file`.",
             )
     return values
 
@@ -190,28 +263,29 @@ def _unambiguous(loose: pa.Array) -> np.ndarray:
     values = np.full(len(loose), np.nan)
     for mark, formats in (
         (r"^\d{4} ", [*_with_clocks(["%Y %m %d", "%Y %b %d"]), "%Y %m"]),
-        (r"^(\d\d?\s+)?\pL", _with_clocks(list(_NAMED))),
+        (r"^(\d\d?\s+)?\pL", _with_clocks(_NAMED)),
     ):
         if (which := as_mask(pc.match_substring_regex(loose, mark))).any():
             values[which] = by_formats(loose.filter(which), formats)
     return values
 
 
-def _by_order(reading: dict[str, Any], loose: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Dates such as 25/03/2024, and those of them whose order of day and month is unknown."""
+def _by_order(reading: dict[str, Any], loose: pa.Array) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Dates such as 25/03/2024, those of them that could be two dates, and the possible orders."""
+    orders = [reading["date_order"]] if "date_order" in reading else list(PATTERNS)
+    if len(orders) > 1 and not (reading.get("tries_year_first", True) and _has_short_years(loose)):
+        orders.remove("year_first")
+    read = {order: by_formats(loose, _with_clocks(PATTERNS[order])) for order in orders}
+    orders = possible_orders(read)
+    if len(orders) == 1:
+        reading["date_order"] = orders[0]
+    first = read[orders[0]]
+    return first, np.any([np.abs(first - read[order]) > 0 for order in orders], axis=0), orders
 
-    def parsed(order: str) -> np.ndarray:
-        start = "%d %m" if order == "day_first" else "%m %d"
-        return by_formats(loose, _with_clocks([f"{start} %y", f"{start} %Y"]))
 
-    if "date_order" in reading:
-        return parsed(reading["date_order"]), np.zeros(len(loose), bool)
-    day_first, month_first = parsed("day_first"), parsed("month_first")
-    lead = np.isfinite(day_first).sum() - np.isfinite(month_first).sum()
-    if lead:
-        reading["date_order"] = "day_first" if lead > 0 else "month_first"
-    unsure = (np.abs(day_first - month_first) > 0) & (lead == 0)
-    return day_first if lead >= 0 else month_first, unsure
+def _has_short_years(loose: pa.Array) -> bool:
+    """Whether most dates have two digits at both ends, or one for the day."""
+    return 2 * as_mask(pc.match_substring_regex(loose, r"^\d\d \d\d? \d\d?\b")).sum() > len(loose)
 
 
 def _loosened(spellings: pa.Array) -> pa.Array:
@@ -221,6 +295,7 @@ def _loosened(spellings: pa.Array) -> pa.Array:
         (r"(?i)(\d)(st|nd|rd|th)\b", r"\1"),
         (r"(?i)\bsept\b", "Sep"),
         (r"(?i) ?(utc|gmt|z)$", ""),
+        (r"^(\pL+) +(\d+) (\d+:[\d:]+)(?: UTC)? (\d{4})$", r"\1 \2 \4 \3"),
         (r"^(\w+)[-/. ]+(\w+)[-/., ]+(\d+)(?:[,T ]+(?:at )?|\.?$)", r"\1 \2 \3 "),
         (r"^(\w+)[-/.](\w+)$", r"\1 \2"),
         (r"(?i)[\s\x{202f}\x{a0}]*([ap])\.?m\.?$", r" \1M"),
@@ -229,20 +304,27 @@ def _loosened(spellings: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(spellings)
 
 
-def _with_clocks(days: list[str]) -> list[str]:
+def _with_clocks(days: Iterable[str]) -> list[str]:
     return [day + clock for day in days for clock in (*_CLOCKS, *_ZONED)]
 
 
-def seconds_of_day(table: Table, column: str) -> np.ndarray:
-    """From cells such as `14:30`, `14:30:05` or `2:30 PM`, with NaN for an empty one."""
-    cells = without_missing_marks(text(table, column))
-    stamps = pc.binary_join_element_wise(
-        pa.scalar("1970-01-01", cells.type), cells, pa.scalar(" ", cells.type)
-    )
-    # On a day of their own they are read as any time is, with a zone if they have one.
-    alone = replace(table, columns=pa.table({column: stamps}), readings={})
+def seconds_of_day(table: Table, column: str, midnights: np.ndarray | None = None) -> np.ndarray:
+    """From cells such as `14:30`, `14:30:05` or `2:30 PM`, with NaN for an empty one.
+
+    With a `time_zone` the answer depends on the day, so give each row's midnight.
+    """
+    cells, zone = without_missing_marks(text(table, column)), table.source.time_zone
+    start, days = 0, pa.scalar("1970-01-01", cells.type)
+    if zone and midnights is not None:
+        start, local = midnights, zones.to_local(midnights, zone) // time_units.DAY
+        days = pa.array(local.astype(np.int32), pa.date32()).cast(cells.type)
+    stamps = pc.binary_join_element_wise(days, cells, pa.scalar(" ", cells.type))
+    # On a day they are read as any time is, with a zone if they have one.
+    reading = table.readings.get(column, {}) | {"has_hours": True}
+    alone = replace(table, columns=pa.table({column: stamps}), readings={column: reading})
     alone = replace(alone, source=replace(table.source, date_format=None, time_unit=None))
-    seconds = dates(alone, column, invalid_is_missing=True)[0]
+    reading.pop("date_format", None)
+    seconds = dates(alone, column, invalid_is_missing=True)[0] - start
     invalid = as_mask(cells.is_valid()) & (
         np.isnan(seconds) | ~as_mask(pc.match_substring(cells, ":"))
     )

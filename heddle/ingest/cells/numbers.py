@@ -12,6 +12,12 @@ from heddle.ingest.cells.values import Cells, floats, shown, text, without_missi
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"  # As programs write one.
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
+_OTHER_CURRENCIES = (
+    "(?:(?:US|CA?|AU?|NZ|HK|S|R|MX)\\$|[\u20a9\u20aa\u20ab\u20b1\u20b4\u20ba\u20bd\u0e3f]|z\u0142|K\u010d"
+    r"|(?:kr|Rs|Fr)\.?|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR)"
+)
+# Where these currencies are used, a comma groups thousands.
+_COMMA_GROUPS = r"^[-+(\s]*((US|CA?|AU?|NZ|HK|S)?\$|[\x{a3}\x{a5}\x{20b9}]|USD|GBP|JPY|INR)"
 _GROUP_SPACE = r"(\d)[ \x{a0}\x{202f}\x{2009}'\x{2019}](\d{3})"
 
 
@@ -27,7 +33,7 @@ def numbers(table: Table, column: str, invalid_is_missing: bool = False) -> tupl
         values = floats(cells)
         invalid = np.isinf(values)
     else:
-        cells = without_missing_marks(text(table, column))
+        cells = without_missing_marks(_dashes_as_zero(table, column, text(table, column)))
         values = parse_numbers(table, column, cells)
         invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
     problem = "is not a finite number"
@@ -36,6 +42,21 @@ def numbers(table: Table, column: str, invalid_is_missing: bool = False) -> tupl
         problem += f" with '{point}' as its decimal mark"
     refusal = problem, "for a feature set `{type: numeric, invalid: missing}`."
     return blank_invalid(table, column, values, invalid, None if invalid_is_missing else refusal)
+
+
+def _dashes_as_zero(table: Table, column: str, cells: Cells) -> Cells:
+    """The accounting format, which puts losses in brackets, writes a dash for every zero."""
+    reading = table.reading(column)
+    if reading.get("reads_accounting", True) and "dash_is_zero" not in reading:
+        if not pc.any(pc.starts_with(cells, "(")).as_py():
+            return cells
+        if pc.any(pc.match_substring_regex(cells, r"^\([\d.,]+\)$")).as_py():
+            reading["dash_is_zero"] = not pc.any(
+                pc.match_substring_regex(cells, r"^0([.,]0+)?$")
+            ).as_py()
+    if not reading.get("dash_is_zero"):
+        return cells
+    return pc.replace_substring_regex(cells, r"^[-\x{2013}\x{2014}]$", "0")
 
 
 def blank_invalid(
@@ -72,10 +93,10 @@ def parse_numbers(table: Table, column: str, cells: Cells) -> np.ndarray:
                 reading["decimal"] = "."
             return values
     percent = as_mask(pc.ends_with(cells, "%"))
-    bare = _undecorated(cells)
+    bare = _undecorated(cells, reading.get("reads_accounting", True))
     with_point = as_mask(pc.match_substring_regex(bare, _spelling(".", ",")))
     with_comma = as_mask(pc.match_substring_regex(bare, _spelling(",", ".")))
-    point = point or _decimal_mark(table, column, bare, with_point, with_comma)
+    point = point or _decimal_mark(table, column, cells, bare, with_point, with_comma)
     bare = pc.if_else(with_point if point == "." else with_comma, bare, None)
     if pc.any(pc.match_substring_regex(bare, "[.,]")).as_py():
         reading["decimal"] = point
@@ -91,10 +112,18 @@ def plain_floats(cells: Cells) -> np.ndarray:
     return floats(cells)
 
 
-def _undecorated(cells: Cells) -> Cells:
+def _undecorated(cells: Cells, accounting: bool) -> Cells:
     if pc.all(pc.match_substring_regex(cells, r"^[+-]?[\d.,]+$")).as_py():
         return cells
+    money = f"(?:{_OTHER_CURRENCIES}|{_CURRENCY})"
+    # Spreadsheets pad the accounting format, and put the currency outside the brackets.
+    padded = (
+        (rf"^([-+(]?)\s*{money}\s*|\s*{money}\s*(\)?)$", r"\1\2"),
+        (r"^[-\x{2013}\x{2014}]\s*(\?\?)?$", "0"),  # Beside a currency: a lone dash is gone by now.
+        (r"^([-(])\s+|\s+(\))$", r"\1\2"),
+    )
     for pattern, replacement in (
+        *(padded if accounting else ()),
         (r"(?i)^true$", "1"),
         (r"(?i)^false$", "0"),
         (r"^\((.*)\)$", r"-\1"),
@@ -110,15 +139,22 @@ def _undecorated(cells: Cells) -> Cells:
 
 
 def _decimal_mark(
-    table: Table, column: str, cells: Cells, with_point: np.ndarray, with_comma: np.ndarray
+    table: Table,
+    column: str,
+    written: Cells,
+    cells: Cells,
+    with_point: np.ndarray,
+    with_comma: np.ndarray,
 ) -> str:
-    """The mark that the column's own cells prove. 1,234 alone proves neither."""
+    """The mark that the column's own cells prove. 1,234 alone proves neither, but $1,234 does."""
     only_point, only_comma = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
     if only_point or only_comma:
         return "." if only_point >= only_comma else ","
     marks = "[.,]" if table.decimal_comma_likely else ","
     unsure = with_point & as_mask(pc.match_substring_regex(cells, marks))
     if unsure.any():
+        if pc.any(pc.match_substring_regex(written, _COMMA_GROUPS + ".*,")).as_py():
+            return "."
         row = int(unsure.argmax())
         raise table.error(
             row,

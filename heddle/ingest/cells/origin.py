@@ -32,6 +32,9 @@ class Source:
     sheet: str | None = None
     missing: tuple[str, ...] = ()  # More spellings of an empty cell.
     time_unit: str | None = None  # What the numbers of a time or date column count.
+    time_zone: str | None = None  # Of times without an offset, and of letters such as BST.
+    literal_ids: bool = False  # An id such as 5.4E+12 is meant as it is written.
+    list_from: int | None = None  # The cells from this column to each line's end are one list.
     database: str | None = None  # A file or URL. Then `file` only names the table in messages.
     table: str | None = None
     query: str | None = None

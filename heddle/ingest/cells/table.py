@@ -12,7 +12,7 @@ from heddle.ingest.cells.origin import Source, fold
 from heddle.runtime.errors import HeddleError, suggest
 
 MAX_CELL_BYTES = 1 << 20
-_SPELLING_KEYS = ("decimal", "date_order", "date_format", "time_unit")
+_SPELLING_KEYS = ("decimal", "date_order", "date_format", "time_unit", "time_zone", "literal_ids")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ Cells: TypeAlias = pa.Array | pa.ChunkedArray
 MISSING = ("na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n", "-", "\u2013", "\u2014", "?")
 # A whole number as pandas writes it in a column that has gaps. Longer ones may have been rounded.
 _FLOAT_ID = r"^-?(0|[1-9]\d{0,14})\.0$"
+# R writes a round number such as 1e+05 or 1.2e+07 in this way too, but without loss.
+_SCIENTIFIC = r"^-?\d([.,]\d+E\+\d\d|([.,]\d+)?[eE]\+0?(1[1-9]|[2-9]\d))$"
 _FLAGS = ("true", "True", "TRUE", "t", "false", "False", "FALSE", "f")
 _FLAG_OR_WHOLE = r"^((?i:true|false)|t|f|-?(0|[1-9]\d{0,14})(\.0)?)$"
 
@@ -92,10 +94,11 @@ def required_ids(table: Table, column: str) -> pa.Array:
     return found
 
 
-def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
+def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> bool:
     """Make all (table, column, separator) that hold one node type's ids read `1.0` alike.
 
     Alone, a column that happens to hold only the versions 1.0 and 2.0 would read them as 1 and 2.
+    Returns whether they keep the `.0`.
     """
     readings = [table.reading(column) for table, column, _ in columns]
     stored = [reading["keeps_point"] for reading in readings if "keeps_point" in reading]
@@ -111,6 +114,7 @@ def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> None:
     keeps = any(stored or map(_point_matters, cells))
     for reading in readings:
         reading["keeps_point"] = keeps
+    return keeps
 
 
 def _as_ids(table: Table, column: str, written: Cells) -> Cells:
@@ -160,13 +164,50 @@ def written_ids(table: Table, column: str) -> Cells:
             "Export the column as text or integers.",
         )
     cells = text(table, column)
-    table.refuse(
-        as_mask(pc.match_substring(cells, "\n")),
-        column,
-        "this id spans several lines, so a stray quote has probably joined rows. "
-        "Remove it, or set `quoted: false`.",
-    )
+    if may_hold(cells, "\n"):
+        table.refuse(
+            as_mask(pc.match_substring(cells, "\n")),
+            column,
+            "this id spans several lines, so a stray quote has probably joined rows. "
+            "Remove it, or set `quoted: false`.",
+        )
+    is_checked = is_text(table.columns[column].type) and not table.reading(column).get("literal_ids")
+    if is_checked and len(rounded := _rounded_ids(cells)):
+        found = as_mask(pc.is_in(cells, rounded))
+        raise table.error(
+            int(found.argmax()),
+            column,
+            f"the id {shown(cells[int(found.argmax())])} has lost its last digits, as a long "
+            f"number does in a spreadsheet ({found.sum():,} such rows), so different ids have "
+            "become one. Export the column again as text. If the ids are meant as written, "
+            "set `literal_ids: true` beside `file`.",
+        )
     return cells
+
+
+def may_hold(cells: Cells, character: str) -> bool:
+    """A look at the text's bytes as a whole, which is many times quicker than one at each cell."""
+    for chunk in cells.chunks if isinstance(cells, pa.ChunkedArray) else [cells]:
+        if len(chunk) and (data := chunk.buffers()[2]) is not None:
+            bounds = np.frombuffer(chunk.buffers()[1], np.int64)[chunk.offset :]
+            if ord(character) in np.frombuffer(data, np.uint8)[bounds[0] : bounds[len(chunk)]]:
+                return True
+    return False
+
+
+def _rounded_ids(cells: Cells) -> pa.Array:
+    """A spreadsheet saves a long number as 5.40002E+12, or with zeros from the 16th digit on."""
+    if may_hold(cells, "+"):
+        found = pc.unique(cells.filter(pc.match_substring_regex(cells, _SCIENTIFIC)))
+        places, power = pc.extract_regex(found, r"(?P<a>\d*)[eE]\+(?P<b>\d+)$").flatten()
+        lost = pc.less(pc.utf8_length(places), power.cast(pa.int64()))
+        if pc.any(lost).as_py():
+            return found.filter(lost)
+    first = pc.unique(cells[:1000])
+    long = first.filter(pc.match_substring_regex(first, r"^[1-9]\d{15,}$"))
+    padded = pc.match_substring_regex(long, r"^\d{15}0{1,4}$")
+    are_times = pc.all(pc.match_substring_regex(long, r"^1\d{12}(000|000000)$")).as_py()  # Unix's.
+    return long if len(long) >= 10 and pc.all(padded).as_py() and not are_times else long[:0]
 
 
 def lists(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
@@ -178,15 +219,19 @@ def lists(table: Table, column: str, separator: str | None) -> tuple[np.ndarray,
     return rows, _as_ids(table, column, items)
 
 
+def as_lists(table: Table, column: str, separator: str | None) -> pa.Array:
+    """A list for each row. A space as `separator` stands for any run of spaces."""
+    if is_list((cells := table.columns[column]).type):
+        return whole(cells)
+    if holds_json_arrays(cells := text(table, column)):
+        return whole(_json_arrays(table, column, cells))
+    if separator == " " and pc.any(pc.match_substring(cells, "  ")).as_py():
+        cells = pc.replace_substring_regex(cells, " +", " ")
+    return whole(pc.split_pattern(cells, separator or "|"))
+
+
 def _split(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
-    cells = table.columns[column]
-    if not is_list(cells.type):
-        cells = text(table, column)
-        if holds_json_arrays(cells):
-            cells = _json_arrays(table, column, cells)
-        else:
-            cells = pc.split_pattern(cells, separator or "|")
-    cells = whole(cells)
+    cells = as_lists(table, column, separator)
     try:
         items = tidy(plain_text(pc.list_flatten(cells)))
     except pa.ArrowException as error:

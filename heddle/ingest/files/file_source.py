@@ -12,6 +12,7 @@ import pyarrow as pa
 from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, fold
 from heddle.ingest.cells.table import Part
 from heddle.ingest.cells.values import TEXT
+from heddle.ingest.files.adjacency import read_adjacency
 from heddle.ingest.files.delimited import read_delimited
 from heddle.ingest.files.encoding import byte_blocks
 from heddle.ingest.files.excel import read_sheet
@@ -136,6 +137,8 @@ def _read_file(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
             return read_sheet(path, source, wanted)
         if suffix in (".jsonl", ".ndjson", ".json"):
             return read_jsonl(path, source, wanted)
+        if source.list_from is not None:
+            return read_adjacency(path, source, source.list_from, wanted)
         return read_delimited(path, source, wanted)
     except MemoryError:
         raise HeddleError(

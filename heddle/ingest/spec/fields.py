@@ -4,8 +4,8 @@ Values are text when they come from a file, and may be numbers or flags from Pyt
 """
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic import BeforeValidator, ValidationError
@@ -102,9 +102,43 @@ def one_of(*options: str) -> BeforeValidator:
     return BeforeValidator(lambda value: choose(value, options))
 
 
+class Key(str):
+    """The name, such as `store|number`, of a column that is made of several of a table's own."""
+
+    parts: tuple[str, ...]
+
+    @classmethod
+    def of(cls, parts: Iterable[str]) -> Self:
+        key = cls("|".join(parts := tuple(parts)))
+        key.parts = parts
+        return key
+
+    def __repr__(self) -> str:
+        return repr(vars(self))
+
+
+class Masks(Key):
+    """A column of splits. Each of its parts is true in the rows of one of the `splits`."""
+
+    splits: tuple[str, ...]
+
+
+def parts_of(column: str) -> tuple[str, ...]:
+    return column.parts if isinstance(column, Key) else (column,)
+
+
+def _id(value: Any) -> str:
+    """One column, or a list of those that make one id together."""
+    parts = [text(part) for part in listed(value)]
+    if len(set(parts)) < len(parts):
+        raise ValueError("a column is named twice.")
+    return Key.of(parts) if len(parts) > 1 else parts[0]
+
+
 Name = Annotated[str, BeforeValidator(str)]
 Text = Annotated[str, BeforeValidator(text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(listed)]
+Id = Annotated[str, pydantic.PlainValidator(_id)]
 Flag = Annotated[bool, BeforeValidator(text)]
 Count = Annotated[int, pydantic.Field(ge=0, lt=10**9), BeforeValidator(text)]
 Number = Annotated[pydantic.FiniteFloat, BeforeValidator(text)]

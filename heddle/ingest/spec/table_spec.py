@@ -5,13 +5,27 @@ import os
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any
+from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from heddle.data.dataset import TEST, TRAIN, VALID
+from heddle.ingest.cells.date_order import PATTERNS
 from heddle.ingest.cells.origin import TIME_UNITS, Source
+from heddle.ingest.cells.zones import is_zone
 from heddle.ingest.databases.address import refuse_password
-from heddle.ingest.spec.fields import Flag, Section, SpecError, Text, choose, listed, one_of, text
+from heddle.ingest.spec.fields import (
+    Count,
+    Flag,
+    Section,
+    SpecError,
+    Text,
+    choose,
+    listed,
+    one_of,
+    text,
+)
+from heddle.runtime.errors import suggest
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -41,9 +55,12 @@ class TableSpec(Section):
     sheet: Text | None = None
     missing: Annotated[tuple[Text, ...], BeforeValidator(_spellings)] = ()
     decimal: Annotated[str | None, one_of(".", ",")] = None
-    date_order: Annotated[str | None, one_of("day_first", "month_first")] = None
+    date_order: Annotated[str | None, one_of(*PATTERNS)] = None
     date_format: Text | None = None
     time_unit: Annotated[str | None, one_of(*TIME_UNITS)] = None
+    time_zone: Text | None = None
+    literal_ids: Flag = False
+    list_from: Annotated[Count, Field(lt=1000)] | None = None
 
     @field_validator("file")
     @classmethod
@@ -74,6 +91,18 @@ class TableSpec(Section):
             return codecs.lookup(value).name
         except (LookupError, ValueError):
             raise ValueError("unknown. Try utf-8, utf-16 or windows-1252.") from None
+
+    @field_validator("time_zone")
+    @classmethod
+    def _time_zone(cls, value: str) -> str:
+        if is_zone(value):
+            return value
+        names = {name.lower(): name for name in sorted(available_timezones())}
+        if not is_zone(name := names.get(value.strip().lower().replace(" ", "_"), "")):
+            close = [zone for folded, zone in names.items() if value.lower() in folded][:3]
+            hint = suggest(value, close) if close else "Give a name such as Europe/London."
+            raise ValueError(f"'{value:.40}' is not a time zone. {hint}")
+        return name
 
     def locate(self, key: str, folder: Path, database: str | None) -> Source:
         """The table of the entry at `key`. `database` is the spec's own."""
