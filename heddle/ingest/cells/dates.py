@@ -134,8 +134,8 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
     """With `numbers_first`, `date_format` does not apply to a column of bare numbers."""
     cells, nothing = table.columns[column], np.full(len(table), np.nan)
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
-        zoned = bool(getattr(cells.type, "tz", None))
-        return DateCells(_timestamps(cells), nothing, as_mask(cells.is_valid()), zoned=zoned)
+        has_zone = bool(getattr(cells.type, "tz", None))
+        return DateCells(_timestamps(cells), nothing, as_mask(cells.is_valid()), zoned=has_zone)
     pattern = table.reading(column).get("date_format")
     if numbers_first or not pattern:
         with suppress(pa.ArrowInvalid):
@@ -155,8 +155,7 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
     dated = np.isfinite(written)
     period = _period(spellings.filter(dated), pattern) if dated.any() else None
     written, numbers = (np.append(part, np.nan)[position] for part in (written, numbers))
-    zoned = np.append(zoned, False)[position] if zoned.any() else False
-    return DateCells(written, numbers, position >= 0, period, zoned)
+    return DateCells(written, numbers, position >= 0, period, np.append(zoned, False)[position])
 
 
 def _period(spellings: pa.Array, pattern: str | None) -> str | None:
@@ -314,7 +313,7 @@ def seconds_of_day(table: Table, column: str, midnights: np.ndarray | None = Non
     With a `time_zone` the answer depends on the day, so give each row's midnight.
     """
     cells, zone = without_missing_marks(text(table, column)), table.source.time_zone
-    start, days = 0, pa.scalar("1970-01-01", cells.type)
+    start, days = np.zeros(1), pa.scalar("1970-01-01", cells.type)
     if zone and midnights is not None:
         start, local = midnights, zones.to_local(midnights, zone) // time_units.DAY
         days = pa.array(local.astype(np.int32), pa.date32()).cast(cells.type)

@@ -171,8 +171,8 @@ def written_ids(table: Table, column: str) -> Cells:
             "this id spans several lines, so a stray quote has probably joined rows. "
             "Remove it, or set `quoted: false`.",
         )
-    is_checked = is_text(table.columns[column].type) and not table.reading(column).get("literal_ids")
-    if is_checked and len(rounded := _rounded_ids(cells)):
+    checks = is_text(table.columns[column].type) and not table.reading(column).get("literal_ids")
+    if checks and len(rounded := _rounded_ids(cells)):
         found = as_mask(pc.is_in(cells, rounded))
         raise table.error(
             int(found.argmax()),

@@ -18,7 +18,7 @@ _LETTERS = {
 }  # fmt: skip
 _HOURS = {name: hours for hours, names in _LETTERS.items() for name in names.split()}
 # Letters that several zones use, with the commonest first.
-SHARED = {
+SHARED: dict[str, dict[str, float]] = {
     "BST": {"Europe/London": 1, "Asia/Dhaka": 6},
     "IST": {"Asia/Kolkata": 5.5, "Europe/Dublin": 1, "Asia/Jerusalem": 2},
     "CST": {"America/Chicago": -6, "Asia/Shanghai": 8},
