@@ -138,7 +138,7 @@ def _question(world, seed, pick, random):
     if task in ("node", "labels"):
         table = world.tables["user" if task == "node" else "labels"]
         table["fold"] = _folds(table.t.rank(pct=True), 0.6, 0.8)
-        keys = {"id": "id", "time": "t"} if task == "labels" else {}
+        keys = {"id": "id", "time": "t", "horizon": 0} if task == "labels" else {}
         return {"node": "user", "split": pick("random", "fold", {"by": "time"})} | label | keys
     timed, split = PROTOCOLS[seed % 5]
     chosen = ["main", "side", "peer"][: 1 + seed % 3 * (task == "link")]

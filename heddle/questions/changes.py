@@ -43,6 +43,8 @@ def changes_to_predict(readings: dict[str, Any], now: dict[str, Any] | None) -> 
     same = {key for key in old.keys() & new.keys() if _agree(key, old[key], new[key], readings)}
     if before["all_edges"] and now["all_edges"] and {*old.get("edge", ())} & {*new.get("edge", ())}:
         same.add("edge")  # `edge: all` is the same question when a table comes or goes.
+    if "column" in old and "horizon" not in old:  # Labels from a table are what they were.
+        same.add("horizon")
     return "; ".join(
         f"predict.{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
         for key in old | new

@@ -14,11 +14,14 @@ from heddle.ingest.tables.joined import Joined
 from heddle.questions.splits import (
     first_empty,
     random_split,
+    share_outcomes,
     split_by_column,
     strata_of,
     time_split,
 )
-from heddle.questions.timing import known_at, show, split_rule
+from heddle.questions.timing import keeps_its_split, known_at, show, split_rule
+
+_USE_TIME = "Use `split: {by: time}`."
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,38 @@ def split_nodes(
     joined: Joined, predict: PredictSpec, node_type: str, rows: LabelledRows, horizon: float | None
 ) -> tuple[np.ndarray, str, bool]:
     """Each row's split, the protocol, and whether it is random."""
+    entries = joined.entries
+    split, protocol, at_random = _split(joined, predict, node_type, rows, horizon)
+    is_loose = "loose_split" in entries.readings
+    if (predict.source or predict.forecast) and (at_random or not is_loose):
+        train, held = split == TRAIN, split > TRAIN
+        keys = rows.nodes, np.zeros(len(split)) if rows.time is None else rows.time
+        trained, tested = ([key[part] for key in keys] for part in (train, held))
+        train[train] = share_outcomes(*trained, *tested, None if is_loose else horizon)
+        if train.any():
+            what = "training examples that repeat a held-out one, or overlap its window"
+            entries.notes.append(f"Left out {train.sum():,} {what}.")
+            split = np.where(train, UNUSED, split).astype(np.int8)
+            if TRAIN not in split and not entries.trained:
+                raise entries.error("predict.split", f"there are only {what}. {_USE_TIME}")
+    return split, protocol, at_random
+
+
+def _split(
+    joined: Joined, predict: PredictSpec, node_type: str, rows: LabelledRows, horizon: float | None
+) -> tuple[np.ndarray, str, bool]:
     entries, time = joined.entries, rows.time
     if time is None and (exists := joined.node_times[node_type]) is not None:
         time = exists[rows.nodes]
+    # A label without a time of its own has that of its node.
+    is_timed = rows.time is not None or "loose_split" not in entries.readings
+    is_timed &= time is not None and len(np.unique(time[rows.labelled])) > 1
     if rows.table is not None and (column := predict.split_column(rows.table.source)):
         split = split_by_column(entries, rows.table, column, rows.labelled)
-        if rows.time is not None and np.ptp(rows.time):
-            split = _without_overlaps(entries, split, rows.time, horizon)
+        if time is not None and is_timed and not predict.static:
+            split = _without_overlaps(entries, split, time, horizon)
         return split, "the data's own split", False
-    by_default = rows.time is not None and predict.split is None
+    by_default = (is_timed or rows.time is not None) and predict.split is None
     if time is not None and (by_default or isinstance(predict.split, TimeSplit)):
         split = _by_time(entries, time, rows.labelled, horizon)
         return split, _describe(entries, split, time), False
@@ -102,7 +128,16 @@ def _without_overlaps(
         rows, next_begins = split == part, time[split > part].min(initial=np.inf)
         overlaps = rows & (known > next_begins)
         interleaved = time[rows].max(initial=-np.inf) >= next_begins
-        if interleaved and (not horizon or (overlaps == rows).all()):
+        is_mixed = part == TRAIN and interleaved and 2 * overlaps.sum() > rows.sum()
+        if is_mixed and not keeps_its_split(entries):
+            raise entries.error(
+                "predict.split",
+                f"the labels of {overlaps.sum():,} of the {rows.sum():,} training rows are known "
+                f"only after the held-out rows begin, at {show(entries, next_begins)}, so training "
+                f"would see their outcomes. {_USE_TIME}",
+            )
+        may_stay = part == VALID or "loose_split" in entries.readings or is_mixed
+        if may_stay and interleaved and (not horizon or (overlaps == rows).all()):
             entries.warnings.append(
                 f"predict.split: the {SPLITS[part]} split has times as late as those of the next, "
                 "so the scores may be too good. `split: {by: time}` measures the model as it will "

@@ -13,12 +13,11 @@ from heddle.ingest.tables.joined import Joined
 from heddle.questions.forecast import forecast_rows
 from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows, split_nodes
-from heddle.questions.splits import without_repeats
-from heddle.questions.timing import duration
+from heddle.questions.timing import label_horizon
 
 
 def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTarget:
-    horizon = duration(joined.entries, "horizon")
+    horizon = label_horizon(joined.entries, predict)
     if predict.forecast and horizon:
         rows = forecast_rows(joined, predict.forecast, node_type, horizon)
     else:
@@ -78,7 +77,7 @@ def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> LabelledRow
     return rows
 
 
-def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool, notes: list[str]) -> Examples:
+def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool) -> Examples:
     """An example without a time of its own has that of its node. With `sort`, training takes
     listed examples in an order that does not depend on that of their rows."""
     rows = torch.arange(nodes.count) if target.nodes is None else target.nodes
@@ -88,11 +87,6 @@ def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool, notes: list[s
     if sort and listed:
         keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
         order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
-    if listed and target.split_at_random:
-        # A random split treats each class apart, so it can part copies that differ in their labels.
-        same = rows if time is None else rows * len(rows) + time.unique(return_inverse=True)[1]
-        what = "examples that repeat a held-out one"
-        split = torch.from_numpy(without_repeats(split.numpy(), same.numpy(), what, notes))
     return Examples(
         rows[None],
         split,

@@ -81,7 +81,7 @@ def make_examples(
     if (target := raw.target) is None:
         return None, edges
     if isinstance(target, NodeTarget):
-        examples = node_examples(target, raw.nodes[target.node_type], keys is not None, notes)
+        examples = node_examples(target, raw.nodes[target.node_type], keys is not None)
     elif target.horizon:
         examples = link_examples(edges, target, symmetric)
     else:

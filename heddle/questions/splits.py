@@ -12,6 +12,7 @@ from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.ingest.tables.entries import Entries
 
 HELD_OUT = 0.1  # The share of validation, and of test.
+_ROUNDING = 1e-6  # As a share of the horizon. Windows that only touch do not overlap.
 _FEWEST_ROWS = 8  # From here on, a random split holds out at least one row for each.
 
 
@@ -133,6 +134,24 @@ def split_by_column(entries: Entries, table: Table, column: str, usable: np.ndar
 def first_empty(split: np.ndarray) -> str | None:
     """The name of the first split that has no rows, if any."""
     return next((SPLITS[part] for part in (TRAIN, VALID, TEST) if part not in split), None)
+
+
+def share_outcomes(
+    keys: np.ndarray,
+    time: np.ndarray,
+    other_keys: np.ndarray,
+    other_time: np.ndarray,
+    horizon: float | None,
+) -> np.ndarray:
+    """Which examples have the key of another, and its time or a window that overlaps its own."""
+    if not len(keys) or not len(other_keys) or other_time.min() - time.max() > (horizon or 0):
+        return np.zeros(len(keys), bool)
+    # NumPy orders complex numbers by their real part, and then by the imaginary one.
+    places = np.unique(np.r_[keys, other_keys], return_inverse=True)[1].astype(np.complex128)
+    places.imag = np.nan_to_num(np.r_[time, other_time])
+    own, others = places[: len(keys)], np.sort(places[len(keys) :])
+    reach = 1j * (horizon or 0) * (1 - _ROUNDING)
+    return others.searchsorted(own - reach) < others.searchsorted(own + reach, "right")
 
 
 def without_repeats(split: np.ndarray, keys: np.ndarray, what: str, notes: list[str]) -> np.ndarray:

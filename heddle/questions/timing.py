@@ -1,12 +1,13 @@
 """The dates and durations under `predict`, on the graph's clock, and when a label is known."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from heddle.data.dataset import SplitRule
 from heddle.ingest.cells.time_units import DAY
-from heddle.ingest.spec.spec import TimeSplit
+from heddle.ingest.spec.spec import PredictSpec, TimeSplit
 from heddle.ingest.tables.entries import Entries
 from heddle.runtime.errors import HeddleError
 
@@ -18,6 +19,27 @@ def known_at(time: np.ndarray, horizon: float | None) -> np.ndarray:
 
 def duration(entries: Entries, key: str) -> float | None:
     return _on_clock(entries, key, entries.clock.duration, getattr(entries.predict, key))
+
+
+def label_horizon(entries: Entries, predict: PredictSpec) -> float | None:
+    """How long after its example a label is known. None if that is at once, or has no time."""
+    if predict.time and re.fullmatch(r"(0+\.?0*|\.0+)\s*[a-z]*", predict.horizon or ""):
+        return None
+    if predict.time and not (predict.horizon or predict.known or keeps_its_split(entries)):
+        example = "30d" if entries.clock.is_calendar else "30"
+        raise entries.error(
+            "predict.horizon",
+            "labels with a `time` need this key, or else training and test rows could share an "
+            f"outcome. Add `horizon: {example}`, or however long after its time a label is known. "
+            "If it is known at once, add `horizon: 0`.",
+        )
+    return duration(entries, "horizon")
+
+
+def keeps_its_split(entries: Entries) -> bool:
+    """Whether a dishonest split is let pass: a trained model learns nothing from it, and a run with
+    the reading `loose_split` must get the split that it began with."""
+    return entries.trained or "loose_split" in entries.readings
 
 
 def split_rule(entries: Entries) -> SplitRule:

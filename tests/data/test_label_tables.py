@@ -18,6 +18,7 @@ DAY = 86_400
 def with_labels(columns, **keys):
     bought = {"user": USERS, "item": ["x"] * 10, "t": range(10)}
     predict = {"node": "user", "file": pd.DataFrame(columns), "id": "who", "column": "y"}
+    predict |= {"horizon": 0} if "time" in keys else {}
     return {"edges": {"bought": edge(bought, "user", "item", time="t")}, "predict": predict | keys}
 
 
@@ -71,11 +72,9 @@ def test_an_example_whose_window_reaches_the_next_split_is_left_out(split, expec
     assert any(note.startswith("Left out") and "window ends after" in note for note in raw.notes)
 
 
-def test_splits_that_mix_times_get_a_warning():
-    fold = ["train"] * 8 + ["valid", "test"]
-    for split, message in (("fold", "times as late as"), ("random", "random although predict has")):
-        raw = read(with_labels(at_ten_times(fold=fold * 10), time="at", horizon=10, split=split))
-        assert message in raw.warnings[0] and (raw.target.split > 0).all()
+def test_a_random_split_of_timed_labels_gets_a_warning():
+    raw = read(with_labels(at_ten_times(), time="at", horizon=10, split="random"))
+    assert "random although predict has" in raw.warnings[0] and (raw.target.split > 0).all()
 
 
 @pytest.mark.parametrize("keys", [{}, {"time": "at", "split": "random"}])

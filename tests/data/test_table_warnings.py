@@ -51,7 +51,7 @@ def test_ignored_dates_are_found_in_a_database(tmp_path, place):
 def test_a_random_split_names_date_features_and_times():
     days = {"day": pd.date_range("2024-01-01", periods=20)}
     assert "the dates in 'day'" in read(labelled(days, features={"day": "date"})).warnings[0]
-    assert "although nodes.user has times" in read(labelled(days, time="day")).warnings[0]
+    assert "although nodes.user has times" in read(labelled(days, "random", time="day")).warnings[0]
     assert not read(labelled(days, {"by": "time"}, time="day")).warnings
     links = edge({"a": IDS, "b": range(20)} | days, "a", "b")
     spec = {"edges": {"e": links}, "predict": {"edge": "e"}}

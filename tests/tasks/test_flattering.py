@@ -115,9 +115,11 @@ def random_splits():
     added = {"file": users.assign(s=users.s + 100), "id": "s", "time": "t"}
     return {
         "timed edges": lambda: graph_of(timed, on_users, {"user": listed}),
-        "timed nodes": lambda: graph_of(other, on_users, {"user": listed | {"time": "t"}}),
+        "timed nodes": lambda: graph_of(
+            other, on_users | {"split": "random"}, {"user": listed | {"time": "t"}}
+        ),
         "timed labels": lambda: graph_of(
-            {"e": table(rows)}, on_users | listed | {"time": "t", "split": "random"}
+            {"e": table(rows)}, on_users | listed | {"time": "t", "horizon": 0, "split": "random"}
         ),
         "another timed table": lambda: graph_of(timed | other, {"edge": "f"}),
         "ends without times": lambda: graph_of(

@@ -145,7 +145,9 @@ def test_counting_and_recency_are_learned(tmp_path, rule, model, horizon):
         int(RULES[rule](t - days[user][days[user] <= t])) for user, t in labels.itertuples(False)
     ]
     predict = {"node": "user", "file": labels, "id": "user", "time": "when", "column": "y"}
-    run = train(graph_of(sales, predict | horizon), tmp_path, 10, model=model, **QUICK)
+    run = train(
+        graph_of(sales, predict | {"horizon": 0} | horizon), tmp_path, 10, model=model, **QUICK
+    )
     assert run.summary["test"]["roc_auc"] >= 0.99
 
 
@@ -163,7 +165,7 @@ def test_label_tables_of_other_kinds(tmp_path, kind):
     labels = sales.drop_duplicates(["user", "day"], keep=False)[["user", "day", "shop"]]
     labels = labels.assign(shop=labels.shop + ("|any" if kind == "tags" else ""))
     predict = {"node": "user", "file": labels, "id": "user", "time": "day", "column": "shop"}
-    run = train(graph_of(sales, predict | {"type": kind}), tmp_path, 12)
+    run = train(graph_of(sales, predict | {"type": kind, "horizon": 0}), tmp_path, 12)
     frame = parquet.read_table(tmp_path / "predictions.parquet").to_pandas()
     shown = (
         frame.label.map(lambda tags: "|".join(sorted(tags, key=len)))
