@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,10 +46,27 @@ class RawPairs:
     pair_features: Features | None = None  # Where the model takes any.
 
 
+class RefusedTimes(NamedTuple):
+    """The data cannot serve the times from `start` until before `stop`."""
+
+    start: float
+    stop: float
+    problem: str
+
+
+def refuse_times(times: np.ndarray, readings: Readings) -> np.ndarray:
+    """Returns the times, unless the reading `refused_times` covers one."""
+    for start, stop, problem in readings.get("refused_times", ()):
+        if ((start <= times) & (times < stop)).any():
+            raise HeddleError(problem)
+    return times
+
+
 def read_moment(value: Any, readings: Readings) -> float:
     """One time, from text, a number, a date or a datetime."""
     text = value.isoformat() if isinstance(value, datetime.date) else str(value)
-    return _clock(readings).moment(text)
+    refuse_times(np.array(moment := _clock(readings).moment(text)), readings)
+    return moment
 
 
 def show_times(times: np.ndarray, readings: Readings) -> pa.Array:
@@ -150,7 +167,8 @@ def _as_trained(table: Table, column: str, trained: str | None, readings: Readin
 
 
 def _times(table: Table, column: str, trained: str | None, readings: Readings) -> np.ndarray:
-    return _clock(readings).read(_as_trained(table, column, trained, readings), column)
+    times = _clock(readings).read(_as_trained(table, column, trained, readings), column)
+    return refuse_times(times, readings)
 
 
 def _pair_features(table: Table, readings: Readings) -> Features | None:
