@@ -124,13 +124,20 @@ class EdgeType:
         self._divide()
 
     @property
-    def has_labels(self) -> bool:
-        """With `edge_label_index`, the labels are those of other pairs, often made-up ones."""
-        fits = self.store.shape("edge_label")[:1] == (len(self.edges),)
-        return fits and "edge_label_index" not in self.store.keys
+    def label_key(self) -> str | None:
+        """With `edge_label_index`, the labels are those of other pairs, often made-up ones.
+        In a `Data`, a `y` with a row for each node is the nodes'."""
+        store, rows = self.store, (len(self.edges),)
+        if "edge_label_index" in store.keys:
+            return None
+        if store.shape("edge_label")[:1] == rows:
+            return "edge_label"
+        is_of_edges = bool(store.name) or rows != (self.counts[self.relation.src],)
+        return "y" if is_of_edges and store.allows("y") and store.shape("y")[:1] == rows else None
 
     def read_labels(self, options: ReadOptions) -> None:
-        key, given = "edge_label", self.edges.split
+        key, given = str(self.label_key), self.edges.split
+        self.store.chosen += ["y"] * (key == "y")
         self.labels, labelled = as_labels(self.store, key, self.store.array(key), given, options)
         split = np.int8(TRAIN) if given is None else given
         self.edges = replace(self.edges, label=self.labels.values.numpy(), split=split * labelled)

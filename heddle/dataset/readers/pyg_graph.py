@@ -179,7 +179,7 @@ class PygImport:
     def _read_edge_targets(self) -> list[EdgeType]:
         """Read the edges' splits and labels. Returns the types whose edges now come from lists."""
         types = sorted(self.types, key=lambda kind: kind.relation.name.startswith("rev_"))
-        labelled = [kind for kind in types if kind.has_labels][:1]
+        labelled = [kind for kind in types if kind.label_key][:1]
         if self.options.task == "link_prediction":
             labelled = []
         elif not labelled and self.options.task != "auto":

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from heddle.data.dataset import SPLITS, EdgeTarget, RawGraph, RawNodes, SplitRul
 from heddle.data.graph import Edges, Relation
 from heddle.dataset.readers.base import FileReaderSettings, Reader
 from heddle.ingest.cells import values
+from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import as_mask
 from heddle.ingest.files.delimited import UnevenRowError
@@ -31,17 +33,23 @@ _HEADERS = {
     "r": "relation|relationship|predicate|rel|edge|type|label|kind|r|p",
     "t": "tail|object|target|dst|to|end|t|o",
 }
+# What further columns may be called, and what a column that marks triples as false holds.
+_FURTHER = {
+    "time": "(time|date|day|year|ts|t)(_?(stamp|time|id|step))?",
+    "truth": "labels?|y|truth|(is_)?(true|valid|positive|correct)|target|class|flag",
+}
+_TRUE, _FALSE = ("1", "+1", "1.0", "true", "yes"), ("-1", "0", "-1.0", "0.0", "false", "no")
 _FORM = "Give a head, a relation and a tail on each row, with tabs between them"
 _ORDERS = ("hrt", "htr", "rht", "rth", "thr", "trh")
 
 
 def triples_graph(
-    triples: list[values.Cells], split: np.ndarray | None = None
+    triples: list[values.Cells], split: np.ndarray | None = None, time: np.ndarray | None = None
 ) -> tuple[RawNodes, dict[Relation, Edges]]:
     """The nodes and relations of (head, relation, tail) columns."""
     heads, relations, tails = triples
     ids, (src, dst) = join_ids(pa.array([], values.TEXT), [heads, tails], [True, True])
-    names, edges = values.distinct(relations), Edges(src, dst, split=split)
+    names, edges = values.distinct(relations), Edges(src, dst, time=time, split=split)
     groups = zip(
         names.to_pylist(), group_by(values.codes(relations, names), len(names)), strict=True
     )
@@ -62,7 +70,8 @@ class TriplesSettings(FileReaderSettings):
 
 
 class TriplesReader(Reader):
-    """Each row is a head, a relation and a tail. With only a train file, the split is random."""
+    """Each row is a head, a relation and a tail, and perhaps a time or a mark of true or false.
+    With only a train file, the split is random, or by that time."""
 
     def __init__(self, folder: Path, order: str = "auto") -> None:
         self.order = order
@@ -90,24 +99,90 @@ class TriplesReader(Reader):
 
     def read(self, options: ReadOptions) -> RawGraph:
         notes: list[str] = []
+        stored = options.readings or {}
         parts = [_read_triples(path, self.order, notes) for path in self.files.values()]
         numbers = np.array([SPLITS.index(name) for name in self.files], np.int8)
-        split = numbers.repeat([len(heads) for heads, _, _ in parts])
-        columns = [pa.concat_arrays(list(column)) for column in zip(*parts, strict=True)]
-        reading = dict((options.readings or {}).get("ids", {}).get(NODE_TYPE, {}))
+        table = pa.concat_tables(parts, promote_options="default")
+        table = table.append_column("split", pa.array(numbers.repeat([*map(len, parts)])))
+        drops_false = stored.get("drops_false", not stored)
+        table = _true_triples(table, notes) if drops_false else table
+        split, clock = table["split"].to_numpy(), Clock(dict(stored.get("clock", {})))
+        time = self._times(table, clock, notes) if clock.state or not stored else None
+        columns = [values.whole(table[role]) for role in "hrt"]
+        reading = stored.get("ids", {}).get(NODE_TYPE, {}) | {"literal_ids": True}
         columns[::2] = _entity_ids(columns[0], columns[2], reading)
-        nodes, edges = triples_graph(columns, split)
-        rule = SplitRule("given" if len(parts) > 1 else "random")
-        target = EdgeTarget(tuple(edges), rule, columns=("head", "tail", "relation", None))
+        nodes, edges = triples_graph(columns, split.copy(), time)
+        timed = time is not None
+        rule = SplitRule("given" if len(parts) > 1 else "time" if timed else "random")
+        names = "head", "tail", "relation", "time" if timed else None
+        target = EdgeTarget(tuple(edges), rule, columns=names, repeats=timed)
         warnings = _order_warnings(columns) if self.order == "auto" else ()
+        readings = {"ids": {NODE_TYPE: reading}, "drops_false": drops_false}
+        readings |= {"clock": clock.state} if timed else {}
         raw = RawGraph({NODE_TYPE: nodes}, edges, target, notes=tuple(notes), warnings=warnings)
-        return replace(raw, readings={"ids": {NODE_TYPE: reading}})
+        return replace(raw, readings=readings)
+
+    def _times(self, triples: pa.Table, clock: Clock, notes: list[str]) -> np.ndarray | None:
+        """Numbers without a header are times only if the splits follow one another in them."""
+        name = next((name for name in ("time", "fourth") if name in triples.column_names), None)
+        if name is None:
+            return None
+        folder, is_trained = self.files["train"].parent, bool(clock.state)
+        source = Source(Path(), str(folder), frame=pa.table({"time": triples[name]}))
+        try:
+            time = clock.read(read_table(source, None, []), "time")
+        except HeddleError as error:
+            raise HeddleError(f"{error} {_as_tables(folder)}") from error
+        split = triples["split"].to_numpy()
+        spans = [
+            (time[split == part].min(), time[split == part].max()) for part in np.unique(split)
+        ]
+        in_order = all(a[1] <= b[0] and a[0] < b[1] for a, b in pairwise(spans))
+        is_sure = name == "time" or clock.is_calendar or (in_order and len(spans) > 1)
+        if not (is_sure or is_trained):
+            raise HeddleError(
+                f"{folder}: the fourth column is neither a mark of true and false nor, for "
+                f"certain, a time. {_FORM}, or name the columns in a header. {_as_tables(folder)}"
+            )
+        if in_order or is_trained:
+            notes += clock.describe()
+            return time
+        notes.append("Left out the triples' times, because the splits are not in their order.")
+        return None
+
+
+def _as_tables(folder: Path) -> str:
+    return (
+        f"To say more, describe the files in a graph.yaml, with `relation: 1` and `time: 3`. "
+        f"`heddle-init {folder}` proposes one."
+    )
+
+
+def _true_triples(triples: pa.Table, notes: list[str]) -> pa.Table:
+    """Benchmarks of triple classification list false triples too, which are no edges."""
+    for name in {"truth", "fourth"}.intersection(triples.column_names):
+        words = pa.array([*_TRUE, *_FALSE], values.TEXT)
+        marks = pc.utf8_lower(triples[name]).fill_null(_TRUE[0])
+        word = values.codes(marks, words)
+        if name == "truth" and (word < 0).any():
+            raise HeddleError(
+                f"The triples' column of labels holds {values.shown(marks[int(word.argmin())])}. "
+                "Mark each triple with 1 or -1, or with true or false, or remove the column."
+            )
+        if (word >= 0).all():
+            is_true = word < len(_TRUE)
+            is_unused = name == "fourth" and not is_true.any()
+            if not (is_true.all() or is_unused):
+                notes.append(f"Left out {(~is_true).sum():,} triples that are marked as false.")
+                triples = triples.filter(is_true)
+            triples = triples.drop_columns(name)
+    return triples
 
 
 def _entity_ids(heads: pa.Array, tails: pa.Array, reading: dict[str, Any]) -> list[pa.Array]:
     """The heads and tails of all files read `1.0` alike. `reading` keeps what was decided."""
     ends = Source(Path(), "triples", frame=pa.table({"head": heads, "tail": tails}))
-    table = replace(read_table(ends, None, []), readings={"head": reading})
+    table = replace(read_table(ends, None, []), readings={"head": reading, "tail": reading})
     values.settle_ids([(table, "head", None), (table, "tail", None)])
     return [values.whole(values.ids(table, name)) for name in ("head", "tail")]
 
@@ -125,8 +200,10 @@ def _order_warnings(triples: list[pa.Array]) -> tuple[str, ...]:
     )
 
 
-def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
+def _read_triples(path: Path, order: str, notes: list[str]) -> pa.Table:
+    """The columns h, r and t, and any `time` and `truth`, or `fourth` where there is no header."""
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
+    source = replace(source, literal_ids=True)  # An entity may be a number such as 5.9E+24.
     try:
         table = read_table(source, None, notes)
     except UnevenRowError as error:
@@ -141,32 +218,48 @@ def _read_triples(path: Path, order: str, notes: list[str]) -> list[pa.Array]:
     if header:
         notes.append(f"{path.name}: took the first row as a header.")
     names, first = [*(header or cells)], int(bool(header))
-    if len(names) == 4 and _is_counter(cells[names[0]]):
+    if not header and len(names) > 3 and _is_counter(cells[names[0]]):
         del names[0]
-    if len(names) != 3:
+    if not header and len(names) == 5 and len(pc.unique(cells[names[4]])) == 1:
+        del names[4]  # Temporal graphs are published with a last column that is always 0.
+    roles = header or dict(zip(names, [*"hrt", "fourth"], strict=False))
+    if not 3 <= len(names) <= len(roles):
         raise HeddleError(f"{path} has {len(names)} columns. {_FORM}, or name those in a header.")
-    if unused := [str(int(name) + 1) for name in cells if name not in names]:
+    for name in [name for name in cells if name not in roles] if header else ():
+        if "truth" not in roles.values() and _holds_signs(cells[name][first:]):
+            roles[name] = "truth"
+    if unused := [str(int(name) + 1) for name in cells if name not in roles]:
         notes.append(f"{path.name}: left out column {', '.join(unused)}, counting from 1.")
-    for name in names:
+    parts = [name for name, role in roles.items() if role in ("h", "r", "t")]
+    for name in parts:
         empty = as_mask(cells[name].is_null())
         table.refuse(empty, name, "this part of the triple is empty. Fill it in.")
-    if order == "auto":
-        order = "".join(header.values()) or "hrt"
-    return [cells[names[order.index(role)]][first:] for role in "hrt"]
+    roles |= {} if order == "auto" else dict(zip(parts, order, strict=True))
+    return pa.table({role: cells[name][first:] for name, role in roles.items()})
 
 
 def _header(cells: dict[str, pa.Array]) -> dict[str, str]:
-    """The three columns that the first row names, with their roles. Empty if that row is data."""
+    """The columns that the first row names, with their roles. Empty if that row is data."""
     top = {name: column[0].as_py() for name, column in cells.items() if column[0].is_valid}
     if [*top.values()] == ["0", "1", "2"] and len(cells) == 4:  # pandas' names, beside its index.
         return dict(zip(top, "hrt", strict=True))
-    roles = {
-        name: role
-        for name, word in top.items()
-        for role, words in _HEADERS.items()
-        if re.fullmatch(rf":?({words})(_(id|name|type|entity|node))?(\(.*\))?", fold(word))
-    }
-    return roles if sorted(roles.values()) == ["h", "r", "t"] else {}
+    roles: dict[str, str] = {}
+    for role, words in (_HEADERS | _FURTHER).items():
+        for word in [words] if role in _FURTHER else words.split("|"):  # The plainest name first.
+            pattern = rf":?({word})(_(id|name|type|entity|node))?(\(.*\))?"
+            free = (name for name in top if name not in roles and role not in roles.values())
+            if name := next(
+                (name for name in free if re.fullmatch(pattern, fold(top[name]))), None
+            ):
+                roles[name] = role
+    if not {*roles.values()} >= {*"hrt"}:
+        return {}
+    return {name: roles[name] for name in top if name in roles}
+
+
+def _holds_signs(column: pa.Array) -> bool:
+    """Whether it marks rows with 1 and -1, whatever it is called."""
+    return set(pc.unique(column)[:3].to_pylist()) in ({"1", "-1"}, {"+1", "-1"})
 
 
 def _is_counter(column: pa.Array) -> bool:
