@@ -11,11 +11,12 @@ from heddle.data.ids import IdIndex
 from heddle.dataset.overlay_building import ChangesOldRows
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import Source
-from heddle.ingest.cells.table import Table
+from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import EdgeSpec
 from heddle.ingest.tables.edges import read_end
-from heddle.ingest.tables.entries import Entries, time_key
+from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
+from heddle.ingest.tables.keys import key_name, time_key
 from heddle.ingest.tables.nodes import NodeTable, read_node_ids
 from heddle.runtime.errors import HeddleError
 
@@ -36,7 +37,7 @@ class Outsiders:
                 read_end(joined.edge_tables[table], end).ids
                 for table, edge in joined.spec.edges.items()
                 for end in (edge.src, edge.dst)
-                if end.type == name and edge.dangling != "error"
+                if end.type == name and edge.dangling != "error" and not end.to
             ]
             found[name] = IdIndex(_others(named, listed.ids))
         left_out = {name: IdIndex(ids) for name, ids in joined.left_out.items()}
@@ -71,7 +72,16 @@ class JoinedRows(Joined):
         ids = values.ids(self.entries.tables[f"nodes.{name}"], self.spec.nodes[name].id)
         if name in self.outsiders.all and (self.outsiders.all[name].find(ids) >= 0).any():
             raise ChangesOldRows
+        for to in self.spec.nodes[name].unique_columns:
+            table = self.entries.tables[f"nodes.{name}"]
+            owners = self.old.ids_by_key(key_name(name, to), values.whole(values.ids(table, to)))
+            problem = f"another {name} has this value already, but keys need it to be unique."
+            table.refuse(as_mask(pc.not_equal(owners, ids)), to, problem)
         return super()._node_table(name)
+
+    def _ids_by_key(self, name: str, cells: values.Cells) -> values.Cells:
+        old = self.old.ids_by_key(name, values.whole(cells))
+        return pc.coalesce(old, super()._ids_by_key(name, cells))
 
     def _listed(self, name: str, table: Table) -> NodeTable:
         node = self.spec.nodes[name]

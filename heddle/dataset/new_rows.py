@@ -17,6 +17,7 @@ from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
+from heddle.ingest.spec.fields import parts_of
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
 from heddle.ingest.tables.entries import Entries, entry_columns, with_stored_delimiter
 from heddle.ingest.tables.joined import Joined
@@ -94,10 +95,18 @@ class RowReader:
         if not nodes.keys() <= set(self.dataset.graph.node_types):
             raise ChangesOldRows  # The graph keeps no ids of a type that the model does not know.
         spec = self.spec.model_copy(update={"nodes": nodes, "edges": edges})
+        for name, node in nodes.items():
+            if node.source in rows and self._has_loose_keys(name):
+                raise ChangesOldRows
         tables = {s: extended(s, None, rows.get(s, []), self._spellings[s]) for s in spec.sources}
         entries = Entries(spec, self._options, tables)
         joined = JoinedRows(entries, self.dataset, self._outsiders, self._owners)
         return NewPart(self._graph_of(joined), {name: joined.listed_counts(name) for name in nodes})
+
+    def _has_loose_keys(self, node_type: str) -> bool:
+        """Whether old edges may hold a key to a column of this type that no node had."""
+        dropping = (edge for edge in self.spec.edges.values() if edge.dangling == "drop")
+        return any(end.to and end.type == node_type for e in dropping for end in (e.src, e.dst))
 
     def whole(self, rows: NewRows) -> RawGraph:
         """All of the tables, with the rows at their ends."""
@@ -178,7 +187,8 @@ class RowReader:
             decimal = is_amount and (entry.source.decimal or reading.get("decimal"))  # type: ignore[union-attr]
             found[column] = Spelling(decimal or ".", keeps_point=bool(reading.get("keeps_point")))
         for end in (entry.src, entry.dst) if isinstance(entry, EdgeSpec) else ():
-            found |= {c: replace(found[c], separator=end.separator or "|") for c in end.columns}
+            for column in found.keys() & end.columns:
+                found[column] = replace(found[column], separator=end.separator or "|")
         states = {fold(state["column"]): state for state in encoders.get(name, [])}
         for feature in entry.features:
             spelling, state = found[feature.column], states.get(fold(feature.column), {})
@@ -188,6 +198,8 @@ class RowReader:
                 known = frozenset(state.get("vocabulary", ()))
                 spelling = replace(spelling, separator=feature.separator or "|", categories=known)
             found[feature.column] = spelling
+        if isinstance(entry, EdgeSpec):
+            found |= {c: replace(found[c], separator=entry.separator or "|") for c in entry.explode}
         return found
 
 
@@ -205,6 +217,6 @@ def _for_rows(spec: GraphSpec) -> GraphSpec:
 def _key_columns(entry: NodeSpec | EdgeSpec) -> list[str]:
     """Those without which a row would silently add nothing."""
     if isinstance(entry, NodeSpec):
-        return [entry.id, *entry.where]
+        return [*parts_of(entry.id), *entry.where]
     ends = [end.columns[0] for end in (entry.src, entry.dst) if len(end.columns) == 1]
-    return [*ends, *entry.where]
+    return [*(part for end in ends for part in parts_of(end)), *entry.where]

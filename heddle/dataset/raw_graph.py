@@ -30,7 +30,7 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
         refuse_leaks(joined, graph)
     warnings = [*entries.warnings, *entries.clock.warnings, *data_warnings.placeholder_hubs(joined)]
     if not entries.trained:
-        warnings += data_warnings.shared_ids(joined)
+        warnings += [*data_warnings.shared_ids(joined), *data_warnings.parts_of_one_key(joined)]
         if is_split_at_random(joined, graph.target):
             warnings += data_warnings.random_split_warnings(joined)
     return replace(graph, warnings=tuple(dict.fromkeys(warnings)))

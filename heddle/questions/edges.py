@@ -11,7 +11,7 @@ from heddle.ingest.tables.joined import Joined
 from heddle.questions.labels import read_labels
 from heddle.questions.link_forecast import link_forecast_rule
 from heddle.questions.splits import split_by_column
-from heddle.questions.timing import duration, split_rule
+from heddle.questions.timing import duration, split_rule, step
 
 
 def row_labels(joined: Joined, predict: PredictSpec, name: str) -> tuple[Labels | None, np.ndarray]:
@@ -37,10 +37,8 @@ def edge_target(
     last = specs[-1]
     columns = last.src.columns[0], last.dst.columns[0], last.relation, last.time_column
     if horizon := duration(entries, "horizon"):
-        rule, every = link_forecast_rule(joined, predict, horizon), duration(entries, "every")
-        return EdgeTarget(
-            relations, rule, labels, columns, horizon, every or horizon, predict.repeats
-        )
+        rule, every = link_forecast_rule(joined, predict, horizon), step(entries, horizon)
+        return EdgeTarget(relations, rule, labels, columns, horizon, every, predict.repeats)
     rule = SplitRule("random") if predict.split == "random" else split_rule(entries)
     given = [predict.split_column(spec.source) is not None for spec in specs]
     if any(given) and not all(given):

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from heddle.data.dataset import Labels
+from heddle.ingest.cells.months import later
 from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.spec import ForecastSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.ingest.tables.where import matching
 from heddle.questions.node_splits import LabelledRows
-from heddle.questions.timing import duration, last_window, show, split_rule
+from heddle.questions.timing import duration, end_of_data, last_window, show, split_rule, step
 from heddle.questions.windows import SortedEvents, forecast_times
 from heddle.runtime.errors import SuspectDataError
 
@@ -27,14 +28,17 @@ def forecast_rows(
     joined: Joined, forecast: ForecastSpec, node_type: str, horizon: float
 ) -> LabelledRows:
     entries = joined.entries
-    events, first, last = _events(joined, forecast, node_type)
+    events, dated = _events(joined, forecast, node_type)
+    first, last = dated.min(), end_of_data(entries, dated, horizon)
     rule = split_rule(entries)
     anchors = rule.test, rule.valid, last_window(entries, last, horizon)
     anchor = next(time for time in anchors if time is not None)
-    times = forecast_times(first, last, anchor, horizon, duration(entries, "every") or horizon)
+    times = forecast_times(first, last, anchor, horizon, step(entries, horizon))
     active_within = duration(entries, "active_within")
-    nodes, windows = events.active(times - active_within if active_within else None, times)
-    amounts = events.aggregate(forecast.aggregate, nodes, windows, times, times + horizon)
+    nodes, windows = events.active(
+        later(times, active_within, -1) if active_within else None, times
+    )
+    amounts = events.aggregate(forecast.aggregate, nodes, windows, times, later(times, horizon))
     time = times[windows]
     exists = joined.node_times[node_type]
     kept = np.isfinite(amounts) & (exists is None or exists[nodes] <= time)
@@ -75,8 +79,8 @@ def _refuse_empty_windows(
 
 def _events(
     joined: Joined, forecast: ForecastSpec, node_type: str
-) -> tuple[SortedEvents, float, float]:
-    """The edges that the forecast is about, and the first and last time of their table."""
+) -> tuple[SortedEvents, np.ndarray]:
+    """The edges that the forecast is about, and all the times of their table."""
     entries, key = joined.entries, f"edges.{forecast.of}"
     spec, edges = joined.spec.edges[forecast.of], joined.edges[forecast.of]
     time = joined.edge_times(forecast.of)
@@ -110,7 +114,7 @@ def _events(
         nodes, moments, cells = ways[:, 0], ways[:, 2], cells[order][first]
     elif spec.src.type == spec.dst.type:
         entries.notes.append(f"The forecast counts each edge of {key} for its `src`.")
-    return SortedEvents.of(nodes, moments, cells), time[np.isfinite(time)].min(), time.max()
+    return SortedEvents.of(nodes, moments, cells), time[np.isfinite(time)]
 
 
 def _labels(amounts: np.ndarray, forecast: ForecastSpec) -> Labels:

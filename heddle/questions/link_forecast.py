@@ -14,10 +14,11 @@ import torch
 
 from heddle.data.dataset import TEST, TRAIN, VALID, EdgeTarget, Examples, SplitRule
 from heddle.data.graph import Edges, Relation
+from heddle.ingest.cells.months import Months, later
 from heddle.ingest.spec.spec import PredictSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.splits import first_empty
-from heddle.questions.timing import last_window, show, split_rule
+from heddle.questions.timing import end_of_data, last_window, show, split_rule
 from heddle.questions.windows import SortedEvents, forecast_times
 from heddle.runtime.errors import HeddleError
 
@@ -26,19 +27,20 @@ _ROUNDING = 1e-9  # As a share of the horizon: 0.7 - 0.1 + 0.1 need not be 0.7.
 
 def link_forecast_rule(joined: Joined, predict: PredictSpec, horizon: float) -> SplitRule:
     """Both held-out times. By default they begin the data's last two whole windows."""
-    entries, rule = joined.entries, split_rule(joined.entries)
+    entries = joined.entries
     times = [time for name in predict.edges if (time := joined.edge_times(name)) is not None]
-    last = max(time.max(initial=-np.inf) for time in times)
+    last = end_of_data(entries, np.concatenate(times), horizon)
+    rule = split_rule(entries)
     if not np.isfinite(last):
         raise entries.error("predict.edge", "there is no edge with a time to forecast.")
     test = rule.test
     if test is None:
         test = last_window(entries, last, horizon)
-        test = test if rule.valid is None else max(test, rule.valid + horizon)
-    valid = test - horizon if rule.valid is None else rule.valid
-    if valid + horizon > test + _ROUNDING * horizon:
+        test = test if rule.valid is None else max(test, later(rule.valid, horizon))
+    valid = later(test, horizon, -1) if rule.valid is None else rule.valid
+    if later(valid, horizon) > test + _ROUNDING * horizon:
         raise entries.error("predict.split", "`test` must be at least one `horizon` after `valid`.")
-    if test + horizon > last + _ROUNDING * horizon:
+    if later(test, horizon) > last + _ROUNDING * horizon:
         entries.warnings.append(
             f"predict.split: the test's window ends after the data does, at {show(entries, last)}, "
             "so it lacks some of its links."
@@ -96,9 +98,10 @@ def _windows(target: EdgeTarget, time: np.ndarray) -> tuple[np.ndarray, np.ndarr
     horizon, valid, test = target.horizon, target.rule.valid, target.rule.test
     assert horizon and valid is not None and test is not None
     every = target.every or horizon
-    whole_steps = (valid - time[np.isfinite(time)].min(initial=valid)) // every
-    first, last = valid - every * whole_steps, valid + _ROUNDING * horizon
-    training = forecast_times(first, last, valid, horizon, every)
+    first = time[np.isfinite(time)].min(initial=valid)
+    if not isinstance(every, Months):
+        first = valid - every * ((valid - first) // every)
+    training = forecast_times(first, valid + _ROUNDING * horizon, valid, horizon, every)
     starts, counts = np.r_[training, valid, test], [len(training), 1, 1]
-    ends = np.minimum(starts + horizon, np.repeat([valid, test, np.inf], counts))
+    ends = np.minimum(later(starts, horizon), np.repeat([valid, test, np.inf], counts))
     return starts, ends, np.array([TRAIN, VALID, TEST], np.int8).repeat(counts)

@@ -53,7 +53,7 @@ def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> LabelledRow
             np.arange(len(table)), None, *read_labels(entries, table, predict), table
         )
     table = entries.tables["predict"]
-    nodes = joined.find(node_type, table, predict.id)
+    nodes = joined.find(node_type, table, predict.id, predict.to)
     if predict.dangling == "error" and (unknown := nodes == -1).any():
         row, ids = int(unknown.argmax()), values.ids(table, predict.id)
         problem = f"the graph has no {node_type} {values.shown(ids[row])}"

@@ -21,7 +21,7 @@ import torch
 
 from heddle.data.dataset import TRAIN, EdgeTarget, Examples, NodeTarget, RawGraph
 from heddle.data.graph import Edges, Relation
-from heddle.ingest.spec.spec import GraphSpec
+from heddle.ingest.spec.spec import EdgeSpec, GraphSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.changes import describe_predict
 from heddle.questions.edges import edge_target, row_labels
@@ -105,8 +105,12 @@ def describe_question(spec: GraphSpec, task: str) -> dict[str, Any]:
         key, edge = f"edges.{predict.forecast.of}", spec.edges[predict.forecast.of]
         ids.append((edge.src if edge.src.type == predict.node else edge.dst).columns[0])
         times += ["time", "date", edge.time_column]
+    entry = spec.entries.get(key)
+    ends = (entry.src, entry.dst) if isinstance(entry, EdgeSpec) else ()
+    to = {column: end.to for end in ends for column in end.columns} | {predict.id: predict.to}
     return {
         "entry": key,
+        "to": {column: unique for column, unique in to.items() if unique},
         "ids": list(filter(None, ids)),
         "times": list(filter(None, times)),
         "missing": list(spec.entries.get(key, predict).missing),

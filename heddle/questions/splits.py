@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from heddle.data.dataset import SPLITS, TEST, TRAIN, UNUSED, VALID, Labels, SplitRule
 from heddle.data.hashing import mix
 from heddle.ingest.cells import values
+from heddle.ingest.cells.months import later
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.ingest.tables.entries import Entries
@@ -144,14 +145,17 @@ def share_outcomes(
     horizon: float | None,
 ) -> np.ndarray:
     """Which examples have the key of another, and its time or a window that overlaps its own."""
-    if not len(keys) or not len(other_keys) or other_time.min() - time.max() > (horizon or 0):
+    length = horizon or 0
+    if not len(keys) or not len(other_keys) or other_time.min() > later(time.max(), length):
         return np.zeros(len(keys), bool)
     # NumPy orders complex numbers by their real part, and then by the imaginary one.
     places = np.unique(np.r_[keys, other_keys], return_inverse=True)[1].astype(np.complex128)
     places.imag = np.nan_to_num(np.r_[time, other_time])
     own, others = places[: len(keys)], np.sort(places[len(keys) :])
-    reach = 1j * (horizon or 0) * (1 - _ROUNDING)
-    return others.searchsorted(own - reach) < others.searchsorted(own + reach, "right")
+    low, high = own.copy(), own.copy()
+    low.imag = later(own.imag, length, -1) + _ROUNDING * length
+    high.imag = later(own.imag, length) - _ROUNDING * length
+    return others.searchsorted(low) < others.searchsorted(high, "right")
 
 
 def without_repeats(split: np.ndarray, keys: np.ndarray, what: str, notes: list[str]) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from heddle.data.dataset import SplitRule
+from heddle.ingest.cells.months import Months, are_monthly, end_of_whole_months, later, month_start
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.spec.spec import PredictSpec, TimeSplit
 from heddle.ingest.tables.entries import Entries
@@ -14,11 +15,36 @@ from heddle.runtime.errors import HeddleError
 
 def known_at(time: np.ndarray, horizon: float | None) -> np.ndarray:
     """When each label is known: as its window ends, or else just after its example's time."""
-    return np.maximum(np.nextafter(time, np.inf), time + (horizon or 0))
+    return np.maximum(np.nextafter(time, np.inf), later(time, horizon or 0))
 
 
 def duration(entries: Entries, key: str) -> float | None:
-    return _on_clock(entries, key, entries.clock.duration, getattr(entries.predict, key))
+    length = _on_clock(entries, key, entries.clock.duration, getattr(entries.predict, key))
+    if not isinstance(length, Months):
+        return length
+    # The months are those of the rows that are asked about. Dates without hours have no zone.
+    columns = entries.readings["columns"].get(entries.readings["question"]["entry"], {})
+    times = [reading for reading in columns.values() if "steps" in reading]
+    zones = (reading["time_zone"] for reading in times if "has_hours" in reading)
+    return Months(length.count, next(zones, None if times else entries.clock.zone))
+
+
+def step(entries: Entries, horizon: float) -> float:
+    """The time from one example of a forecast to the next."""
+    every = duration(entries, "every") or horizon
+    if isinstance(horizon, Months) and not isinstance(every, Months):
+        problem = "with a `horizon` in months, examples are asked as a month begins."
+        raise entries.error("predict.every", f"{problem} Give this in months too, such as 1mo.")
+    return every
+
+
+def end_of_data(entries: Entries, times: np.ndarray, horizon: float) -> float:
+    """Up to when rows with these times fill a forecast's windows."""
+    last = float(times.max(initial=-np.inf))
+    if not (isinstance(horizon, Months) and np.isfinite(last)):
+        return last
+    months = {"zone": horizon.zone, "monthly": are_monthly(times, horizon.zone)}
+    return end_of_whole_months(last, **entries.readings.setdefault("months", months))
 
 
 def label_horizon(entries: Entries, predict: PredictSpec) -> float | None:
@@ -48,6 +74,8 @@ def split_rule(entries: Entries) -> SplitRule:
         return SplitRule()
     valid = _on_clock(entries, "split.valid", entries.clock.moment, split.valid)
     test = _on_clock(entries, "split.test", entries.clock.moment, split.test)
+    if months := entries.readings.get("months"):  # A split begins with the month of its date.
+        valid, test = (time and month_start(time, months["zone"]) for time in (valid, test))
     if valid is not None and test is not None and valid >= test:
         raise entries.error("predict.split", "`valid` must be earlier than `test`.")
     return SplitRule("time", bool(split.per), valid, test)
@@ -55,6 +83,8 @@ def split_rule(entries: Entries) -> SplitRule:
 
 def last_window(entries: Entries, last: float, horizon: float) -> float:
     """When the data's last whole window begins. A window of whole days begins at midnight."""
+    if isinstance(horizon, Months):
+        return float(later(last, horizon, -1))
     in_days = entries.clock.is_calendar and horizon % DAY == 0
     return float((last - horizon) // DAY * DAY if in_days else last - horizon)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from heddle.ingest.cells.months import later
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.host import memory_limit
 
@@ -22,8 +23,8 @@ def forecast_times(
             f"predict.every: this gives {high - low:,.0f} times, more than the limit of "
             f"{MAX_TIMES:,}. Take longer steps."
         )
-    times = np.unique(anchor + np.arange(low, max(low, high + 1)) * every)
-    return times[(times >= first) & (times + horizon <= last)]
+    times = np.unique(later(anchor, every, np.arange(low, max(low, high + 1))))
+    return times[(times >= first) & (later(times, horizon) <= last)]
 
 
 @dataclass(frozen=True)

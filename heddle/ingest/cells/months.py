@@ -53,6 +53,27 @@ def month_start(time: float, zone: str | None) -> float:
     return float(_just_before(_month_of(to_local(np.array([time + 1e-3]), zone)), zone)[0])
 
 
+def as_asked(times: np.ndarray, zone: str | None) -> np.ndarray:
+    """The times, with each month's first midnight as `month_start` gives it."""
+    months = _month_of(to_local(times, zone))
+    return np.where(times == to_utc(_start_of(months), zone), _just_before(months, zone), times)
+
+
+def are_monthly(times: np.ndarray, zone: str | None) -> bool:
+    """Whether all fall on the same day of their months, as totals by month do."""
+    local = to_local(times[np.isfinite(times)], zone)
+    return bool(np.ptp((local - _start_of(_month_of(local))) // DAY) == 0)
+
+
+def end_of_whole_months(last: float, zone: str | None, monthly: bool) -> float:
+    """Of data that runs up to `last`. A month is whole with its last day, or its `monthly` rows."""
+    return (
+        later(month_start(last, zone), Months(1, zone))
+        if monthly
+        else month_start(last + DAY, zone)
+    )
+
+
 def _just_before(months: np.ndarray, zone: str | None) -> np.ndarray:
     start = to_utc(_start_of(months), zone)
     return np.minimum(np.nextafter(start, -np.inf), start - 2.0**-22)

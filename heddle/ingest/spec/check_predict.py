@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from heddle.ingest.cells.origin import Source, fold, same_table
-from heddle.ingest.spec.fields import SpecError
+from heddle.ingest.spec.fields import SpecError, parts_of
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, PredictSpec, TimeSplit
 from heddle.runtime.errors import suggest
 
@@ -11,10 +11,13 @@ _LABEL = ("column", "type", "separator", "positive", "literal_classes")
 # For each kind of question: the keys that it needs, and the others that it takes beside `split`.
 _QUESTIONS = {
     "a forecast": (("node", "forecast", "horizon"), ("every", "active_within")),
-    "a table of labels": (("node", "source", "id", "column"), (*_LABEL, "dangling", "static")),
+    "a table of labels": (
+        ("node", "source", "id", "column"),
+        (*_LABEL, "to", "dangling", "static"),
+    ),
     "a table of timed labels": (
         ("node", "source", "id", "column", "time"),
-        (*_LABEL, "dangling", "horizon", "known"),
+        (*_LABEL, "to", "dangling", "horizon", "known"),
     ),
     "a label in a node's own table": (("node", "column"), (*_LABEL, "known", "static")),
     "a link forecast": (("edges", "horizon"), ("every", "repeats")),
@@ -156,7 +159,7 @@ def _refuse_label_as_input(spec: GraphSpec, label: str, source: Source, predicte
             values = [] if key == predicted else [entry.relation, entry.weight]
             uses += [(key, column) for column in (*entry.src.columns, *entry.dst.columns, *values)]
     for key, column in uses:
-        if column and fold(column) == fold(label):
+        if column and fold(label) in map(fold, parts_of(column)):
             raise SpecError(
                 key,
                 f"the column '{label}' of {source.file} is the label, so the model would "

@@ -6,9 +6,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from heddle.ingest.cells.origin import fold
 from heddle.ingest.spec.check_predict import check_predict
-from heddle.ingest.spec.fields import SpecError, explain
-from heddle.ingest.spec.spec import EdgeSpec, FeatureSpec, GraphSpec, NodeSpec, TimeFrom
+from heddle.ingest.spec.fields import SpecError, explain, parts_of
+from heddle.ingest.spec.spec import (
+    EdgeSpec,
+    EndSpec,
+    FeatureSpec,
+    GraphSpec,
+    NodeSpec,
+    PredictSpec,
+    TimeFrom,
+)
 from heddle.ingest.spec.table_spec import TableSpec
 from heddle.ingest.spec.yaml_file import load_yaml
 from heddle.runtime.errors import HeddleError, suggest
@@ -34,6 +43,7 @@ def parse_spec(value: Any, origin: str, folder: Path) -> GraphSpec:
         _add_types_of_edges(spec)
         _check_inherited_times(spec)
         check_predict(spec)
+        _check_keys(spec)
     except (ValidationError, SpecError) as error:
         raise explain(origin, error) from None  # The error itself may show a database's URL.
     return spec
@@ -83,6 +93,42 @@ def _add_types_of_edges(spec: GraphSpec) -> None:
         if node.source is None and name not in named_by_edges:
             raise SpecError(f"nodes.{name}", "this type has no file, and no edge names it.")
     spec.nodes |= {name: NodeSpec() for name in unlisted}
+
+
+def _check_keys(spec: GraphSpec) -> None:
+    """The keys to one type must have as many columns as what they point to."""
+    uses: list[tuple[str, str, tuple[str, ...], EndSpec | PredictSpec]] = [
+        (f"edges.{name}.{side}", end.type, end.columns, end)
+        for name, edge in spec.edges.items()
+        for side, end in (("src", edge.src), ("dst", edge.dst))
+    ]
+    if (predict := spec.predict) and predict.node and predict.id:
+        uses.append(("predict", predict.node, (predict.id,), predict))
+    keyed = {name: columns[0] for _, name, columns, _ in uses if len(parts_of(columns[0])) > 1}
+    for key, name, columns, end in uses:
+        node = spec.nodes[name]
+        if end.to and not node.source:
+            raise SpecError(f"{key}.to", f"this is a column of nodes.{name}, which needs a `file`.")
+        if end.to and fold(end.to) == fold(node.id):
+            end.to = None
+        if end.to and end.to not in node.unique_columns:
+            node.unique_columns += (end.to,)
+        given, target = parts_of(columns[0]), parts_of(end.to or node.id or keyed.get(name, ""))
+        if len(columns) == len(target) > 1:
+            raise SpecError(
+                f"{key}.column",
+                "each of these would hold an id of its own. To make one id of them, write "
+                f"`key: [{', '.join(columns)}]`.",
+            )
+        if len(given) != len(target) and (len(given) > 1 or end.to):
+            raise SpecError(
+                key,
+                f"the key ({', '.join(given)}) must have as many columns as the {name}'s "
+                f"({', '.join(target)}), in the same order. To point to others, name them in `to`.",
+            )
+        ours, theirs = [*map(fold, given)], [*map(fold, target)]
+        if ours != theirs and sorted(ours) == sorted(theirs) and not end.to:
+            raise SpecError(key, f"put the key's columns in the order {', '.join(target)}.")
 
 
 def _check_inherited_times(spec: GraphSpec) -> None:

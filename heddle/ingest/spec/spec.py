@@ -17,6 +17,8 @@ from heddle.ingest.cells.origin import SPLIT_COLUMN, Source
 from heddle.ingest.spec.fields import (
     Count,
     Flag,
+    Id,
+    Masks,
     Name,
     Number,
     Section,
@@ -26,9 +28,10 @@ from heddle.ingest.spec.fields import (
     choose,
     listed,
     one_of,
+    parts_of,
     text,
 )
-from heddle.ingest.spec.table_spec import TableSpec
+from heddle.ingest.spec.table_spec import SPLIT_NAMES, TableSpec
 
 FEATURE_TYPES = ("numeric", "category", "date", "text", "tags", "vector")
 LABEL_TYPES = ("category", "tags", "numeric")
@@ -151,10 +154,11 @@ class NodeSpec(EntrySpec):
     """Without a `source`, the type takes its ids from the edges."""
 
     source: Source | None = Field(default=None, exclude=True, repr=False)
-    id: Text = ""
+    id: Id = ""
     duplicates: Annotated[str, one_of("error", "first", "last")] = "error"
     embedding: Annotated[int | Literal["auto"] | None, PlainValidator(_min_degree)] = "auto"
     degrees: Flag = False
+    unique_columns: tuple[str, ...] = Field(default=(), exclude=True)  # Those that keys point `to`.
 
     @classmethod
     def spelt_out(cls, value: Any) -> Any:
@@ -169,8 +173,21 @@ class NodeSpec(EntrySpec):
 
 class EndSpec(Section):
     type: Text
-    columns: Texts = Field(alias="column")
+    columns: Texts = Field(default=(), alias="column")  # Each holds ids of its own.
+    key: Id | None = None  # Columns that make one id together. It becomes the one of `columns`.
+    to: Id | None = None  # The unique column of the type's table that is meant, if not its id.
     separator: Text | None = None
+
+    @model_validator(mode="after")
+    def _column_or_key(self) -> Self:
+        if self.key and self.columns:
+            raise SpecError("key", "give either this or `column`.")
+        if not (self.key or self.columns):
+            raise SpecError("column", "this key needs a value.")
+        if self.key and self.separator and len(parts_of(self.key)) > 1:
+            raise SpecError("separator", "this key does not go with a `key` of several columns.")
+        self.columns = (self.key,) if self.key else self.columns
+        return self
 
 
 class EdgeSpec(EntrySpec):
@@ -181,12 +198,20 @@ class EdgeSpec(EntrySpec):
     relation: Text | None = None
     dangling: Annotated[str, one_of("error", "drop", "add")] = "error"
     weight: Text | None = None
+    explode: Texts = ()  # Columns of lists. Their items make a row each.
+    separator: Text | None = None  # Of those lists.
     static: Flag = False  # The rows have no time, and never change.
 
     @model_validator(mode="after")
     def _static_or_timed(self) -> Self:
         if self.static and self.time:
             raise SpecError("static", "a table with a `time` is not static. Remove one of the two.")
+        return self
+
+    @model_validator(mode="after")
+    def _separator_of_lists(self) -> Self:
+        if self.separator and not self.explode:
+            raise SpecError("separator", "this key goes with `explode`, or under `src` or `dst`.")
         return self
 
     @model_validator(mode="after")
@@ -210,6 +235,10 @@ class TimeSplit(Section):
 
 
 def _split(value: Any) -> str | TimeSplit:
+    if isinstance(value, Mapping) and any(str(key).lower().startswith("train") for key in value):
+        masks = Masks.of(map(text, value.values()))
+        masks.splits = tuple(choose(split, SPLIT_NAMES) for split in value)
+        return masks
     return TimeSplit.model_validate(value) if isinstance(value, Mapping) else text(value)
 
 
@@ -242,7 +271,8 @@ class PredictSpec(TableSpec):
     positive: Text | None = None
     literal_classes: Flag = False  # `NA` is a class, and `Yes` is another than `yes`.
     split: Annotated[str | TimeSplit | None, PlainValidator(_split)] = None
-    id: Text | None = None
+    id: Id | None = None
+    to: Id | None = None
     time: Text | None = None
     dangling: Annotated[str, one_of("error", "drop")] = "error"
     forecast: ForecastSpec | None = None

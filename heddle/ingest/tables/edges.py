@@ -24,6 +24,7 @@ class End:
     rows: np.ndarray | None  # None where every row has exactly one id.
     ids: values.Cells
     columns: np.ndarray | None  # Which of the end's columns each id is from, if it has several.
+    keys: values.Cells | None = None  # With `to`, what was written. An unknown one has the id "".
 
 
 def read_end(table: Table, spec: EndSpec) -> End:
@@ -93,15 +94,16 @@ def refuse_dangling(name: str, table: Table, end: End, dangling: np.ndarray) -> 
     if not dangling.any():
         return
     at = int(dangling.argmax())
-    cell, fix = values.shown(end.ids[at]), "Add it there, or set"
-    if end.ids[at].as_py().lower() in values.MISSING:
+    written = (end.ids if end.keys is None else end.keys)[at]
+    cell, fix = values.shown(written), "Add it there, or set"
+    if written.as_py().lower() in values.MISSING:
         fix = f"If it stands for an empty cell, set `missing: [{cell}]`. Else add it there, or set"
     raise table.error(
         at if end.rows is None else int(end.rows[at]),
         end.spec.columns[0 if end.columns is None else end.columns[at]],
-        f"the {end.spec.type} id {cell} is not in the file of nodes.{end.spec.type} "
-        f"({dangling.sum():,} such ids). {fix} `dangling: drop` or `dangling: add` under "
-        f"edges.{name}.",
+        f"the {end.spec.type} {end.spec.to or 'id'} {cell} is not in the file of "
+        f"nodes.{end.spec.type} ({dangling.sum():,} such ids). {fix} `dangling: drop` "
+        f"{'' if end.spec.to else 'or `dangling: add` '}under edges.{name}.",
     )
 
 

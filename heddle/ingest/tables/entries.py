@@ -14,9 +14,12 @@ from heddle.ingest.cells.dates import seconds_of_day
 from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table, find_columns
 from heddle.ingest.cells.time_units import DAY
+from heddle.ingest.cells.zones import to_local
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
-from heddle.ingest.spec.spec import EdgeSpec, EntrySpec, ForecastSpec, GraphSpec, NodeSpec, TimeFrom
+from heddle.ingest.spec.fields import Masks, parts_of
+from heddle.ingest.spec.spec import EdgeSpec, EntrySpec, ForecastSpec, GraphSpec, NodeSpec
+from heddle.ingest.tables.keys import add_keys, exploded, time_key, with_split
 from heddle.ingest.tables.where import matching
 from heddle.runtime.errors import HeddleError, suggest
 
@@ -38,7 +41,9 @@ class Entries:
         self.warnings: list[str] = []
         self.readings: dict[str, Any] = deepcopy(options.readings or {})
         self.readings.setdefault("recipe", spec.predict and spec.predict.recipe)
-        self.clock = Clock(self.readings.setdefault("clock", {}))
+        self.clock = Clock(
+            self.readings.setdefault("clock", {}), spec.predict and spec.predict.horizon
+        )
         self.sources = {key: e.source for key, e in spec.entries.items() if e.source}
         if self.predict and self.predict.source:
             self.sources["predict"] = self.predict.source
@@ -46,6 +51,7 @@ class Entries:
         self.forecast_entries: dict[str, str] = {}  # Which entry has each column of a forecast.
         read = self._read() if given is None else given
         self.tables = {key: self._table(key, read[source]) for key, source in self.sources.items()}
+        add_keys(spec, self.predict, self.tables, self.readings.setdefault("keys", {}))
 
     @property
     def trained(self) -> bool:
@@ -64,13 +70,16 @@ class Entries:
 
     def times(self, entry: EntrySpec, table: Table) -> np.ndarray:
         """Of an entry whose `time` is a column."""
-        time = self.clock.read(table, str(entry.time_column))
+        column, zone = str(entry.time_column), table.source.time_zone
+        if zone and entry.time_of_day:  # The hours count from the zone's own midnight.
+            table.reading(column)["has_hours"] = True
+        time = self.clock.read(table, column)
         if not entry.time_of_day:
             return time
-        if len(time) and (not self.clock.is_calendar or (time % DAY).any()):
+        if len(time) and (not self.clock.is_calendar or (to_local(time, zone) % DAY).any()):
             problem = f"`time_of_day` needs '{entry.time_column}' to hold dates without a time."
             raise table.column_error(entry.time_of_day, problem)
-        seconds = seconds_of_day(table, entry.time_of_day)
+        seconds = seconds_of_day(table, entry.time_of_day, time)
         if empty := int(np.isnan(seconds).sum()):
             where = f"{table.source.file}, '{entry.time_of_day}'"
             self.notes.append(f"{where}: {empty:,} rows have no time of day, and get midnight.")
@@ -82,7 +91,7 @@ class Entries:
             columns += entry_columns(self.spec, entry)
         if (predict := self.predict) and key in predict.entries:
             columns += [predict.id, predict.time, predict.column, predict.split_column(source)]
-        return list(dict.fromkeys(filter(None, columns)))
+        return list(dict.fromkeys(_parts(columns)))
 
     def _read(self) -> dict[Source, Table]:
         forecast = self.predict and self.predict.forecast
@@ -135,19 +144,30 @@ class Entries:
             if fold(name) in stored:
                 readings.setdefault(name, stored[fold(name)])
         table = with_columns(table, {name: name for name in self.columns[key]})
-        return replace(table, readings=readings)
+        table = replace(table, readings=readings)
+        if isinstance(edge := self.spec.entries.get(key), EdgeSpec) and edge.explode:
+            lists = set(map(fold, edge.explode))
+            names = [name for name in table.columns.column_names if fold(name) in lists]
+            table = exploded(table, names, edge.separator)
+        if self.predict and key in self.predict.entries and isinstance(self.predict.split, Masks):
+            table = with_split(table, self.predict.split)
+        return table
 
 
 def entry_columns(spec: GraphSpec, entry: NodeSpec | EdgeSpec) -> list[str]:
     """The columns of its table that an entry reads."""
     columns: list[str | None]
     if isinstance(entry, NodeSpec):
-        columns = [entry.id]
+        columns = [entry.id, *entry.unique_columns]
     else:
         columns = [*entry.src.columns, *entry.dst.columns, entry.relation, entry.weight]
-        columns += [time_key(spec, entry)]
+        columns += [time_key(spec, entry), *entry.explode]
     columns += [*(f.column for f in entry.features if not f.file), entry.time_column]
-    return list(filter(None, [*columns, *entry.where, entry.time_of_day]))
+    return _parts([*columns, *entry.where, entry.time_of_day])
+
+
+def _parts(columns: list[str | None]) -> list[str]:
+    return [part for column in columns if column for part in parts_of(column)]
 
 
 def with_stored_delimiter(source: Source, key: str, readings: dict[str, Any]) -> Source:
@@ -165,12 +185,3 @@ def with_columns(table: Table, names: dict[str, str]) -> Table:
     place = table.files[0] if table.files else table.source.file
     columns = pa.table({new: table.columns[find(old)] for new, old in names.items()})
     return replace(table, columns=columns)
-
-
-def time_key(spec: GraphSpec, edge: EdgeSpec) -> str | None:
-    """Where an edge takes its time from a type that is neither of its ends: the column that joins
-    them, which is named as that type's `id`."""
-    ends = edge.src.type, edge.dst.type
-    if isinstance(edge.time, TimeFrom) and edge.time.node_type not in ends:
-        return spec.nodes[edge.time.node_type].id or None
-    return None

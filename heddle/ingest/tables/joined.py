@@ -1,5 +1,7 @@
 """The entries joined on their ids: each type's nodes, each table's edges, and their times."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,9 +9,10 @@ import pyarrow.compute as pc
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import fold, same_table
 from heddle.ingest.cells.table import Table, as_mask
-from heddle.ingest.spec.spec import EdgeSpec, TimeFrom
+from heddle.ingest.spec.spec import EdgeSpec, EndSpec, TimeFrom
 from heddle.ingest.tables.edges import End, TableEdges, pair_up, read_end, refuse_dangling
-from heddle.ingest.tables.entries import Entries, time_key
+from heddle.ingest.tables.entries import Entries
+from heddle.ingest.tables.keys import ids_by_key, key_name, time_key
 from heddle.ingest.tables.nodes import NodeTable, join_ids, read_node_ids
 from heddle.runtime.errors import HeddleError
 
@@ -26,6 +29,12 @@ class Joined:
         for name in self.spec.nodes:
             self._settle_ids(name)
         self.left_out: dict[str, pa.Array] = {}
+        # The values of each column that keys point `to`, and the id of each.
+        self.keys = {
+            key_name(name, to): ids_by_key(entries.tables[f"nodes.{name}"], node.id, to)
+            for name, node in self.spec.nodes.items()
+            for to in node.unique_columns
+        }
         self.node_tables = {
             name: self._node_table(name) for name, node in self.spec.nodes.items() if node.source
         }
@@ -37,10 +46,12 @@ class Joined:
             self._read_node_times(name)
         self.row_times = {name: self._row_times(name) for name in self.spec.edges}
 
-    def find(self, node_type: str, table: Table, column: str) -> np.ndarray:
+    def find(self, node_type: str, table: Table, column: str, to: str | None = None) -> np.ndarray:
         """Each id's position within the type; -1 for an unknown one, or `LEFT_OUT`."""
-        table.reading(column).update(self.entries.readings["ids"][node_type])
+        if not to:
+            table.reading(column).update(self.entries.readings["ids"][node_type])
         ids = values.ids(table, column)
+        ids = self._ids_by_key(key_name(node_type, to), ids) if to else ids
         nodes = values.codes(ids, self.ids[node_type])
         if node_type in self.left_out:
             nodes[as_mask(pc.is_in(ids, self.left_out[node_type]))] = LEFT_OUT
@@ -72,15 +83,26 @@ class Joined:
             (tables[f"edges.{table}"], column, end.separator)
             for table, edge in self.spec.edges.items()
             for end in (edge.src, edge.dst)
-            if end.type == name
+            if end.type == name and not end.to
             for column in end.columns
         ]
         columns += [(tables[f"nodes.{name}"], node.id, None)] if node.source else []
         settled = self.entries.readings.setdefault("ids", {}).setdefault(name, {})
         table, column, _ = columns[0]
         table.reading(column).update(settled)
-        values.settle_ids(columns)
-        settled["keeps_point"] = table.reading(column)["keeps_point"]
+        settled["keeps_point"] = values.settle_ids(columns)
+
+    def _ids_by_key(self, name: str, cells: values.Cells) -> values.Cells:
+        """Null for a value that no node has."""
+        keys, ids = self.keys[name]
+        return pc.take(ids, pc.index_in(cells, keys))
+
+    def _read_end(self, table: Table, spec: EndSpec) -> End:
+        end = read_end(table, spec)
+        if not spec.to:
+            return end
+        ids = self._ids_by_key(key_name(spec.type, spec.to), end.ids)
+        return replace(end, ids=ids.fill_null(""), keys=end.ids)
 
     def _node_table(self, name: str) -> NodeTable:
         key, node = f"nodes.{name}", self.spec.nodes[name]
@@ -102,7 +124,7 @@ class Joined:
     def _edge_table(self, name: str) -> Table:
         key, edge = f"edges.{name}", self.spec.edges[name]
         table = self.entries.tables[key]
-        if (kept := self._rows_of_nodes(edge)) is not None and len(kept) < len(table):
+        if (kept := self._rows_of_nodes(edge, table)) is not None and len(kept) < len(table):
             dropped = f"{key}: the {len(table) - len(kept):,} dropped rows give no edges."
             self.entries.notes.append(dropped)
             if edge.time_column and 2 * len(kept) < len(table) and not self.left_out:
@@ -115,7 +137,7 @@ class Joined:
             table = table.take(np.flatnonzero(self.entries.kept_rows(key, table)))
         return table
 
-    def _rows_of_nodes(self, edge: EdgeSpec) -> np.ndarray | None:
+    def _rows_of_nodes(self, edge: EdgeSpec, table: Table) -> np.ndarray | None:
         """A row that a node table dropped gives no foreign keys either. In a forecast, though,
         rows with a time of their own are events, and all of them count."""
         if (owner := self._owner(edge)) is None:
@@ -125,7 +147,10 @@ class Joined:
             return None
         for end in (edge.src, edge.dst):
             if end.type == owner and [*map(fold, end.columns)] == [fold(node.id)]:
-                return self.node_tables[owner].table.positions
+                kept = self.node_tables[owner].table.positions
+                if kept is None or table.positions is None:
+                    return kept
+                return np.flatnonzero(np.isin(table.positions, kept))
         return None
 
     def _owner(self, edge: EdgeSpec) -> str | None:
@@ -139,7 +164,7 @@ class Joined:
     def _join(self) -> dict[str, TableEdges]:
         specs, notes = self.spec.edges, self.entries.notes
         ends = {
-            (name, side): read_end(self.edge_tables[name], end)
+            (name, side): self._read_end(self.edge_tables[name], end)
             for name, edge in specs.items()
             for side, end in enumerate((edge.src, edge.dst))
         }
@@ -151,7 +176,7 @@ class Joined:
         for name, edge in specs.items():
             table = self.edge_tables[name]
             both = [(ends[name, side], positions[name, side]) for side in (0, 1)]
-            for end, nodes in both if edge.dangling == "error" else ():
+            for end, nodes in both if edge.dangling != "drop" else ():
                 refuse_dangling(name, table, end, nodes == -1)
             found = pair_up(name, table, both, self.most_combinations, notes)
             lowest = np.minimum(found.src, found.dst)
@@ -165,7 +190,10 @@ class Joined:
         listed = self.node_tables.get(name)
         known = self._known(name, [end.ids for end in ends.values()])
         left_out = self.left_out.get(name, known[:0])
-        extend = [not listed or self.spec.edges[table].dangling == "add" for table, _ in ends]
+        extend = [  # A key to another column has no id to add.
+            not listed or (self.spec.edges[table].dangling == "add" and not end.spec.to)
+            for (table, _), end in ends.items()
+        ]
         reserved = pa.concat_arrays([known, left_out]) if len(left_out) else known
         ids, found = join_ids(reserved, [end.ids for end in ends.values()], extend)
         if len(left_out):

@@ -1,0 +1,128 @@
+"""Ids of several columns, keys to a unique column, and the layouts of the field's benchmarks."""
+
+import pandas as pd
+import pytest
+
+from heddle.data.dataset import SPLITS
+from heddle.runtime.errors import HeddleError
+from tests.data.test_cells import at
+from tests.specs import edge, examples, named_edges, node, read
+
+CUSTOMERS = {"store": [1, 1, 2], "number": [1, 2, 1]}
+DEPOTS = {"id": [1, 2, 3], "code": [2, 3, 1], "open": [True, True, False]}
+
+
+def shop(orders, depots=DEPOTS, depot=(), **keys):
+    ends = {
+        "src": {"type": "customer", "key": ["s", "n"]},
+        "dst": {"type": "depot", "column": "depot_code", "to": "code"},
+    }
+    nodes = {
+        "customer": node(CUSTOMERS, id=["store", "number"]),
+        "depot": node(depots, **dict(depot)),
+    }
+    return {"nodes": nodes, "edges": {"ships": {"file": pd.DataFrame(orders)} | ends | keys}}
+
+
+def pairs(spec):
+    return [(src, dst) for src, _, dst in named_edges(read(spec))]
+
+
+def test_keys_join_by_all_their_columns_and_to_the_named_one():
+    orders = {"s": [1.0, 2.0, None], "n": ["2", " 1", "1"], "depot_code": [2, 1, 3]}
+    assert pairs(shop(orders)) == [("1|2", "1"), ("2|1", "3")]
+    assert pairs(shop(orders, depot={"where": {"open": True}})) == [("1|2", "1")]
+
+
+def test_a_bar_within_a_part_makes_no_two_ids_one():
+    table = edge({"a": ["x|y", "x"], "b": ["z", "y|z"], "item": [1, 1]}, "user", "item")
+    table["src"] = {"type": "user", "key": ["a", "b"]}
+    assert pairs({"edges": {"e": table}}) == [(r"x\|y|z", "1"), (r"x|y\|z", "1")]
+
+
+def test_a_key_that_no_node_has_is_never_taken_for_an_id():
+    orders, depots = {"s": [1, 1], "n": [1, 2], "depot_code": [1, 8]}, {"id": [1], "code": [8]}
+    assert pairs(shop(orders, depots, dangling="drop")) == [("1|2", "1")]
+    for dangling in ("error", "add"):
+        with pytest.raises(HeddleError, match="the depot code '1' is not in the file"):
+            read(shop(orders, depots, dangling=dangling))
+    with pytest.raises(HeddleError, match=r"'8' is repeated from .* under another id"):
+        read(shop(orders, {"id": [1, 2], "code": [8, 8]}))
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        ({"column": ["s", "n"]}, r"write `key: \[s, n\]`"),
+        ({"key": ["s", "n", "x"]}, "as many columns"),
+        ({"key": ["number", "store"]}, "in the order store, number"),
+        ({"key": ["s", "n"], "column": "s"}, "either this or `column`"),
+    ],
+)
+def test_a_key_must_fit_its_id(end, message):
+    with pytest.raises(HeddleError, match=message):
+        read(shop({"s": [1]}, src={"type": "customer"} | end))
+
+
+def test_unlike_columns_of_one_end_point_to_key():
+    table = edge({"a": [1, 2] * 5, "b": range(10), "item": ["x"] * 10}, "user", "item")
+    table["src"] = {"type": "user", "column": ["a", "b"]}
+    assert "`key: [a, b]`" in read({"edges": {"e": table}}).warnings[0]
+
+
+def test_labels_find_their_nodes_by_keys():
+    spec = shop({"s": [1], "n": [1], "depot_code": [1]})
+    labels = pd.DataFrame({"a": [2, 1], "b": [1, 2], "y": [0.5, 1.5], "part": ["train", "test"]})
+    predict = {"file": labels, "column": "y", "type": "numeric", "split": "part"}
+    found = examples(read(spec | {"predict": predict | {"node": "customer", "id": ["a", "b"]}}))
+    assert found == {("2|1", None): (0.5, "train"), ("1|2", None): (1.5, "test")}
+    found = examples(read(spec | {"predict": predict | {"node": "depot", "id": "a", "to": "code"}}))
+    assert found == {("1", None): (0.5, "train"), ("3", None): (1.5, "test")}
+
+
+@pytest.mark.parametrize("gap", [" ", "  ", "\t", ",", ";", ", "])
+@pytest.mark.parametrize("end", ["\n", "\r\n", " \n\n"])
+def test_every_id_of_an_adjacency_line_is_an_edge(tmp_path, gap, end):
+    lines = [[user, user + 1] for user in range(300)] + [[300], [301, *range(900)]]
+    (tmp_path / "a.txt").write_bytes("".join(gap.join(map(str, x)) + end for x in lines).encode())
+    ends = {"src": {"type": "user", "column": 0}, "dst": {"type": "item", "column": 1}}
+    table = {"file": tmp_path / "a.txt", "header": False, "list_from": 1} | ends
+    expected = sorted((str(line[0]), str(item)) for line in lines for item in line[1:])
+    assert pairs({"edges": {"likes": table}}) == expected
+
+
+@pytest.mark.parametrize(
+    ("items", "times"),
+    [(["a  b", None, "c"], ["5 7", "", "6"]), ([["a", "b"], [], ["c"]], ["[5, 7]", "[]", "[6]"])],
+)
+def test_each_item_of_a_list_has_its_own_time(items, times):
+    keys = {"explode": ["item", "at"], "separator": " ", "time": "at"}
+    table = edge({"user": ["u", "v", "w"], "item": items, "at": times}, "user", "item", **keys)
+    raw = read({"edges": {"e": table}})
+    assert named_edges(raw) == [("u", "e", "a"), ("u", "e", "b"), ("w", "e", "c")]
+    assert next(iter(raw.edges.values())).time.tolist() == [5, 7, 6]
+    table["file"]["at"] = ["5", "", "6"]
+    with pytest.raises(HeddleError, match=r"has 1 items, but .* has 2"):
+        read({"edges": {"e": table}})
+
+
+def test_masks_give_the_split():
+    masks = {"a": [True, False, False, False], "b": [0, 1, 0, 0], "c": ["", "no", "YES", "FALSE"]}
+    nodes = {"n": node({"id": range(4), "y": [0.5, 1, 2, 3]} | masks)}
+    predict = {"node": "n", "column": "y", "split": {"train": "a", "val": "b", "test": "c"}}
+    spec = {
+        "nodes": nodes,
+        "edges": {"e": edge({"n": [0], "m": [1]}, "n", "m")},
+        "predict": predict,
+    }
+    assert [SPLITS[part] for part in read(spec).target.split] == [*SPLITS[1:], SPLITS[0]]
+    nodes["n"]["file"]["b"] = 1
+    with pytest.raises(HeddleError, match="in two splits"):
+        read(spec)
+
+
+def test_a_time_of_day_is_on_the_clock_of_its_own_day():
+    cells = {"a": 1, "b": 2, "day": ["2024-03-30", "2024-03-31", "2024-07-01"], "hour": "12:00"}
+    table = edge(cells, "a", "b", time="day", time_of_day="hour", time_zone="europe/london")
+    (edges,) = read({"edges": {"e": table}}).edges.values()
+    assert edges.time.tolist() == [at(2024, 3, 30, 12), at(2024, 3, 31, 11), at(2024, 7, 1, 11)]
