@@ -1,17 +1,14 @@
 """The loader: which items make up each step, and preparing their batches ahead."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from heddle.data.transfer import SideStream
+from heddle.data.transfer import made_ahead
 from heddle.ops.keys import stream_key
 
 T = TypeVar("T")
@@ -62,33 +59,5 @@ class Loader(Generic[T]):
 
     def batches(self, steps: Iterable[int]) -> Generator[T, None, None]:
         """An error in the background thread is raised here, and closing this stops the thread."""
-        if self._gpu is None:
-            yield from self._made_by(self._make, steps)
-            return
-        side = SideStream(self._gpu, self._make)
-        with closing(self._made_by(side.start, steps)) as started:
-            yield from side.finished(started)
-
-    def _set_device(self) -> None:
-        """A new thread starts on GPU 0, where pinning memory or changing streams would make each
-        rank a context of its own."""
-        if self._gpu is not None:
-            torch.accelerator.set_device_index(self._gpu)
-
-    def _made_by(
-        self, make: Callable[..., Any], steps: Iterable[int]
-    ) -> Generator[Any, None, None]:
-        if not self._prefetch:
-            yield from (make(self.items(step), step) for step in steps)
-            return
-        pool = ThreadPoolExecutor(1, "heddle-loader", initializer=self._set_device)
-        ahead: deque[Future[Any]] = deque()
-        try:
-            for step in steps:
-                ahead.append(pool.submit(make, self.items(step), step))
-                if len(ahead) > self._prefetch:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        calls = ((self.items(step), step) for step in steps)
+        return made_ahead(self._make, calls, self._prefetch, self._gpu)

@@ -4,7 +4,10 @@ Pinned buffers come from torch's caching host allocator. It hands a buffer out a
 that read it have finished, so none is allocated in a steady run and none is overwritten early.
 """
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -74,3 +77,44 @@ class SideStream(Generic[T]):
             current.wait_event(ready)
             map_tensors(result, hold)
             yield result
+
+
+def made_ahead(
+    make: Callable[..., T], calls: Iterable[tuple[Any, ...]], ahead: int, gpu: torch.device | None
+) -> Generator[T, None, None]:
+    """`make(*call)` for each call, on the side stream of `gpu` if there is one.
+
+    A thread works so many calls `ahead`. Its errors are raised here, and closing this stops it.
+    """
+    if gpu is None:
+        yield from _in_order(make, calls, ahead, None)
+        return
+    side = SideStream(gpu, make)
+    with closing(_in_order(side.start, calls, ahead, gpu)) as started:
+        yield from side.finished(started)
+
+
+def _in_order(
+    make: Callable[..., T], calls: Iterable[tuple[Any, ...]], ahead: int, gpu: torch.device | None
+) -> Generator[T, None, None]:
+    if not ahead:
+        yield from (make(*call) for call in calls)
+        return
+
+    def set_device() -> None:
+        """A new thread starts on GPU 0, where pinning memory or changing streams would make each
+        rank a context of its own."""
+        if gpu is not None:
+            torch.accelerator.set_device_index(gpu)
+
+    pool = ThreadPoolExecutor(1, "heddle-loader", initializer=set_device)
+    waiting: deque[Future[T]] = deque()
+    try:
+        for call in calls:
+            waiting.append(pool.submit(make, *call))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

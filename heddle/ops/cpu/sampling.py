@@ -58,13 +58,19 @@ def _given(ptr: np.ndarray, positions: np.ndarray) -> bags.Picks:
     return bags.Picks(ptr, positions, 0, False, np.uint64(0))
 
 
+def count_positions(csc: Csc, ids: np.ndarray, fanout: int, each: bool, rules: Rules) -> np.ndarray:
+    """On NumPy arrays: how many edges each node draws."""
+    degree = np.empty(len(ids), np.int64)
+    restricted.count(csc, rules, ids, fanout, each, degree, task_count(len(ids) * 64))
+    return degree
+
+
 def draw_positions(
     csc: Csc, ids: np.ndarray, fanout: int, each: bool, key: int, rules: Rules
 ) -> tuple[np.ndarray, np.ndarray]:
     """On NumPy arrays: each node's `ptr`, and its edges' positions, ascending."""
     tasks, shared = task_count(len(ids) * 64), (csc, rules, ids, fanout, each)
-    degree = np.empty(len(ids), np.int64)
-    restricted.count(*shared, degree, tasks)
+    degree = count_positions(csc, ids, fanout, each, rules)
     ptr = offsets(degree)
     picked = np.empty(ptr[-1], np.int64)
     room = 0 if fanout >= csc.source.shape[0] else degree.max(initial=0)
