@@ -49,6 +49,8 @@ def _is_linear(weight: Tensor, reduce: str) -> bool:
 
 
 def _has_few_sources(source: Tensor, bags: Bags, weight: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # The number of bags is not known yet.
+        return False
     return 0 < source.shape[0] * weight.shape[0] < bags.bag_ptr.shape[0] - 1
 
 

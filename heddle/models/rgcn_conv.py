@@ -8,7 +8,8 @@ from heddle.models.messages import aggregate, linear, segment_ptr
 from heddle.models.weights import combine_bases, glorot_, relation_matmul
 from heddle.ops import segment_reduce
 from heddle.ops.checks import check_index, require
-from heddle.ops.segments import offsets
+from heddle.ops.edge_bags import group_edges
+from heddle.ops.segments import segment_ids
 
 
 class RGCNConv(nn.Module):
@@ -84,29 +85,26 @@ class RGCNConv(nn.Module):
         x_dst = x[1] if isinstance(x, tuple) else x_src
         if not isinstance(edge_index, Tensor) or edge_index.is_sparse or edge_type is None:
             raise ValueError("RGCNConv takes edge_index [2, E] and edge_type [E] as dense tensors")
-        require(edge_index.shape == (2, len(edge_type)), "edge_index must have the shape [2, E]")
+        require(edge_index.shape == (2, *edge_type.shape), "edge_index must have the shape [2, E]")
         src, dst = edge_index if self.flow == "source_to_target" else edge_index.flip(0)
-        check_index("edge_index", src, len(x_src))
-        check_index("edge_index", dst, len(x_dst))
-        check_index("edge_type", edge_type, self.num_relations)
+        sizes = x_src.shape[0], x_dst.shape[0], self.num_relations
+        index, bag_ptr, ptr, bag_dst = group_edges(src, dst, edge_type, *sizes)
+        messages = self._messages(x_src, Bags(index, bag_ptr, ptr, ptr.cpu(), bag_dst, dst[:0]))
+        # Most nodes of a sampled batch have no in-edge, so the messages are added in place.
+        out = self._roots(x_dst).to(self.weight.dtype)
+        return out.index_add_(0, bag_dst, messages.to(out.dtype))
 
-        keys, order = (edge_type.long() * len(x_dst) + dst).sort(stable=True)
-        keys, lengths = keys.unique_consecutive(return_counts=True)
-        ptr = offsets(torch.bincount(keys // len(x_dst), minlength=self.num_relations))
-        bag_dst = keys % max(1, len(x_dst))
-        index = src.index_select(0, order)
-        bags = Bags(index, offsets(lengths), ptr, ptr.cpu(), bag_dst, roots=dst[:0])
-        messages = self._messages(x_src, bags, edge_type.index_select(0, order))
-
-        dst_ptr = offsets(torch.bincount(bag_dst, minlength=len(x_dst)))
-        out = segment_reduce(messages, dst_ptr, bag_dst.argsort(stable=True))
-        if self.root is not None and x_dst.is_floating_point():
-            out = out + linear(x_dst, self.root, None, self.backend)
-        elif self.root is not None:
-            out = out + self.root.index_select(0, x_dst)
+    def _roots(self, x: Tensor) -> Tensor:
+        """The destinations' own term and the bias, in a fresh tensor."""
+        if self.root is not None and x.is_floating_point():
+            return linear(x, self.root, self.bias, self.backend)
+        if self.root is None:
+            out = self.weight.new_zeros(x.shape[0], self.out_channels)
+        else:
+            out = self.root.index_select(0, x)
         return out if self.bias is None else out + self.bias
 
-    def _messages(self, x: Tensor, bags: Bags, edge_type: Tensor) -> Tensor:
+    def _messages(self, x: Tensor, bags: Bags) -> Tensor:
         weight = self.weight if self.comp is None else combine_bases(self.comp, self.weight)
         reduce = "sum" if self.aggr == "add" else self.aggr
         if x.is_floating_point():
@@ -114,8 +112,10 @@ class RGCNConv(nn.Module):
             ptr = segment_ptr(bags, self.backend)
             return rows if pending is None else relation_matmul(rows, ptr, pending, self.backend)
         require(self.num_blocks is None, "block-diagonal weights need floating-point features")
-        check_index("x", x, self.in_channels_l)
-        rows = edge_type.long() * self.in_channels_l + x.index_select(0, bags.index)
+        if not torch.compiler.is_compiling():
+            check_index("x", x, self.in_channels_l)
+        edge_type = segment_ids(bags.bag_ptr.index_select(0, bags.ptr), bags.index.shape[0])
+        rows = edge_type * self.in_channels_l + x.index_select(0, bags.index)
         return segment_reduce(weight.flatten(0, 1), bags.bag_ptr, rows, reduce=reduce)
 
     def extra_repr(self) -> str:

@@ -28,7 +28,7 @@ def relation_matmul(inputs: Tensor, ptr: Tensor, weight: Tensor, backend: str) -
     if weight.dim() == 3:
         return segment_matmul(inputs, ptr, weight, backend=backend)
     # Each (block, relation) pair is a segment, so the zeros off the diagonal never exist.
-    rows, (_, blocks, k, m) = len(inputs), weight.shape
+    rows, (_, blocks, k, m) = inputs.shape[0], weight.shape
     starts = ptr[:-1] + rows * torch.arange(blocks, device=ptr.device)[:, None]
     out = segment_matmul(
         inputs.reshape(rows, blocks, k).transpose(0, 1).reshape(-1, k),

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 import torch_geometric
@@ -66,6 +68,33 @@ def test_rgcn_conv_without_features_and_with_int32_ids(backend, options, x):
 def test_rgcn_conv_without_edges_and_with_reversed_flow():
     assert_same_as_pyg(features(10, 6), (6, 4, 5), {}, "auto", edges=0)
     assert_same_as_pyg(features(10, 6), (6, 4, 5), {"flow": "target_to_source"}, "auto")
+
+
+@pytest.mark.parametrize(
+    ("options", "one_hot"),
+    [({}, False), ({"num_blocks": 2, "aggr": "max"}, False), ({"num_bases": 2}, True)],
+)
+def test_rgcn_conv_is_exported_for_any_number_of_nodes_and_edges(options, one_hot):
+    def graph(nodes, edges):
+        x = torch.randint(6, (nodes,)) if one_hot else torch.randn(nodes, 6)
+        return x, torch.randint(nodes, (2, edges)), torch.randint(5, (edges,))
+
+    conv, (nodes, edges) = RGCNConv(6, 4, 5, **options), torch.export.dims("nodes", "edges")
+    shapes = {0: nodes}, {1: edges}, {0: edges}
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(conv, graph(10, 30), dynamic_shapes=shapes), saved)
+    exported = torch.export.load(saved).module()
+    for other in (graph(3, 200), graph(50, 7), graph(1, 1), graph(4, 0)):
+        assert_close(exported(*other), conv(*other))
+
+
+def test_rgcn_conv_compiles_whole():
+    conv = RGCNConv(6, 4, 5).double()
+    compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend="aot_eager")
+    graph = features(10, 6), torch.randint(10, (2, 30)), torch.randint(5, (30,))
+    leaves = [graph[0], *conv.parameters()]
+    gradients = (torch.autograd.grad(f(*graph).square().sum(), leaves) for f in (compiled, conv))
+    torch.testing.assert_close(*gradients)
 
 
 def test_rgcn_conv_refuses_ids_out_of_range():
