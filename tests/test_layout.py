@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 ORDER = [
     *("__main__", "__init__", "testing", "api", "cli", "sweep", "config", "predict", "training"),
     *("engine", "overrides", "settings", "tasks", "models", "dataset", "features", "questions"),
-    *("ingest", "data", "ops", "runtime"),
+    *("ingest", "loader", "data", "ops", "runtime"),
 ]
 APART = {("predict", "training")} | {("models", p) for p in ("dataset", "questions", "ingest")}
 FILE_FORMATS = ("csv", "yaml", "duckdb", "pyarrow.csv", "pyarrow.parquet", "python_calamine")
