@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
-from heddle.dataset.prediction_inputs import read_ids, read_moment
+from heddle.dataset.prediction_inputs import read_ids, read_moment, show_times
 from heddle.runtime.errors import HeddleError
 
 
@@ -39,6 +39,20 @@ def existing(dataset: Dataset, node_type: str, nodes: Tensor, moment: Tensor | N
     """Those of the nodes whose own time, if they have one, is no later than `moment`."""
     born = dataset.time_of(node_type, nodes)
     return nodes if born is None or moment is None else nodes[born <= moment]
+
+
+def require_existing(dataset: Dataset, node_type: str, nodes: Tensor, time: Tensor) -> None:
+    """Refuse to score a node at a time before its own, when none of its cells was known."""
+    born = dataset.time_of(node_type, nodes)
+    if born is not None and (early := born > time).any():
+        first = early.nonzero()[0]
+        both = torch.cat([time[first], born[first]]).numpy()
+        asked, exists = show_times(both, dataset.readings).to_pylist()
+        raise HeddleError(
+            f"The {node_type} {dataset.ids_at(nodes[first])[0].as_py()!r} does not exist yet at "
+            f"{asked}: its time is {exists} ({int(early.sum()):,} such ids). Remove it, or ask at "
+            "a later time."
+        )
 
 
 def moment_of(dataset: Dataset, at: Any) -> Tensor:

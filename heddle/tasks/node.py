@@ -29,7 +29,7 @@ from heddle.tasks.base import (
 )
 from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
-from heddle.tasks.lookup import find_nodes, moment_of
+from heddle.tasks.lookup import find_nodes, moment_of, require_existing
 from heddle.tasks.own_labels import WithoutOwnLabels
 
 log = logging.getLogger(__name__)
@@ -153,6 +153,8 @@ class NodeTask(LabelledTask):
             if born is not None and asked.ids is None and asked.examples is None:
                 nodes = nodes[born <= moment]
             time = moment.expand(len(nodes))
+        if time is not None:
+            require_existing(dataset, self.node_type, nodes, time)
         return self._tables(embed, nodes, time, born)
 
     def cases(self, asked: PredictionRequest, embed: Embed) -> Iterator[Case]:
@@ -161,6 +163,7 @@ class NodeTask(LabelledTask):
         time = self.dataset.time_of(self.node_type, nodes)
         if self.timed or asked.at is not None:
             time = moment_of(self.dataset, asked.at).expand(len(nodes))
+            require_existing(self.dataset, self.node_type, nodes, time)
         for row, node in enumerate(nodes):
             yield Case(self, embed, node[None], None if time is None else float(time[row]))
 
