@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
-from heddle.dataset.prediction_inputs import read_ids, read_moment, show_times
+from heddle.dataset.prediction_inputs import read_ids, read_moment, refuse_times, show_times
 from heddle.runtime.errors import HeddleError
 
 
@@ -65,4 +65,4 @@ def moment_of(dataset: Dataset, at: Any) -> Tensor:
         moment = dataset.last_time if at is None else read_moment(at, dataset.readings)
     except HeddleError as error:
         raise HeddleError(f"at: {error}") from error
-    return torch.from_numpy(np.array(moment, np.float64))
+    return torch.from_numpy(refuse_times(np.array(moment, np.float64), dataset.readings))
