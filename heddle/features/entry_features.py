@@ -95,14 +95,14 @@ class EntryEncoder:
         return {"dense": dense, "tokens": tokens, "history_columns": summed, "dates": dates}
 
     def _watch(self, key: str, columns: list[FeatureColumn], time: np.ndarray | None) -> None:
-        """Warn of encoded columns that differ from their profile, or make one if there is none."""
+        """Warn of encoded columns that differ from their profile, and make one for a new run."""
         if not columns or (count := len(columns[0].table)) < MIN_ROWS:
             return
         profiles = self.entries.readings.setdefault("profiles", {})
         time = None if time is None else time[:count]
         if key in profiles:
             self.entries.warnings += drift_warnings(key, columns, time, profiles[key])
-        else:
+        if key not in profiles or not self.entries.trained:
             profiles[key] = profile_columns(columns, time)
 
     def _columns(
