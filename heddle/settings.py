@@ -53,6 +53,12 @@ class TrainerSettings(Group):
         10, "Stop after this many validations without a better metric; null never does.", least=1
     )
     metric: str | None = setting(None, "Picks the best checkpoint; null for the task's own.")
+    refit: str = setting(
+        "auto",
+        "After choosing, fit again with the valid rows too, or with all. With auto only the trees "
+        "are, and only for examples after the validation period.",
+        choices=("auto", "none", "valid", "all"),
+    )
     precision: str = setting(
         "fp32", "The type of the layers' arithmetic in training.", choices=("fp32", "bf16")
     )
@@ -125,6 +131,10 @@ class Settings(Group):
                 f"this is for model=auto. Limit model={self.model.kind} with trainer.epochs or "
                 "trainer.max_steps.",
             )
+        if self.model.trees not in ("auto", True, False):
+            raise self.model.error("trees", "expected auto, true or false.")
+        if not (self.model.trees or self.model.has_network):
+            raise self.model.error("trees", "model=trees has nothing else. Name another model.")
         self.sampler.for_layers(self.model.num_layers)
         if self.task.decoder == "complex" and self.model.hidden_channels % 2:
             raise self.task.error("decoder", "this needs an even model.hidden_channels.")

@@ -40,6 +40,7 @@ def job_of(settings: Settings, ranks: Ranks = ALONE) -> Job:
         ranks,
         settings.model.reads_labels,
         path_limits(settings),
+        has_network=settings.model.has_network,
     )
 
 

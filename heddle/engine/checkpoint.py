@@ -43,6 +43,7 @@ from heddle.runtime.files import atomic_write, stamps
 from heddle.runtime.options import from_dict
 from heddle.settings import Settings
 from heddle.tasks.base import TaskState
+from heddle.tasks.blend import Blend
 
 BEST, SUMMARY = Path("checkpoints", "best.pt"), "summary.json"  # In a run folder.
 TABLES = ".tables"  # The ending of a folder of sharded tables, beside its checkpoint.
@@ -77,6 +78,7 @@ def save_checkpoint(
         "task": task.name,
         "head": task.head,
         "target": task.target,
+        "blend": task.blend and task.blend.describe(),
         "types": {
             name: {"inputs": asdict(stored.inputs), "degrees": stored.degrees}
             for name, stored in schema.types.items()
@@ -129,6 +131,7 @@ def load_checkpoint(path: Path, lazily: bool = False) -> tuple[Description, dict
                 meta["target"],
                 _text_array(*stored["split_ids"]),
                 *examples,
+                blend=meta.get("blend") and Blend.restore(meta["blend"]),
             ),
             TypeAdapter(EdgeLayout | None).validate_python(meta["edges"]),
             meta["history"] and HistoryLayout.restore(meta["history"]),

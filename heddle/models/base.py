@@ -1,7 +1,7 @@
 """The settings that all models share, and how they become a model."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -79,6 +79,15 @@ class LayerSettings(Choice):
         False, "Give each seed exact counts, sums and means of its timed edges, as of its time."
     )
     ages: bool = setting(False, "Tell each message its age, and count dates from the seed's time.")
+    trees: Any = setting(
+        "auto",
+        "Whether boosted trees join the GNN: true, false, or auto for examples with times and for "
+        "recommendation.",
+    )
+
+    @property
+    def has_network(self) -> bool:
+        return self.kind != "trees"
 
     @property
     def is_timed(self) -> bool:
@@ -88,13 +97,15 @@ class LayerSettings(Choice):
     @property
     def reads_labels(self) -> bool:
         """The MLP has no neighbours. It takes the key, as it takes those of any model's rival."""
-        return self.label_input and self.kind != "mlp"
+        return self.label_input and self.kind not in ("mlp", "trees")
 
     def idle_options(self) -> list[str]:
         """Why an option that is set changes nothing."""
         reasons = []
         if self.label_input and not self.reads_labels:
-            reasons.append("model.label_input changes nothing in model=mlp, which has no edges.")
+            reasons.append(
+                f"model.label_input changes nothing in model={self.kind}, which has no edges."
+            )
         if self.residual and self.num_layers < 3 and not self.is_timed and self.kind != "paths":
             reasons.append(
                 "model.residual changes nothing below model.num_layers=3, since it goes around "

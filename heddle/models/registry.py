@@ -15,6 +15,7 @@ MODELS: dict[str, type[LayerSettings]] = {
     "hgt": hgt.HgtSettings,
     "paths": paths.PathSettings,
     "mlp": mlp.MlpSettings,
+    "trees": mlp.MlpSettings,  # Its network only stands in for one, and is never run.
     "pyg": pyg.PygSettings,
     "custom": custom.CustomSettings,
     "auto": auto.AutoSettings,

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
@@ -20,8 +20,10 @@ from heddle.data.placement import HOST
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import Choice
 from heddle.runtime.ranks import ALONE, Ranks
+from heddle.tasks.blend import Blend, MemberScores
 from heddle.tasks.lookup import find_nodes, moment_of
 from heddle.tasks.outcomes import Metrics, Outcomes
+from heddle.tasks.tree_inputs import TreeInputs
 
 if TYPE_CHECKING:
     from heddle.tasks.pair_history import PairHistory, Past
@@ -54,6 +56,7 @@ class Job:
     label_input: bool = False  # As `LayerSettings.reads_labels`.
     paths: PathLimits | None = None  # For `model=paths`.
     pair_provider: dict[str, Any] | None = None  # The one that a resumed link forecast stored.
+    has_network: bool = True  # False for `model=trees`.
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class TaskState:
     time: Tensor | None = None
     labels: Tensor | None = None  # A task on pairs keeps a hash of each training edge here.
     known: KnownLabels | None = None  # For a model that reads training labels.
+    blend: Blend | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +193,7 @@ class Task(ABC):
                 "there are none to read. Set model.label_input=false."
             )
         self.name, self.dataset, self.job, self.stored = name, dataset, job, state
+        self.blend = state.blend if state else None  # Every measure and answer goes through it.
 
     @staticmethod
     @abstractmethod
@@ -227,6 +232,36 @@ class Task(ABC):
     @abstractmethod
     def summary(self) -> list[str]:
         """Lines on the labels and splits, for the user to read before training."""
+
+    # Trees
+
+    @property
+    def has_trees(self) -> bool:
+        """Whether it can fit trees."""
+        return False
+
+    @property
+    def wants_trees(self) -> bool:
+        """Whether `model.trees=auto` gives it any."""
+        return False
+
+    def fit_trees(
+        self, embed: Any, splits: tuple[str, ...] = ("train",), like: Blend | None = None
+    ) -> Blend:
+        """Trees alone. One rank calls this, so it may read `embed.pipeline` but never run the GNN.
+
+        Without `like`, validation ends the boosting. With it, the trees keep its columns and size.
+        """
+        raise NotImplementedError
+
+    def with_blend(self, blend: Blend | None) -> Self:
+        other = copy.copy(self)
+        other.blend = blend
+        return other
+
+    def member_scores(self, embed: Embed, blend: Blend, split: str) -> MemberScores:
+        """For trying other weights of `blend`. A member that has none in it is not asked for."""
+        return MemberScores(self, embed, split)
 
     # Measuring
 
@@ -284,6 +319,8 @@ class Task(ABC):
                 f"embeddings={node_type}: under model=paths a node's state depends on the query, "
                 "so it has no embedding. Train model=rgcn for those."
             )
+        if not self.job.has_network:
+            raise HeddleError(f"embeddings={node_type}: model=trees has none. Train model=rgcn.")
         if node_type not in types:
             raise HeddleError(
                 f"embeddings={node_type}: there is no such node type. {suggest(node_type, types)}"
@@ -314,9 +351,15 @@ class Task(ABC):
         `inputs` and `past` are a pair's own features and history, where those vary too."""
         return ends[0]
 
-    def explained(self, outputs: Tensor) -> tuple[Tensor, str | None]:
+    def variant_scores(
+        self, outputs: Callable[[], Tensor], inputs: Callable[[], TreeInputs]
+    ) -> Tensor:
+        """The whole model's, from what gives the `variant_outputs` and the variants' columns."""
+        return outputs()
+
+    def explained(self, scores: Tensor) -> tuple[Tensor, str | None]:
         """The number of each row that an explanation follows, and any class that it is about."""
-        return outputs[:, 0].double(), None
+        return scores[:, 0].double(), None
 
 
 def table_spans(count: int, width: int = 1) -> Iterator[slice]:

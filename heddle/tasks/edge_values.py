@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +21,7 @@ from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.labels import LabelHead
 from heddle.tasks.pairs import Pairs, PairTask
+from heddle.tasks.tree_inputs import Subjects
 
 
 class EdgeHead(Head):
@@ -109,13 +110,18 @@ class EdgeValueTask(PairTask, LabelledTask):
         targets = self.values[rows], inputs
         return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
 
-    def fetch_pair_inputs(self, features: Features | None, rows: Tensor) -> Fetched | None:
+    def _own_features(self, features: Features | None) -> Features | None:
         if self.head.inputs is None:
             return None
         if features is None or InputShape.of(features) != self.head.inputs:
             raise HeddleError(
                 "The model reads each edge's own features, and these edges lack them."
             )
+        return features
+
+    def fetch_pair_inputs(self, features: Features | None, rows: Tensor) -> Fetched | None:
+        if (features := self._own_features(features)) is None:
+            return None
         return fetch_bags(Placement().place_features(features), None, rows, "sum", HOST)
 
     @property
@@ -126,11 +132,23 @@ class EdgeValueTask(PairTask, LabelledTask):
         return self.head(src, dst, self.fetch_pair_inputs(pairs.inputs, pairs.rows))
 
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        return self.pair_outputs(embed, self.example_pairs(rows))
+        return super().pair_outputs(embed, self.example_pairs(rows))
+
+    def subjects(self, rows: Tensor) -> Subjects:
+        return self._subjects(self.example_pairs(rows))
+
+    def _subjects(self, pairs: Pairs) -> Subjects:
+        own = self._own_features(pairs.inputs)
+        return Subjects(pairs.edges[::2], pairs.time, own, pairs.rows)
+
+    def pair_outputs(self, embed: Embed, pairs: Pairs) -> Iterator[tuple[slice, Tensor]]:
+        """As scores."""
+        outputs = partial(super().pair_outputs, embed, pairs)
+        return self.blended(embed, self._subjects(pairs), outputs)
 
     def summary(self) -> list[str]:
         return [f"Label of the edges: {self.describe_labels()}", *super().summary()]
 
     def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
         ends = edge_columns(self.dataset, pairs.edges, with_relation=False)
-        return pa.table(ends | self.labels.columns(self.labels.scores(outputs)))
+        return pa.table(ends | self.labels.columns(outputs))

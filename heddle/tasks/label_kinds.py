@@ -22,6 +22,11 @@ from heddle.tasks.outcomes import Metrics
 MAX_PROBABILITY_COLUMNS = 50
 MAX_CONFUSION_CLASSES = 50
 TOP_CLASSES = 5
+MOST_LOGIT = 20.0  # Trees give a class that training lacks a far lower one.
+# Before validation is seen, how far a calibration is expected to move: a total's logarithm, the
+# logarithm of the logits' slope, and the mean logit.
+LEVEL_DRIFT, SLOPE_DRIFT, LOGIT_DRIFT = 0.1, 0.25, 0.15
+TRUSTED_ROWS = 2000  # More rows of one period say no more about the next.
 # A total's unit, as a share of its mean size. Below it, a signed total's link is nearly linear.
 TOTAL_UNIT = 1 / 8
 LEAST_TOTAL = 1e-3  # In that unit. It stands in for 0, which has no logarithm.
@@ -72,11 +77,11 @@ class RegressionHead(LabelHead):
             return "Training median", np.full((count, 1), np.median(training))
         return "Training mean", np.full((count, 1), training.mean())
 
-    def tree_objective(self, metric: str) -> str:
-        return "absolute_error" if metric == "mae" else "squared_error"
+    def tree_objective(self, metric: str) -> dict[str, Any]:
+        return {"objective": "l1" if metric == "mae" else "l2"}
 
-    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
-        return trees.predict(matrix)[:, None]
+    def tree_labels(self, labels: np.ndarray) -> np.ndarray:
+        return (labels[None] - float(self.offset)) / float(self.scale)
 
     def decide(self, scores: np.ndarray, threshold: float | None = None) -> np.ndarray:
         return scores[:, 0]
@@ -136,8 +141,27 @@ class TotalHead(RegressionHead):
         logs = (outputs.cpu().double() + self.offset.cpu()).clamp(-MOST_LOG, MOST_LOG)
         return self.scale.cpu() * (2 * logs.sinh() if self.signed else logs.exp())
 
-    def tree_objective(self, metric: str) -> str:
-        return "squared_error" if self.signed else "poisson"
+    def tree_objective(self, metric: str) -> dict[str, Any]:
+        if self.signed:
+            return {"objective": "l2"}
+        # LightGBM's default of 0.7 halves each step. Skewed labels need a limit on it instead.
+        return {"objective": "poisson", "poisson_max_delta_step": 0.1, "max_delta_step": 2.0}
+
+    def tree_labels(self, labels: np.ndarray) -> np.ndarray:
+        amounts = labels[None] / float(self.scale)
+        return amounts if self.signed else amounts.clip(min=LEAST_TOTAL)
+
+    def tree_scores(self, raw: np.ndarray) -> Tensor:
+        return torch.from_numpy(float(self.scale) * (raw if self.signed else np.exp(raw)))
+
+    def calibration(self, scores: Tensor, values: Tensor) -> tuple[float, float]:
+        """Validation's total may be off by chance or by its season, so it counts half at most."""
+        predicted = float(scores.sum())
+        if self.signed or not (predicted > 0 and values.sum() > 0):
+            return 1.0, 0.0
+        variance = float((values - scores[:, 0]).square().sum()) / predicted**2
+        gap = np.clip(math.log(float(values.sum()) / predicted), -0.3, 0.3)
+        return math.exp(gap * LEVEL_DRIFT**2 / (2 * LEVEL_DRIFT**2 + variance)), 0.0
 
     def metrics(self, truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
         half = self._summed_deviance(torch.tensor(predicted), torch.tensor(truth))
@@ -186,8 +210,29 @@ class _ClassHead(LabelHead):
         (row,) = self.condense(shares[None])
         return "Majority", np.broadcast_to(row, (count, *row.shape))
 
-    def tree_objective(self, metric: str) -> str:
-        return "log_loss"
+    def tree_weights(self, labels: np.ndarray) -> np.ndarray:
+        weights = self.class_weights.cpu().numpy()
+        return np.where(labels, weights, 1).T if self.has_tags else weights[labels][None]
+
+    def tree_scores(self, raw: np.ndarray) -> Tensor:
+        return torch.from_numpy(raw.clip(-MOST_LOGIT, MOST_LOGIT))
+
+    def calibration(self, scores: Tensor, values: Tensor) -> tuple[float, float]:
+        """Platt scaling, with a prior that leaves the scores as they are."""
+        from scipy.optimize import minimize
+
+        centre, trust = float(scores.mean()), min(1.0, TRUSTED_ROWS / len(scores))
+
+        def line(point: np.ndarray) -> tuple[float, float]:
+            slope = math.exp(SLOPE_DRIFT * point[0])
+            return slope, float(centre * (1 - slope) + LOGIT_DRIFT * point[1])
+
+        def cost(point: np.ndarray) -> float:
+            slope, shift = line(point)
+            return trust * self.summed_loss(slope * scores + shift, values) + point @ point / 2
+
+        options = {"initial_simplex": [[0, 0], [1, 0], [0, 1]], "xatol": 0.01, "fatol": 0.01}
+        return line(minimize(cost, np.zeros(2), method="Nelder-Mead", options=options).x)
 
     def by_class(self, truth: np.ndarray, predicted: np.ndarray) -> list[tuple[str, int, Metrics]]:
         counts = map(self._counts, (truth, predicted, self._hits(truth, predicted)))
@@ -240,10 +285,8 @@ class MulticlassHead(_ClassHead):
         parts = np.ones(len(labels)), labels, np.arange(len(labels) + 1)
         return sparse.csr_array(parts, shape=(len(labels), len(self.classes)))
 
-    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
-        probabilities = np.zeros((matrix.shape[0], len(self.classes)))
-        probabilities[:, trees.classes_] = trees.predict_proba(matrix)
-        return probabilities
+    def tree_objective(self, metric: str) -> dict[str, Any]:
+        return {"objective": "multiclass", "num_class": len(self.classes)}
 
     def summed_loss(self, scores: Tensor, values: Tensor) -> float:
         """A class that the model lacks counts as an error, and leaves the loss undefined."""
@@ -283,8 +326,8 @@ class _ThresholdHead(_ClassHead):
 
     forecast_metric = "roc_auc"
 
-    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
-        return trees.predict_proba(matrix)[:, 1:]
+    def tree_objective(self, metric: str) -> dict[str, Any]:
+        return {"objective": "binary"}
 
     def best_threshold(self, truth: np.ndarray, scores: np.ndarray) -> float | None:
         return metrics.best_threshold(truth.reshape(scores.shape), scores) if truth.any() else None

@@ -1,19 +1,32 @@
 """What the tasks with a label on each example share."""
 
+import copy
+import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from heddle.tasks.base import Embed, Task
+from heddle.data.dataset import Dataset
+from heddle.tasks.base import Embed, Job, Task, TaskState, table_spans
+from heddle.tasks.blend import Blend, MemberScores
 from heddle.tasks.label_kinds import RegressionHead, TotalHead, label_head
 from heddle.tasks.labels import LabelHead, LabelOptions
+from heddle.tasks.metrics import calibration, calibration_error
 from heddle.tasks.outcomes import Metrics, Outcomes
+from heddle.tasks.tree_inputs import Subjects, TreeInputs
 
 # The scores of some rows, one span after another, so that they need not all fit in memory.
 ScoreSpans = Iterable[tuple[slice, Tensor]]
+MAX_TARGETS = 32  # Boosting grows a tree for each class or tag in every round.
+TREE_ROWS = 200_000  # Times the classes or tags. Of more, trees learn from a sample.
+COMMON_ROWS = 8  # For each row of a rare class, trees learn from about so many of the other.
+FEW_ROWS = 20_000  # No sample is smaller than this.
 SKEWED = 0.2  # Amounts are totals if their median misses their mean by this share of their size.
 
 
@@ -22,15 +35,103 @@ class LabelledTask(Task):
     unit: str  # What an example is, in the plural.
     labels: LabelHead
 
+    def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
+        super().__init__(name, dataset, job, state)
+        self.member_thresholds: dict[str, float] = {}  # From validation, as the blend's own is.
+
     @abstractmethod
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The network's outputs for one span of the examples' `rows` after another."""
 
-    def score_spans(self, embed: Embed, rows: Tensor) -> ScoreSpans:
-        return ((span, self.labels.scores(part)) for span, part in self.output_spans(embed, rows))
+    @abstractmethod
+    def subjects(self, rows: Tensor) -> Subjects:
+        """Some of the examples, as evaluation sees them."""
 
-    def explained(self, outputs: Tensor) -> tuple[Tensor, str | None]:
-        return self.labels.explained(self.labels.scores(outputs).double())
+    def score_spans(self, embed: Embed, rows: Tensor) -> ScoreSpans:
+        return self.blended(embed, self.subjects(rows), lambda: self.output_spans(embed, rows))
+
+    def blended(
+        self, embed: Embed, subjects: Subjects, outputs: Callable[[], ScoreSpans]
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The model's scores. `outputs` runs the GNN on the same subjects."""
+        count, width = subjects.ends.shape[1], self.labels.in_channels
+        if not count:
+            yield slice(0, 0), self.labels.scores(torch.empty(0, width))
+            return
+        spans: Iterable[tuple[slice, Any]] = ((span, None) for span in table_spans(count, width))
+        for span, part in outputs() if self._runs_gnn else spans:
+            yield span, self._mixed(part, partial(subjects.tree_inputs, embed, span))
+
+    @property
+    def _runs_gnn(self) -> bool:
+        return self.blend is None or self.blend.weight < 1
+
+    def _mixed(self, outputs: Tensor | None, inputs: Callable[[], TreeInputs]) -> Any:
+        blend, gnn = self.blend, None if outputs is None else self.labels.scores(outputs)
+        if blend is None:
+            return gnn
+        if not blend.weight:
+            return blend.mix(gnn, None)
+        columns = inputs()
+        raw = blend.raw_scores(columns.matrix(**blend.inputs), columns.time)
+        return blend.mix(gnn, self.labels.tree_scores(raw))
+
+    def variant_scores(
+        self, outputs: Callable[[], Tensor], inputs: Callable[[], TreeInputs]
+    ) -> Tensor:
+        return self._mixed(outputs() if self._runs_gnn else None, inputs)
+
+    def explained(self, scores: Tensor) -> tuple[Tensor, str | None]:
+        return self.labels.explained(scores.double())
+
+    @property
+    def has_trees(self) -> bool:
+        return not self.job.paths
+
+    @property
+    def wants_trees(self) -> bool:
+        is_timed = self.job.timed_model and self.examples.time is not None
+        return self.has_trees and is_timed and self.labels.in_channels <= MAX_TARGETS
+
+    def fit_trees(
+        self, embed: Any, splits: tuple[str, ...] = ("train",), like: Blend | None = None
+    ) -> Blend:
+        head, pipeline = self.labels, embed.pipeline
+        rows, weights = self._tree_sample(splits)
+        labels, columns = self.values[rows].numpy(), self.subjects(rows).tree_inputs(embed)
+        inputs = like.inputs if like else {"tokens": columns.telling_tokens(head.targets(labels))}
+        matrix, valid = columns.matrix(**inputs), None
+        del columns
+        if not like and pipeline.settings.trainer.evaluate and "valid" in self.splits:
+            rows = self._tree_sample(("valid",), thins=False)[0]
+            held = self.subjects(rows).tree_inputs(embed).matrix(**inputs)
+            valid = held, self.values[rows].numpy()
+        rounds = [math.ceil(1.2 * trees.rounds) for trees in like.trees] if like else []
+        metric, seed = self.job.metric or self.metric_names[0], self.job.seed % 2**31
+        return Blend(
+            head.fit_trees(matrix, labels, weights, valid, metric, rounds, seed=seed), inputs
+        )
+
+    def _tree_sample(
+        self, splits: tuple[str, ...], thins: bool = True
+    ) -> tuple[Tensor, np.ndarray]:
+        """Rows, and how many each stands for. With `thins`, a common class gives up most."""
+        rows = torch.cat([self.examples.rows[split] for split in splits])
+        if (time := self.examples.time) is not None and time[rows].isfinite().any():
+            rows = rows[time[rows].isfinite()]  # Any other is in its own history.
+        most = max(FEW_ROWS, TREE_ROWS // self.labels.in_channels)
+        chance = np.full(len(rows), min(1.0, most / len(rows)))
+        if thins and self.labels.positive is not None:
+            labels = self.values[rows].numpy()
+            counts = np.bincount(labels, minlength=2).clip(min=1)
+            most_of_each = np.clip(COMMON_ROWS * counts.min(), FEW_ROWS, most // 2)
+            chance = np.minimum(1.0, most_of_each / counts)[labels]
+        kept = np.random.default_rng(self.job.seed).random(len(rows)) < chance
+        weights = 1 / chance[kept]
+        return rows[torch.from_numpy(kept)], weights / weights.mean()
+
+    def member_scores(self, embed: Embed, blend: Blend, split: str) -> MemberScores:
+        return _KeptScores(self, embed, split, blend)
 
     @property
     def is_forecast(self) -> bool:
@@ -98,14 +199,57 @@ class LabelledTask(Task):
         tunes = split == "valid" and not self.stored
         if tunes and (threshold := head.best_threshold(truth, scores)) is not None:
             head.threshold.fill_(threshold)
-        return head.metrics(truth, scores, head.decide(scores)) | {"loss": loss / len(rows)}
+        found = head.metrics(truth, scores, head.decide(scores)) | {"loss": loss / len(rows)}
+        if self.blend and head.positive is not None:
+            promised = head.promised(torch.from_numpy(scores[:, 0])).numpy()
+            found["calibration_error"] = calibration_error(calibration(promised, truth, even=False))
+        return found
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
+        return self.outcomes_of(self.score_spans(embed, self.examples.rows[split]), split)
+
+    def outcomes_of(self, spans: ScoreSpans, split: str) -> Outcomes:
         rows, training = (self.examples.rows[name] for name in (split, "train"))
-        scores, _ = self._condensed(self.score_spans(embed, rows), rows)
+        scores, _ = self._condensed(spans, rows)
         degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
         values = self.values[rows], self.values[training]
         return self.labels.outcomes(scores, *values, degree, self.unit)
 
     def describe_labels(self) -> str:
         return self.labels.balance(self.values[self.examples.rows["train"]])
+
+
+class _KeptScores(MemberScores):
+    task: LabelledTask
+
+    def __init__(self, task: LabelledTask, embed: Embed, split: str, blend: Blend) -> None:
+        super().__init__(task, embed, split)
+        self.rows = task.examples.rows[split]
+
+        def alone(weight: float) -> Tensor:
+            member = task.with_blend(replace(blend, weight=weight, slope=1.0, shift=0.0))
+            return torch.cat([part for _, part in member.score_spans(embed, self.rows)])
+
+        self.gnn, self.trees = alone(0.0) if blend.weight < 1 else None, alone(1.0)
+
+    def _spans(self, blend: Blend) -> ScoreSpans:
+        return [(slice(0, len(self.rows)), blend.mix(self.gnn, self.trees))]
+
+    def metrics(self, blend: Blend, member: str | None = None) -> Metrics:
+        task = self.task.with_blend(blend)
+        if member:  # It has its own threshold, and leaves the model's as it is.
+            task.labels = copy.deepcopy(task.labels)
+            task.labels.threshold.fill_(task.member_thresholds.get(member, task.labels.threshold))
+        found = task.evaluate_scores(self._spans(blend), self.split)
+        if member:
+            task.member_thresholds[member] = float(task.labels.threshold)
+        return found
+
+    def outcomes(self, blend: Blend) -> Outcomes:
+        self.metrics(blend)  # For its threshold.
+        return self.task.outcomes_of(self._spans(blend), self.split)
+
+    def calibrated(self, blend: Blend) -> Blend:
+        scores = replace(blend, slope=1.0, shift=0.0).mix(self.gnn, self.trees)
+        slope, shift = self.task.labels.calibration(scores, self.task.values[self.rows])
+        return replace(blend, slope=slope, shift=shift)

@@ -5,7 +5,9 @@ label's own units. So whatever scores examples is measured and answered by the s
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,10 +16,13 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Labels
+from heddle.models.trees import Rows, Trees, fit_trees
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 from heddle.tasks.base import Head, TaskOptions
 from heddle.tasks.outcomes import Measure, Metrics, Outcomes
+
+MAX_TREES = 1800  # Of all classes or tags together.
 
 
 @dataclass
@@ -102,13 +107,59 @@ class LabelHead(Head):
         expected amount, or the probabilities."""
         return labels.astype(float)[:, None]
 
-    def tree_objective(self, metric: str) -> str:
-        """The loss of boosted trees, by scikit-learn's name. Each tag has trees of its own."""
+    def tree_objective(self, metric: str) -> dict[str, Any]:
+        """The loss of boosted trees, in LightGBM's parameters."""
         raise NotImplementedError
 
-    def tree_outputs(self, trees: Any, matrix: np.ndarray) -> np.ndarray:
-        """The columns of `targets` that one fitted scikit-learn model expects."""
-        raise NotImplementedError
+    def tree_labels(self, labels: np.ndarray) -> np.ndarray:
+        """`[sets, rows]`, as the trees learn them. Each tag has a set of trees of its own."""
+        return np.atleast_2d(labels.T)
+
+    def tree_weights(self, labels: np.ndarray) -> np.ndarray:
+        """Of each of `tree_labels`."""
+        return np.ones(np.atleast_2d(labels.T).shape)
+
+    def tree_scores(self, raw: np.ndarray) -> Tensor:
+        """The trees' outputs as scores."""
+        return self.scores(torch.from_numpy(raw))
+
+    def fit_trees(
+        self,
+        matrix: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray | None,
+        valid: tuple[np.ndarray, np.ndarray] | None,
+        metric: str,
+        rounds: Sequence[int] = (),
+        most_rounds: int = 600,
+        **parameters: Any,
+    ) -> tuple[Trees, ...]:
+        """`valid` is a matrix and its labels. Without it, `rounds` may give each set's size."""
+
+        def sets(matrix: np.ndarray, labels: np.ndarray, weights: Any = None) -> list[Rows]:
+            weighted = self.tree_weights(labels) * (1 if weights is None else weights)
+            return [
+                Rows(matrix, *of) for of in zip(self.tree_labels(labels), weighted, strict=True)
+            ]
+
+        most = max(1, min(most_rounds, MAX_TREES // self.in_channels))
+        parameters = self.tree_objective(metric) | parameters
+        parameters["learning_rate"] = min(0.5, max(parameters.get("learning_rate", 0.05), 8 / most))
+        train, held = sets(matrix, labels, weights), sets(*valid) if valid else []
+        return tuple(
+            fit_trees(
+                train=rows,
+                valid=check,
+                rounds=size or (most if check else most // 4 + 1),
+                **parameters,
+            )
+            for rows, check, size in zip_longest(train, held, rounds)
+        )
+
+    def calibration(self, scores: Tensor, values: Tensor) -> tuple[float, float]:
+        """The slope and shift that make validation's scores fit its labels, as far as so many rows
+        of one period can be trusted."""
+        return 1.0, 0.0
 
     # Measuring
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from heddle.tasks.outcomes import Metrics
 
+CALIBRATION_BINS = 10
+
 
 def multiclass(truth: np.ndarray, predicted: np.ndarray) -> Metrics:
     return {
@@ -97,3 +99,23 @@ def best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
     best = below[(precision * recall / (precision + recall)).argmax()]
     # Halfway to the next score below, so that rounding cannot move a row across it.
     return float(everyone[best] + (everyone[best - 1] if best else everyone[best] - 1)) / 2
+
+
+def calibration(predicted: np.ndarray, observed: np.ndarray, even: bool) -> list[list[float]]:
+    """Rows of the mean prediction, the mean outcome and their count, from low to high.
+
+    The bins are tenths of the rows, or with `even` of the way from 0 to 1.
+    """
+    steps = np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
+    bins = np.searchsorted(steps if even else np.quantile(predicted, steps), predicted)
+    counts = np.bincount(bins)
+    means = (
+        np.bincount(bins, part)[counts > 0] / counts[counts > 0] for part in (predicted, observed)
+    )
+    return np.column_stack([*means, counts[counts > 0]]).tolist()
+
+
+def calibration_error(bins: list[list[float]]) -> float:
+    """The mean gap between prediction and outcome, over the bins that `calibration` gives."""
+    predicted, observed, counts = np.array(bins).T
+    return float(np.abs(predicted - observed) @ counts / counts.sum())

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +31,7 @@ from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.lookup import find_nodes, moment_of, require_existing
 from heddle.tasks.own_labels import WithoutOwnLabels
+from heddle.tasks.tree_inputs import Subjects
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,10 @@ class NodeTask(LabelledTask):
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         nodes, time = self.examples.nodes[0, rows], self.examples.time
         return self._blind(embed).in_spans(nodes, time=None if time is None else time[rows])
+
+    def subjects(self, rows: Tensor) -> Subjects:
+        time = self.examples.time
+        return Subjects(self.examples.nodes[:, rows], None if time is None else time[rows])
 
     def state(self) -> TaskState:
         examples, rows = self.examples, self.examples.split > UNUSED
@@ -184,13 +189,12 @@ class NodeTask(LabelledTask):
 
         `stored` is each one's row among the stored examples, where that need not be looked up.
         """
-        state = self._state
-        for rows, outputs in self._blind(embed).in_spans(
-            nodes, time=born if time is None else time
-        ):
+        state, seen_at = self._state, born if time is None else time
+        outputs = partial(self._blind(embed).in_spans, nodes, time=seen_at)
+        for rows, scores in self.blended(embed, Subjects(nodes[None], seen_at), outputs):
             times = None if time is None else time[rows]
             known = self._remembered(nodes[rows], times) if stored is None else stored[rows]
-            columns = self.labels.columns(self.labels.scores(outputs))
+            columns = self.labels.columns(scores)
             table = {"id": ids_column(self.dataset, nodes[rows])}
             if times is not None:
                 table["time"] = show_times(times.contiguous().numpy(), self.dataset.readings)

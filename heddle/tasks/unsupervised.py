@@ -148,7 +148,9 @@ def probe(inputs: Any, head: LabelHead, training: np.ndarray) -> np.ndarray:
     if head.has_tags or not head.classes:
         return linear_model.Ridge(0.1).fit(seen, training).predict(rest).reshape(rest.shape[0], -1)
     model = linear_model.LogisticRegression(C=10, max_iter=1000).fit(seen, training)
-    return head.tree_outputs(model, rest)
+    probabilities = np.zeros((rest.shape[0], len(head.classes)))
+    probabilities[:, model.classes_] = model.predict_proba(rest)
+    return probabilities[:, -head.in_channels :]
 
 
 def _raw_inputs(features: Features, rows: Tensor) -> Any:

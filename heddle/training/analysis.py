@@ -19,10 +19,13 @@ from heddle.training.trainer import Trainer
 Record = dict[str, Any]
 
 
-def analyse(trainer: Trainer, budget: Budget) -> Record:
+def analyse(trainer: Trainer, budget: Budget, chosen: Trainer | None = None) -> Record:
     """Results are on the test split where there is one. Relations and columns are weighed on
-    validation, as far as `budget` allows. Every rank calls this, and gets the same record."""
-    task, pipeline = trainer.task, trainer.pipeline
+    validation, as far as `budget` allows. Every rank calls this, and gets the same record.
+
+    For a refit, `chosen` is the fit that has not seen the validation rows, and so is weighed.
+    """
+    task, pipeline, chosen = trainer.task, trainer.pipeline, chosen or trainer
     record: Record = {"schema": _schema(pipeline.dataset)}
     if not task.splits:
         return record
@@ -53,7 +56,12 @@ def analyse(trainer: Trainer, budget: Budget) -> Record:
         **_distributions(full),
     }
     record |= trainer.ranks.lead(lambda: _comparison(full, bare, labels, metric))
-    return record | (_importance(trainer, labels, metric, budget) if "valid" in task.splits else {})
+    record["refitted"] = "trees" if task.blend and task.blend.refitted else chosen.settings.refit
+    if "valid" not in chosen.task.splits:
+        return record
+    if chosen is not trainer and isinstance(chosen.task, LabelledTask):
+        labels = LabelAnalysis(chosen.task, chosen.pipeline, "valid", metric)
+    return record | _importance(chosen, labels, metric, budget)
 
 
 def _comparison(

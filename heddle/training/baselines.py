@@ -1,23 +1,28 @@
 """What the model must beat: a constant, the best single column, and gradient boosting.
 
-All learn from training rows, and make every choice on validation rows.
+All learn from training rows, and make every choice on validation rows. A model that has trees of
+its own is not set beside more of them.
 """
 
+import copy
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from heddle.engine.paths import open_inference
+from heddle.engine.pipeline import Pipeline
 from heddle.tasks.base import LOWER_IS_BETTER
-from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.blend import Blend
+from heddle.tasks.labelled import MAX_TARGETS, LabelledTask
+from heddle.tasks.outcomes import Measure
 from heddle.training.flat_table import FlatTable
-from heddle.training.members import Member
-from heddle.training.old_trees import BoostedTrees
 
-MAX_TARGETS = 32  # Boosting grows a tree for each class or tag in every round.
 MAX_COLUMNS = 192
 LEAVES = (15, 3)  # Small trees often do better on noisy labels. With one target, both are tried.
 MAX_WIDE = 8
@@ -26,7 +31,39 @@ FOLDS = 4
 BINS = 32
 SCREENING_ROWS = 5000
 FINALISTS = 8
-THREADED_CELLS = 200_000  # On a smaller table, threads cost more than they save.
+
+
+class Member(ABC):
+    """Whatever scores a task's examples, and so can be measured."""
+
+    task: LabelledTask
+    threshold: float | None = None  # On its own scores. None is the one that the task's head keeps.
+
+    @abstractmethod
+    def scores(self, rows: Tensor) -> np.ndarray:
+        """For these rows of the task's examples, as `LabelHead.condense` leaves them."""
+
+    def measure(self, rows: Tensor, scores: np.ndarray | None = None) -> Measure:
+        """Its metrics on any part of `rows`. Give their `scores` where they are at hand."""
+        scores = self.scores(rows) if scores is None else scores
+        return self.task.labels.measure(self.task.values[rows].numpy(), scores, self.threshold)
+
+
+class Model(Member):
+    """The trained model, on the run's own pipeline or an altered one. Every rank must call it."""
+
+    def __init__(self, task: LabelledTask, pipeline: Pipeline) -> None:
+        self.task, self.pipeline = copy.copy(task), pipeline
+        # An edge's own columns are read by the task. Its times stay those of the whole graph.
+        self.task.examples = pipeline.dataset.examples  # type: ignore[misc, assignment]
+
+    def whole_scores(self, rows: Tensor) -> Iterator[Tensor]:
+        """The scores of every output, for one span of `rows` after another."""
+        return (part for _, part in self.task.score_spans(open_inference(self.pipeline), rows))
+
+    def scores(self, rows: Tensor) -> np.ndarray:
+        condense = self.task.labels.condense
+        return np.concatenate([condense(part.numpy()) for part in self.whole_scores(rows)])
 
 
 class Constant(Member):
@@ -77,7 +114,7 @@ class TableMember(Member):
 
     Args:
         inputs: What the function reads, with a row for each row of the table.
-        predict: From some rows of `inputs` to their expected targets.
+        predict: From some rows of `inputs` to their expected targets, or their log-odds.
     """
 
     def __init__(
@@ -97,15 +134,6 @@ class TableMember(Member):
 
 def fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Member], list[str]]:
     """The baselines that read the table, by name, and what the reader must know of them."""
-    import sklearn.ensemble  # noqa: F401  The limit reaches only libraries that are loaded.
-    from threadpoolctl import threadpool_limits
-
-    cells = len(data.train) * (len(table.plain) + len(table.history) + BINS * len(table.wide))
-    with threadpool_limits(torch.get_num_threads() if cells > THREADED_CELLS else 1):
-        return _fit_baselines(data, table)
-
-
-def _fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Member], list[str]]:
     baselines: dict[str, Member] = {}
     notes, start = list(table.notes), len(data.train)
     plain, history = (
@@ -124,6 +152,10 @@ def _fit_baselines(data: BaselineData, table: FlatTable) -> tuple[dict[str, Memb
     if singles:
         name, best = max(singles, key=lambda entry: entry[1].merit)
         baselines[f"The best single column, \u201c{name}\u201d"] = best
+    if data.task.blend:
+        return baselines, notes
+    if not find_spec("lightgbm"):
+        return baselines, [*notes, "Gradient boosting is left out: LightGBM is not installed."]
     if not data.is_small:
         why = f"it grows trees for each of the {len(data.head.classes):,} {data.head.noun}"
         notes.append(f"Gradient boosting is left out: {why}, and takes {MAX_TARGETS}.")
@@ -256,8 +288,9 @@ def _from_one_column(data: BaselineData, values: np.ndarray) -> Iterator[TableMe
 
 def _boosted(data: BaselineData, matrix: np.ndarray, leaves: int) -> TableMember:
     head, start = data.head, len(data.train)
-    loss = head.tree_objective(data.metric)
-    trees = BoostedTrees(loss, head.tree_outputs, data.prior, leaves)
-    valid = matrix[start : start + len(data.valid)], data.valid
-    trees.fit(matrix[:start], data.train, valid if data.validates else None)
-    return TableMember(data, matrix, trees.predict)
+    valid = (matrix[start : start + len(data.valid)], data.valid) if data.validates else None
+    tuning: Any = {"num_leaves": leaves, "learning_rate": 0.1, "most_rounds": 300, "patience": 15}
+    trees = Blend(
+        head.fit_trees(matrix[:start], data.train, None, valid, data.metric, **tuning), {}
+    )
+    return TableMember(data, matrix, lambda rows: head.tree_scores(trees.raw_scores(rows)).numpy())

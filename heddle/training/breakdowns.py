@@ -17,7 +17,6 @@ from heddle.tasks.label_kinds import LABEL_KINDS
 from heddle.tasks.outcomes import Measure, Metrics
 
 MAX_PERIODS = 12
-CALIBRATION_BINS = 10
 TOP_PERCENTS = (1, 5, 10)
 Groups = list[tuple[str, np.ndarray]]
 
@@ -81,20 +80,6 @@ def _span(dataset: Dataset, time: np.ndarray) -> str:
         for end in shown.to_pylist()
     ]
     return " to ".join(dict.fromkeys(ends))
-
-
-def calibration(predicted: np.ndarray, observed: np.ndarray, even: bool) -> list[list[float]]:
-    """Rows of the mean prediction, the mean outcome and their count, from low to high.
-
-    The bins are tenths of the rows, or with `even` of the way from 0 to 1.
-    """
-    steps = np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
-    bins = np.searchsorted(steps if even else np.quantile(predicted, steps), predicted)
-    counts = np.bincount(bins)
-    means = (
-        np.bincount(bins, part)[counts > 0] / counts[counts > 0] for part in (predicted, observed)
-    )
-    return np.column_stack([*means, counts[counts > 0]]).tolist()
 
 
 def top_means(scores: np.ndarray, truth: np.ndarray) -> list[tuple[int, int, float]]:

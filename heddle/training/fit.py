@@ -1,7 +1,8 @@
 """One fit: a model that is trained on one data set's training rows, and kept in a folder."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import Trackers, open_trackers
 from heddle.settings import Settings
 from heddle.tasks.base import LOWER_IS_BETTER
+from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.outcomes import Metrics
+from heddle.training.members import Members, uses_trees
 from heddle.training.resume import Resumer
 from heddle.training.stored_weights import load_weights, save_model
 from heddle.training.trainer import Trainer
@@ -34,6 +38,7 @@ class Fit:
         if resumes:
             self.resumer.restore()
         self.description = trainer.describe(settings)
+        self.members = Members(trainer) if uses_trees(settings, trainer.task) else None
 
     def open_trackers(self, dashboards: bool = True, replay: bool = False) -> Trackers:
         """With `replay`, the dashboards first get the records of the steps already taken."""
@@ -50,13 +55,18 @@ class Fit:
             self.resumer.after_step()
             watch()
 
-        with self.resumer.signals.deferred():
-            self.trainer.fit(trackers, self._write_best, after_step)
+        if self.trainer.has_network:
+            with self.resumer.signals.deferred():
+                self.trainer.fit(trackers, self.write_best, after_step)
         self.resumer.save()
 
-    def _write_best(self) -> None:
-        module, step = self.trainer.module, self.trainer.progress.step
-        save_model(self.folder / BEST, self.description, module, step, self.ranks)
+    def write_best(self) -> None:
+        """The present weights, with any trees."""
+        trainer, state = self.trainer, replace(self.description.task, blend=self.trainer.task.blend)
+        description = replace(self.description, task=state)
+        save_model(
+            self.folder / BEST, description, trainer.module, trainer.progress.best_step, self.ranks
+        )
         if self.ranks.leads:  # It was that of another model.
             (self.folder / SUMMARY).unlink(missing_ok=True)
 
@@ -66,7 +76,8 @@ class Fit:
         After a kill, best.pt may be from a later step than the state that the run resumed from.
         """
         trainer, progress, stored = self.trainer, self.trainer.progress, dict[str, Any]()
-        if progress.best_step == progress.step and not (self.resumes or trainer.settings.average):
+        is_present = progress.best_step == progress.step and not trainer.settings.average
+        if not trainer.has_network or (is_present and not self.resumes):
             return
 
         def read() -> int | None:
@@ -78,21 +89,60 @@ class Fit:
         if trainer.validates and step != progress.best_step:
             progress.best, progress.best_step = trainer.measure(), step or progress.best_step
 
-    def test(self) -> dict[str, Any]:
-        """Test the present weights, and write their predictions. Returns the fit's summary."""
-        trainer, test = self.trainer, {}
-        task, progress, pipeline = trainer.task, trainer.progress, trainer.pipeline
+    def join_trees(self) -> None:
+        """If the settings ask for trees: fit them, blend them in, and store the whole model."""
+        if self.members:
+            self.members.fit()
+            self.write_best()
+
+    def take_choices_of(self, other: "Fit") -> None:
+        """For a fit that has no validation rows: the threshold and the blend of one that had."""
+        ours, theirs = self.trainer.task, other.trainer.task
+        if isinstance(ours, LabelledTask) and isinstance(theirs, LabelledTask):
+            ours.labels.threshold.copy_(theirs.labels.threshold)
+        if self.members and theirs.blend:
+            self.members.fit_like(theirs.blend)
+
+    def measure(self, split: str) -> dict[str, Metrics]:
+        """The metrics of the `model` on valid or test, and those of each of its members."""
+        trainer, task = self.trainer, self.trainer.task
+        if not (trainer.settings.evaluate and split in task.splits):
+            return defaultdict(dict)
+        if self.members:
+            return self.members.measure(split)
+        if split == "valid":
+            return dict.fromkeys(("model", "gnn"), trainer.progress.best or {})
+        return dict.fromkeys(
+            ("model", "gnn"), task.evaluate(open_inference(trainer.pipeline), split)
+        )
+
+    def write_predictions(self) -> None:
+        trainer, task = self.trainer, self.trainer.task
         if trainer.settings.evaluate:
-            embed = open_inference(pipeline)
-            test = task.evaluate(embed, "test") if "test" in task.splits else {}
-            tables = task.predictions(embed)
+            tables = task.predictions(open_inference(trainer.pipeline))
             if self.ranks.leads:
                 write_tables(self.folder / task.output, tables)
             for _ in tables:  # The other ranks do their part of the inference.
                 pass
+
+    def test(self, tested: "Fit | None" = None) -> dict[str, Any]:
+        """Test the present model, and write its predictions. Returns the fit's summary.
+
+        `tested` takes its place for both, and is a refit that has not seen the test rows.
+        """
+        trainer, tested = self.trainer, tested or self
+        task, progress, pipeline = trainer.task, trainer.progress, trainer.pipeline
+        valid, test = self.measure("valid"), tested.measure("test")
+        tested.write_predictions()
+        weights = self.members.weights if self.members else {"gnn": 1.0} if task.wants_trees else {}
+        members = {
+            name: {"weight": weight, "valid": valid[name], "test": test[name]}
+            for name, weight in weights.items()
+        }
         return {
-            "valid": progress.best or {},
-            "test": test,
+            "valid": valid["model"],
+            "test": test["model"],
+            **({"members": members} if members else {}),
             "task": task.name,
             "protocol": task.protocol or None,
             "warnings": list(pipeline.dataset.warnings),

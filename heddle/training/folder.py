@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -143,3 +144,16 @@ def write_config(folder: Path, settings: Settings) -> None:
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     with atomic_write(folder / SUMMARY) as scratch:
         scratch.write_text(to_json(summary, indent=2) + "\n")
+
+
+def prepare_subfolder(folder: Path) -> bool:
+    """Whether a fit's subfolder has a state to go on from. If not, it is emptied."""
+    if any((folder / state).exists() for state in STATES):
+        return True
+    make_empty(folder)
+    return False
+
+
+def make_empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from heddle.engine.pipeline import Pipeline
 from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.metrics import calibration, calibration_error
 from heddle.tasks.outcomes import Measure, Outcomes
 from heddle.training import breakdowns
-from heddle.training.baselines import BaselineData, Constant, fit_baselines
+from heddle.training.baselines import BaselineData, Constant, Member, Model, fit_baselines
 from heddle.training.flat_table import flat_table
-from heddle.training.members import GnnMember, Member
 
 MAX_TEST_ROWS = 50_000
 MAX_TRAINING_ROWS = 50_000
@@ -45,9 +45,9 @@ class LabelAnalysis:
         return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
     def _predict(self) -> tuple[np.ndarray, np.ndarray]:
-        """The GNN's condensed scores, and what they promise: an amount, or a probability."""
+        """The model's condensed scores, and what they promise: an amount, or a probability."""
         scores, promised = [], []
-        for part in GnnMember(self.task, self.pipeline).whole_scores(self.rows):
+        for part in Model(self.task, self.pipeline).whole_scores(self.rows):
             scores.append(self.head.condense(part.numpy()))
             promised.append(self.head.promised(part))
         return np.concatenate(scores), torch.cat(promised).numpy()
@@ -62,7 +62,7 @@ class LabelAnalysis:
         return replace(found, baseline_name=constant.name, baseline=self.measure_of(constant))
 
     def measure(self, pipeline: Pipeline) -> Measure:
-        return GnnMember(self.task, pipeline).measure(self.rows)
+        return Model(self.task, pipeline).measure(self.rows)
 
     def measure_of(self, baseline: Member) -> Measure:
         """For a rare tag, tied scores have a lower average precision than random ones, so a model
@@ -80,7 +80,7 @@ class LabelAnalysis:
 
     def valid_value(self, pipeline: Pipeline) -> float:
         rows = self.weighing_rows
-        return GnnMember(self.task, pipeline).measure(rows)(np.arange(len(rows)))[self.metric]
+        return Model(self.task, pipeline).measure(rows)(np.arange(len(rows)))[self.metric]
 
     def groups(self) -> np.ndarray:
         """The rows of one node resemble each other, so the bootstrap draws them together."""
@@ -113,8 +113,10 @@ class LabelAnalysis:
         head = self.head
         observed = head.observed(self.truth, self.scores).ravel()
         # Nearly all of the tags' probabilities are close to zero, so their bins are of even width.
-        bins = breakdowns.calibration(self.promised.ravel(), observed, even=head.has_tags)
+        bins = calibration(self.promised.ravel(), observed, even=head.has_tags)
         record: dict[str, Any] = {"calibration": bins, "kind": head.kind}
+        if head.classes:
+            record["calibration_error"] = calibration_error(bins)
         if self.examples.time is not None:
             groups = breakdowns.periods(
                 self.pipeline.dataset, self.examples.time[self.rows].numpy()

@@ -39,13 +39,15 @@ class FitPlan(ABC):
     def comparisons(self, chosen: Fit) -> dict[str, Settings]:
         """The fits that the report sets beside the chosen one. Each is a run in a subfolder."""
         settings = chosen.settings
-        if not settings.report.mlp:
+        if not (settings.report.mlp and settings.model.has_network):
             return {}
         shared: Any = {key.name: getattr(settings.model, key.name) for key in fields(LayerSettings)}
         mlp = replace(
             settings,
             model=replace(
-                ModelSettings(**shared | {"kind": "mlp"}), history=False, label_input=False
+                ModelSettings(**shared | {"kind": "mlp", "trees": False}),
+                history=False,
+                label_input=False,
             ),
             tracking=TrackingSettings(),
             report=ReportSettings(enabled=False),

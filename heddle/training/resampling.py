@@ -11,11 +11,11 @@ RESAMPLED_CELLS = 2e7
 
 
 def bootstrap(
-    measures: Mapping[str, Measure], groups: np.ndarray, cost: int
+    measures: Mapping[str, Measure], groups: np.ndarray, cost: int, most: int = MOST_RESAMPLES
 ) -> dict[str, dict[str, np.ndarray]]:
     """Each measure's metrics on the same resamples. The items of one group are drawn together."""
     random, count = np.random.default_rng(0), int(groups.max()) + 1
-    resamples = np.clip(RESAMPLED_CELLS // (cost * len(groups)), FEWEST_RESAMPLES, MOST_RESAMPLES)
+    resamples = min(most, max(RESAMPLED_CELLS // (cost * len(groups)), FEWEST_RESAMPLES))
     draws: dict[str, list[Metrics]] = {name: [] for name in measures}
     for _ in range(int(resamples)):
         times = np.bincount(random.integers(count, size=count), minlength=count)

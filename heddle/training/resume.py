@@ -82,7 +82,7 @@ class Resumer:
             "settings": asdict(trainer.pipeline.settings),
             "data": self.data,
             "readings": self.readings,
-            "providers": _providers(trainer.pipeline.shape.history, trainer.task.head.describe()),
+            "providers": providers_of(trainer),
             "ranks": self.ranks.size,
             "progress": asdict(replace(trainer.progress, loss_sum=0.0)),
             "loss_sums": losses,
@@ -273,6 +273,10 @@ def stored_providers(folder: Path, dataset: Dataset) -> dict[str, Any]:
     if providers is None and (model := _stored_model(folder)):
         providers = _providers(model.history, model.task.head)
     return providers if providers and not _data_differences(meta, data_digests(dataset)) else {}
+
+
+def providers_of(trainer: Trainer) -> dict[str, Any]:
+    return _providers(trainer.pipeline.shape.history, trainer.task.head.describe())
 
 
 def _providers(history: HistoryLayout | None, head: dict[str, Any]) -> dict[str, Any]:

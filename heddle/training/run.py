@@ -25,6 +25,7 @@ from heddle.training.analysis import analyse
 from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan, SingleFit
+from heddle.training.refit import refit, undo_refit
 from heddle.training.resume import stored_defaults, stored_reading
 from heddle.training.search import Search
 from heddle.training.search_state import SearchState
@@ -112,27 +113,37 @@ def _carry_out(plan: FitPlan, settings: Settings, reader: Reader, started: float
     settings, folder, ranks = fit.settings, fit.folder, fit.ranks
     ranks.lead(lambda: run_folder.write_config(folder, settings))
     ranks.lead(lambda: keep_initial_weights(settings))
+    ranks.lead(lambda: undo_refit(folder))
     trackers = fit.open_trackers(replay=plan.replays and not is_finished(folder))
     with closing(trackers), memory_advice("training"):  # Trackers get the real exit status.
         chosen = budget.clock()
         fit.train(trackers)
         fit.take_up_best()
+        stepped = budget.clock()
+        fit.join_trees()
+        joined, again = budget.clock(), refit(fit)
+        tested = again if again and settings.trainer.refit == "valid" else fit
         trained = budget.clock()
-        summary = fit.test() | {"command": as_command(settings, reader.recipe)}
+        summary = fit.test(tested) | {"command": as_command(settings, reader.recipe)}
         if search := ranks.lead(lambda: SearchState.read(folder)):
             summary["search"] = search.summary()
         testing = {"test_and_predictions": budget.clock() - trained}
-        summary["time"] = plan.times(fit, chosen - started) | testing
+        fitting = {"trees": joined - stepped} if fit.members else {}
+        fitting |= {"refit": trained - joined} if again else {}
+        summary["time"] = plan.times(fit, chosen - started) | fitting | testing
         summary["seconds"] = budget.clock() - started
         ranks.lead(lambda: run_folder.write_summary(folder, summary))
         reports = settings.trainer.evaluate and settings.report.enabled
-        trackers.summarise(summary | (_report(plan, fit, summary, reader) if reports else {}))
+        analysis = _report(plan, fit, tested, summary, reader) if reports else {}
+        trackers.summarise(summary | analysis)
     return json.loads(to_json(summary))
 
 
-def _report(plan: FitPlan, fit: Fit, summary: dict[str, Any], reader: Reader) -> dict[str, Any]:
+def _report(
+    plan: FitPlan, fit: Fit, tested: Fit, summary: dict[str, Any], reader: Reader
+) -> dict[str, Any]:
     """Write the report, and return what went into it."""
-    analysis = analyse(fit.trainer, plan.budget)
+    analysis = analyse(tested.trainer, plan.budget, fit.trainer)
     for name, settings in plan.comparisons(fit).items() if "split" in analysis else ():
         log.info("Training the %s to compare with.", name.upper())
         metrics = run_training(settings, reader)[analysis["split"]]

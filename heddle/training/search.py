@@ -228,7 +228,12 @@ class Search(FitPlan):
         started, settings = self.budget.spent(), self._settings(candidate)
         place = self._place(candidate)
         trainer = self._build(settings, place)
-        fit = Fit(settings, trainer, place, resumes=self.ranks.lead(lambda: _prepare(place)))
+        fit = Fit(
+            settings,
+            trainer,
+            place,
+            resumes=self.ranks.lead(lambda: run_folder.prepare_subfolder(place)),
+        )
         candidate.build_seconds = self.budget.spent() - started
         start, saved_at = started - candidate.seconds, fit.resumer.saved_at
         fraction = 1.0 if is_last else self._fraction(candidate, settings.trainer.lr_decay)
@@ -252,7 +257,7 @@ class Search(FitPlan):
                 self._record(candidate, trainer, "finished")
             except Halt as halt:
                 if halt.status == "waiting":
-                    self.ranks.lead(lambda: _make_empty(place))
+                    self.ranks.lead(lambda: run_folder.make_empty(place))
                 else:
                     fit.resumer.save()
                     self._record(candidate, trainer, halt.status, halt.note)
@@ -347,16 +352,3 @@ def _distinct(task: Task, held: dict[str, Any], recipe: str | None) -> list[Cand
 def _reading(settings: Settings) -> tuple[bool, bool]:
     """The keys in which candidates differ, and by which the data is read."""
     return settings.model.history, settings.model.ages
-
-
-def _prepare(folder: Path) -> bool:
-    """Whether a candidate's folder has a state to go on from. If not, it is emptied."""
-    if any((folder / state).exists() for state in run_folder.STATES):
-        return True
-    _make_empty(folder)
-    return False
-
-
-def _make_empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)

@@ -29,6 +29,7 @@ from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task
+from heddle.training.members import uses_trees
 from heddle.training.resume import has_begun, stored_providers, stored_reading
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
@@ -73,21 +74,28 @@ def training_data(
 
 
 def build_trainer(
-    settings: Settings, dataset: Dataset, ranks: Ranks = ALONE, resumed: Path | None = None
+    settings: Settings,
+    dataset: Dataset,
+    ranks: Ranks = ALONE,
+    resumed: Path | None = None,
+    providers: dict[str, Any] | None = None,
 ) -> Trainer:
     """Summarise the job, refuse one that cannot fit, and build all that its steps need.
 
     If the folder `resumed` has a state to go on from, its feature providers are not fitted again.
+    Nor are any `providers`, which are as `providers_of` gives them.
     """
     dataset, old_run = with_model_inputs(dataset, settings.model), OldRun.of(settings)
     for line in (*(f"Note: {note}" for note in dataset.notes), *describe_graph(dataset)):
         log.info("%s", line)
     _warn(dataset.warnings, ranks)
-    providers = ranks.lead(lambda: stored_providers(resumed, dataset)) if resumed else {}
+    if providers is None:
+        providers = ranks.lead(lambda: stored_providers(resumed, dataset)) if resumed else {}
     job = replace(job_of(settings, ranks), pair_provider=providers.get("pairs"))
     torch.manual_seed(settings.seed)
     with divided_among(ranks):  # A head's table is made before it is known whether replicas fit.
         task = build_task(dataset, job)
+    uses_trees(settings, task)
     for line in task.summary():
         log.info("%s", line)
     if old_run:

@@ -67,6 +67,7 @@ class Trainer:
             hint = suggest(self.metric, task.metric_names)
             raise HeddleError(f"trainer.metric={self.metric}: this task has no such metric. {hint}")
         self.validates = self.settings.evaluate and "valid" in task.splits
+        self.has_network = settings.model.has_network
         self.module = nn.ModuleDict(
             {"model": pipeline.model, "head": task.head.to(placement.compute)}
         )
@@ -86,7 +87,7 @@ class Trainer:
             gpu=placement.gpu,
         )
         steps = self.settings.epochs * self.loader.steps_per_epoch
-        self.total_steps = min(steps, self.settings.max_steps or steps)
+        self.total_steps = min(steps, self.settings.max_steps or steps) * self.has_network
         self.decay_steps = self.settings.decay_steps or self.total_steps
         self.progress = Progress()
 

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from heddle.engine.paths import open_inference
-from heddle.training.baselines import BaselineData, Constant, fit_baselines
+from heddle.training.baselines import BaselineData, Constant, Member, Model, fit_baselines
 from heddle.training.flat_table import flat_table
-from heddle.training.members import GnnMember, Member
 from tests.reporting.test_baselines import USERS, trainer_of, users
 
 COUNTS = np.random.default_rng(0).integers(1, 10, USERS)
@@ -27,7 +26,7 @@ def trainer(request):
 
 def test_the_gnn_as_a_member_has_the_metrics_of_its_task(trainer):
     task, rows = trainer.task, trainer.task.examples.rows["test"]
-    measured = GnnMember(task, trainer.pipeline).measure(rows)(np.arange(len(rows)))
+    measured = Model(task, trainer.pipeline).measure(rows)(np.arange(len(rows)))
     evaluated = task.evaluate(open_inference(trainer.pipeline), "test")
     assert measured == pytest.approx({key: evaluated[key] for key in measured})
 
@@ -40,7 +39,7 @@ def test_a_members_score_follows_the_example_and_not_its_place(trainer):
     members = [
         *baselines.values(),
         Constant(task, trainer.metric),
-        GnnMember(task, trainer.pipeline),
+        Model(task, trainer.pipeline),
     ]
     rows = torch.cat([splits["test"], splits["valid"]])
     some = np.random.default_rng(0).integers(len(rows), size=9)

@@ -51,5 +51,5 @@ def leaf_sums(forest: Forest, matrix: np.ndarray, outputs: int) -> np.ndarray:
     """float64 `[rows, outputs]`."""
     out = np.zeros((len(matrix), outputs))
     scratch = np.empty((task_count(len(matrix) * len(forest.roots)), BLOCK_ROWS), np.uint32)
-    _sums(forest, np.require(matrix, np.float32, "CW"), out, scratch)
+    _sums(forest, np.require(matrix, np.float32, ["C", "W"]), out, scratch)
     return out

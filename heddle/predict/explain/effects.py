@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from heddle.predict.explain.variants import Variants
 from heddle.predict.explain.view import View
 from heddle.tasks.base import Case
 from heddle.tasks.pair_history import PairHistory
+from heddle.tasks.tree_inputs import TreeInputs
 
 PASS_EDGES = 1 << 19  # The most that the variants of one pass may add to the view's own.
 ROUNDING = 2e-6  # A smaller relative change of the output is no effect.
@@ -40,13 +42,11 @@ class Effects:
             half = len(variants) // 2
             return np.concatenate([self(variants[:half]), self(variants[half:])])
         with torch.no_grad():
-            outputs = self._outputs(together, [(), *variants]).cpu()
-        moved = (outputs - outputs[0]).abs().amax(1) > ROUNDING * (1 + outputs[0].abs().max())
-        scores, self.label = self.case.task.explained(outputs)
+            scores, self.label = self.case.task.explained(self._scores(together, [(), *variants]))
         self.score = float(scores[0])
-        return ((scores[0] - scores) * moved)[1:].numpy()
+        return (scores[0] - scores)[1:].numpy()
 
-    def _outputs(self, together: Variants, variants: Sequence[Variant]) -> Tensor:
+    def _scores(self, together: Variants, variants: Sequence[Variant]) -> Tensor:
         """`[variants, outputs]`."""
         case, whole, around = self.case, self.case.embed.pipeline, together.neighbourhood()
         dataset, seeds = around.dataset(whole), torch.from_numpy(around.seeds)
@@ -67,9 +67,21 @@ class Effects:
         for at, change in _each(variants):
             if inputs and isinstance(change, PairCell):
                 blank(inputs, at, change.column)
-        pipeline = around.pipeline(whole, dataset, together.unlabelled())
-        ends = whole.model(around.batch(pipeline, history)).split(len(variants))
-        return case.task.variant_outputs(case, ends, inputs, past)
+
+        def of_gnn() -> Tensor:
+            pipeline = around.pipeline(whole, dataset, together.unlabelled())
+            ends = whole.model(around.batch(pipeline, history)).split(len(variants))
+            return without_rounding(case.task.variant_outputs(case, ends, inputs, past).cpu())
+
+        ends = seeds.view(-1, len(variants))
+        of_trees = partial(TreeInputs.of, dataset, ends, time, history, inputs)
+        return case.task.variant_scores(of_gnn, of_trees)
+
+
+def without_rounding(outputs: Tensor) -> Tensor:
+    """Rows that differ from the first only by rounding become equal to it."""
+    moved = (outputs - outputs[0]).abs().amax(1) > ROUNDING * (1 + outputs[0].abs().max())
+    return torch.where(moved[:, None], outputs, outputs[0])
 
 
 def _each(variants: Sequence[Variant]) -> Iterator[tuple[int, object]]:

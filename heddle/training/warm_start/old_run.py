@@ -24,7 +24,7 @@ _NOT_INHERITED = (
 )  # fmt: skip
 _OF_ANY_READER = {f"data.{entry.name}" for entry in fields(ReaderSettings)} - {"data.kind"}
 # These restate graph.yaml, or describe the training data for drift. A new run makes its own.
-_READ_ANEW = ("question", "recipe", "profiles")
+_READ_ANEW = ("question", "recipe", "profiles", "known")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _by_key(settings: Settings) -> dict[str, Any]:
 
 def _shapes_weights(key: str) -> bool:
     """Or decides what they mean."""
-    of_model = key.startswith("model.") and not key.endswith(("dropout", "frontier"))
+    of_model = key.startswith("model.") and not key.endswith(("dropout", "frontier", "trees"))
     return of_model or key in ("task.decoder", "task.reciprocal")
 
 
