@@ -60,6 +60,32 @@ def test_stray_dates_are_refused_in_training_and_in_newer_data(predict, late):
         read_again(spec, read(shop(sales(), predict)), with_labels=False)
 
 
+@pytest.mark.parametrize("predict", [COUNT, {"edge": "bought"}])
+@pytest.mark.parametrize(
+    ("stray", "side"), [("2025-06-03", "after"), ("1970-01-01", "before"), ("2014-03-10", "before")]
+)
+@pytest.mark.parametrize("as_steps", [False, True])
+def test_near_and_early_strays_are_refused_in_any_timed_question(predict, stray, side, as_steps):
+    rows = sales([*DAYS, stray])
+    if as_steps:
+        rows["day"] = (pd.to_datetime(rows.day) - DAYS[0]).dt.days
+        predict = predict | ({"horizon": 30} if "horizon" in predict else {})
+    with pytest.raises(HeddleError, match=f"row 36., column 'day': .* is long {side}"):
+        read(shop(rows, predict))
+    bound = {"below": rows.day[366] + (1 if as_steps else " 12:00")}
+    bound = bound if side == "after" else {"above": -99_999 if as_steps else "1900-01-01"}
+    read(shop(rows, predict, where={"day": bound}))
+
+
+def test_a_stray_label_is_refused_but_a_node_may_have_always_existed():
+    labels = sales([*DAYS, "2042-03-10"]).assign(y=np.arange(367) % 2)
+    predict = {"node": "user", "file": labels, "id": "user", "time": "day", "column": "y"}
+    with pytest.raises(HeddleError, match=r"'2042-03-10' is long after .* or remove it"):
+        read(shop(sales(), predict | {"horizon": 0}))
+    items = node({"id": range(12), "made": ["2023-12-31"] * 11 + ["1900-01-01"]}, time="made")
+    read(shop(sales()) | {"nodes": {"item": items}})
+
+
 def test_a_node_s_stray_date_is_refused():
     items = node({"id": range(12), "made": ["2023-12-01"] * 11 + ["9999-12-31"]}, time="made")
     with pytest.raises(HeddleError, match=r"'9999-12-31' is long after .* under nodes\.item"):
@@ -76,7 +102,7 @@ def test_a_stray_date_can_be_left_out_or_confirmed():
 @pytest.mark.parametrize(
     "days",
     [
-        [*DAYS[:120], "2025-01-01"],
+        [*DAYS[:300], *pd.date_range("2025-08-01", periods=5)],
         [
             *(f"{year}-06-{day}" for year in range(2002, 2022, 4) for day in range(10, 30)),
             "2022-06-10",
