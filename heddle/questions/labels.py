@@ -1,5 +1,8 @@
 """A label column as `Labels`: classes, tags or amounts."""
 
+import re
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,6 +20,7 @@ from heddle.runtime.errors import suggest
 from heddle.runtime.host import memory_limit
 
 _POSITIVE_NAMES = ("1", "1.0", "true", "t", "yes", "y", "positive")
+_NEGATIVE_NAMES = ("0", "false", "f", "no", "n", "negative")
 MAX_CLASSES = 100_000
 _MATRIX_COPIES = 3  # Of a matrix of tags, while its rows are split.
 
@@ -74,11 +78,24 @@ def _all_new(labels: Labels, labelled: np.ndarray, known: int) -> bool:
     return not (cells[:, :known] if labels.has_tags else cells < known).any()
 
 
+def doubtful_labels(classes: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+    """As `doubtful_classes`, and those that spell one flag or whole number in two ways."""
+    yield from doubtful_classes(classes)
+    meanings = [re.sub(r"^(-?\d+)\.0*$", r"\1", name.casefold()) for name in classes]
+    if set(meanings) <= {*_POSITIVE_NAMES, *_NEGATIVE_NAMES}:
+        meanings = [str(meaning in _POSITIVE_NAMES) for meaning in meanings]
+    first: dict[str, str] = {}
+    for name, meaning in zip(classes, meanings, strict=True):
+        if (other := first.setdefault(meaning, name)).casefold() != name.casefold():
+            problem = f"the classes '{other}' and '{name}' seem to mean the same."
+            yield [other, name], f"{problem} If they are one class, spell them alike."
+
+
 def _check_spellings(
     entries: Entries, table: Table, column: str, classes: tuple[str, ...], known: list[str]
 ) -> None:
     """Refuse to learn a doubtful class. One that a stored run has already only gets a warning."""
-    doubts, learned = list(doubtful_classes(classes)), set(known)
+    doubts, learned = list(doubtful_labels(classes)), set(known)
     for names, problem in doubts:
         if _chooses_classes(entries) and not learned.issuperset(names):
             fix = "If every class is meant as written, set `literal_classes: true` under predict."
@@ -134,6 +151,8 @@ def _classes(
 ) -> tuple[Labels, np.ndarray]:
     """A value is no class if all of its rows have an empty cell in the column `split`."""
     cells = values.text(table, column)
+    if known:  # A newer export may spell true as `True` or `1`, and 2 as `2.0`.
+        cells = values.spelt_as(cells, known)
     used = cells.filter(values.text(table, split).is_valid()) if split else cells
     # If no label is in a split, the check of the splits names the cause.
     names = _class_names(table, column, used if used.null_count < len(used) else cells, known)
