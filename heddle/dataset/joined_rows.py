@@ -28,6 +28,9 @@ class Outsiders:
     left_out: dict[str, IdIndex] = field(default_factory=dict)
     all: dict[str, IdIndex] = field(default_factory=dict)  # With those that only edges name.
     listed: dict[str, int] = field(default_factory=dict)  # How many ids each table keeps.
+    unique: dict[str, IdIndex] = field(
+        default_factory=dict
+    )  # By edge table, its first such column.
 
     @staticmethod
     def of(joined: Joined) -> "Outsiders":
@@ -41,7 +44,13 @@ class Outsiders:
             ]
             found[name] = IdIndex(_others(named, listed.ids))
         left_out = {name: IdIndex(ids) for name, ids in joined.left_out.items()}
-        return Outsiders(left_out, found, {k: len(v.ids) for k, v in joined.node_tables.items()})
+        listed_counts = {name: len(nodes.ids) for name, nodes in joined.node_tables.items()}
+        unique = {
+            name: IdIndex(values.distinct(values.ids(joined.edge_tables[name], edge.unique[0])))
+            for name, edge in joined.spec.edges.items()
+            if edge.unique
+        }
+        return Outsiders(left_out, found, listed_counts, unique)
 
 
 class JoinedRows(Joined):
@@ -83,12 +92,20 @@ class JoinedRows(Joined):
         old = self.old.ids_by_key(name, values.whole(cells))
         return pc.coalesce(old, super()._ids_by_key(name, cells))
 
+    def _edge_table(self, name: str) -> Table:
+        table = super()._edge_table(name)
+        if unique := self.spec.edges[name].unique:
+            ids = values.distinct(values.ids(table, unique[0]))
+            if (self.outsiders.unique[name].find(ids) >= 0).any():
+                raise ChangesOldRows
+        return table
+
     def _listed(self, name: str, table: Table) -> NodeTable:
         node = self.spec.nodes[name]
         found = read_node_ids(name, node, table, [])
         if not (repeated := self._is_old(name, found.ids)).any():
             return found
-        if node.duplicates == "last":
+        if node.duplicates == "last" or node.unique:
             raise ChangesOldRows
         if node.duplicates == "error":
             row = int(repeated.argmax())

@@ -62,12 +62,16 @@ class RowReader:
         """Whether graph.yaml allows any rows for which `part` raises `ChangesOldRows`."""
         dataset = self.dataset
         symmetric = [t.name for t in dataset.edge_tables if {*t.relations} & {*dataset.symmetric}]
-        return any(
-            node.where or node.duplicates == "last" or name not in dataset.graph.node_types
-            for name, node in self.spec.nodes.items()
-        ) or any(
-            edge.dangling != "error" or (name in symmetric and (edge.features or edge.weight))
-            for name, edge in self.spec.edges.items()
+        return (
+            any(
+                node.where or node.duplicates == "last" or name not in dataset.graph.node_types
+                for name, node in self.spec.nodes.items()
+            )
+            or any(
+                edge.dangling != "error" or (name in symmetric and (edge.features or edge.weight))
+                for name, edge in self.spec.edges.items()
+            )
+            or any(entry.unique for entry in self.spec.entries.values())
         )
 
     def parse(self, rows: Any) -> NewRows:

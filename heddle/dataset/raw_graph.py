@@ -13,7 +13,7 @@ from heddle.ingest.tables import data_warnings
 from heddle.ingest.tables.edges import by_relation, read_weights
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
-from heddle.questions.audits import is_split_at_random
+from heddle.questions.audits import is_split_at_random, refuse_overlapping_files
 from heddle.questions.leak_audit import refuse_leaks
 from heddle.questions.question import describe_question, read_question
 from heddle.questions.stray_times import refuse_stray_times
@@ -23,7 +23,8 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
     entries = Entries(spec, options)
     entries.readings.setdefault("question", describe_question(spec, options.task))
     joined = Joined(entries)
-    if entries.readings["recipe"] and not options.accepts_suspect:
+    if not options.accepts_suspect:
+        refuse_overlapping_files(joined)
         refuse_stray_times(joined)
     graph = graph_of(joined)
     if not (entries.trained or options.accepts_suspect):

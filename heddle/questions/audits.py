@@ -5,7 +5,8 @@ from dataclasses import replace
 from heddle.data.dataset import EdgeTarget, Examples, NodeTarget, RawGraph, RawNodes
 from heddle.data.graph import Graph
 from heddle.ingest.tables.joined import Joined
-from heddle.runtime.errors import HeddleError
+from heddle.ingest.tables.repeats import overlap
+from heddle.runtime.errors import HeddleError, SuspectDataError
 
 
 def without_future_degrees(
@@ -30,6 +31,37 @@ def without_future_degrees(
         "future. model.history=true gives exact counts as of each edge's time."
     )
     return nodes | {name: replace(nodes[name], degrees=False) for name in counted}
+
+
+def refuse_labels_alike(examples: Examples | None) -> None:
+    """Nothing can be learned from them, and a model that repeats them would seem perfect."""
+    if not (examples and (labels := examples.labels)):
+        return
+    cells = labels.values[examples.rows["train"]]
+    if len(cells) and (cells == cells[0]).all():
+        if labels.has_tags:
+            label = str([labels.classes[at] for at in cells[0].nonzero()[:, 0]])
+        else:
+            label = f"'{labels.classes[cells[0]]}'" if labels.classes else f"{cells[0]:g}"
+        raise HeddleError(
+            f"All {len(cells):,} training rows have the label {label}, so there is nothing to "
+            "learn. Check the label's column and the split, or a forecast's `horizon` and `where`."
+        )
+
+
+def refuse_overlapping_files(joined: Joined) -> None:
+    """Their rows would count twice. A table of nodes has refused repeated ids already."""
+    for name, table in joined.edge_tables.items():
+        if joined.spec.edges[name].unique is None and (
+            found := overlap(table, joined.row_times[name])
+        ):
+            key = f"`unique: {found.id_column or '[COLUMN, ...]'}` under edges.{name}"
+            raise SuspectDataError(
+                f"{table.place(found.row)} repeats {table.place(found.first_row)}. These files "
+                f"share {found.count:,} rows, which would count twice. To count each once, add "
+                f"{key}, with the columns that tell rows apart. If the repeats are real, add "
+                "`unique: false`."
+            )
 
 
 def isolated_nodes(examples: Examples, graph: Graph) -> list[str]:

@@ -146,15 +146,17 @@ def share_outcomes(
 ) -> np.ndarray:
     """Which examples have the key of another, and its time or a window that overlaps its own."""
     length = horizon or 0
-    if not len(keys) or not len(other_keys) or other_time.min() > later(time.max(), length):
+    slack = _ROUNDING * length
+    low, high = later(time, length, -1) + slack, later(time, length) - slack
+    if other_time.min(initial=np.inf) > high.max(initial=-np.inf):
         return np.zeros(len(keys), bool)
     # NumPy orders complex numbers by their real part, and then by the imaginary one.
-    places = np.unique(np.r_[keys, other_keys], return_inverse=True)[1].astype(np.complex128)
-    places.imag = np.nan_to_num(np.r_[time, other_time])
-    own, others = places[: len(keys)], np.sort(places[len(keys) :])
-    low, high = own.copy(), own.copy()
-    low.imag = later(own.imag, length, -1) + _ROUNDING * length
-    high.imag = later(own.imag, length) - _ROUNDING * length
+    own, others = np.split(np.unique(np.r_[keys, other_keys], return_inverse=True)[1], [len(keys)])
+    low, high, others = (
+        places + 1j * np.nan_to_num(moments)
+        for places, moments in ((own, low), (own, high), (others, other_time))
+    )
+    others.sort()
     return others.searchsorted(low) < others.searchsorted(high, "right")
 
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from heddle.data.dataset import TEST, TRAIN
+from heddle.ingest.cells.months import Months
 from heddle.questions.splits import share_outcomes
 from heddle.runtime.errors import HeddleError
 from tests.specs import edge, node, read, read_again
@@ -81,3 +82,10 @@ def test_shared_outcomes_against_all_pairs(horizon):
     near = np.abs(time[:, None] - moments) < (horizon or 0.5)
     found = share_outcomes(keys, time * 1.0, others, moments * 1.0, horizon)
     assert (found == (near & (keys[:, None] == others)).any(1)).all()
+
+
+def test_calendar_months_that_only_touch_share_no_outcome():
+    january, february, march = 86_400.0 * np.array([[0], [31], [59]])
+    key, month = np.zeros(1), Months(1)
+    assert not share_outcomes(key, february, key.repeat(2), np.r_[january, march], month)
+    assert share_outcomes(key, february, key, march - 86_400, month)

@@ -131,12 +131,18 @@ def _min_degree(value: Any) -> int | None:
     return 0 if _FLAG.validate_python(value) else None
 
 
+def _unique(value: Any) -> tuple[str, ...]:
+    return () if str(value).lower() == "false" else tuple(map(text, listed(value)))
+
+
 class EntrySpec(TableSpec):
     """What nodes and edges share."""
 
     features: Annotated[tuple[FeatureSpec, ...], PlainValidator(_features)] = ()
     time: Annotated[str | TimeFrom | None, PlainValidator(_time)] = None
     time_of_day: Text | None = None
+    # Rows that repeat these columns count once. Without columns, all repeats are real.
+    unique: Annotated[tuple[str, ...] | None, PlainValidator(_unique)] = None
     where: dict[Name, Condition] = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -163,7 +163,7 @@ def entry_columns(spec: GraphSpec, entry: NodeSpec | EdgeSpec) -> list[str]:
         columns = [*entry.src.columns, *entry.dst.columns, entry.relation, entry.weight]
         columns += [time_key(spec, entry), *entry.explode]
     columns += [*(f.column for f in entry.features if not f.file), entry.time_column]
-    return _parts([*columns, *entry.where, entry.time_of_day])
+    return _parts([*columns, *entry.where, *(entry.unique or ()), entry.time_of_day])
 
 
 def _parts(columns: list[str | None]) -> list[str]:

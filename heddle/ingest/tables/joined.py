@@ -14,6 +14,7 @@ from heddle.ingest.tables.edges import End, TableEdges, pair_up, read_end, refus
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.keys import ids_by_key, key_name, time_key
 from heddle.ingest.tables.nodes import NodeTable, join_ids, read_node_ids
+from heddle.ingest.tables.repeats import once_each
 from heddle.runtime.errors import HeddleError
 
 LEFT_OUT = -2  # In place of a node's position, for an id that its type's `where` left out.
@@ -106,7 +107,7 @@ class Joined:
 
     def _node_table(self, name: str) -> NodeTable:
         key, node = f"nodes.{name}", self.spec.nodes[name]
-        table = self.entries.tables[key]
+        table = once_each(self.entries.tables[key], node.unique, self.entries.notes)
         if not node.where:
             return self._listed(name, table)
         kept = table.take(np.flatnonzero(self.entries.kept_rows(key, table)))
@@ -135,7 +136,7 @@ class Joined:
             table = table.take(kept)
         if edge.where:
             table = table.take(np.flatnonzero(self.entries.kept_rows(key, table)))
-        return table
+        return once_each(table, edge.unique, self.entries.notes)
 
     def _rows_of_nodes(self, edge: EdgeSpec, table: Table) -> np.ndarray | None:
         """A row that a node table dropped gives no foreign keys either. In a forecast, though,
