@@ -71,15 +71,15 @@ class EdgeType:
         return EdgeType(csc, edge_id, strategy, times, rank, sums)
 
     def draw(
-        self, nodes: np.ndarray, time: Tensor | None, fanout: int, key: int, replace: bool
-    ) -> tuple[np.ndarray, Tensor, Tensor]:
+        self, nodes: np.ndarray, time: np.ndarray | None, fanout: int, key: int, replace: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """How many edges each of `nodes` draws up to its `time`, and their sources and ids."""
         csc: Any = Csc(*(part.numpy() for part in self.csc))
         values = self.time_rank, self.weight_sums
         rank, sums = (_NO_VALUES if own is None else own.numpy() for own in values)
         limit: np.ndarray = _NO_VALUES
         if self.times is not None and time is not None:
-            limit = self.times.numpy().searchsorted(time.numpy(), "right") - 1.0
+            limit = self.times.numpy().searchsorted(time, "right") - 1.0
         # With a key for each row, a node that two subgraphs share draws anew in each.
         rules = Rules(self.strategy, rank, limit, _NO_IDS, sums, np.arange(len(nodes)))
         if replace and fanout > 0:
@@ -88,8 +88,7 @@ class EdgeType:
             fanout = len(csc.source) if fanout < 0 else min(fanout, len(csc.source))
             ptr, positions = draw_positions(csc, nodes, fanout, True, key, rules)
             counts = ptr[1:] - ptr[:-1]
-        at = torch.from_numpy(positions)
-        return counts, self.csc.source.index_select(0, at), self.edge_id.index_select(0, at)
+        return counts, csc.source.take(positions), self.edge_id.numpy().take(positions)
 
 
 def _narrowed(ids: Tensor, size: int) -> Tensor:

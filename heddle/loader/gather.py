@@ -17,7 +17,7 @@ from heddle.data.transfer import send
 from heddle.loader.sampler import stores_of
 from heddle.ops.cpu import reduce_into
 
-LARGE = 1 << 20  # Bytes.
+LARGE = 1 << 22  # Bytes.
 
 
 class _Ids:

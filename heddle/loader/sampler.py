@@ -19,7 +19,7 @@ from heddle.ops.checks import check_index, require
 from heddle.ops.cpu.numbering import number_in_order
 from heddle.ops.keys import stream_key
 
-_NOTHING = torch.empty(0, dtype=torch.int64)
+_NOTHING = np.empty(0, np.int64)
 
 
 class SubgraphSampler(BaseSampler):
@@ -133,44 +133,48 @@ class _Subgraph:
     def __init__(
         self, sampler: SubgraphSampler, seeds: dict[Any, Tensor], times: Tensor | None
     ) -> None:
-        self.sampler, self.times = sampler, times
-        self.keys, first = dict.fromkeys(sampler.sizes, _NOTHING), 0
+        self.sampler, self.times = sampler, None if times is None else times.numpy()
+        self.keys: dict[Any, np.ndarray] = dict.fromkeys(sampler.sizes, _NOTHING)
+        self.count = 0 if sampler.disjoint else 1  # Of subgraphs.
         for name, ids in seeds.items():
-            self.keys[name] = ids.long()
+            self.keys[name] = ids.numpy().astype(np.int64)
             if sampler.disjoint:
-                self.keys[name] = torch.arange(first, first + len(ids)) * sampler.sizes[name] + ids
-                first += len(ids)
+                self.keys[name] += (self.count + np.arange(len(ids))) * sampler.sizes[name]
+                self.count += len(ids)
         self.node_counts = {name: [len(keys)] for name, keys in self.keys.items()}
         # For each edge type and hop, the edges' sources, destinations and ids.
-        self.edges: dict[Any, list[tuple[Tensor, ...]]] = {name: [] for name in sampler.edge_types}
+        self.edges: dict[Any, list[tuple[np.ndarray, ...]]] = {
+            name: [] for name in sampler.edge_types
+        }
         self.is_induced = False
 
     def expand(self, fanouts: dict[Any, int], key: int) -> None:
         """Draw the neighbours of the nodes that the last hop found."""
         sampler = self.sampler
-        met: dict[Any, dict[Any, tuple[Tensor, ...]]] = {name: {} for name in self.keys}
+        met: dict[Any, dict[Any, tuple[np.ndarray, ...]]] = {name: {} for name in self.keys}
         for number, (name, edge_type) in enumerate(sampler.edge_types.items()):
             src, dst = ends_of(name)
             first, fanout = len(self.keys[dst]) - self.node_counts[dst][-1], fanouts[name]
-            nodes, time = self.keys[dst].numpy()[first:], None
-            if not (len(nodes) and fanout and len(edge_type.edge_id)):
+            nodes, time = self.keys[dst][first:], None
+            if not (len(nodes) and fanout and edge_type.edge_id.shape[0]):
                 self.edges[name].append((_NOTHING,) * 3)
                 continue
             if sampler.disjoint:
                 seed, nodes = np.divmod(nodes, sampler.sizes[dst])
-                time = None if self.times is None else self.times[torch.from_numpy(seed)]
+                time = None if self.times is None else self.times[seed]
             stream = stream_key(key, len(self.edges[name]), number)
             replace = sampler.replace and not self.is_induced
             counts, sources, ids = edge_type.draw(nodes, time, fanout, stream, replace)
             if sampler.disjoint:
-                sources = torch.from_numpy((seed * sampler.sizes[src]).repeat(counts)) + sources
-            col = torch.from_numpy(np.arange(first, first + len(nodes)).repeat(counts))
+                sources = (seed * sampler.sizes[src]).repeat(counts) + sources
+            col = np.arange(first, first + len(nodes)).repeat(counts)
             met[src][name] = sources, col, ids
         for src, drawn in met.items():
             before = len(self.keys[src])
             if drawn:
                 found = [parts[0] for parts in drawn.values()]
-                self.keys[src], rows = number_in_order(self.keys[src], found)
+                bound = self.count * sampler.sizes[src]
+                self.keys[src], rows = number_in_order(self.keys[src], found, bound)
                 for (name, (_, col, ids)), row in zip(drawn.items(), rows, strict=True):
                     self.edges[name].append((row, col, ids))
             self.node_counts[src].append(len(self.keys[src]) - before)
@@ -187,13 +191,14 @@ class _Subgraph:
 
     def fields(self) -> dict[str, dict[Any, Any]]:
         """Those of PyG's sampler output, by type."""
-        fields: dict[str, dict[Any, Any]] = {"node": self.keys}
+        nodes = {name: torch.from_numpy(keys) for name, keys in self.keys.items()}
+        fields: dict[str, dict[Any, Any]] = {"node": nodes}
         for at, field in enumerate(("row", "col", "edge")):
             fields[field] = {n: _joined(h[at] for h in hops) for n, hops in self.edges.items()}
         if self.sampler.disjoint:
             sizes = {name: max(1, size) for name, size in self.sampler.sizes.items()}
-            fields["batch"] = {name: keys // sizes[name] for name, keys in self.keys.items()}
-            fields["node"] = {name: keys % sizes[name] for name, keys in self.keys.items()}
+            fields["batch"] = {name: keys // sizes[name] for name, keys in nodes.items()}
+            fields["node"] = {name: keys % sizes[name] for name, keys in nodes.items()}
         if not self.is_induced:
             fields["num_sampled_nodes"] = self.node_counts
             fields["num_sampled_edges"] = {
@@ -202,8 +207,8 @@ class _Subgraph:
         return fields
 
 
-def _joined(parts: Iterable[Tensor]) -> Tensor:
-    return torch.from_numpy(np.concatenate([p.numpy() for p in (_NOTHING, *parts)]))
+def _joined(parts: Iterable[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate([_NOTHING, *parts]))
 
 
 def stores_of(data: Data | HeteroData) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -234,7 +239,7 @@ def _fanouts(num_neighbors: Any, edge_types: list[Any] | None) -> dict[Any, list
 def _edge_index(name: Any, store: Any) -> Tensor:
     for key in ("adj", "adj_t"):
         require(key not in store, f"{key} is not supported. Give {_spelt(name)} an edge_index.")
-    edge_index = store.get("edge_index", _NOTHING.view(2, 0))
+    edge_index = store.get("edge_index", torch.empty(2, 0, dtype=torch.int64))
     require(
         edge_index.dim() == 2 and len(edge_index) == 2 and not edge_index.is_floating_point(),
         f"the edge_index of {_spelt(name)} must be integers of the shape [2, E]",

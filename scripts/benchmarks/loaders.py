@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from peers import machine, run_side, spread, table
+from peers import machine, run_side, table
 from steps import Workload, exported
 
 from heddle.runtime.files import cache_root
@@ -49,10 +49,10 @@ def main() -> None:
             )
             for measure, own in ours.items():
                 other = theirs[measure]
-                cells = spread(own), spread(other), f"{other['ms'] / own['ms']:.1f}"
+                cells = f"{own['ms']:,.1f}", f"{other['ms']:,.1f}", f"{other['ms'] / own['ms']:.1f}"
                 edges = f"{own['edges']:,.0f} / {other['edges']:,.0f}"
                 rows.append([f"{name}: {measure}", *cells, edges])
-    print(machine(), table("ms (quartiles)|Heddle|PyG|ratio|edges", rows), sep="\n\n")
+    print(machine(), table("median ms|Heddle|PyG|ratio|edges", rows), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -49,12 +49,13 @@ def test_a_batch_is_what_a_plain_walk_finds(seed, hetero, timed):
     assert own.batch_size == 4 and torch.equal(own.n_id[:4], seeds)
 
 
-def test_numbering_agrees_with_a_dictionary():
+@pytest.mark.parametrize("bound", [90, 10**12])
+def test_numbering_agrees_with_a_dictionary(bound):
     known, met = torch.randint(50, (20,)), [torch.randint(90, (n,)) for n in (0, 70, 200)]
     keys = known.tolist()
     for key in torch.cat(met).tolist():
         keys += [key] * (key not in keys)
-    found, numbers = number_in_order(known, met)
+    found, numbers = number_in_order(known.numpy(), [part.numpy() for part in met], bound)
     assert found.tolist() == keys
     assert [part.tolist() for part in numbers] == [list(map(keys.index, m.tolist())) for m in met]
 
@@ -169,7 +170,7 @@ def test_other_attributes_and_transforms():
 
 
 def test_the_memory_of_large_features_is_used_again_only_when_it_is_free():
-    data = star(x=torch.randn(7, 100_000))
+    data = star(x=torch.randn(7, 300_000))
     loader = NeighborLoader(data, [3], torch.tensor([0]))
     first = loader([0])
     address, kept, node = first.x.data_ptr(), first.x[1].detach(), first.n_id[1]

@@ -1,8 +1,9 @@
 """Numbering the nodes of a subgraph in the order in which they are met."""
 
+from itertools import accumulate, pairwise
+
 import numpy as np
 import torch
-from torch import Tensor
 
 from heddle.ops.cpu.runtime import Kernel
 from heddle.ops.dedup import deduplicate
@@ -24,14 +25,20 @@ def _number(
     return count
 
 
-def number_in_order(known: Tensor, met: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+def number_in_order(
+    known: np.ndarray, met: list[np.ndarray], bound: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
     """`known`, continued with the new keys among `met`, and the place there of each key of `met`.
 
-    A key that `known` repeats has its first place.
+    All keys are below `bound`. A key that `known` repeats has its first place.
     """
-    keys = torch.from_numpy(np.concatenate([known, *met], dtype=np.int64))
-    distinct, rank = deduplicate(keys)
+    keys = np.concatenate([known, *met], dtype=np.int64)
+    if bound <= min(16 * len(keys), 2**31):  # A table of all keys then costs less than a sort.
+        rank = keys.astype(np.int32)
+    else:
+        distinct, inverse = deduplicate(torch.from_numpy(keys))
+        bound, rank = len(distinct), inverse.numpy()
     numbers = np.empty(len(keys) - len(known), np.int64)
-    number_of = np.full(len(distinct), -1, np.int32)
-    count = _number(keys.numpy(), rank.numpy(), len(known), number_of, numbers)
-    return keys[:count], list(torch.from_numpy(numbers).split_with_sizes([len(m) for m in met]))
+    count = _number(keys, rank, len(known), np.full(bound, -1, np.int32), numbers)
+    ends = [0, *accumulate(map(len, met))]
+    return keys[:count], [numbers[start:stop] for start, stop in pairwise(ends)]
