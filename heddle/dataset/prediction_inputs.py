@@ -21,6 +21,7 @@ from heddle.data.graph import Relation
 from heddle.features.encoders import FeatureColumn, encode
 from heddle.ingest.cells import values
 from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.months import as_asked, end_of_whole_months
 from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.files.frames import cell_text
@@ -28,10 +29,11 @@ from heddle.ingest.sources import read_table
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.entries import with_columns
+from heddle.ingest.tables.keys import key_name, with_key
 from heddle.runtime.errors import HeddleError, suggest
 
-# From a node type and ids to their positions within the type, with -1 for an unknown id.
-Find = Callable[[str, pa.Array], np.ndarray]
+# As `Dataset.find`.
+Find = Callable[..., np.ndarray]
 Readings = dict[str, Any]
 _PLAIN_ID = re.compile(r"[\w:/@-]{1,200}", re.ASCII)  # Every reading leaves such an id as it is.
 
@@ -66,7 +68,17 @@ def read_moment(value: Any, readings: Readings) -> float:
     """One time, from text, a number, a date or a datetime."""
     text = value.isoformat() if isinstance(value, datetime.date) else str(value)
     refuse_times(np.array(moment := _clock(readings).moment(text)), readings)
-    return moment
+    return float(_as_asked(np.array([moment]), readings)[0])
+
+
+def latest_moment(last_time: float, readings: Readings) -> float:
+    """When a model is asked by default: as the data ends, or else its last whole month."""
+    months = readings.get("months")
+    return float(end_of_whole_months(last_time, **months)) if months else last_time
+
+
+def _as_asked(times: np.ndarray, readings: Readings) -> np.ndarray:
+    return as_asked(times, months["zone"]) if (months := readings.get("months")) else times
 
 
 def show_times(times: np.ndarray, readings: Readings) -> pa.Array:
@@ -147,7 +159,14 @@ def _open(file: Any, name: str, readings: Readings) -> Table:
     source = Source(Path(), name, frame=file, missing=missing)
     if isinstance(file, str | os.PathLike):
         source = replace(source, file=str(file), frame=None)
-    return read_table(source, None, [])
+    table = read_table(source, None, [])
+    header = {fold(name): name for name in table.columns.column_names}
+    for key in readings.get("keys", {}).values():  # Ids of several columns, named as in training.
+        for parts in key["columns"]:
+            if all(fold(part) in header for part in parts) and fold("|".join(parts)) not in header:
+                table = with_key(table, [header[fold(part)] for part in parts], key["parts"])
+                header[fold("|".join(parts))] = ""
+    return table
 
 
 def _first_named(table: Table, names: Sequence[str | None]) -> str | None:
@@ -168,7 +187,7 @@ def _as_trained(table: Table, column: str, trained: str | None, readings: Readin
 
 def _times(table: Table, column: str, trained: str | None, readings: Readings) -> np.ndarray:
     times = _clock(readings).read(_as_trained(table, column, trained, readings), column)
-    return refuse_times(times, readings)
+    return _as_asked(refuse_times(times, readings), readings)
 
 
 def _pair_features(table: Table, readings: Readings) -> Features | None:
@@ -210,7 +229,12 @@ def _nodes(
     nodes = np.full(len(table), -1)
     for name in np.unique(types).tolist():
         rows = np.flatnonzero(types == name)
-        nodes[rows] = find(name, _ids(table.take(rows), column, name, readings))
+        key = key_name(name, to := readings.get("question", {}).get("to", {}).get(column))
+        if to and key in readings["keys"]:  # Under its name in training, the column holds keys.
+            cells = _column(table.take(rows), column, readings["keys"][key]["parts"][0])
+            nodes[rows] = find(name, values.required_ids(cells, column), key)
+        else:
+            nodes[rows] = find(name, _ids(table.take(rows), column, name, readings))
     if (nodes < 0).any():
         row = int(nodes.argmin())
         cell = values.shown(_column(table, column).columns[column][row])

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
-from heddle.dataset.prediction_inputs import read_ids, read_moment, refuse_times, show_times
+from heddle.dataset.prediction_inputs import (
+    latest_moment,
+    read_ids,
+    read_moment,
+    refuse_times,
+    show_times,
+)
 from heddle.runtime.errors import HeddleError
 
 
@@ -62,7 +68,10 @@ def moment_of(dataset: Dataset, at: Any) -> Tensor:
             "at: this graph has no times. Give its edges a `time`, or leave this out."
         )
     try:
-        moment = dataset.last_time if at is None else read_moment(at, dataset.readings)
+        if at is None:
+            moment = latest_moment(dataset.last_time, dataset.readings)
+        else:
+            moment = read_moment(at, dataset.readings)
     except HeddleError as error:
         raise HeddleError(f"at: {error}") from error
     return torch.from_numpy(refuse_times(np.array(moment, np.float64), dataset.readings))

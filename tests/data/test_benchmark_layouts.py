@@ -11,7 +11,9 @@ from tests.specs import named_edges, read
 
 def triples(folder, options=None, **files):
     for name, text in files.items():
-        (folder / f"{name}.txt").write_text(text.replace(" ", "\t").replace(";", "\n") + "\n")
+        (folder / f"{name}.txt").write_text(
+            text.replace(" ", "\t").replace(";", "\n") + "\n", "utf-8"
+        )
     return TriplesReader(folder).read(options or ReadOptions())
 
 
@@ -23,6 +25,11 @@ def triples(folder, options=None, **files):
 def test_false_triples_are_no_edges(tmp_path, header, train, no):
     raw = triples(tmp_path, train=f"{header}a r b{train}", test=f"{header}b r a {no};a r c 1")
     assert named_edges(raw) == [("a", "r", "b"), ("a", "r", "c")]
+
+
+def test_a_padded_title_and_a_spreadsheets_signs(tmp_path):
+    raw = triples(tmp_path, train="Facts   ;h r t label;a r b 1.0;a r c (1);b r c \u22121")
+    assert named_edges(raw) == [("a", "r", "b")]
 
 
 def test_a_label_that_is_no_mark_is_refused(tmp_path):

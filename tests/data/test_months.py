@@ -9,7 +9,7 @@ from heddle.ingest.cells.months import Months, later
 from heddle.runtime.errors import HeddleError
 from tests.data.test_cells import at
 from tests.specs import edge, examples, read
-from tests.tables import dataset_of, graph_of
+from tests.tables import dataset_of, graph_of, train
 
 TOTAL = {"node": "user", "forecast": {"of": "e", "aggregate": "sum", "column": "x"}}
 
@@ -92,3 +92,11 @@ def test_labels_of_one_month_do_not_overlap_the_next():
         "valid",
         "test",
     ]
+
+
+def test_a_trained_run_is_asked_as_the_next_month_begins(tmp_path):
+    table = sales(pd.date_range("2022-01-01", "2023-12-01", freq="MS"))
+    run = train(graph_of({"e": table}, TOTAL | {"horizon": "1mo"}), tmp_path, epochs=1)
+    found = run.predict()
+    assert set(found["time"].to_pylist()) == {pd.Timestamp("2024-01-01")}
+    assert found.equals(run.predict(at="2024-01-01"))

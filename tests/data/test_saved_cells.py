@@ -1,5 +1,7 @@
 """Cells as people save them: zones, short years, money, and ids that a spreadsheet has rounded."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -77,6 +79,9 @@ def test_a_short_year_that_could_stand_at_either_end_is_refused():
 def test_a_horizon_in_days_shows_that_numbers_are_a_spreadsheets_days():
     assert Clock(horizon="30d").read(column(45376, 45377), "v")[0] == at(2024, 3, 25)
     assert Clock(horizon="30").read(column(45376, 45377), "v")[0] == 45376
+    table = column(45376, 45377)
+    named = replace(table, columns=table.columns.rename_columns(["Order Date"]))
+    assert Clock().read(named, "Order Date")[0] == at(2024, 3, 25)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from heddle.data.graph import Edges, Relation
 from heddle.dataset.readers.base import FileReaderSettings, Reader
 from heddle.ingest.cells import values
 from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.origin import Source, fold
-from heddle.ingest.cells.table import as_mask
+from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.files.delimited import UnevenRowError
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_table
@@ -30,15 +31,14 @@ NODE_TYPE = "entity"
 _NAMES = {"train": "train", "valid": "valid|val|dev", "test": "test"}
 _HEADERS = {
     "h": "head|subject|source|src|from|start|h|s",
-    "r": "relation|relationship|predicate|rel|edge|type|label|kind|r|p",
-    "t": "tail|object|target|dst|to|end|t|o",
+    "r": "relation|relationship|predicate|rel|r|p|edge|type|kind|label",
+    "t": "tail|object|target|dst|to|end|o|t",
 }
-# What further columns may be called, and what a column that marks triples as false holds.
+# What further columns may be called.
 _FURTHER = {
     "time": "(time|date|day|year|ts|t)(_?(stamp|time|id|step))?",
     "truth": "labels?|y|truth|(is_)?(true|valid|positive|correct)|target|class|flag",
 }
-_TRUE, _FALSE = ("1", "+1", "1.0", "true", "yes"), ("-1", "0", "-1.0", "0.0", "false", "no")
 _FORM = "Give a head, a relation and a tail on each row, with tabs between them"
 _ORDERS = ("hrt", "htr", "rht", "rth", "thr", "trh")
 
@@ -101,9 +101,9 @@ class TriplesReader(Reader):
         notes: list[str] = []
         stored = options.readings or {}
         parts = [_read_triples(path, self.order, notes) for path in self.files.values()]
-        numbers = np.array([SPLITS.index(name) for name in self.files], np.int8)
+        splits = np.array([SPLITS.index(name) for name in self.files], np.int8)
         table = pa.concat_tables(parts, promote_options="default")
-        table = table.append_column("split", pa.array(numbers.repeat([*map(len, parts)])))
+        table = table.append_column("split", pa.array(splits.repeat([*map(len, parts)])))
         drops_false = stored.get("drops_false", not stored)
         table = _true_triples(table, notes) if drops_false else table
         split, clock = table["split"].to_numpy(), Clock(dict(stored.get("clock", {})))
@@ -161,16 +161,20 @@ def _as_tables(folder: Path) -> str:
 def _true_triples(triples: pa.Table, notes: list[str]) -> pa.Table:
     """Benchmarks of triple classification list false triples too, which are no edges."""
     for name in {"truth", "fourth"}.intersection(triples.column_names):
-        words = pa.array([*_TRUE, *_FALSE], values.TEXT)
-        marks = pc.utf8_lower(triples[name]).fill_null(_TRUE[0])
-        word = values.codes(marks, words)
-        if name == "truth" and (word < 0).any():
+        marks = pc.utf8_lower(triples[name]).fill_null("1")
+        for word, number in (("yes", "1"), ("no", "0")):
+            marks = pc.if_else(pc.equal(marks, word), number, marks)
+        source = Source(Path(), "triples", frame=pa.table({name: marks}), decimal=".")
+        amounts = numbers(read_table(source, None, []), name, invalid_is_missing=True)[0]
+        is_mark = np.isin(amounts, (1, 0, -1))
+        if name == "truth" and not is_mark.all():
+            cell = values.shown(marks[int(is_mark.argmin())])
             raise HeddleError(
-                f"The triples' column of labels holds {values.shown(marks[int(word.argmin())])}. "
+                f"The triples' column of labels holds {cell}. "
                 "Mark each triple with 1 or -1, or with true or false, or remove the column."
             )
-        if (word >= 0).all():
-            is_true = word < len(_TRUE)
+        if is_mark.all():
+            is_true = amounts == 1
             is_unused = name == "fourth" and not is_true.any()
             if not (is_true.all() or is_unused):
                 notes.append(f"Left out {(~is_true).sum():,} triples that are marked as false.")
@@ -208,6 +212,7 @@ def _read_triples(path: Path, order: str, notes: list[str]) -> pa.Table:
         table = read_table(source, None, notes)
     except UnevenRowError as error:
         raise HeddleError(f"{error.problem} {_FORM}.") from error
+    table = _below_title(table, notes)
     # How `1.0` is read is settled later, for all files together.
     cells = {n: values.whole(values.written_ids(table, n)) for n in table.columns.column_names}
     cells = {name: column for name, column in cells.items() if column.null_count < len(table)}
@@ -236,6 +241,18 @@ def _read_triples(path: Path, order: str, notes: list[str]) -> pa.Table:
         table.refuse(empty, name, "this part of the triple is empty. Fill it in.")
     roles |= {} if order == "auto" else dict(zip(parts, order, strict=True))
     return pa.table({role: cells[name][first:] for name, role in roles.items()})
+
+
+def _below_title(table: Table, notes: list[str]) -> Table:
+    """A spreadsheet pads a title to the table's width. Only a header shows that it is one."""
+    first = table.take(np.arange(min(20, len(table))))
+    top = {name: values.whole(values.text(first, name)) for name in first.columns.column_names}
+    filled = np.sum([as_mask(cells.is_valid()) for cells in top.values()], axis=0)
+    start = int((filled > 2).argmax()) if len(table) else 0
+    if not (start and _header({name: cells[start:] for name, cells in top.items()})):
+        return table
+    notes.append(f"{table.source.file}: skipped the text above the header.")
+    return table.take(np.arange(start, len(table)))
 
 
 def _header(cells: dict[str, pa.Array]) -> dict[str, str]:

@@ -68,11 +68,12 @@ class Clock:
     model's: it stays as it is, and a column without readings of its own takes those of the state.
     `warnings` collects doubts about the order of times that are no reason to refuse them.
     `horizon` is the question's. If it has a unit, such as days, then the times must be dates.
+    Without one, a `time_zone` or a name such as `order_date` says that they are.
     """
 
     def __init__(self, state: dict[str, Any] | None = None, horizon: str | None = None) -> None:
         self.state = {} if state is None else state
-        self._needs_dates = (horizon or "").strip()[-1:].isalpha()
+        self._needs_dates = horizon.strip()[-1:].isalpha() if horizon else None
         self.warnings: list[str] = []
         self._columns = [_Column(**column) for column in self.state.get("columns", [])]
         self._trained = bool(self._columns)
@@ -186,7 +187,7 @@ class Clock:
 
 
 def _read(
-    table: Table, column: str, needs_dates: bool = False
+    table: Table, column: str, needs_dates: bool | None = False
 ) -> tuple[np.ndarray, _Column | None]:
     reading = table.reading(column)
     cells = date_cells(table, column, "time_unit" in reading)
@@ -195,7 +196,11 @@ def _read(
     if declared := reading.get("time_unit"):
         reading["steps"] = declared == "steps"
     elif "steps" not in reading:
-        reading["steps"] = _are_steps(cells) and not (needs_dates and _are_day_numbers(cells))
+        if needs_dates is None:
+            needs_dates = "time_zone" in reading or "date" in re.split("[^a-z]", fold(column))
+        reading["steps"] = _are_steps(cells) and not (
+            needs_dates and _are_day_numbers(cells, reading)
+        )
         if reading["steps"] and time_units.end_with_years(cells.numbers):
             raise table.column_error(
                 column,
@@ -220,7 +225,9 @@ def _are_steps(cells: DateCells) -> bool:
     return time_units.infer_unit(cells.numbers) in (None, *_SMALL_UNITS)
 
 
-def _are_day_numbers(cells: DateCells) -> bool:
+def _are_day_numbers(cells: DateCells, reading: dict[str, Any]) -> bool:
+    if not reading.get("reads_day_numbers", True):
+        return False
     low, high = _SPREADSHEET_YEARS
     return bool(low <= np.nanmin(cells.numbers) and np.nanmax(cells.numbers) < high)
 
