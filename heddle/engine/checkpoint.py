@@ -9,7 +9,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -50,6 +50,8 @@ TABLES = ".tables"  # The ending of a folder of sharded tables, beside its check
 # A model that reads training labels needs them as it needs its weights, so a loaded checkpoint has
 # them among those, under this prefix.
 _LABELS = "known_labels."
+# Columns of hashes and times, by a JSON text that says what they are of. See trained_rows.py.
+TrainedRows = dict[str, dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Description:
     task: TaskState
     edges: EdgeLayout | None
     history: HistoryLayout | None
+    trained_before: TrainedRows = field(default_factory=dict)  # By the runs that it started from.
 
 
 def is_finished(folder: Path) -> bool:
@@ -103,6 +106,7 @@ def save_checkpoint(
             "split": task.split,
             "split_time": task.time,
             "split_labels": task.labels,
+            "trained_before": description.trained_before,
             "known_labels": _label_tensors(task.known) if task.known else {},
         },
     )
@@ -135,6 +139,7 @@ def load_checkpoint(path: Path, lazily: bool = False) -> tuple[Description, dict
             ),
             TypeAdapter(EdgeLayout | None).validate_python(meta["edges"]),
             meta["history"] and HistoryLayout.restore(meta["history"]),
+            stored.get("trained_before", {}),
         )
         labels = {f"model.{_LABELS}{k}": v for k, v in stored["known_labels"].items()}
         return description, stored["weights"] | labels

@@ -47,9 +47,9 @@ def split_nodes(
     is_loose = "loose_split" in entries.readings
     if (predict.source or predict.forecast) and (at_random or not is_loose):
         train, held = split == TRAIN, split > TRAIN
-        keys = rows.nodes, np.zeros(len(split)) if rows.time is None else rows.time
-        trained, tested = ([key[part] for key in keys] for part in (train, held))
-        train[train] = share_outcomes(*trained, *tested, None if is_loose else horizon)
+        nodes, time = rows.nodes, np.zeros(len(split)) if rows.time is None else rows.time
+        window = None if is_loose else horizon
+        train[train] = share_outcomes(nodes[train], time[train], nodes[held], time[held], window)
         if train.any():
             what = "training examples that repeat a held-out one, or overlap its window"
             entries.notes.append(f"Left out {train.sum():,} {what}.")

@@ -18,12 +18,14 @@ from heddle.dataset.readers.base import Reader
 from heddle.engine import migrate
 from heddle.engine.assembly import assemble_pipeline, job_of
 from heddle.engine.pipeline import Pipeline
+from heddle.engine.trained_rows import trained_rows
 from heddle.features.history import HistoryLayout
 from heddle.features.text.model import encoding_on
 from heddle.ingest.read_options import ReadOptions
 from heddle.models.base import ModelShape
 from heddle.models.embedding import divided_among, learned_tables
 from heddle.models.registry import with_model_inputs
+from heddle.questions.audits import refuse_labels_alike
 from heddle.runtime.errors import HeddleError, SuspectDataError
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
@@ -34,7 +36,7 @@ from heddle.training.resume import has_begun, stored_providers, stored_reading
 from heddle.training.summary import describe_graph
 from heddle.training.trainer import Trainer
 from heddle.training.warm_start.old_run import OldRun
-from heddle.training.warm_start.overlap import overlap_warnings
+from heddle.training.warm_start.overlap import with_fresh_held_out_rows
 from heddle.training.warm_start.weights import take_weights
 
 log = logging.getLogger(__name__)
@@ -68,9 +70,12 @@ def training_data(
             if not has_begun(settings):
                 raise
             dataset = load_dataset(reader, settings.data, replace(options, accepts_suspect=True))
-    if old_run and not has_begun(settings):
-        old_run.check_classes(dataset)
-    return dataset
+    if not has_begun(settings):
+        if old_run:
+            old_run.check_classes(dataset)
+        if settings.task.kind != "unsupervised":
+            refuse_labels_alike(dataset.examples)
+    return with_fresh_held_out_rows(dataset, old_run) if old_run else dataset
 
 
 def build_trainer(
@@ -100,8 +105,6 @@ def build_trainer(
         log.info("%s", line)
     if old_run:
         old_run.check(task)
-        _warn(seen := overlap_warnings(old_run, task), ranks)
-        dataset = replace(dataset, warnings=(*dataset.warnings, *seen))
     old_unit = old_run.unit_of_time if old_run else None
     shape = model_shape(settings, dataset, task, old_unit, providers.get("nodes"))
     pipeline = assemble_pipeline(settings, dataset, shape, task.seeds_per_step, ranks)
@@ -119,7 +122,9 @@ def build_trainer(
     if pipeline.sharded:
         why = " (auto: replicas would not fit)" * (settings.devices.tables == "auto")
         log.info("Learned tables: sharded over the ranks%s", why)
-    return Trainer(pipeline, task)
+    trainer = Trainer(pipeline, task)
+    trainer.trained_before = trained_rows(old_run.description) if old_run else {}
+    return trainer
 
 
 def _warn(warnings: Sequence[str], ranks: Ranks) -> None:

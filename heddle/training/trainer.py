@@ -15,7 +15,7 @@ from heddle.data.batch import Batch
 from heddle.data.loader import Loader
 from heddle.data.transfer import map_tensors, send
 from heddle.dataset.schema import GraphSchema
-from heddle.engine.checkpoint import Description
+from heddle.engine.checkpoint import Description, TrainedRows
 from heddle.engine.paths import open_inference
 from heddle.engine.pipeline import Pipeline
 from heddle.models.embedding import dense_parameters
@@ -60,6 +60,7 @@ class Progress:
 class Trainer:
     def __init__(self, pipeline: Pipeline, task: Task) -> None:
         self.pipeline, self.task, self.ranks = pipeline, task, pipeline.ranks
+        self.trained_before: TrainedRows = {}  # By the runs that its weights come from.
         settings, placement = pipeline.settings, pipeline.placement
         self.settings = settings.trainer
         self.metric = self.settings.metric or task.metric_names[0]
@@ -99,8 +100,8 @@ class Trainer:
     def describe(self, settings: Settings) -> Description:
         """`settings` are those to store, with the paths that the run has settled on."""
         schema = GraphSchema.of(self.pipeline.dataset, settings.data.drop_relations)
-        shape = self.pipeline.shape
-        return Description(settings, schema, self.task.state(), shape.edges, shape.history)
+        shape, state = self.pipeline.shape, self.task.state()
+        return Description(settings, schema, state, shape.edges, shape.history, self.trained_before)
 
     def _prepare(self, items: Tensor, step: int) -> Step:
         started = time.perf_counter()

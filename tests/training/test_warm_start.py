@@ -12,9 +12,9 @@ import torch
 
 import heddle
 from heddle.dataset.readers.registry import open_reader
-from heddle.dataset.schema import GraphSchema
-from heddle.engine.checkpoint import BEST, Description, load_checkpoint, save_checkpoint
+from heddle.engine.checkpoint import BEST, load_checkpoint, save_checkpoint
 from heddle.engine.layerwise import Inference
+from heddle.engine.trained_rows import without_trained_rows
 from heddle.runtime.errors import HeddleError
 from heddle.training.setup import build_trainer, training_data
 from heddle.training.warm_start import names
@@ -57,11 +57,7 @@ def trainer_of(source, init_from=None, **groups):
 
 
 def described(trainer):
-    own = trainer.pipeline
-    schema = GraphSchema.of(own.dataset, [])
-    return Description(
-        own.settings, schema, trainer.task.state(), own.shape.edges, own.shape.history
-    )
+    return trainer.describe(trainer.pipeline.settings)
 
 
 def stored(folder, source, **groups):
@@ -224,33 +220,43 @@ def overlaps(trainer):
 @pytest.mark.parametrize(
     "predict", [LABEL, {"edge": "buys"}, {"edge": "buys", "column": "y", "type": "numeric"}]
 )
-def test_test_rows_that_the_old_run_trained_on_are_counted(tmp_path, predict):
+def test_held_out_rows_that_any_earlier_run_trained_on_are_left_out(tmp_path, predict):
     def with_folds(test, newer=False):
         source = spec(predict | {"split": "fold"}, newer)
         rows = (source["nodes"]["user"] if "node" in predict else source["edges"]["buys"])["file"]
         rows["fold"] = ["valid"] * 4 + ["test"] * test + ["train"] * (len(rows) - 4 - test)
         return source
 
-    stored(tmp_path, with_folds(5))
-    assert not overlaps(trainer_of(with_folds(5, newer=True), tmp_path))
-    (warning,) = overlaps(trainer_of(with_folds(8, newer=True), tmp_path))
-    assert warning.startswith("3 of the 8 test rows were training rows")
+    def tested(trainer):
+        return len(trainer.task.examples.rows["test"])
+
+    first, second, third = (tmp_path / name for name in "123")
+    stored(first, with_folds(5))
+    assert tested(trainer_of(with_folds(5, newer=True), first)) == 5
+    assert tested(stored(second, with_folds(8, newer=True), init_from=first)) == 5
+    assert tested(stored(third, with_folds(9), init_from=second)) == 5
+    assert tested(trainer_of(with_folds(9, newer=True), third)) == 5
+    source = heddle.load_graph(with_folds(9))
+    fresh = training_data(settings_of(), source)
+    left = without_trained_rows(fresh, load_checkpoint(third / BEST)[0])
+    assert [len(data.examples.rows["test"]) for data in (fresh, left)] == [9, 5]
 
 
 @pytest.mark.parametrize(
     "question",
     [{"node": "user", "forecast": {"of": "buys", "aggregate": "count"}}, {"edge": "buys"}],
 )
-def test_a_forecast_warns_of_dates_that_the_old_run_learned_from(tmp_path, question):
+def test_a_forecast_is_not_tested_on_dates_that_an_earlier_run_learned(tmp_path, question):
     def dated(valid):
         split = {"by": "time", "valid": valid, "test": valid + 30}
         return spec(question | {"horizon": 30, "split": split}, time="t")
 
     stored(tmp_path, dated(130))
-    assert not overlaps(trainer_of(dated(160), tmp_path))
-    assert any(
-        " test rows were" in warning for warning in overlaps(trainer_of(dated(73), tmp_path))
-    )
+    newer = stored(tmp_path / "newer", dated(160), init_from=tmp_path)
+    assert not any("trained on" in note for note in newer.pipeline.dataset.notes)
+    for old_run, valid in ((tmp_path, 115), (tmp_path / "newer", 130)):
+        with pytest.raises(HeddleError, match=r"learned the outcomes of all \d+ valid rows"):
+            trainer_of(dated(valid), old_run)
 
 
 @pytest.mark.parametrize("name", cases.FIRST)
