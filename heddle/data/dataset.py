@@ -114,7 +114,8 @@ class EdgeTarget:
     columns: tuple[str | None, ...] = (None,) * 4  # The user's src, dst, relation and time columns.
     horizon: float | None = None  # For a link forecast, whose `rule` has both dates.
     every: float | None = None  # The step between a link forecast's training times.
-    repeats: bool = False  # Whether a link forecast counts links that exist already.
+    repeats: bool = False  # Whether links that exist already count again.
+    frozen: bool = False  # Whether timed edges are all evaluated on the graph as of the split.
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Examples:
     relations: tuple[Relation, ...] = ()
     columns: tuple[str | None, ...] = ()  # As in `EdgeTarget`.
     repeats: bool = False
+    rolling: bool = False  # Whether held-out edges stay in the graph, hidden only by their times.
     inputs: Features | None = None  # The pairs' own features, by `input_rows`.
     input_rows: Tensor | None = None
 
@@ -161,6 +163,12 @@ class Examples:
     def node_types(self) -> list[str]:
         """Of the nodes, or of each relation's source and then its destination."""
         return [end for r in self.relations for end in (r.src, r.dst)] or [str(self.node_type)]
+
+    @property
+    def held_out_from(self) -> float:
+        """The time of the first validation or test example."""
+        assert self.time is not None
+        return float(self.time.numpy()[self.split.numpy() > TRAIN].min(initial=np.inf))
 
     def input_rows_of(self, rows: Tensor) -> Tensor:
         """Where some examples are in `inputs`."""

@@ -66,8 +66,10 @@ def assemble(
     last_time = _last_time([graph.time, *(nodes.time for nodes in by_type.values())])
     if examples and last_time is not None:
         warnings += audits.ignored_times(examples, warnings)
-    # A link forecast's graph holds the held-out windows too, which `min_degree` must not count.
+    # The graph may hold the held-out edges too, which `min_degree` must not count.
     until = target.rule.valid if isinstance(target, EdgeTarget) and target.horizon else None
+    if examples and examples.rolling:
+        until = np.nextafter(examples.held_out_from, -np.inf)
     return Dataset(
         graph,
         tuple(_features(graph, name, nodes, until) for name, nodes in by_type.items()),

@@ -72,6 +72,8 @@ def _through_cache(
 
     def read() -> Dataset:
         raw = _for_task(reader.read(options), options)
+        if settings.frozen_history and isinstance(raw.target, EdgeTarget):
+            raw = replace(raw, target=replace(raw.target, frozen=True))
         pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.
         return with_feature_dtype(make(raw), settings.feature_dtype)
 

@@ -54,12 +54,15 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.heads": None,
     "model.layer": None,
     "model.layer_options": {},
+    "model.trees": False,
     "data.order": "auto",
     "data.ignore": [],
+    "data.frozen_history": True,
     "devices.tables": "auto",
     "trainer.budget_minutes": None,
     "trainer.decay_steps": None,
     "trainer.average": 0.0,
+    "trainer.refit": "none",
     "init_from": None,
 }
 

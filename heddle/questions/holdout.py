@@ -1,4 +1,8 @@
-"""Splitting off the edges to predict, before the graph is built from the rest."""
+"""Splitting the edges to predict, and choosing those that the graph may hold.
+
+Where all training edges come before all held-out ones, evaluation is *rolling*: every edge stays in
+the graph, and only its time hides it. Otherwise the held-out edges are taken out.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -18,6 +22,8 @@ from heddle.questions.splits import (
     without_repeats,
 )
 from heddle.runtime.errors import HeddleError
+
+ROLLING = "a split by time, rolling: each held-out edge sees all that was known before it"
 
 
 def hold_out(
@@ -63,6 +69,9 @@ def hold_out(
             n.astype(np.int64) * len(types) + type_of for n in (chosen.src, chosen.dst)
         )
         split = _timed_split(chosen.time, target.rule, given, source, notes)
+        if _is_one_cut(chosen.time, split, target.rule) and target.labels and not target.frozen:
+            found = _examples(replace(chosen, split=split), relation, target, ROLLING, bool(keys))
+            return replace(found, rolling=True), edges
         limits, protocol = _freeze(messages, chosen.time, split, source, types, target, notes)
         if keys:
             late = both_ways & (chosen.time >= limits[other.clip(max=len(limits) - 1)])
@@ -99,6 +108,7 @@ def _examples(
         split_at_random=edges.time is None and target.rule.by != "given",
         relations=target.relations,
         columns=target.columns,
+        repeats=target.repeats,
         input_rows=torch.from_numpy(edges.row) if target.labels and edges.row is not None else None,
     )
 
@@ -197,6 +207,12 @@ def _complete(split: np.ndarray, how: str) -> np.ndarray:
     return split
 
 
+def _is_one_cut(time: np.ndarray, split: np.ndarray, rule: SplitRule) -> bool:
+    """Whether one moment parts the training edges of all sources from the held-out ones."""
+    first_held = time[split > TRAIN].min(initial=np.inf)
+    return not rule.per_source and bool((time[split == TRAIN] < first_held).all())
+
+
 def _freeze(
     messages: dict[Relation, Edges],
     time: np.ndarray,
@@ -212,7 +228,7 @@ def _freeze(
     """
     held, train = split > TRAIN, split == TRAIN
     boundary = time[held].min(initial=np.inf)
-    overall = not target.rule.per_source and (time[train] < boundary).all()
+    overall = _is_one_cut(time, split, target.rule)
     # The last place stands for every node that is the source of no chosen edge.
     limits = np.full(source.max() + 2, boundary if overall else np.inf)
     np.minimum.at(limits, source[held], time[held])

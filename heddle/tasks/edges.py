@@ -58,6 +58,8 @@ def audit(dataset: Dataset, examples: Examples, protocol: str) -> Iterator[str]:
     # Under any relation of the graph, and not only those to predict.
     known_src, relation, known_dst = graph.edge_list()
     forward = torch.tensor([not r.reverse for r in graph.relations])[relation]
+    if examples.rolling and graph.time is not None:
+        forward &= graph.time < examples.held_out_from
     pairs = (known_src * graph.num_nodes + known_dst)[forward].numpy()
     repeated, mirrored = (
         np.isin((a * graph.num_nodes + b).numpy(), pairs).sum() for a, b in ((src, dst), (dst, src))

@@ -16,7 +16,7 @@ from heddle.data.dataset import TRAIN, Dataset, Examples, Features
 from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
 from heddle.data.stacked import rows_of
-from heddle.dataset.prediction_inputs import read_pairs
+from heddle.dataset.prediction_inputs import read_pairs, show_times
 from heddle.dataset.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Case, Embed, Job, PredictionRequest, Task, TaskState, split_names
@@ -38,11 +38,12 @@ class Pairs:
     time: Tensor | None  # [pairs] or [2, pairs]: up to when each end may see
     inputs: Features | None  # The pairs' own features,
     rows: Tensor  # and each pair's row of them.
+    at: Tensor | None = None  # [pairs]: the time that each is asked at, for the answer to show
     past: Past | None = None  # In place of their history in the graph, for an explanation.
 
     def __getitem__(self, chosen: slice | Tensor) -> "Pairs":
-        time = None if self.time is None else self.time[..., chosen]
-        return Pairs(self.edges[:, chosen], time, self.inputs, self.rows[chosen])
+        time, at = (None if t is None else t[..., chosen] for t in (self.time, self.at))
+        return Pairs(self.edges[:, chosen], time, self.inputs, self.rows[chosen], at)
 
 
 class PairTask(Task):
@@ -114,13 +115,18 @@ class PairTask(Task):
 
     def example_pairs(self, rows: Tensor) -> Pairs:
         """Some of the examples, as evaluation sees them."""
-        examples, frozen = self.examples, self.frozen_times()
-        time = None if frozen is None else frozen[examples.nodes[:, rows]]
-        return Pairs(examples.edges[:, rows], time, examples.inputs, examples.input_rows_of(rows))
+        examples, time = self.examples, None
+        at = None if examples.time is None else examples.time[rows]
+        if examples.rolling and at is not None:
+            time = just_before(at)
+        elif (frozen := self.frozen_times()) is not None:
+            time = frozen[examples.nodes[:, rows]]
+        inputs = examples.inputs, examples.input_rows_of(rows)
+        return Pairs(examples.edges[:, rows], time, *inputs, at)
 
     def frozen_times(self) -> Tensor | None:
-        """For a timed model, when each node is seen in evaluation: a source just before its first
-        held-out edge, as in training, and any other node at the end of the frozen history."""
+        """When a timed model sees each node where history is frozen: a source just before its
+        first held-out edge, as in training, and any other node at the end of that history."""
         examples, graph = self.examples, self.dataset.graph
         if not self.job.timed_model or examples.time is None or graph.time is None:
             return None
@@ -142,7 +148,10 @@ class PairTask(Task):
             raise HeddleError("at: these pairs have times of their own. Give one or the other.")
         inputs = own_edge_attr(dataset, table.pair_features)
         embed, time = self.view_of(edges, table.time, asked.at, embed)
-        return embed, Pairs(edges, time, inputs, torch.arange(edges.shape[1]))
+        at = table.time
+        if at is None and self.target["timed"] and dataset.last_time is not None:
+            at = moment_of(dataset, asked.at).expand(edges.shape[1])
+        return embed, Pairs(edges, time, inputs, torch.arange(edges.shape[1]), at)
 
     def view_of(
         self, edges: Tensor, time: Tensor | None, at: Any, embed: Embed
@@ -166,12 +175,18 @@ class PairTask(Task):
         ends = edge_columns(self.dataset, pairs.edges)
         return pa.table(ends | {"score": outputs[:, 0].cpu().numpy()})
 
+    def _dated_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
+        table = self.pair_table(pairs, outputs)
+        if pairs.at is None or "time" in table.column_names:
+            return table
+        return table.append_column("time", show_times(pairs.at.numpy(), self.dataset.readings))
+
     def predictions(self, embed: Embed) -> Iterator[pa.Table]:
         """Held-out and unlabelled edges. A training edge is in the graph, and would see itself."""
         rows = (self.examples.split != TRAIN).nonzero().squeeze(1)
         pairs = self.example_pairs(rows)
         for span, outputs in self.pair_outputs(embed, pairs):
-            table = self.pair_table(pairs[span], outputs)
+            table = self._dated_table(pairs[span], outputs)
             after = table.column_names.index("dst") + 2  # The score or the prediction comes first.
             yield table.add_column(after, "split", split_names(self.examples.split[rows[span]]))
 
@@ -179,7 +194,8 @@ class PairTask(Task):
         if asked.pairs is None:
             return self.best_targets(asked, embed)
         embed, pairs = self.asked_pairs(asked, embed)
-        return (self.pair_table(pairs[span], out) for span, out in self.pair_outputs(embed, pairs))
+        outputs = self.pair_outputs(embed, pairs)
+        return (self._dated_table(pairs[span], part) for span, part in outputs)
 
     def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         """The answer to a question that lists no pairs."""
@@ -249,5 +265,5 @@ class PairTask(Task):
         count = len(ends[0])
         rows = torch.arange(count) if inputs else torch.zeros(count, dtype=torch.int64)
         edges = case.edge.repeat(1, count)
-        pairs = Pairs(edges, case.times(count), inputs or case.inputs, rows, past)
+        pairs = Pairs(edges, case.times(count), inputs or case.inputs, rows, past=past)
         return self.through_head(ends[0], ends[1], pairs)

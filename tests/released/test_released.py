@@ -20,6 +20,7 @@ import yaml
 import heddle
 from heddle.config import compose
 from heddle.dataset.readers.registry import DataSettings, open_reader
+from heddle.engine import migrate
 from heddle.engine.checkpoint import read_tensors
 from heddle.features.events import Windows
 from heddle.training.resume import Resumer
@@ -224,8 +225,9 @@ def test_a_released_run_is_compared(name, stored, command):
 
 @pytest.mark.parametrize("name", ["node_regression_timed"])
 def test_a_released_run_is_grouped_with_a_new_one_of_its_settings(name, stored, command, tmp_path):
-    new = cases.train(name, TABLES, tmp_path / "new").run_dir
     config = stored / "config.yaml"
+    as_before = migrate.settings_as_before(yaml.safe_load(config.read_text()))
+    new = cases.train(name, TABLES, tmp_path / "new", **as_before).run_dir
     config.write_text(config.read_text().replace("/tmp/released/tables", str(TABLES.resolve())))
     (row,) = command("heddle-compare", stored, new).splitlines()[1:]
     assert row.split()[:3] == ["(all", "alike)", "2"]

@@ -187,6 +187,8 @@ def check_edges(watch):
         if timed:  # The sources, the destinations, and then the negatives.
             limits = np.r_[own.when, own.when, [own.when.min()] * (len(seen) - 2 * len(own))]
             watch.refuse_later(seen, np.nextafter(limits, -np.inf))
+    if examples.rolling:
+        return check_rolling(watch, chosen)
     for split in SPLITS[2:]:
         watch.evaluation(split)
     list(watch.task.predictions(Inference(watch.trainer.pipeline)))
@@ -201,6 +203,14 @@ def check_edges(watch):
         limit = np.fmin(rows.s.map(by_source), rows.d.map(by_source).where(either_end))
         limit = held.when.min() if world.predict["split"] == {"by": "time"} else limit
         watch.refuse(drawn & (rows.when >= limit).to_numpy(), "An edge after the split")
+
+
+def check_rolling(watch, chosen):
+    for split in SPLITS[2:]:
+        seeds, seen = watch.evaluation(split)
+        own = chosen.iloc[watch.examples.rows[split].numpy()]
+        assert (seeds == np.r_[own.s, own.d]).all()
+        watch.refuse_later(seen, np.nextafter(np.tile(own.when, 2), -np.inf))
 
 
 def step_rows(watch, chosen, items):

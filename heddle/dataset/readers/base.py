@@ -69,6 +69,9 @@ class ReaderSettings(Choice):
     split_seed: int = setting(0, "Seeds random splits, apart from `seed`.", least=0)
     drop_relations: list[str] = setting([], "Relations to leave out, with their reverses.")
     symmetric: list[str] = setting([], "Relations that are their own reverse.")
+    frozen_history: bool = setting(
+        False, "Evaluate timed edges on the graph as it was at the split, not each at its own time."
+    )
     feature_dtype: str = setting(
         "auto",
         "How fixed features are stored; auto is float32, or a .npy file's float16.",
