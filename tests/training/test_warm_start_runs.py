@@ -112,7 +112,7 @@ def test_a_new_text_column_keeps_the_old_token_vectors(old, tmp_path):
 @pytest.mark.parametrize(
     ("before", "now"),
     [
-        (["0", "1"], ["false", "true"]),
+        (["0", "1"], ["off", "on"]),
         (["no", "yes"], ["no", "y"]),
         (["a", "b", "c"], ["x", "y", "z"]),
         ([["a"], ["a", "b"]], [["x"], ["x", "y"]]),
