@@ -1,15 +1,35 @@
 """All settings of the two commands. Each model, task and reader brings its own keys."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from heddle.data.placement import DeviceSettings
 from heddle.data.sampler import SamplerSettings
 from heddle.dataset.readers.registry import DataSettings
 from heddle.models.registry import ModelSettings
-from heddle.runtime.errors import HeddleError
+from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import Group, setting
 from heddle.tasks.registry import TaskSettings
+
+# The checks of newer data, each with its remedy.
+CHECKS = {
+    "history": "The model would take the missing rows for inactivity, so give it all of them.",
+    "stale": "The model would take the gap for inactivity, so update the table or ask earlier.",
+    "scale": "Restore the column as it was, or train a new model.",
+    "ids": "Spell the ids as training did, or train a new model.",
+}
+
+
+def accepting() -> Any:
+    return setting([], f"Checks of newer data to skip: {', '.join(CHECKS)}.")
+
+
+def accepted(names: str | Sequence[str]) -> frozenset[str]:
+    found = frozenset([names] if isinstance(names, str) else names)
+    for name in found - CHECKS.keys():
+        raise HeddleError(f"accept: there is no check '{name}'. {suggest(name, list(CHECKS))}")
+    return found
 
 
 @dataclass
@@ -116,8 +136,11 @@ class Settings(Group):
     run_dir: str | None = setting(None, "A new or empty folder; null for one under runs/.")
     resume: bool = setting(False, "Continue the run in `run_dir`, or start it if there is none.")
     init_from: str | None = setting(None, "Start from the weights and encoders of this run.")
+    accept: list[str] = accepting()
 
     def check(self) -> None:
+        if accepted(self.accept) and not self.init_from:
+            raise self.error("accept", "in training, this goes only with init_from.")
         if self.resume and not self.run_dir:
             raise self.error("resume", "name the run with run_dir=FOLDER")
         if self.model.kind == "auto":
@@ -161,6 +184,7 @@ class PredictSettings(Group):
     data: NewData = field(default_factory=NewData)
     model: OwnLayer = field(default_factory=OwnLayer)
     devices: DeviceSettings = field(default_factory=DeviceSettings)
+    accept: list[str] = accepting()
     output: str | None = setting(
         None,
         "A .parquet or .csv file, or with explain an .html page; null for a new Parquet file in"
@@ -179,6 +203,7 @@ class PredictSettings(Group):
     top: int | None = setting(None, "With explain: the reasons for each; null for 10.", least=1)
 
     def check(self) -> None:
+        accepted(self.accept)
         if not self.run_dir:
             raise HeddleError("Name the trained run with run_dir=FOLDER")
         if self.embeddings and (self.top_k or self.relation or self.pairs):

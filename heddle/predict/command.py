@@ -19,7 +19,12 @@ from heddle.tasks.base import PredictionRequest
 @memory_advice("prediction")
 def run_prediction(settings: PredictSettings) -> str:
     """Do what the settings ask for. Returns the file that was written, or the metrics as JSON."""
-    run = Run(str(settings.run_dir), devices=vars(settings.devices), layer=settings.model.layer)
+    run = Run(
+        str(settings.run_dir),
+        devices=vars(settings.devices),
+        layer=settings.model.layer,
+        accept=settings.accept,
+    )
     predictor = run._predictor(None, settings.data.drop_relations, settings.data.path)
     if settings.evaluate:
         return to_json(predictor.evaluate())

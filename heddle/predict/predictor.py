@@ -1,7 +1,7 @@
 """A stored model on a graph, old or new, loaded once."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,6 +24,7 @@ from heddle.dataset.schema import align
 from heddle.engine import migrate
 from heddle.engine.assembly import assemble_pipeline, job_of
 from heddle.engine.checkpoint import Description
+from heddle.engine.newer_data import checked, last_example_time, refuse_time
 from heddle.engine.paths import open_inference
 from heddle.features.text.model import encoding_on
 from heddle.ingest.read_options import ReadOptions
@@ -55,13 +56,14 @@ class Predictor:
         drop: Sequence[str],
         devices: DeviceSettings,
         layer: str | type | None = None,
+        accept: Collection[str] = (),
     ) -> None:
         _refuse_another_question(description, reader)
         self.description, self.weights, self.reader, self.drop = description, weights, reader, drop
         self.settings = _for_prediction(description.settings, devices, layer_name(layer))
         self._loaded: tuple[Task, LoadedInference] | None = None
         self._digest: str | None = None
-        self._frozen = False
+        self._frozen, self.accept = False, accept
 
     def freeze(self) -> "Predictor":
         """Load the data now, and answer from it whatever becomes of its source."""
@@ -85,9 +87,17 @@ class Predictor:
             if self._takes_overlays:
                 with suppress(ChangesOldRows):
                     overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
+                    _refuse_default_time(overlay, asked)
                     return task.on(overlay).answer(asked, embed.on(overlay))
             task, embed = self._assemble(self._whole(new))
+            _refuse_default_time(task.dataset, asked)
             return task.answer(asked, embed)
+
+    def require_data_of(self, other: "Predictor") -> None:
+        """Refuse data that cannot serve its own last time, or that of the `other`. A file that is
+        half copied looks like older data."""
+        for predictor in (self, other):
+            refuse_time(self._task.dataset, predictor._task.dataset.last_time)
 
     def dataset_with(self, rows: Any) -> Dataset:
         """The whole data set, built again with `rows` at the ends of its tables."""
@@ -132,6 +142,7 @@ class Predictor:
     def evaluate(self) -> dict[str, Metrics]:
         """On the data's own labels and splits, by the protocol of training."""
         task, embed = self._load(with_labels=True)
+        refuse_time(task.dataset, last_example_time(task.dataset))
         if not task.splits:
             raise HeddleError(
                 "This data has no labelled valid or test rows to measure the model on."
@@ -146,6 +157,7 @@ class Predictor:
             if self._loaded is None or digest != self._digest:
                 self._loaded = None  # So that its memory is free for the new one.
                 self._loaded, self._digest = self._load(with_labels=False), digest
+        _refuse_default_time(self._loaded[0].dataset, asked)
         return self._loaded
 
     def _load(self, with_labels: bool) -> tuple[Task, LoadedInference]:
@@ -182,6 +194,7 @@ class Predictor:
         reader = migrate.reader(self.reader, stored.schema.readings)
         with encoding_on(self.settings.devices.compute):
             dataset = load_aligned(reader, data, options, stored.schema, list(self.drop))
+        dataset = checked(stored, dataset, self.accept, self.drop)
         for note in (*dataset.notes, *dataset.warnings):
             log.warning("Note: %s", note)
         if stored.history and dataset.graph.time is None:
@@ -200,6 +213,12 @@ def _refuse_another_question(trained: Description, reader: Reader) -> None:
                 f"{reader.spec.origin}: the model was trained on another question: {changes}. "
                 "Restore `predict`, or train a new model."
             )
+
+
+def _refuse_default_time(dataset: Dataset, asked: PredictionRequest) -> None:
+    """The times that a question names are checked as they are read."""
+    if asked.at is None and asked.examples is None and asked.pairs is None:
+        refuse_time(dataset, dataset.last_time)
 
 
 def _is_nothing(rows: Any) -> bool:

@@ -23,6 +23,7 @@ from heddle.predict.predictor import Predictor
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import stamps
+from heddle.settings import accepted
 from heddle.tasks.base import PredictionRequest
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Run:
         graph: From `heddle.load_graph`; by default, the one trained on.
         devices: The keys `graph`, `features` and `compute`, as `heddle-predict` takes them.
         layer: For a run of `model=custom`, its class as `my.module.Layer`.
+        accept: The checks of newer data to skip, such as `["stale"]`. Each question takes it too.
     """
 
     def __init__(
@@ -45,7 +47,9 @@ class Run:
         *,
         devices: Mapping[str, str] | None = None,
         layer: str | type | None = None,
+        accept: Sequence[str] = (),
     ) -> None:
+        self._accept = accepted(accept)
         self._devices, self._layer = DeviceSettings(**devices or {}), layer
         self.run_dir, self._graph = Path(run_dir).expanduser(), graph
         self._checkpoint_path()
@@ -72,6 +76,7 @@ class Run:
         graph: Reader | None = None,
         *,
         drop_relations: Sequence[str] = (),
+        accept: Sequence[str] = (),
         pairs: Any = None,
         top_k: int | None = None,
         relation: str | None = None,
@@ -88,7 +93,9 @@ class Run:
         """
         asked = PredictionRequest(ids, at, examples, pairs, top_k, relation)
         with self._lock:
-            return pa.concat_tables(self._predictor(graph, drop_relations).answer(asked, rows))
+            return pa.concat_tables(
+                self._predictor(graph, drop_relations, accept=accept).answer(asked, rows)
+            )
 
     @memory_advice("prediction")
     def embed(
@@ -97,21 +104,28 @@ class Run:
         graph: Reader | None = None,
         *,
         drop_relations: Sequence[str] = (),
+        accept: Sequence[str] = (),
         ids: Any = None,
         at: Any = None,
     ) -> pa.Table:
         """The `id` and `embedding` of each node of a type."""
         with self._lock:
-            predictor = self._predictor(graph, drop_relations)
+            predictor = self._predictor(graph, drop_relations, accept=accept)
             return pa.concat_tables(predictor.embeddings(node_type, PredictionRequest(ids, at)))
 
     @memory_advice("prediction")
     def evaluate(
-        self, graph: Reader | None = None, *, drop_relations: Sequence[str] = ()
+        self,
+        graph: Reader | None = None,
+        *,
+        drop_relations: Sequence[str] = (),
+        accept: Sequence[str] = (),
     ) -> dict[str, dict[str, float | None]]:
         """The `valid` and `test` metrics on a graph's own labels. An undefined one is None."""
         with self._lock:
-            return json.loads(to_json(self._predictor(graph, drop_relations).evaluate()))
+            return json.loads(
+                to_json(self._predictor(graph, drop_relations, accept=accept).evaluate())
+            )
 
     @memory_advice("prediction")
     def explain(
@@ -120,6 +134,7 @@ class Run:
         graph: Reader | None = None,
         *,
         drop_relations: Sequence[str] = (),
+        accept: Sequence[str] = (),
         pairs: Any = None,
         relation: str | None = None,
         at: Any = None,
@@ -128,7 +143,9 @@ class Run:
         """The `top` reasons for each id's prediction, or for each pair's, largest first."""
         asked = PredictionRequest(ids, at, pairs=pairs, relation=relation)
         with self._lock:
-            return as_table(explanations(self._predictor(graph, drop_relations), asked, top))
+            return as_table(
+                explanations(self._predictor(graph, drop_relations, accept=accept), asked, top)
+            )
 
     def _checkpoint_path(self) -> Path:
         if not (best := _within(self.run_dir, BEST)).is_file():
@@ -143,8 +160,10 @@ class Run:
             self._kept[name] = state, make()
         return self._kept[name][1]
 
-    def _predictor(self, graph: Any, drop: Sequence[str], path: str | None = None) -> Predictor:
-        best = self._checkpoint_path()
+    def _predictor(
+        self, graph: Any, drop: Sequence[str], path: str | None = None, accept: Sequence[str] = ()
+    ) -> Predictor:
+        best, skipped = self._checkpoint_path(), self._accept | accepted(accept)
         written = stamps([best])
         description, weights = self._keep("checkpoint", written, lambda: _load(best))
         graph = self._graph if graph is None else graph
@@ -158,8 +177,10 @@ class Run:
             reader = as_reader(graph)
         return self._keep(
             "predictor",
-            (written, reader.version(), list(drop)),
-            lambda: Predictor(description, weights, reader, drop, self._devices, self._layer),
+            (written, reader.version(), list(drop), skipped),
+            lambda: Predictor(
+                description, weights, reader, drop, self._devices, self._layer, skipped
+            ),
         )
 
 

@@ -13,6 +13,7 @@ from heddle.features.encoders import MAX_ONE_HOT, FeatureColumn, commonest
 from heddle.ingest.init import names
 
 UNSEEN = 0  # The bin of values unlike any in training.
+EMPTY = 1  # The bin of `Emptiness` for empty cells.
 COMMON_VALUES = 20  # So many of a category's values have a bin each. The others share one.
 _QUANTILES = [0, 0.01, *np.linspace(0.05, 0.95, 19), 0.99, 1]
 _CALENDAR = (names.TIMES | names.STEPS | {"quarter", "season", "weekday"}) - {"time", "on"}
@@ -54,12 +55,12 @@ class Emptiness(Bins):
 
     def __init__(self, column: FeatureColumn, profile: dict[str, Any]) -> None:
         self.profile, self.rows = profile, np.arange(len(column.table))
-        self.bins = np.full(len(self.rows), 1, np.int8)
+        self.bins = np.full(len(self.rows), EMPTY, np.int8)
         self.bins[column.filled] = 2
 
     def describe(self, chosen: np.ndarray) -> str:
         now, before = self.shares(chosen)
-        return f"{now[1]:.0%} of the cells are empty, against {before[1]:.0%} in training"
+        return f"{now[EMPTY]:.0%} of the cells are empty, against {before[EMPTY]:.0%} in training"
 
 
 class Amounts(Bins):

@@ -10,13 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from heddle.features.drift.bins import UNSEEN, Bins, Emptiness, Tokens, moves_on, value_bins
+from heddle.features.drift.bins import (
+    EMPTY,
+    UNSEEN,
+    Amounts,
+    Bins,
+    Emptiness,
+    Tokens,
+    moves_on,
+    value_bins,
+)
 from heddle.features.encoders import FeatureColumn
 
 MIN_ROWS = 30  # Fewer say nothing about a distribution.
 FAR = 0.25  # The share of the values that must have moved, beyond what chance moves.
 MANY_UNSEEN = 0.1
+LOST = 0.95
 MOVES_ON = 0.5  # Where this share moves from period to period in training, values are not compared.
+CHANGED = "A changed column in"  # How the warning begins that `newer_data.checked` refuses.
+MAGNITUDE = 6  # Each quartile must have moved so many times, which leaves a tenfold change room.
 
 
 def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> dict[str, Any]:
@@ -35,8 +47,29 @@ def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> di
             profile = _profile(bins, periods) | {"unseen": unseen}
             if max(profile["usual"], unseen) < MOVES_ON:
                 parts["values"] = profile
+            if column.spec.type == "numeric" and (sizes := _usual_sizes(column, periods)):
+                parts["sizes"] = sizes
     until = float(timed.max()) if len(timed) else None
     return {"rows": len(columns[0].table), "until": until, "columns": profiles}
+
+
+def _quartiles(amounts: np.ndarray) -> np.ndarray | None:
+    """Of the sizes of those that are not 0, if there are enough."""
+    sizes = np.abs(amounts[amounts != 0])
+    return np.quantile(sizes, [0.25, 0.5, 0.75]) if len(sizes) >= MIN_ROWS else None
+
+
+def _usual_sizes(column: FeatureColumn, periods: np.ndarray | None) -> dict[str, Any] | None:
+    """The least and the most that each quartile was: in all rows, or in any one period. So seasons
+    and growth that training showed are no change of scale."""
+    amounts = column.amounts[column.filled]
+    groups = [amounts]
+    if periods is not None:
+        of_rows = periods[column.filled]
+        ends = np.bincount(of_rows).cumsum()
+        groups += np.split(amounts[of_rows.argsort(kind="stable")], ends[:-1])
+    found = [sizes for sizes in map(_quartiles, groups) if sizes is not None]
+    return {"low": np.min(found, 0).tolist(), "high": np.max(found, 0).tolist()} if found else None
 
 
 def _profile(bins: Bins, periods: np.ndarray | None) -> dict[str, Any]:
@@ -64,14 +97,46 @@ class _Group:
 def drift_warnings(
     key: str, columns: list[FeatureColumn], time: np.ndarray | None, stored: dict[str, Any]
 ) -> Iterator[str]:
-    """At most one for each column's values, and one for its empty cells."""
+    """At most one for each column's scale, one for its values, and one for its empty cells."""
     for column in columns:
-        for part, profile in stored["columns"].get(column.name, {}).items():
+        parts = dict(stored["columns"].get(column.name, {}))
+        if (sizes := parts.pop("sizes", None)) and (
+            change := _rescaled(column, time, stored, sizes)
+        ):
+            yield f"{CHANGED} {key} ({column.title}): {change}."
+        for part, profile in parts.items():
             bins = (Emptiness if part == "empty" else value_bins)(column, profile)
             for group in _groups(bins, len(column.table), time, stored):
                 if difference := _difference(bins, group, stored["rows"]):
-                    yield f"Drift in {key} ({column.title}): in {group.title}, {difference}."
+                    what = CHANGED if _is_lost(column, bins) else "Drift in"
+                    yield f"{what} {key} ({column.title}): in {group.title}, {difference}."
                     break
+
+
+def _is_lost(column: FeatureColumn, bins: Bins) -> bool:
+    """Whether a column that was mostly usable is now empty throughout, or coded anew."""
+    now, before = bins.shares(np.ones(len(bins.rows), bool))
+    if isinstance(bins, Emptiness):
+        return bool(now[EMPTY] > LOST and before[EMPTY] < 0.5)
+    is_coded = column.spec.type == "category" and bins.profile["unseen"] < MANY_UNSEEN
+    return bool(is_coded and now[UNSEEN] > LOST)
+
+
+def _rescaled(
+    column: FeatureColumn, time: np.ndarray | None, stored: dict[str, Any], sizes: dict[str, Any]
+) -> str | None:
+    amounts, profile = column.amounts[column.filled], stored["columns"][column.name].get("values")
+    if not len(amounts):
+        return None
+    bins = Amounts(column.filled, amounts, profile or {"bounds": [0.0], "counts": []})
+    low, high = np.array(sizes["low"]), np.array(sizes["high"])
+    for group in _groups(bins, len(column.table), time, stored):
+        if group.inferred or (now := _quartiles(amounts[group.chosen])) is None:
+            continue
+        if (more := (now > MAGNITUDE * high).all()) or (MAGNITUDE * now < low).all():
+            usual = f"at most {high[1]:,.6g}" if more else f"at least {low[1]:,.6g}"
+            return f"in {group.title}, the median size is {now[1]:,.6g}, against {usual} before"
+    return None
 
 
 def _groups(
@@ -84,7 +149,7 @@ def _groups(
         if count := int(later.sum()):
             yield _Group(f"the {count:,} rows later than training's", later[bins.rows], count)
     added, before = rows - stored["rows"], np.array(bins.profile["counts"])
-    if added < MIN_ROWS:
+    if added < MIN_ROWS or not len(before):
         return
     title = f"the {added:,} added rows"
     for new in (bins.rows >= stored["rows"], bins.rows < added):  # At the end, or at the start.

@@ -78,7 +78,7 @@ class Service:
 
     def __init__(self, settings: ServeSettings) -> None:
         self.settings = settings
-        self.current = self._load(1)
+        self.current = self._load(1, None)
         self.questions, self._reloads = (Line(settings.limits.waiting) for _ in range(2))
         self._stepping = asyncio.Lock()
 
@@ -124,7 +124,7 @@ class Service:
 
     def _replace(self) -> bool:
         try:
-            self.current = self._load(self.current.number + 1)
+            self.current = self._load(self.current.number + 1, self.current.predictor)
         except Exception as error:
             crashed = not isinstance(error, HeddleError | OSError)
             log.error("The reload failed: %s", error, exc_info=crashed)
@@ -135,13 +135,19 @@ class Service:
         return True
 
     @memory_advice("prediction")
-    def _load(self, number: int) -> Version:
+    def _load(self, number: int, replaced: Predictor | None) -> Version:
         settings, begun = self.settings, time.perf_counter()
         folder = Path(str(settings.run_dir)).expanduser().resolve()  # A link may move meanwhile.
-        run = Run(folder, devices=vars(settings.devices), layer=settings.model.layer)
+        run = Run(
+            folder,
+            devices=vars(settings.devices),
+            layer=settings.model.layer,
+            accept=settings.accept,
+        )
         _require_finished(folder)
         predictor = snapshot(run, settings.data.drop_relations, settings.data.path)
         _require_finished(folder)  # A resumed training may have replaced the model meanwhile.
+        predictor.require_data_of(replaced or predictor)
         _rehearse(predictor)
         log.info("Loaded version %s in %.1f s.", number, time.perf_counter() - begun)
         return Version(number, predictor, begun, private_places(predictor.reader))

@@ -6,7 +6,7 @@ from typing import ClassVar
 from heddle.data.placement import DeviceSettings
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import Group, setting
-from heddle.settings import NewData, OwnLayer
+from heddle.settings import NewData, OwnLayer, accepted, accepting
 
 TOKEN_VARIABLE = "HEDDLE_SERVE_TOKEN"
 
@@ -29,10 +29,12 @@ class ServeSettings(Group):
     data: NewData = field(default_factory=NewData)
     model: OwnLayer = field(default_factory=OwnLayer)
     devices: DeviceSettings = field(default_factory=DeviceSettings)
+    accept: list[str] = accepting()
     host: str = setting("127.0.0.1", f"Any address but loopback needs a token in {TOKEN_VARIABLE}.")
     port: int = setting(8000, "0 takes a free one.", least=0, most=65_535)
     limits: Limits = field(default_factory=Limits)
 
     def check(self) -> None:
+        accepted(self.accept)
         if not self.run_dir:
             raise HeddleError("Name the trained run with run_dir=FOLDER")

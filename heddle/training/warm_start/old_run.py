@@ -1,6 +1,6 @@
 """The run that `init_from` names: its checkpoint, its settings, and how it read its data."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from pathlib import Path
@@ -9,22 +9,24 @@ from typing import Any
 from heddle.data.dataset import Dataset, InputShape
 from heddle.dataset.readers.base import ReaderSettings
 from heddle.engine.checkpoint import BEST, Description, copy_checkpoint, load_checkpoint
+from heddle.engine.newer_data import checked, last_example_time, refuse_time
 from heddle.ingest.read_options import ReadOptions
 from heddle.questions.changes import changes_to_predict
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import walk
-from heddle.settings import Settings
+from heddle.settings import CHECKS, Settings
 from heddle.tasks.base import Task
 
 INITIAL = BEST.with_name("initial.pt")  # A run's own copy of the checkpoint that it started from.
 # Where a run is kept and what it runs on belong to that run alone.
 _NOT_INHERITED = (
-    "run_dir", "resume", "init_from", "tracking.", "devices.", "ops.", "report.", "data.cache_dir",
+    "run_dir", "resume", "init_from", "accept",
+    "tracking.", "devices.", "ops.", "report.", "data.cache_dir",
     "sampler.prefetch", "trainer.precision", "trainer.budget_minutes",
 )  # fmt: skip
 _OF_ANY_READER = {f"data.{entry.name}" for entry in fields(ReaderSettings)} - {"data.kind"}
-# These restate graph.yaml, or describe the training data for drift. A new run makes its own.
-_READ_ANEW = ("question", "recipe", "profiles", "known")
+# These restate graph.yaml. A new run makes its own.
+_READ_ANEW = ("question", "recipe", "known")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class OldRun:
     name: str  # As `init_from` spells it.
     description: Description
     weights: dict[str, Any]  # As `read_tensors` gives them lazily.
+    accept: Collection[str] = ()  # The checks of newer data to skip.
+    drop: Sequence[str] = ()  # The relations that the new run leaves out.
 
     @staticmethod
     def of(settings: Settings) -> "OldRun | None":
@@ -39,7 +43,9 @@ class OldRun:
         if not settings.init_from:
             return None
         path = _checkpoint(settings.init_from, settings.run_dir, settings.resume)
-        old_run = OldRun(settings.init_from, *load_checkpoint(path, lazily=True))
+        accept = CHECKS if path.name == INITIAL.name else settings.accept  # It has begun.
+        stored = load_checkpoint(path, lazily=True)
+        old_run = OldRun(settings.init_from, *stored, accept, settings.data.drop_relations)
         old_run.check_settings(_by_key(settings))
         return old_run
 
@@ -118,6 +124,8 @@ class OldRun:
                         f"init_from={self.name} takes {before} fixed values for each {name}, and "
                         f"this graph gives {now or 0}. Give it the same features."
                     )
+        dataset = checked(self.description, dataset, self.accept, self.drop, is_aligned=False)
+        refuse_time(dataset, last_example_time(dataset))
 
 
 def _by_key(settings: Settings) -> dict[str, Any]:
