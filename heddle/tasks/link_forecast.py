@@ -299,11 +299,9 @@ class LinkForecastTask(PairTask):
         for rows, targets, columns in self._top(sources, *scored, k):
             yield self._table(sources[rows], targets, date.expand(len(rows)), columns)
 
-    def view_of(
-        self, edges: Tensor, time: Tensor | None, at: Any, embed: Embed
-    ) -> tuple[Embed, Tensor]:
+    def view_of(self, edges: Tensor, time: Tensor | None, at: Any) -> tuple[tuple[()], Tensor]:
         """A pair's time is the date of its forecast, so it sees all up to and including it."""
-        return embed, (self.moment(at) if time is None else time).expand(edges.shape[1])
+        return (), (self.moment(at) if time is None else time).expand(edges.shape[1])
 
     def through_head(self, src: Tensor, dst: Tensor, pairs: Pairs) -> Tensor:
         assert pairs.time is not None

@@ -19,9 +19,19 @@ from heddle.data.stacked import rows_of
 from heddle.dataset.prediction_inputs import read_pairs, show_times
 from heddle.dataset.readers.pyg_pairs import asking_for_edge_attr, own_edge_attr
 from heddle.runtime.errors import HeddleError
-from heddle.tasks.base import Case, Embed, Job, PredictionRequest, Task, TaskState, split_names
-from heddle.tasks.edges import audit, edge_columns, edge_hashes, just_before, under_all
+from heddle.tasks.base import (
+    Case,
+    Embed,
+    Job,
+    PredictionRequest,
+    Task,
+    TaskState,
+    split_names,
+    table_spans,
+)
+from heddle.tasks.edges import audit, edge_columns, edge_hashes, just_before
 from heddle.tasks.lookup import find_in_types, moment_of
+from heddle.tasks.own_edges import OwnEdges
 from heddle.tasks.pair_history import Past
 from heddle.tasks.scorers.base import PairScorer, Ranker
 from heddle.tasks.scorers.embeddings import EmbeddingScorer
@@ -135,8 +145,8 @@ class PairTask(Task):
             0, examples.nodes[0, held], just_before(examples.time[held]), "amin"
         )
 
-    def asked_pairs(self, asked: PredictionRequest, embed: Embed) -> tuple[Embed, Pairs]:
-        """The pairs of a question, and the model on the graph that they may see."""
+    def asked_pairs(self, asked: PredictionRequest) -> tuple[Pairs, OwnEdges]:
+        """The pairs of a question, and what each must not see."""
         asked.allow_only(("pairs", "at"), "this goes without pairs.")
         dataset, relations, columns = self.dataset, self.relations, self.target["columns"]
         readings = asking_for_edge_attr(dataset)
@@ -147,27 +157,27 @@ class PairTask(Task):
         if table.time is not None and asked.at is not None:
             raise HeddleError("at: these pairs have times of their own. Give one or the other.")
         inputs = own_edge_attr(dataset, table.pair_features)
-        embed, time = self.view_of(edges, table.time, asked.at, embed)
+        hidden, time = self.view_of(edges, table.time, asked.at)
+        own = OwnEdges(dataset, hidden, self.predicts_links)
         at = table.time
         if at is None and self.target["timed"] and dataset.last_time is not None:
             at = moment_of(dataset, asked.at).expand(edges.shape[1])
-        return embed, Pairs(edges, time, inputs, torch.arange(edges.shape[1]), at)
+        return Pairs(edges, time, inputs, torch.arange(edges.shape[1]), at), own
 
     def view_of(
-        self, edges: Tensor, time: Tensor | None, at: Any, embed: Embed
-    ) -> tuple[Embed, Tensor | None]:
-        """What to embed some pairs with, and up to when each may see.
+        self, edges: Tensor, time: Tensor | None, at: Any
+    ) -> tuple[Sequence[Relation], Tensor | None]:
+        """The relations under which each pair's own edge is hidden, and up to when each may see.
 
         A pair must not see itself. With a `time` of its own it sees only what came before, and
-        without one it is removed from the graph under all of the task's relations, as in training.
+        without one its edge is hidden from it under all of the task's relations, as in training.
         """
         until = None if time is None else just_before(time)
         if at is not None:
             until = moment_of(self.dataset, at).expand(edges.shape[1])
         if time is not None and self.target["timed"]:
-            return embed, until
-        numbers = torch.tensor([self.dataset.graph.relations.index(r) for r in self.relations])
-        return embed.without(under_all(edges, numbers)), until
+            return (), until
+        return self.relations, until
 
     # Answering
 
@@ -193,9 +203,22 @@ class PairTask(Task):
     def answer(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         if asked.pairs is None:
             return self.best_targets(asked, embed)
-        embed, pairs = self.asked_pairs(asked, embed)
-        outputs = self.pair_outputs(embed, pairs)
+        pairs, own = self.asked_pairs(asked)
+        outputs = self._outputs_in_views(embed, pairs, own)
         return (self._dated_table(pairs[span], part) for span, part in outputs)
+
+    def _outputs_in_views(
+        self, embed: Embed, pairs: Pairs, own: OwnEdges
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """As `pair_outputs`, with each pair on the graph that it may see."""
+        found = [
+            (rows[span], part)
+            for rows, view in own.views(embed, pairs.edges)
+            for span, part in self.pair_outputs(view, pairs[rows])
+        ]
+        rows, outputs = (torch.cat(parts) for parts in zip(*found, strict=True))
+        order = rows.argsort()
+        return ((span, outputs[order[span]]) for span in table_spans(len(rows), self.num_outputs))
 
     def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         """The answer to a question that lists no pairs."""
@@ -220,7 +243,7 @@ class PairTask(Task):
         if asked.pairs is None:
             yield from self._best_cases(asked, embed)
             return
-        embed, pairs = self.asked_pairs(replace(asked, ids=None), embed)
+        pairs, own = self.asked_pairs(replace(asked, ids=None))
         if asked.ids is not None:
             sources = self._sources(asked)
             pairs = pairs[torch.isin(pairs.edges[0], sources)]
@@ -229,7 +252,8 @@ class PairTask(Task):
         for at, edge in enumerate(pairs.edges.T):
             time = None if pairs.time is None else float(pairs.time[at])
             inputs = pairs.inputs and rows_of(pairs.inputs, pairs.rows[at : at + 1])
-            yield Case(self, embed, edge[::2], time, int(edge[1]), inputs)
+            ((_, view),) = own.views(embed, edge[:, None])
+            yield Case(self, view, edge[::2], time, int(edge[1]), inputs)
 
     def _sources(self, asked: PredictionRequest) -> Tensor:
         types = sorted({relation.src for relation in self.relations})

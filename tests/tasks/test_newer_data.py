@@ -30,8 +30,8 @@ def test_edges_that_the_model_trained_on_are_not_tested(tmp_path, caplog, keys, 
         other = newer.assign(y=newer.y.mask(newer.index.isin(moved), 1000))
         assert run.evaluate(graph(other)) == found
     with pytest.raises(HeddleError, match="no labelled valid or test rows"):
-        run.evaluate(graph(ROWS[:100].assign(fold="test")))
-    only_new = run.evaluate(graph(ROWS[-30:]))
+        run.evaluate(graph(ROWS[:100].assign(fold="test")), accept=["history"])
+    only_new = run.evaluate(graph(ROWS[-30:]), accept=["history"])
     assert only_new["valid"] == {} and only_new["test"][run.summary["metric"]] > 0
 
 
