@@ -34,7 +34,9 @@ def strongest_paths(case: Case, top: int) -> tuple[list[Reason], float, str | No
     rows = torch.cat(
         [model(frontier), *(each(each.paths.to_pairs(asked, time)) for each in hiding)]
     )
-    scores, label = task.explained(task.variant_outputs(case, (rows, rows)).cpu())
+    outputs = task.variant_outputs(case, (rows, rows)).cpu()
+    no_trees: Any = None
+    scores, label = task.explained(task.variant_scores(lambda: outputs, no_trees))
     dataset, effects = case.task.dataset, (scores[0] - scores[1:]).tolist()
     start = node_named(dataset, source)
     reasons = [
