@@ -106,7 +106,9 @@ def make_world(task, seed):
     for name, (src, listing, count) in shapes.items():
         dst = "item" if listing == "two types" else src
         keys = {"src": {"type": src, "column": "s"}, "dst": {"type": dst, "column": "d"}}
-        keys |= {"dangling": "add", "weight": "w"} | ({"time": "t"} if name in timed else {})
+        keys |= {"dangling": "add", "weight": "w"} | (
+            {"time": "t"} if name in timed else {"static": True}
+        )
         keys |= {"features": {"f": "numeric"}} if pick(True, False) else {}
         keys |= {"relation": "kind"} if task != "link_forecast" and pick(True, False, False) else {}
         table = pd.DataFrame({"s": ids(src, count), "d": ids(dst, count), "t": times(count)})
@@ -150,6 +152,7 @@ def _question(world, seed, pick, random):
         place = world.when(name) + lead * (table.s.str[-1].astype(int) % 2) - latest
         untimed = _folds(random.random(len(table)), 0.7, 0.85)
         table["fold"] = _folds(place, -5, -1) if timed else untimed
+    label |= {} if timed else {"static": True}
     return {"edge": chosen, "split": split} | (label if task == "edge_label" else {})
 
 

@@ -94,6 +94,7 @@ class NodeTarget:
     horizon: float | None = None
     protocol: str = ""  # How the rows were split, in a phrase.
     split_at_random: bool = False
+    known_at: Tensor | None = None  # float64 [rows], from when the label of each event is known
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class EdgeTarget:
     every: float | None = None  # The step between a link forecast's training times.
     repeats: bool = False  # Whether links that exist already count again.
     frozen: bool = False  # Whether timed edges are all evaluated on the graph as of the split.
+    known_at: Tensor | None = None  # As in `NodeTarget`, for each row of the edges' table.
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,8 @@ class EdgeTable:
     start: int
     count: int
     features: Features
+    entry: str = ""  # The key in graph.yaml that it comes from, such as `edges.shipped`.
+    known: str = ""  # Where it holds late columns of that entry: their `known`.
 
 
 @dataclass(frozen=True)
@@ -220,6 +224,8 @@ class RawEdgeTable:
     dates: Columns | None = None
     # Where the table's own edges have labels: its features, without the label's column.
     pair_features: Features | None = None
+    entry: str = ""  # These two are as in `EdgeTable`.
+    known: str = ""
 
 
 @dataclass(frozen=True)
@@ -238,6 +244,13 @@ class RawGraph:
     edge_tables: dict[str, RawEdgeTable] = field(default_factory=dict)
     # All else that was fitted or inferred while reading, as plain JSON values.
     readings: dict[str, Any] = field(default_factory=dict)
+    # The relations that could show the question its future, each with the message that refuses it.
+    unsafe: dict[Relation, str] = field(default_factory=dict)
+
+    @property
+    def late_relations(self) -> set[Relation]:
+        """Those that only carry late columns, and are no rows of the user's."""
+        return {r for table in self.edge_tables.values() if table.known for r in table.relations}
 
     def edge_times(self, relation: Relation) -> np.ndarray | None:
         """From when each edge exists, which is no earlier than the nodes at its ends do."""

@@ -15,6 +15,8 @@ from heddle.ops.cpu.sampling import offsets
 from heddle.ops.path_types import Adjacency
 from heddle.ops.sampling_types import Csc
 
+LATE = "@"  # In `shipped@delivered`: the columns of `shipped` that are known at `delivered`.
+
 
 @dataclass(frozen=True, order=True)
 class Relation:
@@ -27,6 +29,10 @@ class Relation:
 
     def flipped(self) -> "Relation":
         return Relation(self.dst, self.name, self.src, not self.reverse)
+
+    def late(self, known: str) -> "Relation":
+        """The relation that carries this one's columns with that `known`."""
+        return replace(self, name=f"{self.name}{LATE}{known}")
 
     def __str__(self) -> str:
         if self.reverse:
@@ -45,12 +51,19 @@ class Edges:
     split: np.ndarray | None = None  # int8, where the data gives the edges' split
     label: np.ndarray | None = None  # As in `Labels.values`.
     row: np.ndarray | None = None  # Each edge's row in its `RawEdgeTable`.
+    # float64 [edges, 2]: from when its destination and its source see it, if not from `time`.
+    known: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.src)
 
     def flipped(self) -> "Edges":
-        return replace(self, src=self.dst, dst=self.src)
+        known = None if self.known is None else self.known[:, ::-1]
+        return replace(self, src=self.dst, dst=self.src, known=known)
+
+    def as_known(self) -> "Edges":
+        """As the graph holds them: each with the time from which its destination sees it."""
+        return self if self.known is None else replace(self, time=self.known[:, 0], known=None)
 
     def take(self, rows: np.ndarray) -> "Edges":
         return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})

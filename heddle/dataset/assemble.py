@@ -16,11 +16,12 @@ from heddle.data.dataset import (
     RawGraph,
     RawNodes,
 )
-from heddle.data.graph import Edges, Graph, Relation, build_graph
+from heddle.data.graph import LATE, Edges, Graph, Relation, build_graph
 from heddle.data.mapped import first_not_finite, join_columns
 from heddle.dataset.ordering import in_id_order, node_keys
 from heddle.ops.segments import segment_ids
 from heddle.questions import audits
+from heddle.questions.known import with_known_labels
 from heddle.questions.question import make_examples
 from heddle.runtime.errors import HeddleError, suggest
 
@@ -41,20 +42,26 @@ def assemble(
         raw, file_order = in_id_order(raw)
         keys = node_keys(raw.nodes)
     dropped = find_relations(raw.edges, drop, "data.drop_relations")
+    for relation in sorted(raw.unsafe.keys() & raw.edges.keys() - dropped):
+        raise HeddleError(raw.unsafe[relation])
     both_ways = (raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")) - dropped
     tables = _edge_tables(raw)
     starts = {relation: table.start for table in tables for relation in table.relations}
     placed = {r: _placed(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
     notes, warnings, target = list(raw.notes), list(raw.warnings), raw.target
     examples, placed = make_examples(raw, placed, both_ways, split_seed, keys, notes)
+    if examples and examples.time is not None and target and (known := target.known_at) is not None:
+        if examples.input_rows is not None:
+            known = known[examples.input_rows - starts[examples.relations[0]]]
+        examples = with_known_labels(examples, known, notes)
     by_type = dict(sorted(audits.without_future_degrees(examples, raw, warnings).items()))
     edges: dict[Relation, Edges] = {}
     for relation, pairs in placed.items():
         if relation in both_ways:
             pairs = _symmetrised(relation, _heaviest_first(pairs) if keys else pairs)
-        edges[relation] = pairs
+        edges[relation] = pairs.as_known()
         if relation not in both_ways and relation not in raw.mirrored:
-            edges[relation.flipped()] = pairs.flipped()
+            edges[relation.flipped()] = pairs.flipped().as_known()
     graph = build_graph({name: nodes.count for name, nodes in raw.nodes.items()}, edges)
     if keys:
         in_order = np.concatenate([keys[name] for name in graph.node_types])
@@ -63,7 +70,9 @@ def assemble(
     if examples:
         examples = _on_graph(examples, graph, raw, starts)
         warnings += audits.isolated_nodes(examples, graph)
-    last_time = _last_time([graph.time, *(nodes.time for nodes in by_type.values())])
+    late = raw.late_relations  # A delay may reach far past the end of the data.
+    times = [e.time for r, e in edges.items() if not {r, r.flipped()} & late]
+    last_time = _last_time([*times, *(nodes.time for nodes in by_type.values())])
     if examples and last_time is not None:
         warnings += audits.ignored_times(examples, warnings)
     # The graph may hold the held-out edges too, which `min_degree` must not count.
@@ -93,7 +102,8 @@ def _edge_tables(raw: RawGraph) -> tuple[EdgeTable, ...]:
         features = Features(
             table.dense, table.tokens, history_columns=table.history_columns, dates=table.dates
         )
-        tables.append(EdgeTable(name, table.relations, start, table.count, features))
+        parts = table.relations, start, table.count, features, table.entry, table.known
+        tables.append(EdgeTable(name, *parts))
         start += table.count
     return tuple(tables)
 
@@ -113,7 +123,7 @@ def _on_graph(
     return replace(examples, subjects=subjects, inputs=inputs, input_rows=rows)
 
 
-def _last_time(times: Sequence[Tensor | None]) -> float | None:
+def _last_time(times: Sequence[Tensor | np.ndarray | None]) -> float | None:
     last = max((float(t.max()) for t in times if t is not None and len(t)), default=-np.inf)
     return last if np.isfinite(last) else None
 
@@ -145,9 +155,10 @@ def _placed(raw: RawGraph, relation: Relation, first_id: int | None) -> Edges:
 
 
 def goes_by(relation: Relation, name: str) -> bool:
-    """By its own name, by `src__name__dst`, or as `name:value` from a table of many relations."""
+    """By its own name, by `src__name__dst`, or as `name:value` from a table of many relations.
+    Late columns go by the name of their table too."""
     triple = f"{relation.src}__{relation.name}__{relation.dst}"
-    return name in (relation.name, triple) or relation.name.startswith(f"{name}:")
+    return name in (relation.name, triple) or relation.name.startswith((f"{name}:", name + LATE))
 
 
 def find_relations(
@@ -171,6 +182,8 @@ def _symmetrised(relation: Relation, edges: Edges) -> Edges:
     """The first copy of each pair in each direction, whether the data lists one or both."""
     if relation.src != relation.dst:
         raise HeddleError(f"{relation} cannot be symmetric: its two ends have different types.")
+    if edges.known is not None:
+        edges = replace(edges, time=edges.known.max(axis=1), known=None)
     both = edges.take(np.tile(np.arange(len(edges)), 2))
     src, dst = np.concatenate([edges.src, edges.dst]), np.concatenate([edges.dst, edges.src])
     keys = [src.astype(np.int64) * (int(src.max(initial=0)) + 1) + dst]

@@ -105,6 +105,7 @@ def _for_task(raw: RawGraph, options: ReadOptions) -> RawGraph:
     if not options.with_labels or (options.task == "unsupervised" and edges):
         return replace(raw, target=None)
     if options.task == "link_prediction":
-        edges = edges or EdgeTarget(tuple(raw.edges))
+        late = raw.late_relations
+        edges = edges or EdgeTarget(tuple(r for r in raw.edges if r not in late))
         return replace(raw, target=replace(edges, labels=None))
     return raw

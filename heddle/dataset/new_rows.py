@@ -18,6 +18,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
 from heddle.ingest.spec.fields import parts_of
+from heddle.ingest.spec.known import as_known
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
 from heddle.ingest.tables.entries import Entries, entry_columns, with_stored_delimiter
 from heddle.ingest.tables.joined import Joined
@@ -40,7 +41,7 @@ class RowReader:
     """`dataset` is what a trained model reads of `spec`, without the `dropped` relations."""
 
     def __init__(self, spec: GraphSpec, dataset: Dataset, dropped: Sequence[str]) -> None:
-        self.dropped = dropped
+        self.dropped, spec = dropped, as_known(spec, dataset.readings)
         self._on_disk, self.spec, self.dataset = spec, _for_rows(spec), dataset
         fitted = dataset.readings.keys() & {"edge_encoders", "profiles", "headers"}
         self._options = ReadOptions(
@@ -193,7 +194,9 @@ class RowReader:
         for end in (entry.src, entry.dst) if isinstance(entry, EdgeSpec) else ():
             for column in found.keys() & end.columns:
                 found[column] = replace(found[column], separator=end.separator or "|")
-        states = {fold(state["column"]): state for state in encoders.get(name, [])}
+        late = [table.name for table in self.dataset.edge_tables if table.entry == key]
+        stored = [encoders.get(name, []), *(readings["edge_encoders"][part] for part in late)]
+        states = {fold(state["column"]): state for part in stored for state in part}
         for feature in entry.features:
             spelling, state = found[feature.column], states.get(fold(feature.column), {})
             if feature.type == "vector":

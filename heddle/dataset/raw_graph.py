@@ -8,12 +8,13 @@ from heddle.data.dataset import RawGraph
 from heddle.data.graph import Edges, Relation
 from heddle.features.entry_features import EntryEncoder
 from heddle.ingest.read_options import ReadOptions
-from heddle.ingest.spec.spec import GraphSpec
+from heddle.ingest.spec.spec import GraphSpec, NodeSpec
 from heddle.ingest.tables import data_warnings
 from heddle.ingest.tables.edges import by_relation, read_weights
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.audits import is_split_at_random, refuse_overlapping_files
+from heddle.questions.known import KnownTimes
 from heddle.questions.leak_audit import refuse_leaks
 from heddle.questions.question import describe_question, read_question
 from heddle.questions.stray_times import refuse_stray_times
@@ -56,18 +57,31 @@ def graph_of(joined: Joined) -> RawGraph:
         relations[name] = tuple(found)
 
     target, seen = read_question(joined, edges, relations)
-    encoder = EntryEncoder(joined, seen)
-    nodes = {name: encoder.nodes(name) for name in spec.nodes}
-    edge_tables = {name: encoder.edges(name, relations[name]) for name in spec.edges}
+    known = KnownTimes(joined)
+    target = known.with_label_times(target, edges)
+    by_table = {name: {r: edges[r] for r in names} for name, names in relations.items()}
+    encoder, symmetric, loops = EntryEncoder(joined, seen), set[Relation](), set[Relation]()
+    nodes, edge_tables = {}, {}
+    for part in known.parts(by_table):
+        entry = spec.entries[part.entry]
+        if isinstance(entry, NodeSpec) and not part.known:
+            nodes[part.name] = encoder.nodes(part)
+            continue
+        edges |= part.edges
+        edge_tables[part.name] = encoder.edges(part)
+        if isinstance(entry, NodeSpec):
+            loops.add(next(iter(part.edges)))
+        elif entry.symmetric:
+            symmetric |= part.edges.keys()
     return RawGraph(
         nodes,
         edges,
         target,
-        frozenset(
-            r for name, edge in spec.edges.items() if edge.symmetric for r in relations[name]
-        ),
+        frozenset(symmetric),
+        frozenset(loops),
         encoders=encoder.encoders,
         notes=tuple(dict.fromkeys([*entries.notes, *entries.clock.describe()])),
         edge_tables=edge_tables,
         readings=entries.readings,
+        unsafe=known.refusals(relations),
     )

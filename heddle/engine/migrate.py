@@ -40,6 +40,7 @@ FORMAT = 4
 Stored = dict[str, Any]
 _REFIT = "refit_as_format_3"  # A reading of a run or a search that stored no encoders.
 _NO_TOTALS = {"totals": False}  # Sums and counts had the loss of any other amount.
+_AS_WRITTEN = {"known": None}  # Every cell is known at its row's time, and no label is history.
 
 # Each setting that the first release lacked, with the value under which a run that does not store
 # it behaves as it did. These values never change, even if the setting's default does.
@@ -89,7 +90,7 @@ def settings_as_before(stored: Stored) -> Stored:
 
 def search(stored: Stored) -> Stored:
     """The contents of search.json, which had no `readings` in format 3."""
-    return {"readings": {_REFIT: True} | _NO_TOTALS} | stored
+    return {"readings": {_REFIT: True} | _NO_TOTALS | _AS_WRITTEN} | stored
 
 
 def needs_digest(version: int) -> bool:
@@ -130,7 +131,7 @@ def _model_from_format_1(stored: Stored, meta: Stored) -> None:
 def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     meta["readings"].pop("legacy", None)
-    meta["readings"] |= _node_order(meta) | _NO_TOTALS
+    meta["readings"] |= _node_order(meta) | _NO_TOTALS | _AS_WRITTEN
     if "facts" in meta["readings"]:
         meta["readings"]["history_columns"] = meta["readings"].pop("facts")
     _add_providers(meta)
@@ -171,7 +172,7 @@ def _state_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     # Its encoders may have been fitted on other rows than today's are, so it keeps its model's.
     # These readings serve until it has one.
-    meta["readings"] = _node_order(meta) | _NO_TOTALS | {_REFIT: True}
+    meta["readings"] = _node_order(meta) | _NO_TOTALS | _AS_WRITTEN | {_REFIT: True}
     meta["providers"] = None
 
 

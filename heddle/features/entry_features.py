@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from heddle.data.dataset import Columns, Features, RawEdgeTable, RawNodes
-from heddle.data.graph import Relation
 from heddle.features.drift.compare import MIN_ROWS, drift_warnings, profile_columns
 from heddle.features.encoders import FeatureColumn, encode
 from heddle.features.history_columns import choose_history_columns, read_history_columns
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.tables.joined import Joined
+from heddle.questions.known import TablePart
 from heddle.questions.question import Seen
 from heddle.runtime.errors import HeddleError
 
@@ -29,17 +29,18 @@ class EntryEncoder:
         if not self.entries.trained:
             readings["history"] = options.history
             readings["relative_dates"] = options.relative_dates and self.entries.clock.is_calendar
+        # An example sees its own row at its own time, even if others see it only as the day ends.
+        predict = self.entries.predict
+        self._asked = predict and (f"nodes.{predict.node}" if predict.node else predict.entries[0])
 
-    def nodes(self, name: str) -> RawNodes:
-        joined, key = self.joined, f"nodes.{name}"
+    def nodes(self, part: TablePart) -> RawNodes:
+        joined, key, name = self.joined, part.entry, part.name
         spec, ids, time = joined.spec.nodes[name], joined.ids[name], joined.node_times[name]
         fit_rows = self.seen.rows.get(key, np.ones(len(ids), bool))
-        if time is not None and not self.entries.options.fits_late_nodes:
-            fit_rows = fit_rows & (time <= self.seen.until)
-        listed = joined.node_tables.get(name)
-        columns = self._columns(
-            key, listed.table if listed else None, fit_rows, self.encoders, name
-        )
+        known = time if key == self._asked else part.time
+        if known is not None and not self.entries.options.fits_late_nodes:
+            fit_rows = fit_rows & (known <= self.seen.until)
+        columns = self._columns(part, fit_rows, self.encoders)
         encoded = self._encode(key, columns, len(ids))
         self._watch(key, columns, time)
         return RawNodes(
@@ -51,32 +52,47 @@ class EntryEncoder:
             **encoded,
         )
 
-    def edges(self, name: str, relations: tuple[Relation, ...]) -> RawEdgeTable:
-        joined, key, readings = self.joined, f"edges.{name}", self.entries.readings
-        table, rows = joined.edge_tables[name], joined.edges[name].rows
-        fit_rows, row_time = np.zeros(len(table), bool), None
-        if joined.spec.edges[name].features:
-            time = joined.edge_times(name)
-            fit_rows[rows if time is None else rows[time <= self.seen.until]] = True
-            fit_rows &= self.seen.rows.get(key, True)
-            if time is not None:
-                row_time = np.full(len(table), np.nan)
-                row_time[rows] = time
-        columns = self._columns(
-            key, table, fit_rows, readings.setdefault("edge_encoders", {}), name
+    def edges(self, part: TablePart) -> RawEdgeTable:
+        """An edge table, or the late columns of any table."""
+        readings, key, count = self.entries.readings, f"edges.{part.name}", self._count(part)
+        fit_rows, row_time = np.zeros(count, bool), None
+        for edges in part.edges.values() if part.features else ():
+            fit_rows[edges.row] = True
+        if part.features and part.time is not None:
+            known = row_time = np.where(fit_rows, part.time, np.nan)
+            if key == self._asked and (written := self.joined.edge_times(part.name)) is not None:
+                known = np.full(count, np.nan)
+                np.fmin.at(known, self.joined.edges[part.name].rows, written)
+            fit_rows &= known <= self.seen.until
+        fit_rows &= self.seen.rows.get(key, True)
+        columns = self._columns(part, fit_rows, readings.setdefault("edge_encoders", {}))
+        encoded = self._encode(key, columns, count)
+        found = RawEdgeTable(
+            tuple(part.edges), count, entry=part.entry, known=part.known, **encoded
         )
-        found = RawEdgeTable(relations, len(table), **self._encode(key, columns, len(table)))
         question = readings.get("question", {})
-        label = question.get("label") if question.get("edge") == name else None
+        label = question.get("label") if question.get("entry") == part.entry else None
         others = [column for column in columns if not label or fold(column.name) != fold(label)]
-        self._watch(key, others, row_time)  # Not the label, which new rows may well lack.
-        if label:
-            question["own"] = {c.name: c.spec.model_dump(mode="json") for c in others}
-        if not (label and others):
+        # New rows may well lack their label, and any other cell that comes late.
+        own = [column for column in others if not column.spec.is_late]
+        self._watch(key, others if part.known else own, row_time)
+        if not label or part.known:
             return found
-        if len(others) == len(columns) and found.dates is None:
+        question["own"] = {c.name: c.spec.model_dump(mode="json") for c in own}
+        if not own:
+            return found
+        if len(own) == len(columns) and found.dates is None:
             return replace(found, pair_features=Features(found.dense, found.tokens))
-        return replace(found, pair_features=Features(*encode(others, len(table))))
+        return replace(found, pair_features=Features(*encode(own, count)))
+
+    def _table(self, part: TablePart) -> Table | None:
+        kind, _, name = part.entry.partition(".")
+        if kind == "edges":
+            return self.joined.edge_tables[name]
+        return listed.table if (listed := self.joined.node_tables.get(name)) else None
+
+    def _count(self, part: TablePart) -> int:
+        return len(self._table(part) or ())
 
     def _encode(self, key: str, columns: list[FeatureColumn], count: int) -> dict[str, Any]:
         readings, summed, dates = self.entries.readings, None, None
@@ -106,11 +122,11 @@ class EntryEncoder:
             profiles[key] = profile_columns(columns, time)
 
     def _columns(
-        self, key: str, table: Table | None, fit_rows: np.ndarray, store: dict[str, Any], name: str
+        self, part: TablePart, fit_rows: np.ndarray, store: dict[str, Any]
     ) -> list[FeatureColumn]:
-        """An entry's features, with the states that `store` has or gets under `name`."""
-        entries = self.entries
-        specs = sorted(entries.spec.entries[key].features, key=lambda spec: fold(spec.column))
+        """A part's features, with the states that `store` has or gets under its name."""
+        entries, table, name = self.entries, self._table(part), part.name
+        specs = sorted(part.features, key=lambda spec: fold(spec.column))
         if not entries.trained:  # New columns follow those of the run that training starts from.
             known = {fold(state["column"]) for state in store.setdefault(name, [])}
             new = (spec for spec in specs if fold(spec.column) not in known)
@@ -120,8 +136,8 @@ class EntryEncoder:
             wanted = fold(state["column"]), state["type"]
             spec = next((s for s in specs if (fold(s.column), s.type) == wanted), None)
             if spec is None or table is None:
-                problem = f"{key}.features lacks `{state['column']}: {state['type']}`"
-                fix = "which the model was trained on. Add it."
+                problem = f"{part.entry}.features lacks `{state['column']}: {state['type']}`"
+                fix = "which the model was trained on. Add it, with the `known` that it had."
                 raise HeddleError(f"{entries.spec.origin}: {problem}, {fix}")
             specs.remove(spec)
             columns.append(FeatureColumn(table, spec, fit_rows[: len(table)], state, entries.notes))

@@ -17,6 +17,7 @@ def data_digests(dataset: Dataset) -> dict[str, str]:
     """Stored runs hold these, so a part keeps its fields and their order. Add new parts instead."""
     g, examples = dataset.graph, dataset.examples
     names = g.node_types, g.node_counts, g.relations, g.edge_counts
+    tables = tuple((t.name, t.relations, t.start, t.count, t.features) for t in dataset.edge_tables)
     parts = {
         "graph": (*names, g.run_ptr, g.run_relation, g.edge_ptr, g.source, g.time, g.weight_sums),
         "ids": dataset.ids,
@@ -28,7 +29,7 @@ def data_digests(dataset: Dataset) -> dict[str, str]:
         "target": examples and _target(examples),
         "examples": examples and (examples.subjects, examples.time, examples.inputs),
         "history columns": tuple((f.history_columns, f.dates) for f in dataset.features),
-        "edge features": (g.edge_id, dataset.edge_tables) if _has_features(dataset) else None,
+        "edge features": (g.edge_id, tables) if _has_features(dataset) else None,
     }
     return {name: _digest(part) for name, part in parts.items()}
 

@@ -42,7 +42,8 @@ def spec_of(rows, kind):
     keys = {"features": FEATURES, "time": "day" if "timed" in kind else None}
     if "edges" in kind:
         return {"edges": {"sale": edge(rows, "user", "shop", **keys)}}
-    made = edge({"sale": rows.id, "user": rows.user}, "sale", "user")
+    since = {"time": {"from": "sale"}} if "timed" in kind else {}
+    made = edge({"sale": rows.id, "user": rows.user}, "sale", "user", **since)
     return {"nodes": {"sale": node(rows, **keys)}, "edges": {"made": made}}
 
 

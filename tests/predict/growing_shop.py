@@ -47,10 +47,11 @@ SPEC = {
             "src": end("customer", "a"),
             "dst": end("customer", "b"),
             "symmetric": True,
+            "static": True,
         },
     },
 }
-SEGMENT = {"node": "customer", "column": "segment"}
+SEGMENT = {"node": "customer", "column": "segment", "static": True}
 FORECAST = {
     "node": "customer",
     "forecast": {"of": "bought", "aggregate": "count"},

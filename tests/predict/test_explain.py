@@ -41,12 +41,14 @@ def graph_of(tables, predict, timed=True):
     bought = {"file": tables["bought"], **ENDS, "features": {"amount": "numeric"}}
     knows = {end: {"type": "user", "column": name} for end, name in (("src", "a"), ("dst", "b"))}
     features = {"user": {"age": "numeric"}, "item": {"price": "numeric", "title": "text"}}
+    if "node" in predict and "column" in predict and "time" not in predict:
+        predict = predict | {"static": True}
     return heddle.load_graph(
         {
             "nodes": {k: {"file": tables[k], "id": k, "features": v} for k, v in features.items()},
             "edges": {
                 "bought": bought | ({"time": "day"} if timed else {}),
-                "knows": {"file": tables["knows"], "symmetric": True, **knows},
+                "knows": {"file": tables["knows"], "symmetric": True, "static": True, **knows},
             },
             "predict": predict,
         }

@@ -227,8 +227,13 @@ def test_a_released_run_is_compared(name, stored, command):
 def test_a_released_run_is_grouped_with_a_new_one_of_its_settings(name, stored, command, tmp_path):
     config = stored / "config.yaml"
     as_before = migrate.settings_as_before(yaml.safe_load(config.read_text()))
-    new = cases.train(name, TABLES, tmp_path / "new", **as_before).run_dir
-    config.write_text(config.read_text().replace("/tmp/released/tables", str(TABLES.resolve())))
+    tables = shutil.copytree(TABLES, tmp_path / "declared")
+    spec = yaml.safe_load((tables / f"{name}.yaml").read_text())
+    for edge in spec["edges"].values():
+        edge["static"] = not edge.get("time")
+    (tables / f"{name}.yaml").write_text(yaml.safe_dump(spec))
+    new = cases.train(name, tables, tmp_path / "new", **as_before).run_dir
+    config.write_text(config.read_text().replace("/tmp/released/tables", str(tables.resolve())))
     (row,) = command("heddle-compare", stored, new).splitlines()[1:]
     assert row.split()[:3] == ["(all", "alike)", "2"]
 

@@ -46,6 +46,8 @@ def spec(predict=LABEL, newer=False, degrees=False, **keys):
     if predict is LABEL:  # So that new rows move no old one to another split.
         users["fold"] = ["valid"] * 4 + ["test"] * 4 + ["train"] * (len(users) - 8)
         predict = predict | {"split": "fold"}
+    if "node" in predict and "column" in predict:
+        predict = predict | {"static": True}
     return {"nodes": {"user": user | {"degrees": degrees}}, "edges": edges, "predict": predict}
 
 

@@ -331,6 +331,25 @@ class GraphSpec(Section):
         """Those of the graph, which a table of labels is not part of."""
         return list(dict.fromkeys(entry.source for entry in self.entries.values() if entry.source))
 
+    @property
+    def asks_events(self) -> bool:
+        """Whether each row of a table with times is asked about, at its own time."""
+        predict = self.predict
+        if not (predict and predict.column) or predict.source or predict.static:
+            return False
+        return bool(
+            self.nodes[predict.node].time if predict.node else self.is_timed(predict.edges[0])
+        )
+
+    @property
+    def recipe(self) -> str | None:
+        """The defaults that suit the question. Events need a split with one clock for all."""
+        if not self.predict:
+            return None
+        split = self.predict.split
+        rolls = self.asks_events and not (isinstance(split, TimeSplit) and split.per)
+        return "event" if rolls else self.predict.recipe
+
     def is_timed(self, table: str) -> bool:
         """Whether a table's edges have times, of their own or from their ends."""
         edge = self.edges[table]

@@ -18,7 +18,15 @@ from heddle.ingest.cells.zones import to_local
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
 from heddle.ingest.spec.fields import Masks, parts_of
-from heddle.ingest.spec.spec import EdgeSpec, EntrySpec, ForecastSpec, GraphSpec, NodeSpec
+from heddle.ingest.spec.known import as_known, describe_known
+from heddle.ingest.spec.spec import (
+    EdgeSpec,
+    EntrySpec,
+    ForecastSpec,
+    GraphSpec,
+    NodeSpec,
+    known_column,
+)
 from heddle.ingest.tables.keys import add_keys, exploded, time_key, with_split
 from heddle.ingest.tables.where import matching
 from heddle.runtime.errors import HeddleError, suggest
@@ -35,12 +43,17 @@ class Entries:
     def __init__(
         self, spec: GraphSpec, options: ReadOptions, given: Mapping[Source, Table] | None = None
     ) -> None:
-        self.spec, self.options = spec, options
+        self.options = options
         self.predict = spec.predict if options.with_labels else None
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.readings: dict[str, Any] = deepcopy(options.readings or {})
         self.readings.setdefault("recipe", spec.predict and spec.predict.recipe)
+        if "known" not in self.readings:
+            self.readings["known"] = describe_known(spec, options.task)
+            for key, hidden in self.readings["known"]["hidden"].items():
+                self.notes.append(f"{key}: no example could know {', '.join(hidden)}. Left out.")
+        self.spec = spec = as_known(spec, self.readings)
         self.clock = Clock(
             self.readings.setdefault("clock", {}), spec.predict and spec.predict.horizon
         )
@@ -91,6 +104,7 @@ class Entries:
             columns += entry_columns(self.spec, entry)
         if (predict := self.predict) and key in predict.entries:
             columns += [predict.id, predict.time, predict.column, predict.split_column(source)]
+            columns += [known_column(predict.known)]
         return list(dict.fromkeys(_parts(columns)))
 
     def _read(self) -> dict[Source, Table]:
@@ -163,6 +177,7 @@ def entry_columns(spec: GraphSpec, entry: NodeSpec | EdgeSpec) -> list[str]:
         columns = [*entry.src.columns, *entry.dst.columns, entry.relation, entry.weight]
         columns += [time_key(spec, entry), *entry.explode]
     columns += [*(f.column for f in entry.features if not f.file), entry.time_column]
+    columns += [known_column(feature.known) for feature in entry.features]
     return _parts([*columns, *entry.where, *(entry.unique or ()), entry.time_of_day])
 
 

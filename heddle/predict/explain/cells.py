@@ -22,6 +22,7 @@ from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.spec.known import as_known
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.entries import Entries, with_columns
 from heddle.ingest.tables.joined import Joined
@@ -35,7 +36,8 @@ log = logging.getLogger(__name__)
 
 class Cells:
     def __init__(self, reader: Reader, dataset: Dataset) -> None:
-        self.spec = reader.spec if isinstance(reader, TablesReader) else None
+        is_tables = isinstance(reader, TablesReader)
+        self.spec = as_known(reader.spec, dataset.readings) if is_tables else None  # type: ignore[attr-defined]
         self.size = dataset.graph.num_nodes + sum(table.count for table in dataset.edge_tables)
         self.options = ReadOptions(
             encoders=dataset.encoders,
@@ -74,7 +76,7 @@ class Cells:
         """The text of the cell behind a row of `features`. None for an empty one, or a vector."""
         if column.state and entry in self._tables:
             table, ids = self._tables[entry]
-            at = row if ids is None else int(ids.find(pa.array([node_id]))[0])
+            at = row if ids is None or node_id is None else int(ids.find(pa.array([node_id]))[0])
             specs = [spec for spec in self._specs(entry) if fold(spec.column) == fold(column.name)]
             if specs and 0 <= at < len(table):
                 table = table.take(np.array([at]))

@@ -100,11 +100,12 @@ class Namer:
     def _edge_cell(self, edge: int, column: NamedInput) -> str | None:
         table, row = self.inputs.table_of(edge)
         assert table is not None
-        return self.cells.value(f"edges.{table.name}", None, table.features, row, column)
+        return self.cells.value(table.entry, None, table.features, row, column)
 
     def _about(self, edge: int) -> str | None:
         """Its time and short cells, which tell it from other edges between the same nodes."""
-        parts = [time_named(self.dataset, self.view.edges.time[edge])]
+        known = time_named(self.dataset, self.view.edges.time[edge])
+        parts = [known and known.removesuffix(" 23:59:59")]  # A row dated by day is known then.
         for column in self.inputs.of_edge(edge):
             if column.state.get("type") in SHORT_TYPES and (cell := self._edge_cell(edge, column)):
                 parts.append(f"{column.name}={cell}")
