@@ -252,6 +252,8 @@ class RawGraph:
         """Those that only carry late columns, and are no rows of the user's."""
         return {r for table in self.edge_tables.values() if table.known for r in table.relations}
 
+    keys: tuple[tuple[str, pa.Array, pa.Array], ...] = ()  # As in `Dataset`.
+
     def edge_times(self, relation: Relation) -> np.ndarray | None:
         """From when each edge exists, which is no earlier than the nodes at its ends do."""
         edges = self.edges[relation]
@@ -282,6 +284,8 @@ class Dataset:
     # Each type's nodes in the order of the user's table; None where they are numbered so.
     file_order: tuple[Tensor | None, ...]
     last_time: float | None  # Of any edge or node.
+    # The name, the values and their ids, of each unique column that keys point `to`.
+    keys: tuple[tuple[str, pa.Array, pa.Array], ...] = field(default=(), kw_only=True)
 
     @cached_property
     def all_ids(self) -> pa.Array:
@@ -297,9 +301,18 @@ class Dataset:
         """The user's ids of a type's nodes, as text."""
         return self._indexes[node_type].ids
 
-    def find(self, node_type: str, ids: pa.Array) -> np.ndarray:
-        """Each id's number within its type, or -1."""
-        return self._indexes[node_type].find(ids)
+    def find(self, node_type: str, ids: pa.Array, key: str | None = None) -> np.ndarray:
+        """Each id's number within its type, or -1. With a `key`, they are that one's values."""
+        return self._indexes[node_type].find(self.ids_by_key(key, ids) if key else ids)
+
+    @cached_property
+    def _key_indexes(self) -> dict[str, tuple[IdIndex, pa.Array]]:
+        return {name: (IdIndex(values), ids) for name, values, ids in self.keys}
+
+    def ids_by_key(self, key: str, values: pa.Array) -> pa.Array:
+        """Null for a value that no node has."""
+        index, ids = self._key_indexes[key]
+        return ids.take(pa.array(rows := index.find(values), mask=rows < 0))
 
     def ids_at(self, nodes: Tensor) -> pa.Array:
         """The user's ids of some global ids."""

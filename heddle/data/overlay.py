@@ -79,7 +79,8 @@ class Overlay(Dataset):
     def ids_of(self, node_type: str) -> pa.Array:
         return pa.concat_arrays([self.old.ids_of(node_type), self._new_ids(node_type)])
 
-    def find(self, node_type: str, ids: pa.Array) -> np.ndarray:
+    def find(self, node_type: str, ids: pa.Array, key: str | None = None) -> np.ndarray:
+        ids = self.ids_by_key(key, ids) if key else ids
         found = self.old.find(node_type, ids)
         if (found >= 0).all():
             return found

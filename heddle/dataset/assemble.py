@@ -93,6 +93,7 @@ def assemble(
         raw.readings,
         tuple(file_order.get(name) for name in by_type),
         last_time,
+        keys=raw.keys,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from heddle.data.dataset import Dataset, EdgeTable, Features, RawGraph
@@ -82,9 +83,19 @@ def overlay_of(old: Dataset, part: NewPart, embedded: Mapping[str, IdIndex]) -> 
         times=tuple(times),
         edge_tables=tables,
         last_time=max((t for t in (old.last_time, small.last_time) if t is not None), default=None),
+        keys=_keys_with(old, small),
         runs=runs,
         new_nodes=tuple(new_nodes),
     )
+
+
+def _keys_with(old: Dataset, small: Dataset) -> tuple[tuple[str, pa.Array, pa.Array], ...]:
+    keys = {name: (values, ids) for name, values, ids in old.keys}
+    for name, values, ids in small.keys:
+        if len(values):
+            before, owners = keys[name]
+            keys[name] = pa.concat_arrays([before, values]), pa.concat_arrays([owners, ids])
+    return tuple((name, *columns) for name, columns in keys.items())
 
 
 def _node_features(small: Dataset, number: int, rows: torch.Tensor, old: Dataset) -> Features:

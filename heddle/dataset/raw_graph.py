@@ -83,5 +83,6 @@ def graph_of(joined: Joined) -> RawGraph:
         notes=tuple(dict.fromkeys([*entries.notes, *entries.clock.describe()])),
         edge_tables=edge_tables,
         readings=entries.readings,
+        keys=tuple((name, *columns) for name, columns in joined.keys.items()),
         unsafe=known.refusals(relations),
     )

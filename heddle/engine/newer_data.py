@@ -94,7 +94,7 @@ def _is_used(table: Activity, trained: Description, drop: Sequence[str]) -> bool
 
 def _shown(time: float, dataset: Dataset) -> str:
     text = show_times(np.array([time]), dataset.readings).cast("string")[0].as_py()
-    return text.removesuffix(".000000").removesuffix(" 00:00:00")
+    return text.replace(".000000", "").removesuffix(" 00:00:00")
 
 
 def _unknown_ids(trained: Description, dataset: Dataset, is_aligned: bool) -> Iterator[str]:

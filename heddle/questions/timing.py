@@ -91,7 +91,7 @@ def last_window(entries: Entries, last: float, horizon: float) -> float:
 
 def show(entries: Entries, time: float) -> str:
     shown = entries.clock.show(np.array([time])).cast("string")[0].as_py() or "the start"
-    return shown.removesuffix(".000000").removesuffix(" 00:00:00")
+    return shown.replace(".000000", "").removesuffix(" 00:00:00")
 
 
 def _on_clock(

@@ -76,7 +76,7 @@ def split_dates(dataset: Dataset, examples: Examples) -> list[dict[str, Any]]:
 def _span(dataset: Dataset, time: np.ndarray) -> str:
     shown = show_times(np.array([time.min(), time.max()]), dataset.readings).cast("string")
     ends = [
-        (end or "the start").removesuffix(".000000").removesuffix(" 00:00:00")
+        (end or "the start").replace(".000000", "").removesuffix(" 00:00:00")
         for end in shown.to_pylist()
     ]
     return " to ".join(dict.fromkeys(ends))

@@ -1,5 +1,6 @@
 """Ids of several columns, keys to a unique column, and the layouts of the field's benchmarks."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -7,6 +8,7 @@ from heddle.data.dataset import SPLITS
 from heddle.runtime.errors import HeddleError
 from tests.data.test_cells import at
 from tests.specs import edge, examples, named_edges, node, read
+from tests.tables import train
 
 CUSTOMERS = {"store": [1, 1, 2], "number": [1, 2, 1]}
 DEPOTS = {"id": [1, 2, 3], "code": [2, 3, 1], "open": [True, True, False]}
@@ -78,6 +80,28 @@ def test_labels_find_their_nodes_by_keys():
     assert found == {("2|1", None): (0.5, "train"), ("1|2", None): (1.5, "test")}
     found = examples(read(spec | {"predict": predict | {"node": "depot", "id": "a", "to": "code"}}))
     assert found == {("1", None): (0.5, "train"), ("3", None): (1.5, "test")}
+
+
+def test_a_trained_run_takes_keys_in_pairs_and_new_rows(tmp_path):
+    random = np.random.default_rng(0)
+    who = pd.DataFrame(CUSTOMERS).sample(60, replace=True, random_state=0)
+    depots = {"id": range(30), "code": np.roll(np.arange(30), 1)}
+    orders = {"s": who.store, "n": who.number, "depot_code": random.integers(30, size=60)}
+    run = train(shop(orders, depots) | {"predict": {"edge": "ships"}}, tmp_path, epochs=1)
+    by_keys = run.predict(pairs=pd.DataFrame({"S": [2.0], "n": [1], "depot_code": [4]}))
+    by_ids = run.predict(pairs=pd.DataFrame({"src": ["2|1"], "dst": [5]}))
+    assert by_keys.equals(by_ids)
+    rows = {
+        "customer": [{"store": 7, "number": 9}],
+        "depot": [{"id": 77, "code": 88}],
+        "ships": [{"s": 7, "n": 9, "depot_code": 88}, {"s": 7, "n": 9, "depot_code": 4}],
+    }
+    best = run.predict(ids=["7|9"], top_k=40, rows=rows)
+    assert set(map(str, range(30))) - set(best["dst"].to_pylist()) == {"5"}
+    pair = pd.DataFrame({"s": [7], "n": [9], "depot_code": [88]})
+    assert run.predict(pairs=pair, rows=rows)["dst"].to_pylist() == ["77"]
+    with pytest.raises(HeddleError, match="another depot has this value"):
+        run.predict(ids=["1|1"], rows={"depot": [{"id": 77, "code": 4}]})
 
 
 @pytest.mark.parametrize("gap", [" ", "  ", "\t", ",", ";", ", "])

@@ -55,7 +55,7 @@ class Entries:
                 self.notes.append(f"{key}: no example could know {', '.join(hidden)}. Left out.")
         self.spec = spec = as_known(spec, self.readings)
         self.clock = Clock(
-            self.readings.setdefault("clock", {}), spec.predict and spec.predict.horizon
+            self.readings.setdefault("clock", {}), spec.predict.horizon if spec.predict else None
         )
         self.sources = {key: e.source for key, e in spec.entries.items() if e.source}
         if self.predict and self.predict.source:
