@@ -25,6 +25,7 @@ from heddle.data.dataset import RawGraph
 from heddle.dataset.readers.base import Fingerprint, Reader
 from heddle.dataset.readers.tables import TablesReader
 from heddle.dataset.readers.triples import NODE_TYPE
+from heddle.features.drift.compare import MIN_ROWS
 from heddle.ingest.cells.dates import date_cells
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import unit_by_extremes
@@ -65,6 +66,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "trainer.average": 0.0,
     "trainer.refit": "none",
     "init_from": None,
+    "accept": [],
 }
 
 
@@ -135,6 +137,29 @@ def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     if "facts" in meta["readings"]:
         meta["readings"]["history_columns"] = meta["readings"].pop("facts")
     _add_providers(meta)
+    _add_activity(meta["readings"])
+
+
+def _add_activity(readings: Stored) -> None:
+    """Only the profiles for drift say how many rows a table had, and how large its numbers were."""
+    for key, table in readings.get("profiles", {}).items():
+        if (last := table["until"]) is not None:
+            found = {"rows": table["rows"], "cuts": [last], "counts": [table["rows"]], "last": last}
+            readings.setdefault("activity", {})[key] = found
+        for parts in table["columns"].values():
+            if "bounds" in (values := parts.get("values", {})) and "mean" not in values:
+                parts |= _sizes(values)
+
+
+def _sizes(values: Stored) -> Stored:
+    """The quartiles lie between those of the bins' lower ends and those of their upper ends."""
+    bounds, counts = np.abs(values["bounds"]), np.array(values["counts"][1:-1])
+    ends = np.c_[bounds[np.r_[0, : len(bounds)].repeat(2)[1:-1]], bounds.repeat(2)]
+    ends, counts = np.sort(ends[ends.any(1)]), counts[ends.any(1)]
+    if counts.sum() < MIN_ROWS:
+        return {}
+    low, high = np.quantile(ends, [0.25, 0.5, 0.75], 0, weights=counts, method="inverted_cdf").T
+    return {"sizes": {"low": low.tolist(), "high": high.tolist()}}
 
 
 def _add_providers(meta: Stored) -> None:

@@ -1,11 +1,15 @@
 """Newer data that would make an answer wrong is refused, and ordinary change passes."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
 
 import heddle
+from heddle.engine import migrate
+from heddle.engine.checkpoint import BEST, read_tensors, write_tensors
 from heddle.runtime.errors import HeddleError
 from tests.serving import serving
 
@@ -126,6 +130,25 @@ def test_the_server_refuses_late_times_and_files_that_are_half_copied(run):
             for path, table in tables.items():
                 table[:stop].to_csv(path)
             assert client.post("/reload", json={}).status_code == status
+
+
+def test_a_released_run_is_checked_by_what_it_stored(run, tmp_path):
+    stored = read_tensors(run.run_dir / BEST)
+    meta = json.loads(stored["meta"])
+    del meta["readings"]["activity"]
+    exact = meta["readings"]["profiles"]["edges.orders"]["columns"]["paid"].pop("sizes")
+    bare = meta | {"readings": meta["readings"] | {"profiles": {}}}
+    bare = json.dumps(bare)
+    migrate._add_activity(meta["readings"])
+    sizes = meta["readings"]["profiles"]["edges.orders"]["columns"]["paid"]["sizes"]
+    assert sizes["high"] == pytest.approx(exact["high"], rel=0.4)
+    for text, cases in ((json.dumps(meta), ["half of the users", "pence"]), (bare, [])):
+        write_tensors(tmp_path / BEST, stored | {"meta": text})
+        old = heddle.Run(tmp_path)
+        assert old.predict(ORDINARY["growth"](), ids=[1])
+        for name, _, make in (WRONG[case] for case in (*cases, "last month", "lagging")):
+            with pytest.raises(HeddleError, match=rf"accept=\[{name}\]"):
+                old.predict(make())
 
 
 def test_ids_and_rows_of_a_graph_without_times(tmp_path):
