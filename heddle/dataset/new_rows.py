@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,16 +14,17 @@ from heddle.dataset.assemble import goes_by
 from heddle.dataset.joined_rows import JoinedRows, Outsiders
 from heddle.dataset.overlay_building import ChangesOldRows, NewPart
 from heddle.dataset.raw_graph import graph_of
+from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import Source, fold, same_table
-from heddle.ingest.cells.table import Table
+from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
 from heddle.ingest.spec.fields import parts_of
 from heddle.ingest.spec.known import as_known
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
-from heddle.ingest.tables.entries import Entries, entry_columns, with_stored_delimiter
+from heddle.ingest.tables.entries import Entries, entry_columns, with_columns, with_stored_delimiter
 from heddle.ingest.tables.joined import Joined
-from heddle.ingest.tables.row_cells import Row, Spelling, extended, merged, read_rows
+from heddle.ingest.tables.row_cells import ExtendedTable, Row, Spelling, extended, merged, read_rows
 from heddle.ingest.tables.vectors import vectors
 from heddle.runtime.errors import HeddleError, suggest
 
@@ -91,6 +93,43 @@ class RowReader:
 
     def part(self, rows: NewRows) -> NewPart:
         """With no work for the old rows. Raises `ChangesOldRows`."""
+        joined = self._joined_alone(rows)
+        listed = {name: joined.listed_counts(name) for name in joined.spec.nodes}
+        return NewPart(self._graph_of(joined), listed)
+
+    def open_events(self, rows: NewRows) -> pa.Table:
+        """The edges whose label is empty, as a table of pairs. If `rows` add to the table of the
+        events, only they count."""
+        question = self.dataset.readings["question"]
+        name, joined = question["edge"], None
+        added = len(rows.get(self.spec.edges[name].source, ()))
+        with suppress(ChangesOldRows):
+            joined = self._joined_alone(rows) if added else None
+        joined = joined or self._joined(rows)
+        spec, table, edges = self.spec.edges[name], joined.edge_tables[name], joined.edges[name]
+        label = next(f.column for f in spec.features if fold(f.column) == fold(question["label"]))
+        cells = table.columns[label]
+        if not values.is_list(cells.type):
+            cells = values.text(table, label)
+            is_amount = self.dataset.readings["label"]["type"] == "numeric"
+            cells = values.without_missing_marks(cells) if is_amount else cells
+        is_open = as_mask(cells.is_null())
+        if added and isinstance(table, ExtendedTable):
+            is_open &= table.are_new()
+        if not (chosen := is_open[edges.rows]).any():
+            raise HeddleError(
+                f"Every {'new ' * bool(added)}row of edges.{name} has its '{label}' already, so "
+                "there is none to predict. Add rows that leave it empty, or give pairs=FILE."
+            )
+        edges, time = edges.take(chosen), joined.edge_times(name)
+        assert time is not None
+        own = with_columns(table, {column: column for column in question["own"]}).columns
+        pairs = {column: own[column].take(edges.rows) for column in own.column_names}
+        pairs["src"] = joined.ids[spec.src.type].take(edges.src)
+        pairs["dst"] = joined.ids[spec.dst.type].take(edges.dst)
+        return pa.table(pairs | {"time": joined.entries.clock.show(time[chosen])})
+
+    def _joined_alone(self, rows: NewRows) -> JoinedRows:
         edges = {name: edge for name, edge in self.spec.edges.items() if edge.source in rows}
         named = {end.type for edge in edges.values() for end in (edge.src, edge.dst)}
         named |= {e.time.node_type for e in edges.values() if isinstance(e.time, TimeFrom)}
@@ -105,8 +144,7 @@ class RowReader:
                 raise ChangesOldRows
         tables = {s: extended(s, None, rows.get(s, []), self._spellings[s]) for s in spec.sources}
         entries = Entries(spec, self._options, tables)
-        joined = JoinedRows(entries, self.dataset, self._outsiders, self._owners)
-        return NewPart(self._graph_of(joined), {name: joined.listed_counts(name) for name in nodes})
+        return JoinedRows(entries, self.dataset, self._outsiders, self._owners)
 
     def _has_loose_keys(self, node_type: str) -> bool:
         """Whether old edges may hold a key to a column of this type that no node had."""
@@ -115,11 +153,14 @@ class RowReader:
 
     def whole(self, rows: NewRows) -> RawGraph:
         """All of the tables, with the rows at their ends."""
+        return self._graph_of(self._joined(rows))
+
+    def _joined(self, rows: NewRows) -> Joined:
         tables = {
             source: extended(source, old, rows.get(source, []), self._spellings[source])
             for source, old in self.tables.items()
         }
-        return self._graph_of(Joined(Entries(self.spec, self._options, tables)))
+        return Joined(Entries(self.spec, self._options, tables))
 
     def _graph_of(self, joined: Joined) -> RawGraph:
         raw, known = graph_of(joined), set(self.dataset.graph.relations)

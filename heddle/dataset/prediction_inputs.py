@@ -139,14 +139,14 @@ def read_pairs(
     numbers = np.zeros(len(table), np.int64)
     if by_relation and len(relations) > 1:
         numbers = _relation_numbers(table, relation, relations)
-    timed = _first_named(table, [time])
+    times = _times(table, time, columns[3], readings) if _first_named(table, [time]) else None
     return RawPairs(
         relations,
         numbers,
         _nodes(table, src, find, np.array([r.src for r in relations])[numbers], readings),
         _nodes(table, dst, find, np.array([r.dst for r in relations])[numbers], readings),
-        torch.from_numpy(_times(table, time, columns[3], readings)) if timed else None,
-        _pair_features(table, readings),
+        None if times is None else torch.from_numpy(times),
+        _pair_features(table, times, readings),
     )
 
 
@@ -190,7 +190,7 @@ def _times(table: Table, column: str, trained: str | None, readings: Readings) -
     return _as_asked(refuse_times(times, readings), readings)
 
 
-def _pair_features(table: Table, readings: Readings) -> Features | None:
+def _pair_features(table: Table, times: np.ndarray | None, readings: Readings) -> Features | None:
     question, columns = readings.get("question", {}), []
     if not question.get("own"):
         return None
@@ -199,7 +199,11 @@ def _pair_features(table: Table, readings: Readings) -> Features | None:
             # Vectors that training had in a file of their own come in a column here.
             spec = FeatureSpec.model_construct(**stored | {"column": name, "file": None})
             cells = _as_trained(table, name, name, readings)
-            columns.append(FeatureColumn(cells, spec, np.zeros(len(table), bool), dict(state)))
+            if state.get("from_event") and times is None:
+                problem = "this date counts from its event's time. Add that as the column `time`."
+                raise table.column_error(name, problem)
+            unfitted = np.zeros(len(table), bool)
+            columns.append(FeatureColumn(cells, spec, unfitted, dict(state), asked=times))
     return Features(*encode(columns, len(table)))
 
 

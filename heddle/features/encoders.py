@@ -40,6 +40,9 @@ class FeatureColumn:
     fit_rows: np.ndarray  # bool [rows]
     state: dict[str, Any]
     notes: list[str] = field(default_factory=list)
+    asked: np.ndarray | None = (
+        None  # The time of each row's own example, for its dates to count from.
+    )
     # What encoding finds, for the check of drift: the row of each value, and the values.
     rows: np.ndarray | None = None
     tokens: tuple[values.Cells, np.ndarray] | None = None  # As text, and numbered or -1.
@@ -153,6 +156,8 @@ def _date(column: FeatureColumn) -> np.ndarray:
     cells = column.amounts
     phases = 2 * np.pi * (cells[:, None] % _PERIODS) / _PERIODS
     cycles = np.nan_to_num(np.hstack([np.sin(phases), np.cos(phases)]))
+    if column.state.get("from_event"):  # A calendar date would not carry into the future.
+        cells = cells - column.asked
     return np.hstack([_scaled(column, cells), cycles, _marker(column, np.isnan(cells))])
 
 
@@ -210,7 +215,9 @@ def _category(column: FeatureColumn) -> np.ndarray | _Tokens:
     cells = values.text(column.table, column.spec.column).fill_null("")
     rows = np.arange(len(cells))
     tokens = _vocabulary(column, rows, cells, min_count=1)
-    column.note(int((tokens < 0).sum()), "rows have a category that training lacks, and get none")
+    # A late cell is empty until it comes, which is no news.
+    unseen = tokens < 0 if not column.spec.is_late else column.tokens[1] < 0  # type: ignore[index]
+    column.note(int(unseen.sum()), "rows have a category that training lacks, and get none")
     size = len(column.state["vocabulary"])
     if size > MAX_ONE_HOT:
         return _bags(column, rows, tokens)

@@ -59,11 +59,9 @@ class EntryEncoder:
         for edges in part.edges.values() if part.features else ():
             fit_rows[edges.row] = True
         if part.features and part.time is not None:
-            known = row_time = np.where(fit_rows, part.time, np.nan)
-            if key == self._asked and (written := self.joined.edge_times(part.name)) is not None:
-                known = np.full(count, np.nan)
-                np.fmin.at(known, self.joined.edges[part.name].rows, written)
-            fit_rows &= known <= self.seen.until
+            row_time = np.where(fit_rows, part.time, np.nan)
+            is_asked = key == self._asked and self.joined.spec.is_timed(part.name)
+            fit_rows &= (self._written(part) if is_asked else row_time) <= self.seen.until
         fit_rows &= self.seen.rows.get(key, True)
         columns = self._columns(part, fit_rows, readings.setdefault("edge_encoders", {}))
         encoded = self._encode(key, columns, count)
@@ -83,7 +81,17 @@ class EntryEncoder:
             return found
         if len(own) == len(columns) and found.dates is None:
             return replace(found, pair_features=Features(found.dense, found.tokens))
+        for column in own if found.dates and (readings["known"] or {}).get("label") else ():
+            if column.spec.type == "date":
+                column.asked = self._written(part)
+                column.fitted("from_event", lambda: "scale" not in column.state)  # noqa: B023
         return replace(found, pair_features=Features(*encode(own, count)))
+
+    def _written(self, part: TablePart) -> np.ndarray:
+        """The time of each row of an edge table with times, or NaN if it makes no edge."""
+        time = np.full(self._count(part), np.nan)
+        np.fmin.at(time, self.joined.edges[part.name].rows, self.joined.edge_times(part.name))
+        return time
 
     def _table(self, part: TablePart) -> Table | None:
         kind, _, name = part.entry.partition(".")

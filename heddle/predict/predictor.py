@@ -82,7 +82,10 @@ class Predictor:
         """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
         with encoding_on(self.settings.devices.compute):
             task, embed = self._unlabelled(asked)
-            if _is_nothing(rows) or not (new := self._row_reader.parse(rows)):
+            new = {} if _is_nothing(rows) else self._row_reader.parse(rows)
+            if self._asks_edge_events and all(key is None for key in vars(asked).values()):
+                asked = PredictionRequest(pairs=self._row_reader.open_events(new))
+            if not new:
                 return task.answer(asked, embed)
             if self._takes_overlays:
                 with suppress(ChangesOldRows):
@@ -106,6 +109,11 @@ class Predictor:
     @property
     def _task(self) -> Task:
         return (self._loaded or self._unlabelled(PredictionRequest()))[0]
+
+    @property
+    def _asks_edge_events(self) -> bool:
+        label = (self.description.schema.readings.get("known") or {}).get("label")
+        return bool(label and label["entry"].startswith("edges."))
 
     @property
     def _takes_overlays(self) -> bool:

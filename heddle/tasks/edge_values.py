@@ -95,6 +95,11 @@ class EdgeValueTask(PairTask, LabelledTask):
     def _relations(self) -> Tensor:
         return self.examples.edges[1].unique()
 
+    @cached_property
+    def _are_timed(self) -> bool:
+        time = self.examples.time
+        return time is not None and bool(time[self._items].isfinite().all())
+
     def query_edges(self, edges: Tensor) -> Tensor:
         """Always under the same relation, since an edge's own may be its label."""
         first = self.dataset.graph.relations.index(self.relations[0])
@@ -105,7 +110,9 @@ class EdgeValueTask(PairTask, LabelledTask):
         edges, rows = examples.edges.index_select(1, rows), rows[part]
         time = None if examples.time is None else just_before(examples.time[rows])
         # The relation may be the label, so the pair is left out under all of the table's relations.
-        exclude = self.dataset.graph.with_reverses(under_all(edges, self._relations))
+        # An event is hidden by its time alone, so that it sees the pair's earlier events.
+        hidden = edges[:, :0] if examples.rolling and self._are_timed else edges
+        exclude = self.dataset.graph.with_reverses(under_all(hidden, self._relations))
         inputs = self.fetch_pair_inputs(examples.inputs, examples.input_rows_of(rows))
         targets = self.values[rows], inputs
         return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
@@ -151,4 +158,7 @@ class EdgeValueTask(PairTask, LabelledTask):
 
     def pair_table(self, pairs: Pairs, outputs: Tensor) -> pa.Table:
         ends = edge_columns(self.dataset, pairs.edges, with_relation=False)
-        return pa.table(ends | self.labels.columns(outputs))
+        columns = self.labels.columns(outputs)
+        if self.labels.positive is not None and self.target["timed"]:
+            columns["probability"] = columns[f"probability_{self.labels.positive}"]
+        return pa.table(ends | columns)

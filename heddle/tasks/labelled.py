@@ -164,7 +164,8 @@ class LabelledTask(Task):
     @cached_property
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
         usual = self.labels.forecast_metric
-        first = [usual] if usual and self.is_forecast else []
+        is_event = (self.dataset.readings.get("known") or {}).get("label") and self.labels.classes
+        first = [usual] if usual and (self.is_forecast or is_event) else []
         return tuple(dict.fromkeys([*first, *self.labels.metric_names, "loss"]))
 
     @cached_property

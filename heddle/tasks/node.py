@@ -196,13 +196,14 @@ class NodeTask(LabelledTask):
             known = self._remembered(nodes[rows], times) if stored is None else stored[rows]
             columns = self.labels.columns(scores)
             table = {"id": ids_column(self.dataset, nodes[rows])}
-            if times is not None:
-                table["time"] = show_times(times.contiguous().numpy(), self.dataset.readings)
+            if seen_at is not None:
+                shown = seen_at[rows].contiguous().numpy()
+                table["time"] = show_times(shown, self.dataset.readings)
             split = split_names(_at(state.split, known))
             if state.labels is not None:
                 table |= {"split": split, "label": self._stored_labels(state.labels, known)}
             table |= {"prediction": columns.pop("prediction"), "split": split}
-            if self.labels.positive is not None and (self.listed or times is not None):
+            if self.labels.positive is not None and (self.listed or seen_at is not None):
                 table["probability"] = columns[f"probability_{self.labels.positive}"]
             yield pa.table(table | columns)
 

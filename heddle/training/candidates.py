@@ -48,7 +48,7 @@ class Candidate:
 def candidates_for(task: Task, recipe: str | None) -> list[Candidate]:
     """Plain R-GCN, and then the likeliest to beat it."""
     if recipe:
-        others = _link_forecasts() if recipe == "link_forecast" else _forecasts()
+        others = _link_forecasts() if recipe == "link_forecast" else _forecasts(task)
     elif task.name == "link_prediction":
         others = _knowledge_graphs(task) if task.metric_names[0] == "mrr" else _recommending(task)
     else:
@@ -86,9 +86,10 @@ def _nodes(task: Task) -> Iterator[Candidate]:
     yield Candidate("hgt", _NORM | pace)
 
 
-def _forecasts() -> Iterator[Candidate]:
+def _forecasts(task: Task) -> Iterator[Candidate]:
     yield Candidate("rgcn", {"model.num_layers": 1, "model.dropout": 0.4})
-    yield Candidate("rgcn", {"model.label_input": True})
+    if task.gives_labels:
+        yield Candidate("rgcn", {"model.label_input": True})
     yield Candidate("rgat", {"model.num_layers": 1, "sampler.fanouts": 16})
 
 

@@ -21,6 +21,7 @@ from heddle.features.inputs import NamedInput
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
+from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.spec.known import as_known
 from heddle.ingest.spec.spec import FeatureSpec
@@ -137,6 +138,8 @@ def worked_back(features: Features, row: int, column: NamedInput) -> str | None:
     number = centre + scale * math.sinh(scaled)
     text = rounded(number, float(np.finfo(dense.dtype).eps) * scale * math.cosh(scaled))
     shown = date_text(float(text)) if state["type"] == "date" else text
+    if state.get("from_event"):
+        shown = f"{number / DAY:.3g} days after the event"
     return f"{shown}{beyond(scaled, LARGEST_SCALED)}"
 
 
