@@ -42,6 +42,14 @@ Stored = dict[str, Any]
 _REFIT = "refit_as_format_3"  # A reading of a run or a search that stored no encoders.
 _NO_TOTALS = {"totals": False}  # Sums and counts had the loss of any other amount.
 _AS_WRITTEN = {"known": None}  # Every cell is known at its row's time, and no label is history.
+# The readings under which a column's cells mean what they did up to format 3.
+_OLD_CELLS = {
+    "reads_zone_letters": False,
+    "tries_year_first": False,
+    "reads_accounting": False,
+    "reads_day_numbers": False,
+    "literal_ids": True,
+}
 
 # Each setting that the first release lacked, with the value under which a run that does not store
 # it behaves as it did. These values never change, even if the setting's default does.
@@ -133,6 +141,7 @@ def _model_from_format_1(stored: Stored, meta: Stored) -> None:
 def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     meta["readings"].pop("legacy", None)
+    _keep_old_cells(meta["readings"])
     meta["readings"] |= _node_order(meta) | _NO_TOTALS | _AS_WRITTEN
     if "facts" in meta["readings"]:
         meta["readings"]["history_columns"] = meta["readings"].pop("facts")
@@ -160,6 +169,16 @@ def _sizes(values: Stored) -> Stored:
         return {}
     low, high = np.quantile(ends, [0.25, 0.5, 0.75], 0, weights=counts, method="inverted_cdf").T
     return {"sizes": {"low": low.tolist(), "high": high.tolist()}}
+
+
+def _keep_old_cells(readings: Stored) -> None:
+    for reading in (
+        *(column for entry in readings.get("columns", {}).values() for column in entry.values()),
+        *(column["reading"] for column in readings.get("clock", {}).get("columns", [])),
+    ):
+        reading.update(_OLD_CELLS)
+    for reading in readings.get("ids", {}).values() if "columns" in readings else ():
+        reading["literal_ids"] = True
 
 
 def _add_providers(meta: Stored) -> None:
@@ -245,6 +264,7 @@ def _options_of_format_3(spec: GraphSpec, options: ReadOptions) -> ReadOptions:
     entries = Entries(spec, options)
     for table in entries.tables.values():
         for column in table.columns.schema:
+            table.reading(column.name).update(_OLD_CELLS)
             kind = column.type.value_type if is_list(column.type) else column.type
             if pa.types.is_decimal(kind) and kind.scale > 1:
                 table.reading(column.name).setdefault("keeps_point", True)
@@ -277,10 +297,12 @@ class _Format1Reader(_OldReader):
 def _options_of_format_1(spec: GraphSpec, options: ReadOptions) -> ReadOptions:
     """Ids keep `.0`, numbers get a unit by their extremes, and nodes are split by position."""
     entries = Entries(spec, replace(options, readings={**(options.readings or {}), "clock": {}}))
-    entries.readings["ids"] = {name: {"keeps_point": True} for name in spec.nodes}
+    entries.readings["ids"] = {
+        name: {"keeps_point": True, "literal_ids": True} for name in spec.nodes
+    }
     for key, table in entries.tables.items():
         for column in entries.columns[key]:
-            table.reading(column)["keeps_point"] = True
+            table.reading(column).update(_OLD_CELLS, keeps_point=True)
     times = []
     for key, entry in spec.entries.items():
         if entry.time_column:

@@ -97,3 +97,13 @@ def test_a_new_run_fits_no_scaler_on_nodes_that_come_after_its_training_edges():
         return read(spec).encoders["user"][0]["scale"]
 
     assert scale(0) == scale(99)
+
+
+@pytest.mark.parametrize("readings", [{"node_order": "file"}, migrate.search({})["readings"]])
+def test_an_older_run_reads_its_cells_as_it_did(readings):
+    cells = {"a": "5.4E+12", "b": 1, "t": ["2024-07-01 12:00:00 BST"]}
+    days = {"a": "x", "b": 1, "t": ["24/08/01", "24/08/02", "24/08/13"]}
+    edges = {"e": edge(cells, "a", "b", time="t"), "f": edge(days, "a", "b", time="t")}
+    reader = migrate.reader(heddle.load_graph({"edges": edges}), readings)
+    raw = reader.read(ReadOptions(readings=readings))
+    assert [edges.time[0] for edges in raw.edges.values()] == [1719813600, 998611200]
