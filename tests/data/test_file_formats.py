@@ -526,7 +526,7 @@ def test_triples_in_a_doubtful_order(tmp_path):
     assert "data.order=htr" in triples_of(tmp_path, "{h} {t} {r}", "20\n")[1][0]
     assert "data.order=rht" in triples_of(tmp_path, "{r} {h} {t}")[1][0]
     assert triples_of(tmp_path, "{h} {t} {r}", order="hrt")[1] == ()
-    with pytest.raises(HeddleError, match="has 4 columns"):
+    with pytest.raises(HeddleError, match="the fourth column is neither"):
         triples_of(tmp_path, "{h} {r} {t} 2020")
     with pytest.raises(HeddleError, match=r"row 2: .* 3 columns. Give a head"):
         triples_of(tmp_path, "{h} {r} {t}", "a r b\na r\n")
