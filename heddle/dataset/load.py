@@ -13,6 +13,7 @@ import xxhash
 from heddle.data.dataset import Dataset, EdgeTarget, RawGraph
 from heddle.data.hashing import id_keys
 from heddle.dataset import store
+from heddle.dataset.activity import with_activity
 from heddle.dataset.assemble import assemble, with_feature_dtype
 from heddle.dataset.readers.base import Reader, ReaderSettings
 from heddle.dataset.schema import GraphSchema, align
@@ -71,7 +72,7 @@ def _through_cache(
     """A data set that comes from files is built once. `about` is all that `make` depends on."""
 
     def read() -> Dataset:
-        raw = _for_task(reader.read(options), options)
+        raw = with_activity(_for_task(reader.read(options), options), options.readings)
         if settings.frozen_history and isinstance(raw.target, EdgeTarget):
             raw = replace(raw, target=replace(raw.target, frozen=True))
         pa.default_memory_pool().release_unused()  # The tables' memory, for the CSC to use.

@@ -39,10 +39,13 @@ def checked(
 
     Args:
         drop: The relations that the user leaves out.
-        is_aligned: Whether the data set's nodes already have the model's embedding rows.
+        is_aligned: Whether the data set is numbered for the model. Otherwise it is for a new
+            one, which may do without a table.
     """
     before, now = (part.readings.get("activity", {}) for part in (trained.schema, dataset))
     used = {key for key, table in (before | now).items() if _is_used(table, trained, drop)}
+    if not is_aligned:
+        used &= now.keys()
     before, now = ({key: t for key, t in part.items() if key in used} for part in (before, now))
     problems = {
         "ids": _unknown_ids(trained, dataset, is_aligned),

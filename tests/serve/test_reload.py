@@ -29,7 +29,7 @@ class Files:
         )
         self.best, self.edges = self.run_dir / BEST, folder / "data" / "main.csv"
         lines = self.edges.read_text().splitlines(keepends=True)
-        self.versions = [(self.best.read_bytes(), lines), ((other / BEST).read_bytes(), lines[:90])]
+        self.versions = [(self.best.read_bytes(), lines), ((other / BEST).read_bytes(), lines[:-9])]
         self.answers = []
         for version in (0, 1):
             self.switch(version)

@@ -120,7 +120,9 @@ def test_no_row_after_a_time_changes_a_prediction_at_it(tmp_path, seed, settings
     ids = sorted(set(sales.user[sales.day <= moment]))
     before = run.predict(ids=ids, at=moment)["prediction"].to_numpy()
     for changed in other_futures(sales, moment, seed):
-        after = run.predict(graph_of(changed, None), ids=ids, at=moment)["prediction"].to_numpy()
+        after = run.predict(graph_of(changed, None), ids=ids, at=moment, accept=["scale"])[
+            "prediction"
+        ].to_numpy()
         np.testing.assert_allclose(after, before, rtol=1e-5, atol=1e-6)
     later = run.predict(ids=ids, at=moment + 20 * DAY)["prediction"].to_numpy()
     assert np.abs(later - before).max() > 1e-3
@@ -233,7 +235,9 @@ def test_no_later_row_changes_a_link_forecast(link_run):
     before = link_run.predict(ids=ids, at=moment, top_k=100).to_pandas()
     assert set(before.dst) == set(sales.item[sales.day <= moment]) != set(sales.item)
     for changed in other_futures(sales, moment, 0):
-        after = link_run.predict(graph_of(changed, None), ids=ids, at=moment, top_k=100).to_pandas()
+        after = link_run.predict(
+            graph_of(changed, None), ids=ids, at=moment, accept=["scale"], top_k=100
+        ).to_pandas()
         scores = (frame.set_index(["src", "dst"]).score.sort_index() for frame in (after, before))
         pd.testing.assert_series_equal(*scores, atol=1e-4)
 

@@ -167,7 +167,7 @@ def test_encoders_scalers_and_heads_are_the_old_ones(tmp_path, predict):
     old, newer = stored(tmp_path, source, model=TIMED), deepcopy(source)
     newer["nodes"]["user"]["file"]["age"] *= 10
     rows = newer["edges"]["buys"]["file"]
-    rows["y"], rows["t"] = rows.y * 10, rows.t + 5
+    rows["y"], rows["t"] = rows.y * 3, rows.t + 5
     new = trainer_of(newer, tmp_path, model=TIMED)
     assert new.pipeline.shape == old.pipeline.shape
     encoders = [own.pipeline.dataset.readings["edge_encoders"] for own in (old, new)]

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from heddle.data.dataset import RawGraph
-from heddle.dataset.activity import with_activity
 from heddle.dataset.raw_graph import read_graph
 from heddle.dataset.readers.base import (
     FileReaderSettings,
@@ -81,4 +80,4 @@ class TablesReader(Reader):
         return self._tables
 
     def read(self, options: ReadOptions) -> RawGraph:
-        return with_activity(read_graph(self.spec, options), options.readings)
+        return read_graph(self.spec, options)
