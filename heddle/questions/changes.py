@@ -6,7 +6,7 @@ from typing import Any
 
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.origin import fold
-from heddle.ingest.spec.spec import Condition, GraphSpec
+from heddle.ingest.spec.spec import AFTER, AT_ONCE, Condition, GraphSpec
 from heddle.runtime.errors import HeddleError
 
 
@@ -19,6 +19,9 @@ def describe_predict(spec: GraphSpec, task: str) -> dict[str, Any]:
     keys: dict[str, Any] = {"node": predict.node, "edge": sorted(predict.edges)}
     if predict.column and not links_only:
         keys |= {"column": fold(predict.column), "type": predict.type, "positive": predict.positive}
+        keys["known"] = (
+            None if predict.known in (None, AFTER, AT_ONCE) else fold(str(predict.known))
+        )
     if forecast := predict.forecast:
         amount = forecast.model_dump(mode="json") | {
             "column": forecast.column and fold(forecast.column),
@@ -54,7 +57,7 @@ def changes_to_predict(readings: dict[str, Any], now: dict[str, Any] | None) -> 
 
 def _agree(key: str, old: Any, new: Any, readings: dict[str, Any]) -> bool:
     """Whether two spellings mean the same, as `2w` and `14d` do."""
-    if key == "horizon":
+    if key in ("horizon", "known"):
         clock = Clock(dict(readings.get("clock", {})))
         with suppress(HeddleError):
             return clock.duration(old) == clock.duration(new)

@@ -23,13 +23,14 @@ import torch
 from heddle.data.dataset import SPLITS, TRAIN, UNUSED, VALID, EdgeTarget, Examples, NodeTarget
 from heddle.data.graph import LATE, Edges, Relation
 from heddle.ingest.cells import months, values
-from heddle.ingest.cells.dates import date_cells
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.periods import PERIODS, period_ends, period_of, starts_period
 from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.known import as_known, own_keys
 from heddle.ingest.spec.spec import AFTER, AT_ONCE, FeatureSpec, TimeFrom, known_column
 from heddle.ingest.tables.joined import Joined
+from heddle.questions.last_updates import hide_last_updates
+from heddle.questions.timing import known_times
 from heddle.runtime.errors import HeddleError
 
 
@@ -52,6 +53,7 @@ class KnownTimes:
         self.rule: dict[str, Any] = rule if rule and rule["timed"] else {}
         if self.rule and "seen_period" not in self.rule:
             self.rule["seen_period"] = self._period_of_forecast()
+            hide_last_updates(joined, self.rule)
         self.nodes = {
             name: self._ends(f"nodes.{name}", time) for name, time in joined.node_times.items()
         }
@@ -75,6 +77,7 @@ class KnownTimes:
         period, seen = self._period(key, time), self.rule["seen_period"]
         if not period or (seen and PERIODS.index(period) <= PERIODS.index(seen)):
             return time
+        self.entries.notes.append(f"Rows dated by {period} are known when that {period} ends.")
         return period_ends(time, period, self.entries.clock.zone)
 
     def _period(self, key: str, time: Any) -> str | None:
@@ -92,13 +95,11 @@ class KnownTimes:
         return periods[key]
 
     def _lacks_hours(self, key: str, column: str) -> bool:
-        return (
-            values.without_missing_marks(values.text(self.entries.tables[key], column)).null_count
-            > 0
-        )
+        cells = values.text(self.entries.tables[key], column)
+        return values.without_missing_marks(cells).null_count > 0
 
-    def later(self, key: str, table: Table, known: str, rows: Any, time: np.ndarray) -> np.ndarray:
-        """From when some `rows` of a table, which are known from `time`, have a late cell known."""
+    def later(self, key: str, table: Table, known: str, time: np.ndarray) -> np.ndarray:
+        """From when a late cell of each row is known, where the row is known from `time`."""
         after = np.nextafter(time, np.inf)
         if known in (AFTER, AT_ONCE):
             return after
@@ -108,11 +109,8 @@ class KnownTimes:
                 return after if is_zero else months.later(time, self.entries.clock.duration(known))
             except HeddleError as error:
                 raise self.entries.error(key, f"known: {error}") from error
-        filled = np.flatnonzero(date_cells(table, column).filled)
-        written = self.entries.clock.read(table.take(filled), column)
-        by_row = np.full(len(table), np.inf)
-        by_row[filled] = self._ends(f"{key}{LATE}{fold(column)}", written)
-        return np.maximum(by_row[rows], after)
+        ends = self._ends(f"{key}{LATE}{fold(column)}", known_times(self.entries, table, column))
+        return np.maximum(np.asarray(ends), after)
 
     def with_label_times(
         self, target: NodeTarget | EdgeTarget | None, edges: dict[Relation, Edges]
@@ -133,7 +131,13 @@ class KnownTimes:
             known = self._of_labels(key, joined.edge_tables[name], time, labelled)
             return replace(target, known_at=torch.from_numpy(known))
         if target.time is not None:
-            return self._after_their_nodes(target, target.time)
+            if predict.known and predict.id:
+                table = self.entries.tables[key]
+                nodes = joined.find(target.node_type, table, predict.id, predict.to)
+                table, used = table.take(np.flatnonzero(nodes >= 0)), target.split.numpy() > UNUSED
+                known = self._of_labels(key, table, target.time.numpy(), used)
+                target = replace(target, known_at=torch.from_numpy(known))
+            return self._after_their_nodes(target)
         if (time := self.nodes[target.node_type]) is None or target.nodes is not None:
             return target
         table, known = joined.node_tables[target.node_type].table, time.copy()
@@ -141,9 +145,10 @@ class KnownTimes:
         known[rows] = self._of_labels(key, table, time[rows], target.split.numpy()[rows] > UNUSED)
         return replace(target, known_at=torch.from_numpy(known))
 
-    def _after_their_nodes(self, target: NodeTarget, time: torch.Tensor) -> NodeTarget:
-        exists, nodes, split = self.joined.node_times[target.node_type], target.nodes, target.split
-        assert nodes is not None
+    def _after_their_nodes(self, target: NodeTarget) -> NodeTarget:
+        exists, nodes, time = self.joined.node_times[target.node_type], target.nodes, target.time
+        assert nodes is not None and time is not None
+        split = target.split
         if exists is None or (kept := torch.from_numpy(exists)[nodes] <= time).all():
             return target
         problem = (
@@ -157,13 +162,14 @@ class KnownTimes:
             raise self.entries.error("predict", f"{problem} {fix}")
         self.entries.notes.append(f"{problem} They are left out.")
         labels = replace(target.labels, values=target.labels.values[kept])
-        return replace(target, labels=labels, split=split[kept], nodes=nodes[kept], time=time[kept])
+        columns = {k: v[kept] for k, v in vars(target).items() if isinstance(v, torch.Tensor)}
+        return replace(target, labels=labels, **columns)  # type: ignore[arg-type]
 
     def _of_labels(self, key: str, table: Table, time: np.ndarray, labelled: Any) -> np.ndarray:
         """From when each row's label is known. `time` is from when the row is."""
         predict = self.entries.predict
         assert predict is not None
-        known = self.later(key, table, predict.known or AFTER, slice(None), time)
+        known = self.later(key, table, predict.known or AFTER, time)
         if (never := labelled & np.isposinf(known) & np.isfinite(time)).any():
             raise table.error(
                 int(never.argmax()),
@@ -221,7 +227,7 @@ class KnownTimes:
         groups = self._groups(features, AFTER if self.rule.get("strictly_before") else "")
         if (time := self.of_rows(name)) is None and len(groups) > 1:
             time = np.full(len(table), -np.inf)
-        late = {k: self.later(key, table, k, slice(None), time) for k in groups if k}  # type: ignore[arg-type]
+        late = {k: self.later(key, table, k, time) for k in groups if k}  # type: ignore[arg-type]
         # An edge shows its relation, weight and ends, so it waits for any of them that is late.
         edge = spec.edges[name]
         shown = map(fold, filter(None, [edge.relation, edge.weight, *edge.src.columns]))
@@ -279,7 +285,7 @@ class KnownTimes:
             table = self.joined.node_tables[name].table
             rows = np.arange(len(table))
             time = np.full(len(rows), -np.inf) if exists is None else exists[rows]
-            time = self.later(key, table, known, rows, time)
+            time = self.later(key, table, known, time)
             late = {Relation(name, name, name): _known_from(Edges(rows, rows, row=rows), time)}
             for other, side in own_keys(self.joined.spec, name).items():
                 for relation, keys in edges[other].items():

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from heddle.data.dataset import SplitRule
+from heddle.ingest.cells.dates import date_cells
 from heddle.ingest.cells.months import Months, are_monthly, end_of_whole_months, later, month_start
+from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.spec.spec import PredictSpec, TimeSplit
 from heddle.ingest.tables.entries import Entries
@@ -16,6 +18,13 @@ from heddle.runtime.errors import HeddleError
 def known_at(time: np.ndarray, horizon: float | None) -> np.ndarray:
     """When each label is known: as its window ends, or else just after its example's time."""
     return np.maximum(np.nextafter(time, np.inf), later(time, horizon or 0))
+
+
+def known_times(entries: Entries, table: Table, column: str) -> np.ndarray:
+    """The times in a column that a `known` names. An empty cell gives infinity, for never."""
+    filled, times = np.flatnonzero(date_cells(table, column).filled), np.full(len(table), np.inf)
+    times[filled] = entries.clock.read(table.take(filled), column)
+    return times
 
 
 def duration(entries: Entries, key: str) -> float | None:

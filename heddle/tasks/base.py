@@ -21,7 +21,7 @@ from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import Choice
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.tasks.blend import Blend, MemberScores
-from heddle.tasks.lookup import find_nodes, moment_of
+from heddle.tasks.lookup import existing, find_nodes, moment_of, require_existing
 from heddle.tasks.outcomes import Metrics, Outcomes
 from heddle.tasks.tree_inputs import TreeInputs
 
@@ -329,7 +329,9 @@ class Task(ABC):
         nodes = find_nodes(dataset, node_type, asked.ids)
         time = dataset.time_of(node_type, nodes)
         if asked.at is not None:
-            time = moment_of(dataset, asked.at).expand(len(nodes))
+            moment = moment_of(dataset, asked.at)
+            nodes = existing(dataset, node_type, nodes, moment) if asked.ids is None else nodes
+            require_existing(dataset, node_type, nodes, time := moment.expand(len(nodes)))
         for rows, outputs in embed.in_spans(nodes, hidden=self.embeds_hidden, time=time):
             vectors = pa.FixedSizeListArray.from_arrays(outputs.numpy().ravel(), outputs.shape[1])
             yield pa.table({"id": ids_column(dataset, nodes[rows]), "embedding": vectors})

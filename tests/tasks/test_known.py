@@ -109,6 +109,26 @@ def test_a_label_needs_a_time_from_which_it_is_known(known, message):
         dataset_of(graph_of({"e": table(frame, time="t")}, predict))
 
 
+def test_a_table_of_labels_may_say_when_each_is_known():
+    labels = pd.DataFrame({"id": np.arange(200) % 20, "t": range(200), "y": np.arange(200) % 2})
+    predict = {"node": "user", "id": "id", "time": "t", "column": "y", "horizon": 0}
+    predict |= {"file": labels.assign(done=labels.t + 6), "known": "done"}
+    examples = dataset_of(graph_of({"e": table(noise(300, 20), time="t")}, predict)).examples
+    assert examples.time[examples.split == UNUSED].tolist() == [*range(155, 160), *range(175, 180)]
+
+
+@pytest.mark.parametrize("stamp", ["last", "checked"])
+def test_a_column_known_from_its_nodes_last_row_is_left_out(stamp):
+    """That it is known at all would tell that no row follows."""
+    events = noise(300, 20)
+    users = events.groupby("s", as_index=False).agg(last=("t", "max"), x=("y", "sum"))
+    features = {"x": {"type": "numeric", "known": stamp}}
+    nodes = {"user": {"file": users.assign(checked=users.s * 9), "id": "s", "features": features}}
+    dataset = dataset_of(graph_of({"e": table(events, time="t")}, FORECAST, nodes))
+    assert len(dataset.edge_tables) == 1 + (stamp == "checked")
+    assert ("x is left out" in " ".join(dataset.warnings)) == (stamp == "last")
+
+
 def test_an_edge_waits_for_a_label_that_is_its_relation():
     predict = {"edge": "e", "column": "y", "type": "numeric", "known": 3}
     frame = noise(200, 20)
