@@ -26,6 +26,7 @@ from heddle.engine.assembly import assemble_pipeline, job_of
 from heddle.engine.checkpoint import Description
 from heddle.engine.newer_data import checked, last_example_time, refuse_time
 from heddle.engine.paths import open_inference
+from heddle.engine.trained_rows import without_trained_rows
 from heddle.features.text.model import encoding_on
 from heddle.ingest.read_options import ReadOptions
 from heddle.models.base import ModelShape
@@ -203,6 +204,7 @@ class Predictor:
         with encoding_on(self.settings.devices.compute):
             dataset = load_aligned(reader, data, options, stored.schema, list(self.drop))
         dataset = checked(stored, dataset, self.accept, self.drop)
+        dataset = without_trained_rows(dataset, stored)
         for note in (*dataset.notes, *dataset.warnings):
             log.warning("Note: %s", note)
         if stored.history and dataset.graph.time is None:

@@ -79,8 +79,9 @@ def _is_meant(joined: Joined, key: str, bound: str) -> bool:
     if (entry := spec.entries.get(key)) is None:
         split = spec.predict and spec.predict.split
         return isinstance(split, str) or (isinstance(split, TimeSplit) and bool(split.test))
-    if bound == "above" and key.startswith("nodes.") and entry.source:
-        # An early node has merely always existed, unless its row is an event.
+    is_harmless = bound == "above" or not joined.entries.readings["recipe"]
+    if is_harmless and key.startswith("nodes.") and entry.source:
+        # Unless its row is an event, an early node has always existed, and a late one is announced.
         keys = [edge for edge in spec.edges.values() if not edge.time_column]
         if not any(same_table(edge.source, entry.source) for edge in keys):
             return True

@@ -177,16 +177,6 @@ class LinkForecastTask(PairTask):
         target = self.target | {"trained_until": end}
         return TaskState(self.name, self.head.describe(), target)
 
-    @cached_property
-    def splits(self) -> tuple[str, ...]:
-        """A trained model is not measured on a window that it learned from."""
-        end = self.stored.target["trained_until"] if self.stored else -np.inf
-        named = super().splits
-        later = tuple(split for split in named if self._items[split].time[0] >= end)
-        for split in set(named) - set(later):
-            log.warning("The model trained on links after the %s date, so that is left out.", split)
-        return later
-
     def summary(self) -> list[str]:
         sizes = [
             f"{len(items.source):,} {split} sources on {len(items.time.unique()):,} dates"

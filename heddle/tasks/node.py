@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import TRAIN, UNUSED, Dataset, Examples
+from heddle.data.dataset import UNUSED, Dataset, Examples
 from heddle.data.ids import IdIndex
 from heddle.data.known_labels import HiddenLabels, KnownLabels
 from heddle.data.overlay import Overlay
@@ -59,18 +58,6 @@ class NodeTask(LabelledTask):
             "listed": examples.listed,
             "timed": self.is_forecast,
         }
-
-    @cached_property
-    def examples(self) -> Examples:
-        """Newer data is split afresh, and that must not test a trained model on what it learned."""
-        examples = super().examples
-        if not self.stored:
-            return examples
-        known = self._remembered(examples.nodes[0], examples.time)
-        seen = (_at(self.stored.split, known) == TRAIN) & (examples.split > TRAIN)
-        if seen.any():
-            log.warning("Left out %s held-out rows that the model trained on.", f"{seen.sum():,}")
-        return replace(examples, split=examples.split.masked_fill(seen, UNUSED))
 
     @property
     def seeds_per_step(self) -> int:

@@ -4,7 +4,6 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import TRAIN, Dataset, Examples, Features
+from heddle.data.dataset import TRAIN, Dataset, Features
 from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
 from heddle.data.stacked import rows_of
@@ -77,19 +76,6 @@ class PairTask(Task):
             "columns": examples.columns,
             "timed": examples.time is not None,
         }
-
-    @cached_property
-    def examples(self) -> Examples:
-        """Newer data is split afresh, and that must not test a trained model on what it learned."""
-        examples = super().examples
-        if self.stored is None or self.stored.labels is None:
-            return examples
-        held = (examples.split > TRAIN).nonzero().squeeze(1)
-        hashes = edge_hashes(self.dataset.graph, examples, held, self.target["timed"])
-        seen = held[torch.isin(hashes, self.stored.labels)]
-        if len(seen):
-            log.warning("Left out %s held-out edges that the model trained on.", f"{len(seen):,}")
-        return replace(examples, split=examples.split.index_fill(0, seen, TRAIN))
 
     def state(self) -> TaskState:
         """Its `labels` are a hash of each training edge, where the nodes have keys."""

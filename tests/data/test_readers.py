@@ -84,6 +84,8 @@ def test_rdf_faults(tmp_path):
         rdf(tmp_path, labels="http://a.org/z\tp\n")
     with pytest.raises(HeddleError, match=r"row 3.*labelled twice"):
         rdf(tmp_path, labels="http://a.org/x\tp\nhttp://a.org/x\tq\n")
+    with pytest.raises(HeddleError, match=r"letter case.*data.labels.literal_classes=true"):
+        rdf(tmp_path, labels="http://a.org/x\tp\nhttp://a.org/y\tP\n")
     leaky = TURTLE + 'a:x a:group "p" . a:y a:group "q" .'
     with pytest.raises(HeddleError, match=r"drop_relations=\[http://a.org/group\]"):
         rdf(tmp_path, leaky)

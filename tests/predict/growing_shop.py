@@ -23,7 +23,11 @@ SPEC = {
             "file": "customers.csv",
             "id": "customer",
             "missing": ["unknown"],
-            "features": {"age": "numeric", "tier": "category", "joined": "date"},
+            "features": {
+                "age": "numeric",
+                "tier": "category",
+                "joined": {"type": "date", "known": "at_once"},
+            },
         },
         "product": {
             "file": "products.csv",

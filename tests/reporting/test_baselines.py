@@ -157,7 +157,8 @@ def test_an_edge_does_not_count_itself_even_where_its_relation_is_its_label():
 
 
 def test_a_timed_edge_sees_only_earlier_training_edges():
-    spec = ratings(time="step", features={"stars": "category", "price": "numeric"})
+    price = {"type": "numeric", "known": "at_once"}
+    spec = ratings(time="step", features={"stars": "category", "price": price})
     table, (user, _), examples = flat(spec)
     time, low = examples.time.numpy(), (examples.labels.values == 1).numpy()
     earlier = (user[:, None] == user) & (time[:, None] > time) & (examples.split == 1).numpy()

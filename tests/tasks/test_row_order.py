@@ -143,6 +143,7 @@ def test_an_isolated_node_changes_no_fixed_draw_of_an_untimed_task(tmp_path, set
     world = world_for("labels", 0, timed=True)
     for keys in (world.predict, *world.nodes.values()):
         keys.pop("time", None)
+        keys.pop("horizon", None)
     world.predict["split"] = "random"
     newer = world.changed(
         lambda name, table: with_later_rows(name, table) if name in world.nodes else table

@@ -22,7 +22,8 @@ from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.file_source import find_files
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_table
-from heddle.runtime.errors import HeddleError
+from heddle.questions.labels import doubtful_labels
+from heddle.runtime.errors import HeddleError, SuspectDataError
 from heddle.runtime.options import Group, setting
 
 _SUFFIXES = (".nt", ".ttl", ".nt.gz", ".ttl.gz")
@@ -37,6 +38,7 @@ class LabelFiles(Group):
     test: str | None = setting(None, "RDF: the table of test labels.")
     id: str | None = setting(None, "RDF: the column of IRIs.")
     column: str | None = setting(None, "RDF: the column of labels.")
+    literal_classes: bool = setting(False, "RDF: take `NA`, or `Yes` beside `yes`, as classes.")
 
     def check(self) -> None:
         if self.train or self.valid or self.test:
@@ -79,6 +81,9 @@ class RdfReader(Reader):
         target = None
         if self.sources and options.with_labels:
             target = self._target(entities.ids, notes)
+            is_new = options.encoders is None and not options.accepts_suspect
+            if is_new and not self.labels.literal_classes:
+                self._refuse_doubtful_classes(target.labels.classes)
             self._refuse_labels_in_graph(target, entities.ids, edges)
         readings = {"ids": {NODE_TYPE: dict(_AS_WRITTEN)}}
         return RawGraph({NODE_TYPE: entities}, edges, target, notes=tuple(notes), readings=readings)
@@ -114,6 +119,15 @@ class RdfReader(Reader):
         numbers = torch.from_numpy(values.codes(cells, classes).clip(min=0)).long()
         labels = Labels("multiclass", tuple(classes.to_pylist()), numbers)
         return NodeTarget(NODE_TYPE, labels, torch.from_numpy(split))
+
+    def _refuse_doubtful_classes(self, classes: tuple[str, ...]) -> None:
+        for names, problem in doubtful_labels(classes):
+            if len(names) == 1:
+                problem = f"'{names[0]}' is a class. If it stands for no label, remove its rows."
+            raise SuspectDataError(
+                f"data.labels.column={self.labels.column}: {problem} If every class is meant as "
+                "written, set data.labels.literal_classes=true."
+            )
 
     def _refuse_labels_in_graph(
         self, target: NodeTarget, ids: pa.Array, edges: dict[Relation, Edges]

@@ -26,7 +26,7 @@ _NOT_INHERITED = (
 )  # fmt: skip
 _OF_ANY_READER = {f"data.{entry.name}" for entry in fields(ReaderSettings)} - {"data.kind"}
 # These restate graph.yaml. A new run makes its own.
-_READ_ANEW = ("question", "recipe", "known")
+_READ_ANEW = ("question", "recipe", "known", "loose_split")
 
 
 @dataclass(frozen=True)
