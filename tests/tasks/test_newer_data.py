@@ -26,7 +26,7 @@ def test_edges_that_the_model_trained_on_are_not_tested(tmp_path, caplog, keys, 
     newer = ROWS.assign(fold=ROWS.fold.mask(ROWS.index.isin(moved), "valid"))
     found = run.evaluate(graph(newer))
     assert "Left out 20 held-out edges that the model trained on" in caplog.text
-    if label:  # Their labels then have no say.
+    if label and not keys:  # Their labels then have no say, unless they are history.
         other = newer.assign(y=newer.y.mask(newer.index.isin(moved), 1000))
         assert run.evaluate(graph(other)) == found
     with pytest.raises(HeddleError, match="no labelled valid or test rows"):
