@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -202,7 +203,7 @@ class Task(ABC):
 
     # Training
 
-    @property
+    @cached_property
     def examples(self) -> Examples:
         if self.dataset.examples is None:
             raise HeddleError("This data has no labels. Give it the `predict` entry of training.")
