@@ -249,7 +249,7 @@ def test_everything_is_read_or_named(propose, caplog):
         {
             "people.csv": {"id": range(N), "age": draw(9, N)},
             "visits_2023.csv": visits,
-            "visits_2024.csv": visits,
+            "visits_2024.csv": visits | {"shop_id": draw(4, 60, 4)},
             "returns/year=2024/part-0.parquet": visits,
             "more/calls.parquet": visits,
             "about.txt": "These tables, which are made up, are for one test of the command only.\n"
@@ -493,10 +493,16 @@ def test_a_database_with_declared_keys(database, tmp_path):
     assert {name: node["id"] for name, node in found.nodes.items()} == {
         "staff": "badge",
         "room": "door",
+        "booking": ["a", "b", "day"],
     }
-    assert found.sizes == {("staff", "room"): len(PAIRS)}
-    assert found.edges["bookings"]["time"] == "day"
-    for said in ("long_bookings: a view", "unused: it has no rows", "notes: the key (a, b, day)"):
+    assert found.sizes == {
+        ("booking", "staff"): len(PAIRS),
+        ("booking", "room"): len(PAIRS),
+        ("booking", "booking"): 1,
+    }
+    assert found.nodes["booking"]["time"] == "day"
+    assert found.edges["notes"]["src"] == {"type": "booking", "key": ["a", "b", "day"]}
+    for said in ("long_bookings: a view", "unused: it has no rows"):
         assert said in found.said
 
 

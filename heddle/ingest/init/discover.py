@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from python_calamine import CalamineWorkbook
 
 from heddle.data.dataset import SPLITS
@@ -14,6 +15,7 @@ from heddle.ingest.databases.connect import is_database, with_snapshot
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.excel import SUFFIXES, sheet_names
 from heddle.ingest.files.file_source import folder_contents
+from heddle.ingest.init import names
 from heddle.ingest.init.draft import Draft, Notes
 from heddle.ingest.init.reading import read_draft
 from heddle.ingest.spec.table_spec import SPLIT_NAMES
@@ -72,8 +74,11 @@ class Discovery:
                     (self._subfolder if path.is_dir() else self.file)(path, root)
                 except (HeddleError, OSError) as error:
                     self.notes.pass_over(title, str(error))
-        for path in self._join_shards(self._join_splits(files, root), root):
+        files = self._join_shards(self._join_splits(files, root), root)
+        start = len(self.drafts)
+        for path in files:
             self.file(path, root)
+        self._join_exports(self.drafts[start:], folder)
 
     def file(self, path: Path, root: Path) -> None:
         title, file = path.relative_to(root).as_posix(), self.relative(path)
@@ -145,6 +150,20 @@ class Discovery:
                 files = [path for path in files if path not in paths]
         return files
 
+    def _join_exports(self, drafts: list[Draft], folder: Path) -> None:
+        """Files with the same columns are one table if they repeat or continue each other."""
+        groups: dict[tuple[str, ...], list[Draft]] = defaultdict(list)
+        for draft in drafts:
+            groups[tuple(column.name for column in draft.columns)].append(draft)
+        for parts in (parts for header, parts in groups.items() if len(header) > 2 and parts[1:]):
+            name = "_".join(
+                w for w in names.words(parts[0].name) if w in names.words(parts[1].name)
+            )
+            title, files = ", ".join(p.title for p in parts), [p.reading["file"] for p in parts]
+            if whole := self._add(name or folder.name, title, {"file": files}, quietly=True):
+                is_one = "unique" in whole.reading or _are_periods(parts)
+                self.drafts = [d for d in self.drafts if d not in (parts if is_one else [whole])]
+
     def _add(
         self, name: str, title: str, reading: dict[str, Any], quietly: bool = False
     ) -> Draft | None:
@@ -155,6 +174,17 @@ class Discovery:
                 self.notes.pass_over(title, str(error))
             return None
         return self.drafts[-1]
+
+
+def _are_periods(parts: list[Draft]) -> bool:
+    """Whether each is named for a month, or has the rows of a stretch of time of its own."""
+    for columns in zip(*(part.columns for part in parts), strict=True):
+        dates = [c.numbers for c in columns if c.guess.type == "date" and c.numbers is not None]
+        ends = np.ravel(sorted((np.nanmin(times), np.nanmax(times)) for times in dates))
+        varied = all(len(column.distinct) > 5 for column in columns)
+        if len(dates) == len(parts) and varied and (np.diff(ends) >= 0).all():
+            return True
+    return all(not names.MONTHS.isdisjoint(names.words(part.name)) for part in parts)
 
 
 def _stem(path: Path) -> str:

@@ -1,151 +1,188 @@
-"""Each table's id, and the columns that link it to others."""
+"""Each table's id, and the columns that link it to others, by the scores of evidence.py."""
 
-from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations, islice, product
 
-from heddle.ingest.init import ids, names
+import numpy as np
+
+from heddle.ingest.init import names
 from heddle.ingest.init.columns import Column
 from heddle.ingest.init.draft import Draft, Link, Notes, links_to
-from heddle.ingest.init.evidence import BY_RANGE, BY_VALUES, sureness
-from heddle.ingest.init.node_types import name_types
+from heddle.ingest.init.evidence import (
+    CERTAIN,
+    NAMED,
+    NEVER,
+    SURE,
+    id_score,
+    join_score,
+    name_score,
+    overlap,
+)
+
+Key = tuple[Draft, Column, float]  # A unique column, its table and its score as the id.
+_MOST_TRIED = 30  # Sets of columns, for one table's key of several.
 
 
 def join_tables(drafts: list[Draft], notes: Notes) -> None:
-    """Set each table's id, type and links."""
-    _choose_ids(drafts)
+    """Set each table's id, and its links to tables."""
     for draft in drafts:
         _follow_declared_keys(draft, drafts, notes)
-        if draft.id is None or draft.id.is_index:
-            ids.mark_ends(draft)
+    keys = _unique_keys(drafts)
+    for target in drafts:
+        if not any(owner is target and score > SURE for owner, _, score in keys):
+            _join_by_several(target, drafts, notes)
     for draft in drafts:
         for column in draft.other_columns:
-            _find_target(draft, column, drafts, notes)
-    ends = {c.subject for d in drafts for c in d.other_columns if c.is_end and c.noun}
+            _join(draft, column, keys, drafts, notes)
     for draft in drafts:
-        # A row counter is an id only where edges use it, or the table is no list of edges.
-        has_ends = sum(column.is_end for column in draft.columns) > 1
-        if draft.id and draft.id.is_index and has_ends and not links_to(draft, drafts):
-            draft.id = None
-        draft.links += [Link(c) for c in draft.other_columns if _holds_ids(draft, c, ends)]
-        draft.links.sort(key=lambda link: draft.columns.index(link.column))
-        draft.relation = None if draft.id else draft.relation
-    name_types(drafts, notes)
-
-
-def _choose_ids(drafts: list[Draft]) -> None:
-    """Where two tables have one row for each of the same ids, the surer and larger owns them."""
-    candidates = {draft: ids.id_candidates(draft) for draft in drafts}
-    for draft, column in _declared_targets(drafts).items():
-        if not any(sure == ids.DECLARED and other is column for sure, other in candidates[draft]):
-            candidates[draft].insert(0, (ids.DECLARED, column))
-
-    def claim(draft: Draft) -> tuple[int, int, int]:
-        sure, column = candidates[draft][0]
-        return sure, len(column.ids), len(draft.columns)
-
-    owners: list[Draft] = []
-    for draft in sorted(filter(candidates.get, drafts), key=claim, reverse=True):
-        for sure, column in candidates[draft]:
-            declared = any(key.columns == (column.name,) for key in draft.foreign_keys)
-            if column in (draft.label, draft.split):
-                continue
-            is_own = sure == ids.DECLARED or (sure == ids.NAMED and column.subject)
-            copied = not is_own and any(sureness(draft, column, o) >= BY_VALUES for o in owners)
-            taken = declared or copied
-            if not taken or (declared and draft in _declared_targets(drafts)):
-                draft.id = column
-                owners.append(draft)
-                break
-    for owner in owners:  # Other tables may know its rows by a second unique column.
-        _prefer_the_id_in_use(owner, drafts)
-
-
-def _prefer_the_id_in_use(owner: Draft, drafts: list[Draft]) -> None:
-    if owner in _declared_targets(drafts):
-        return
-    outside = [(d, c) for d in drafts if d is not owner for c in d.columns if c is not d.id]
-    first, others = owner.id, [d for d in drafts if d.id and d is not owner]
-    unique = [c for c in owner.columns if c.uniqueness == 1 and c.could_be_key and c is not first]
-    unique = [c for c in unique if all(sureness(owner, c, d) < BY_VALUES for d in others)]
-    for owner.id in (first, *(c for c in unique if c.named_like_an_id or not c.is_dense)):
-        least = BY_RANGE if owner.id is first else BY_VALUES
-        if any(sureness(d, c, owner) >= least for d, c in outside):
-            return
-    owner.id = first
-
-
-def _declared_target(draft: Draft, title: str, drafts: list[Draft]) -> Draft | None:
-    wanted = draft.reading["database"], title
-    found = (d for d in drafts if (d.reading.get("database"), d.reading.get("table")) == wanted)
-    return next(found, None)
-
-
-def _declared_targets(drafts: list[Draft]) -> dict[Draft, Column]:
-    """For each table that foreign keys point to, the column that most of them use."""
-    uses = Counter(
-        (target, target.column(key.target_columns[0]))
-        for draft in drafts
-        for key in draft.foreign_keys
-        if len(key.target_columns) == 1 and (target := _declared_target(draft, key.target, drafts))
-    )
-    return {target: column for (target, column), _ in reversed(uses.most_common()) if column}
+        _choose_id(draft, {key: score for owner, key, score in keys if owner is draft}, drafts)
 
 
 def _follow_declared_keys(draft: Draft, drafts: list[Draft], notes: Notes) -> None:
-    for key in draft.foreign_keys:
-        target, column = _declared_target(draft, key.target, drafts), draft.column(key.columns[0])
-        if target is None or column is None or not len(column.ids):
+    for foreign in draft.foreign_keys:
+        place = draft.reading["database"], foreign.target
+        found = (d for d in drafts if (d.reading.get("database"), d.reading.get("table")) == place)
+        target, column = next(found, None), draft.key(foreign.columns)
+        if column is None or not len(column.ids) or any(k.column is column for k in draft.links):
             continue
-        if (
-            len(key.columns) == 1
-            and target.id
-            and target.column(key.target_columns[0]) is target.id
-        ):
-            if all(link.column is not column for link in draft.links):
-                draft.links.append(Link(column, target))
-        else:
-            notes.doubt(
-                draft,
-                None,
-                f"the key ({', '.join(key.columns)}) does not name a single id of {key.target}, so "
-                "it gives no edge. A `query` can join the two, or make one id of several columns",
-            )
-            column.left_out = "is part of a key" if len(key.columns) == 1 else column.left_out
+        if target and (key := target.key(foreign.target_columns)) and len(key.ids) == key.filled:
+            draft.links.append(Link(column, target, key=key))
+        else:  # It must not be joined to some other column instead.
+            column.left_out = f"refers to no unique column of {foreign.target}, so it gives no edge"
+            notes.doubt(draft, column, column.left_out)
 
 
-def _find_target(draft: Draft, column: Column, drafts: list[Draft], notes: Notes) -> None:
-    scores = {target: sureness(draft, column, target) for target in drafts if target.id}
-    target = max(scores, key=scores.__getitem__, default=None)
-    declares = "table" in draft.reading and any(other.foreign_keys for other in drafts)
-    if target is None or scores[target] < (BY_VALUES if declares else BY_RANGE):
-        return
-    draft.links.append(Link(column, target))
-    rivals = [other for other in drafts if int(scores.get(other, 0)) == int(scores[target])]
-    if scores[target] < BY_VALUES and (column.noun or len(rivals) > 1):
-        notes.doubt(draft, column, f"taken as ids of {target.title}, since its numbers are there")
-
-
-def _holds_ids(draft: Draft, column: Column, ends: set[str]) -> bool:
-    """Whether a column that joins no table still names things that rows have in common."""
-    if not column.could_be_key or column.left_out:
-        return False
-    other_ends = sum(other.is_end for other in draft.columns) - 1
-    if other_ends > 1 and names.type_name(column.subject) == names.type_name(draft.name):
-        return False  # order_item_id only numbers the items of one order.
-    if column.noun in names.KINDS and (draft.id or other_ends > 1):
-        return False
-    if draft.id is None:
-        return column.is_end
-    if len(column.ids) < 2 or (column.uniqueness > 0.9 and not column.is_list):
-        return False
-    if column.subject in ends:
-        return True
-    if column.words[-1] == "name":
-        return column.noun in names.ENTITIES and column.noun != draft.noun and len(column.ids) > 20
-    repeats = len(column.ids) < 0.9 * (len(column.cells) - column.cells.null_count)
-    coded = column.says(names.CODES) and column.noun not in names.ENTITIES | {"invoice", "order"}
-    return (
-        column.named_like_an_id
-        and bool(column.subject)
-        and not coded
-        and (repeats or column.is_list)
+def _unique_keys(drafts: list[Draft]) -> list[Key]:
+    """The columns that others may name rows by. Of two with the same ids, the fuller owns them."""
+    found = [(d, c, id_score(d, c)) for d in drafts for c in d.other_columns]
+    found = [(d, c, s) for d, c, s in found if s > 0 or (s > NEVER and c.uniqueness == 1)]
+    found.sort(
+        key=lambda k: (k[2] >= CERTAIN, len(k[1].ids), k[2], len(k[0].columns)), reverse=True
     )
+    keys: list[Key] = []
+    for draft, column, score in found:
+        if (
+            _is_second(draft, score, found)
+            and column.named_like_an_id
+            and column.noun in names.ENTITIES - {draft.noun}
+        ):
+            continue  # Each device may have its own patient, but the table does not list patients.
+        is_own = score >= CERTAIN or (score > 3 * SURE and column.subject)
+        owners = (join_score(draft, column, d, key) > 0 for d, key, _ in keys if d is not draft)
+        if is_own or not any(owners):
+            keys.append((draft, column, score))
+    return keys
+
+
+def _is_second(draft: Draft, score: float, keys: list[Key]) -> bool:
+    return any(owner is draft and other > score for owner, _, other in keys)
+
+
+def _join(
+    draft: Draft,
+    column: Column,
+    keys: list[Key],
+    drafts: list[Draft],
+    notes: Notes,
+) -> None:
+    if any(key is column and score > 0 for _, key, score in keys):
+        return
+    # A database that declares its keys has probably declared them all.
+    handicap = SURE * ("table" in draft.reading and any(d.foreign_keys for d in drafts))
+    options = [
+        (join_score(draft, column, target, key) - handicap, target, key)
+        for target, key, score in keys
+        if target is not draft or column.uniqueness < 1  # Else it is a second name of the row.
+        if not _is_second(target, score, keys) or column.share_found_in(key) > 0.5
+    ]
+    options.sort(key=lambda option: -option[0])
+    if not options or options[0][0] < -0.5:
+        for _, target, key in options if column.named_like_an_id and len(column.ids) else ():
+            if target is not draft and name_score(draft, column, target, key) >= NAMED:
+                draft.lacks_join = True
+                notes.doubt(draft, column, f"not joined to {target.title}, which lacks its values")
+        return
+    (score, target, key), *rest = options
+    place = f"'{key.name}' of {target.title}"
+    if score <= 0:
+        notes.doubt(draft, column, f"not joined to {place}, though its values are there")
+        return
+    draft.links.append(Link(column, target, key=key))
+    if rest and rest[0][0] > max(score - 1, 0):
+        rival = f"'{rest[0][2].name}' of {rest[0][1].title}"
+        notes.doubt(draft, column, f"joined to {place}, but it fits {rival} too")
+    elif score < SURE:
+        notes.doubt(draft, column, f"joined to {place}, though its values may be there by chance")
+
+
+def _join_by_several(target: Draft, drafts: list[Draft], notes: Notes) -> None:
+    """A customer may be a store and a number. Other tables then have a column for each part."""
+    for key in islice(_numbered_keys(target), 3):
+        for draft in drafts:
+            usable = [c for c in draft.other_columns if c.could_be_key and not c.is_list]
+            choices = [[c for c in usable if c.share_found_in(part) > 0.8] for part in key.parts]
+            options = []
+            for parts in islice(product(*choices), _MOST_TRIED * (draft is not target)):
+                column = draft.key([part.name for part in parts])
+                if column and len(set(parts)) == len(parts) and column.share_found_in(key) > 0.9:
+                    pairs = list(zip(parts, key.parts, strict=True))
+                    score = sum(overlap(a, b) + 3 * (a.subject == b.subject) for a, b in pairs)
+                    options.append((score, column))
+            score, column = max(options, key=lambda option: option[0], default=(NEVER, key))
+            if score > 0 and (column.uniqueness < 1 or len(column.ids) < len(key.ids)):
+                draft.links.append(Link(column, target, key=key))
+                if score < 2 * SURE:
+                    notes.doubt(draft, column, f"taken as one key to {target.title}")
+        if links_to(target, drafts):
+            return
+
+
+def _numbered_keys(draft: Draft) -> Iterator[Column]:
+    """Unique sets of columns whose last names the table or counts within the others.
+
+    A user and a film are unique among ratings too, but they are two keys and not one.
+    """
+    if len(draft.primary_key) > 1 and (declared := draft.key(draft.primary_key)):
+        sets = [tuple(declared.parts)]
+    else:
+        usable = [c for c in draft.other_columns if c.could_be_key and not c.empty_share]
+        usable = [c for c in usable if 1 < len(c.distinct) < len(c.table)][:6]
+        sets = [*combinations(usable, 2), *combinations(usable, 3)]
+    for parts in sets:
+        sizes = [len(part.distinct) for part in parts]
+        if np.prod(sizes, dtype=float) < len(parts[0].table):
+            continue
+        for last in reversed(parts):
+            named = last.noun == draft.noun or (
+                not last.subject and last.says(names.IDS | names.CODES)
+            )
+            if named or _counts_within(last, [part for part in parts if part is not last]):
+                key = draft.key([part.name for part in parts])
+                if key and key.uniqueness == 1:
+                    key.number = last
+                    yield key
+                break
+
+
+def _counts_within(column: Column, groups: list[Column]) -> bool:
+    """Whether it starts again at 0 or 1 in each group, and leaves few gaps."""
+    if column.numbers is None or column.integers is None or column.integers[0] not in (0, 1):
+        return False
+    group = np.zeros(len(column.table), np.int64)
+    for part in groups:
+        group = group * len(part.distinct) + part.codes
+    _, group, sizes = np.unique(group, return_inverse=True, return_counts=True)
+    return bool((column.numbers - column.integers[0] < sizes[group]).mean() > 0.95)
+
+
+def _choose_id(draft: Draft, scores: dict[Column, float], drafts: list[Draft]) -> None:
+    """A column that other tables use comes first. Those that use another get `to`."""
+    used = [link.key for _, link in links_to(draft, drafts) if link.key]
+    for key in dict.fromkeys(used):
+        scores[key] = max(id_score(draft, key), -3) + 2 * CERTAIN * (1 - key.empty_share / 2)
+    best = max(scores, key=scores.__getitem__, default=None)
+    if best is None or scores[best] <= 0:
+        return
+    draft.id, draft.id_score = best, scores[best]
+    if best.number:
+        best.number.left_out = "is part of the id"

@@ -1,4 +1,4 @@
-"""What the names of tables and columns suggest. Values decide wherever they can."""
+"""What the names of tables and columns suggest. evidence.py weighs it against the values."""
 
 import re
 
@@ -19,12 +19,14 @@ THINGS = _set(
     machine sensor card phone category genre tag topic group city country region station airport
     department project drug gene protein disease ad app vehicle car"""
 )
+PLACES = _set("city country region")
+BRANCHES = _set("store shop branch company tenant site school clinic")  # May number their own.
 USERS = _set("user customer client member person author")  # Words for one another.
 ITEMS = _set("item product movie film book article")
 ENTITIES = PEOPLE | THINGS  # What lasts, as against what happens.
 # Names for the ends of an edge, which do not say what is at that end.
 TARGETS = _set("target dst dest destination to end tail object v b right")
-ENDS = TARGETS | _set("source src origin from start head subject u a left node vertex entity")
+ENDS = TARGETS | _set("source src origin from start head subject u i j a left node vertex entity")
 ROLES = _set(
     """buyer seller sender receiver recipient owner creator reviewer follower followee followed
     friend caller callee payer payee assignee reporter host manager supervisor boss mentor referrer
@@ -34,11 +36,17 @@ OWN_KIND = _set("parent reply previous prev next original duplicate")  # Another
 SUPERIORS = _set("manager supervisor boss mentor referrer referred reports invited")
 RELATIONS = _set("relation rel relationship predicate")
 LABELS = _set("label labels target targets class y churned churn fraud outcome")
+TRUTHS = _set("truth true valid correct")
 LABEL_TABLES = _set("label labels target targets truth")
 TIMES = _set("date time timestamp datetime ts at on created day month")
 STEPS = _set("time timestamp ts t step timestep day week month period year")
 STARTS = _set("signup signed joined join registered registration hired  hire since founded")
 BIRTHS = _set("dob birth born birthday birthdate")
+MONTHS = _set(
+    """january february march april may june july august september october november december
+    jan feb mar apr jun jul aug sep sept oct nov dec q1 q2 q3 q4"""
+)
+DATED = TIMES | STARTS | BIRTHS
 # What is written into a row some time after the row was made.
 LATER = _set(
     """updated update modified last latest current final closed ended finished completed shipped
@@ -47,10 +55,11 @@ LATER = _set(
 DEADLINES = _set("due deadline limit expires expiry expiration estimated expected required planned")
 KINDS = _set("type status state kind channel method mode level class reason")  # Codes, not things.
 RUNNING = _set("total lifetime ltv count num n balance avg average active")
+TALLIES = _set("score votes upvotes downvotes views likes reputation karma followers downloads")
 _ENDS_IN_ID = _set("paid unpaid valid invalid grid void bid mid liquid solid fluid acid hybrid")
 
 
-_KNOWN_IDS = {name: ["product", "id"] for name in ("sku", "asin", "stock code", "stockcode")}
+_PRODUCT_IDS = re.compile(r"(.* )?(sku|asin|stock ?code)")
 
 
 def words(name: str) -> list[str]:
@@ -59,10 +68,12 @@ def words(name: str) -> list[str]:
         r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?<=[A-Za-z]{2})(?=\d+$)", " ", name
     )
     found = re.findall(r"[^\W_]+", spaced.lower()) or [name]
+    if len(found) > 1 and found[-1] in ("list", "seq"):
+        found.pop()
     glued = re.fullmatch(r"(.+)(id)|(.{4,})(key|date|time)", found[-1])
     if glued and found[-1] not in IDS | TIMES | RUNNING | _ENDS_IN_ID:
         found[-1:] = filter(None, glued.groups())
-    return _KNOWN_IDS.get(" ".join(found), found)
+    return ["product", "id"] if _PRODUCT_IDS.fullmatch(" ".join(found)) else found
 
 
 def singular(word: str) -> str:

@@ -11,7 +11,9 @@ from heddle.ingest.init import labels, times
 from heddle.ingest.init.discover import Discovery
 from heddle.ingest.init.draft import Draft, Notes
 from heddle.ingest.init.entries import edge_lines, node_lines
+from heddle.ingest.init.hindsight import leave_out_later_columns
 from heddle.ingest.init.joins import join_tables
+from heddle.ingest.init.node_types import find_loose_keys, name_types
 from heddle.ingest.init.questions import predict_lines
 from heddle.ingest.init.shape import find_edges, settle_shapes
 from heddle.ingest.init.yaml_text import escaped, flow
@@ -67,20 +69,29 @@ def _discover(place: Path | str, base: Path, notes: Notes) -> list[Draft]:
 
 def _propose(drafts: list[Draft], notes: Notes) -> str:
     _drop_shared_prefix(drafts)
+    for draft in drafts:
+        for name, text in draft.doubts:
+            notes.doubt(draft, draft.key([name]) if name else None, text)
     labels.mark_labels(drafts)
     graph = [draft for draft in drafts if not draft.holds_labels]
+    times.guess_times(graph)
     join_tables(graph, notes)
+    find_loose_keys(graph, notes)
+    name_types(graph, notes)
+    for draft in graph:
+        labels.drop_false_triples(draft, notes)
     label_tables = [d for d in drafts if d.holds_labels and labels.join_labels(d, graph, notes)]
     clock = times.find_times(graph, notes)
     graph = settle_shapes(graph, label_tables, notes)
-    times.flag_later_columns(graph, notes)
+    leave_out_later_columns(graph, notes)
+    timed = any(draft.time for draft in graph + label_tables)
     edges = find_edges(graph)
     if not edges:
         notes.doubts.append("found no column that links two rows. Add one under `edges`")
     body = _shared_database(drafts)
     if nodes := [line for draft in graph if draft.id for line in node_lines(draft, notes)]:
         body += ["nodes:", *nodes, ""]
-    body += ["edges:", *(line for edge in edges for line in edge_lines(edge, notes)), ""]
+    body += ["edges:", *(line for edge in edges for line in edge_lines(edge, timed, notes)), ""]
     body += predict_lines(graph, label_tables, edges, clock, notes)
     head = [
         "# Proposed by heddle-init. Paths are relative to this file.",

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from heddle.ingest.cells import values
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.init import names
@@ -27,12 +26,22 @@ def predict_lines(
     graph: list[Draft], labels: list[Draft], edges: list[Edge], clock: Clock, notes: Notes
 ) -> list[str]:
     """One known label is taken. All else is a comment."""
-    known = [_label_table(draft, clock, notes) for draft in labels]
-    known = known or [*_label_columns(graph, edges, notes)]
+    asked = [(draft, _label_table(draft, clock, notes)) for draft in labels]
+    known = []
+    for draft, question in asked or _label_columns(graph, edges, notes):
+        if not draft.time and any(other.time for other in graph):
+            question["static"] = True
+            why = "it has no time, so the model sees rows from after it became known"
+            fix = "A `forecast`, or a table of labels with times, avoids that"
+            notes.doubt(draft, draft.label, f"{why}. {fix}")
+        known.append(question)
     lines = [f"predict: {flow(question)}" for question in known]
-    if len(known) != 1:
+    # Whether a label without a time was always so, only the user knows.
+    if len(known) != 1 or "static" in known[0]:
         notes.doubts.append("what to predict. Fill in `predict` at the end of the file")
         lines = ["# Uncomment one `predict`, or write your own.", *(f"# {line}" for line in lines)]
+    if any("static" in question for question in known):
+        lines.insert(1, "# `static: true` says that the label never changes. Use it only if so.")
     if not known:
         nodes = [draft.type for draft in graph if draft.id]
         main = max(edges, key=lambda edge: len(edge.src.column.table), default=None)
@@ -42,7 +51,7 @@ def predict_lines(
         if main and main.draft.id is None and main.src not in main.dst:
             lines += ["# Links that are missing:", f"# predict: {flow({'edge': main.name})}"]
     forecasts = list(_forecasts(edges, clock))
-    if forecasts and len(known) == 1:
+    if forecasts and not lines[0].startswith("#"):
         lines += ["", "# Or, in place of that:"]
     for about, question in forecasts:
         lines += [comment(about), f"# predict: {flow(question)}"]
@@ -62,21 +71,22 @@ def _label(draft: Draft, notes: Notes) -> dict[str, Any]:
     elif found is not None and len(found) > 2:  # Whole numbers could be classes or amounts.
         classes = len(found) <= 10 or column.says(frozenset({"label", "class"}))
         keys["type"] = "category" if classes and column.uniqueness < 0.5 else "numeric"
-    if draft.split and len(draft.split.distinct) > 1:
-        keys["split"] = draft.split.name
-    elif draft.time and not isinstance(draft.reading.get("file"), dict):
+    if draft.time and not isinstance(draft.reading.get("file"), dict):
         keys["split"] = {"by": "time"}
-    return keys
+    return keys | _split(draft)
 
 
 def _label_table(draft: Draft, clock: Clock, notes: Notes) -> dict[str, Any]:
     link = draft.links[0]
-    question = {"node": link.type, **draft.reading, "id": link.column.name}
+    question = {"node": link.type, **draft.reading, "id": link.column.spelt, **link.to}
     if isinstance(draft.time, Column):
         question["time"] = draft.time.name
-        if horizon := _spacing(draft.time, clock):
+        if horizon := _spacing(draft, draft.time, clock):
             question["horizon"] = horizon
             notes.doubt(draft, None, f"the horizon, {horizon}, is taken from the dates' spacing")
+        else:
+            fix = "Add `horizon`: how long after its time a label is known, or 0"
+            notes.doubt(draft, None, f"the horizon is unknown. {fix}")
     if unused := [f"'{column.name}'" for column in draft.other_columns if not column.counts_rows]:
         notes.doubt(draft, None, f"a table of labels gives no features: {', '.join(unused)} unused")
     if draft.excluded:
@@ -84,35 +94,49 @@ def _label_table(draft: Draft, clock: Clock, notes: Notes) -> dict[str, Any]:
     return question | _label(draft, notes)
 
 
-def _spacing(column: Column, clock: Clock) -> str | None:
-    """The step between dates that mostly come at even steps of whole days."""
+def _spacing(draft: Draft, time: Column, clock: Clock) -> str | None:
+    """The step between dates that mostly come at even steps of whole days, or of months."""
     try:
-        steps = np.diff(np.unique(clock.read(column.table, column.name))) / DAY
+        times = np.unique(clock.read(time.table, time.name))
     except HeddleError:
         return None
-    step = np.sort(steps)[len(steps) // 2] if len(steps) > 1 else 0
-    even = step > 1 and step % 1 == 0 and (np.abs(steps - step) <= 0.1 * step).mean() > 0.5
-    return (
-        f"{min(step, 30) if 28 <= step <= 31 else step:.0f}d"
-        if even and clock.is_calendar
-        else None
-    )
+    key, label = draft.links[0].column, draft.label
+    assert label is not None
+    # A label that never changes for a node is one outcome, which lies beyond all of its dates.
+    if (
+        len(times) < 3
+        or not clock.is_calendar
+        or len(Column.of_parts([key, label]).ids) == len(key.ids) < key.filled
+    ):
+        return None
+    months = times.astype("datetime64[s]").astype("datetime64[M]")
+    monthly = (months.astype("datetime64[s]").astype(float) == times).all()
+    steps = np.diff(months.astype(int)) if monthly else np.diff(times) / DAY
+    step = np.sort(steps)[len(steps) // 2]
+    if step % 1 or (np.abs(steps - step) <= 0.1 * step).mean() <= 0.5:
+        return None
+    days = min(step, 30) if 28 <= step <= 31 else step
+    return f"{step}mo" if monthly else f"{days:.0f}d" if step > 1 else None
 
 
-def _label_columns(graph: list[Draft], edges: list[Edge], notes: Notes) -> Iterator[dict[str, Any]]:
+def _label_columns(
+    graph: list[Draft], edges: list[Edge], notes: Notes
+) -> Iterator[tuple[Draft, dict[str, Any]]]:
     for draft in graph:
         name = next((edge.name for edge in edges if edge.draft is draft), None)
         if draft.label:
-            if not draft.time and any(other.is_event for other in graph):
-                notes.doubt(
-                    draft,
-                    draft.label,
-                    "it has no time, so the model sees rows from after it became known. "
-                    "A `forecast`, or a table of labels with times, avoids that",
-                )
-            yield ({"node": draft.type} if draft.id else {"edge": name}) | _label(draft, notes)
-        elif draft.id is None and (draft.split or isinstance(draft.reading.get("file"), dict)):
-            yield {"edge": name} | ({"split": draft.split.name} if draft.split else {})
+            yield (
+                draft,
+                ({"node": draft.type} if draft.id else {"edge": name}) | _label(draft, notes),
+            )
+        elif draft.id is None and (_split(draft) or isinstance(draft.reading.get("file"), dict)):
+            yield draft, {"edge": name} | _split(draft)
+
+
+def _split(draft: Draft) -> dict[str, Any]:
+    if draft.masks:
+        return {"split": {split: column.name for split, column in draft.masks.items()}}
+    return {"split": draft.split.name} if draft.split and len(draft.split.distinct) > 1 else {}
 
 
 def _forecasts(edges: list[Edge], clock: Clock) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -129,7 +153,7 @@ def _forecasts(edges: list[Edge], clock: Clock) -> Iterator[tuple[str, dict[str,
 
     def rank(subject: tuple[Edge, Link]) -> tuple[bool, int]:
         edge, link = subject
-        events = len(link.column.table) - link.column.cells.null_count
+        events = link.column.filled
         return link.type.rpartition("_")[2] not in names.PEOPLE, -events * len(edge.draft.columns)
 
     asked: list[str] = []
@@ -147,11 +171,14 @@ def _questions(
     end, span = np.nanmax(times), np.nanmax(times) - np.nanmin(times)
     step = max(1, int(span / 12))
     horizons = _HORIZONS if clock.is_calendar else {str(step): step}
+    days = np.unique(times[np.isfinite(times)]).astype("datetime64[s]")
+    if clock.is_calendar and len(np.unique(days.astype("datetime64[M]"))) == len(days):
+        horizons = {"1mo": 30 * DAY}  # With a date each month, 30 days would hold two or none.
     horizon = next((name for name, length in horizons.items() if span >= 6 * length), None)
     if horizon is None:
         return
     length, window = horizons[horizon], {"horizon": horizon}
-    nodes = values.codes(link.column.cells, link.column.distinct)
+    nodes = link.column.codes
     if clock.is_calendar and span > 5 * 365 * DAY:  # Most nodes are then long gone.
         window["active_within"] = "365d"
     rows, when = f"rows in {edge.draft.title}", f"in the next {horizon}"
@@ -179,10 +206,7 @@ def _questions(
     other = edge.dst[0]
     lasting = not (other.target and other.target.is_event) and len(other.column.ids) >= 10
     if edge.draft.id is None and link is edge.src and other is not link and lasting:
-        pairs = (
-            nodes.astype(np.int64) << 32
-            | values.codes(other.column.cells, other.column.distinct) + 1
-        )
+        pairs = nodes.astype(np.int64) << 32 | other.column.codes + 1
         repeats = len(np.unique(pairs[nodes >= 0])) < 0.95 * (nodes >= 0).sum()
         question = {"edge": edge.name, "horizon": horizon, "repeats": bool(repeats)}
         yield f"To which {other.type} will each {link.type} be linked {when}?", question

@@ -1,26 +1,24 @@
 """Reading one table, and finding the keys of graph.yaml that it needs to be read."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import SPLIT_COLUMN, Source
 from heddle.ingest.files.encoding import byte_blocks
 from heddle.ingest.files.file_source import find_files
-from heddle.ingest.init import names
+from heddle.ingest.init import layouts
 from heddle.ingest.init.columns import Column
 from heddle.ingest.init.draft import Draft
 from heddle.ingest.sources import read_table
 from heddle.ingest.spec.table_spec import TableSpec
+from heddle.ingest.tables.keys import exploded
+from heddle.ingest.tables.repeats import once_each, overlap
 from heddle.runtime.errors import HeddleError
 
-_NO_VALUE = ("\\N", "NULL", "null", "NaN", "nan", "N/A", "n/a", "#N/A", "NaT", "<NA>")
-_NO_DATE = ("0000-00-00", "0000-00-00 00:00:00")
-_PERHAPS_NO_VALUE = ("NA", "None", "?", "-")  # NA is also Namibia.
 _REMEDIES = {"short_rows": "pad", "quoted": False}
 _TYPED_FILE = re.compile(r"(?i)\.(parquet|pq|jsonl?|ndjson|xls\w?|ods)(\.gz)?$")
 
@@ -30,9 +28,43 @@ def read_draft(name: str, title: str, reading: dict[str, Any], base: Path) -> Dr
     reading, start = dict(reading), None
     if "file" in reading:
         start = find_files(_source(reading, base))[0]
-    if start and not _TYPED_FILE.search(start.name) and (mark := _comment_mark(start)):
+    is_text = start is not None and not _TYPED_FILE.search(start.name)
+    if start and is_text and (mark := _comment_mark(start)):
         reading["comment"] = mark
-    may_lack_header = start and (reading.get("sheet") or not _TYPED_FILE.search(start.name))
+    try:
+        columns = _read_plainly(title, reading, base, is_text or "sheet" in reading)
+    except HeddleError as error:
+        long_lines = is_text and "cells, but the table has" in str(error)
+        if not (columns := _read_as_lists(reading, base) if long_lines else []):
+            raise
+    else:
+        wide = len(columns) > 3 and all(c.could_be_key and not c.is_flag for c in columns[:3])
+        if is_text and wide and reading.get("header") is False:
+            columns = _read_as_lists(reading, base) or columns
+    doubts: list[tuple[str | None, str]] = [(None, layouts.DOUBTS["list_from"])] * (
+        "list_from" in reading
+    )
+    while (found := layouts.called_for(columns, reading))[0]:
+        reading |= found[0]
+        doubts += [(found[1], layouts.DOUBTS[key]) for key in found[0] if key in layouts.DOUBTS]
+        columns = _read(reading, base)
+    if len(columns[0].table.files) > 1 and "list_from" not in reading:
+        # Only named columns are looked for in every file.
+        table = read_table(_source(reading, base), [column.name for column in columns], [])
+        if (shared := overlap(table, None)) and shared.id_column:
+            reading["unique"] = shared.id_column
+            doubts.append((shared.id_column, "files repeat rows, which count once by this id"))
+            columns = _read(reading, base)
+        elif shared:
+            doubts.append(
+                (None, "its files repeat rows. Name what tells rows apart under `unique`")
+            )
+    return Draft(name, title, reading, columns, doubts)
+
+
+def _read_plainly(
+    title: str, reading: dict[str, Any], base: Path, may_lack_header: bool
+) -> list[Column]:
     try:
         columns = _read(reading, base)
         headerless = may_lack_header and _header_is_data(columns)
@@ -40,22 +72,30 @@ def read_draft(name: str, title: str, reading: dict[str, Any], base: Path) -> Dr
         headerless = may_lack_header and bool(re.search("columns named|no rows", str(error)))
         if not headerless:  # A first row of data may repeat a value.
             raise
-    if not headerless and ".txt" in title and any(c.name.count(" ") > 6 for c in columns):
-        raise HeddleError("it holds prose.")
     if headerless:
         reading.pop("short_rows", None)
         reading["header"] = False
-        columns = _read(reading, base)
-    if missing := _missing_marks(columns):
-        reading["missing"] = missing
-        columns = _read(reading, base)
-    if len(columns[0].table.files) > 1:  # Only named columns are looked for in every file.
-        read_table(_source(reading, base), [column.name for column in columns], [])
-    return Draft(name, title, reading, columns)
+        return _read(reading, base)
+    if ".txt" in title and any(column.name.count(" ") > 6 for column in columns):
+        raise HeddleError("it holds prose.")
+    return columns
+
+
+def _read_as_lists(reading: dict[str, Any], base: Path) -> list[Column]:
+    """The two columns of an adjacency list, if the file is one. `reading` then says so."""
+    keys = {"header": False, "list_from": 1}
+    with suppress(HeddleError):
+        columns = _read(reading | keys, base)
+        if len(columns) == 2 and layouts.is_adjacency_list(*columns):
+            reading.pop("short_rows", None)
+            reading |= keys
+            return columns
+    return []
 
 
 def _source(reading: dict[str, Any], base: Path) -> Source:
-    return TableSpec.model_validate(reading).locate("", base, None)
+    keys = {key: value for key, value in reading.items() if key in TableSpec.model_fields}
+    return TableSpec.model_validate(keys).locate("", base, None)
 
 
 def _read(reading: dict[str, Any], base: Path) -> list[Column]:
@@ -68,6 +108,10 @@ def _read(reading: dict[str, Any], base: Path) -> list[Column]:
                 reading[key] = value
                 return _read(reading, base)
         raise
+    if "unique" in reading:
+        table = once_each(table, [reading["unique"]], [])
+    if "explode" in reading:
+        table = exploded(table, reading["explode"], reading.get("separator"))
     if not len(table) or not table.columns.num_columns:
         raise HeddleError("it has no rows.")
     return [Column(table, name) for name in table.columns.column_names if name != SPLIT_COLUMN]
@@ -112,20 +156,3 @@ def _header_is_data(columns: list[Column]) -> bool:
     numbered = [column.name for column in columns if column.name.isdecimal()]
     by_pandas = len(numbered) > 2 and numbered == [str(at) for at in range(len(numbered))]
     return 2 * alike >= len(columns) and not (by_pandas and len(numbered) > 3)
-
-
-def _missing_marks(columns: list[Column]) -> list[str]:
-    """Spellings of an empty cell, where they would otherwise become a category, class or node."""
-    marks = pa.array([*_NO_VALUE, *_NO_DATE, *_PERHAPS_NO_VALUE], values.TEXT)
-    found: set[str] = set()
-    for column in columns:
-        present = set(marks.filter(pc.is_in(marks, column.distinct)).to_pylist())
-        if not present:
-            continue
-        rest = column.distinct.filter(pc.invert(pc.is_in(column.distinct, marks)))
-        all_have_digits = pc.all(pc.match_substring_regex(rest, r"\d"), min_count=0).as_py()
-        if all_have_digits or (column.words[-1] in names.LABELS and len(rest) > 1):
-            found |= present - ({"-", "None"} if not all_have_digits else set())
-        elif column.uniqueness < 1:  # Someone's user name may be `null`.
-            found |= present - set(_PERHAPS_NO_VALUE)
-    return sorted(found)

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from heddle.ingest.init import ids, names
-from heddle.ingest.init.columns import Column
+from heddle.ingest.init import names
 from heddle.ingest.init.draft import Draft, Link, Notes, links_to
 
 
@@ -18,10 +17,9 @@ class Edge:
 def settle_shapes(drafts: list[Draft], labels: list[Draft], notes: Notes) -> list[Draft]:
     """Returns the tables that are part of the graph."""
     for draft in drafts:
-        if draft.id and not links_to(draft, drafts + labels) and _is_a_pairing(draft):
+        spare = draft.id and not links_to(draft, drafts + labels)
+        if draft.id and spare and (_is_a_pairing(draft) or _is_undated(draft, drafts)):
             draft.id.left_out, draft.id = "only numbers the rows", None
-        if draft.id is None:
-            _drop_groupings(draft, drafts + labels, notes)
     kept = []
     for draft in drafts:
         if draft.links and _stands_apart(draft, drafts + labels):
@@ -32,7 +30,11 @@ def settle_shapes(drafts: list[Draft], labels: list[Draft], notes: Notes) -> lis
             and not (draft.time or any(c.guess.type for c in draft.other_columns))
         ):
             notes.pass_over(draft.title, "it holds one key, and nothing to go with it")
-        elif draft.links or links_to(draft, drafts + labels) or (draft.id and draft.label):
+        elif (
+            draft.links
+            or links_to(draft, drafts + labels)
+            or (draft.id and (draft.label or draft.lacks_join))
+        ):
             kept.append(draft)
         elif draft.id:
             notes.pass_over(draft.title, "no column joins it to another table")
@@ -55,7 +57,7 @@ def _is_a_pairing(draft: Draft) -> bool:
     """Whether each row only brings two things together, although it has an id of its own."""
     if len(draft.links) != 2 or any(link.column.is_list for link in draft.links):
         return False
-    if all(ids.names_an_end(link.column) and not link.column.noun for link in draft.links):
+    if all(link.column.names_an_end and not link.column.noun for link in draft.links):
         return True
     if (
         draft.label
@@ -71,26 +73,23 @@ def _is_a_pairing(draft: Draft) -> bool:
     return draft.is_event or (few and all(link.target for link in draft.links))
 
 
+def _is_undated(draft: Draft, drafts: list[Draft]) -> bool:
+    """Whether its rows may be events without a time, such as reviews beside dated orders.
+
+    As nodes, every example would see them. As edges, training asks whether they are `static`.
+    """
+    if draft.time or draft.label or draft.noun in names.ENTITIES:
+        return False
+    busy = {link.type for other in drafts if other.is_event for link in other.links}
+    return any(link.type in busy and not link.column.is_list for link in draft.links)
+
+
 def is_lookup(draft: Draft | None) -> bool:
     """Whether it only spells out codes, as a table of statuses does."""
     if draft is None or draft.links or draft.time or draft.label or draft.noun in names.ENTITIES:
         return False
     text = all(column.guess.type not in ("numeric", "vector") for column in draft.other_columns)
     return text and len(draft.columns) <= 3 and len(draft.columns[0].table) <= 500
-
-
-def _drop_groupings(draft: Draft, drafts: list[Draft], notes: Notes) -> None:
-    """An invoice number only groups one customer's rows. As a node it would use up a hop."""
-    for link in list(draft.links):
-        shared = sum(other.type == link.type for d in drafts for other in d.links) > 1
-        others = [other.column for other in draft.links if other is not link]
-        if len(others) < 2 or link.target or shared or link.column.noun in names.ENTITIES:
-            continue
-        fixed = [*others, *([draft.time] if isinstance(draft.time, Column) else [])]
-        if sum(column.follows(link.column) for column in fixed) > (len(fixed) > len(others)):
-            draft.links.remove(link)
-            link.column.left_out = "only groups rows, so it is no node type"
-            notes.doubt(draft, link.column, link.column.left_out)
 
 
 def find_edges(drafts: list[Draft]) -> list[Edge]:
@@ -100,7 +99,9 @@ def find_edges(drafts: list[Draft]) -> list[Edge]:
         groups: dict[tuple[str, str], list[Link]] = {}
         # With one key, a row is a loop on its node.
         for link in rest or [src] * (draft.id is None):
-            groups.setdefault((link.type, link.column.subject), []).append(link)
+            alone = link.column.parts or link.to
+            subject = "_".join(link.column.words) if alone else link.column.subject
+            groups.setdefault((link.type, subject), []).append(link)
         for at, ((node_type, subject), links) in enumerate(groups.items()):
             roles = sum(other == node_type for other, _ in groups) > 1 or node_type == src.type
             stem = draft.type if draft.id else names.plain_name(draft.name)
@@ -116,12 +117,15 @@ def find_edges(drafts: list[Draft]) -> list[Edge]:
 def _ordered_ends(draft: Draft) -> list[Link]:
     """The source first. That is whoever acts: a person, or else a thing, but not an event."""
     if draft.id:
-        return [Link(draft.id, draft, draft.type), *draft.links]
+        return [Link(draft.id, draft, draft.type, draft.id), *draft.links]
 
     def rank(link: Link) -> tuple[bool, ...]:
         paired = sum(other.type == link.type for other in draft.links) > 1
         is_person = link.type.rpartition("_")[2] in names.PEOPLE
-        return not paired, is_lookup(link.target), not is_person, link is draft.time
+        minor = is_lookup(link.target) or (
+            link.column.noun in names.BRANCHES and len(draft.links) > 2
+        )
+        return not paired, minor, not is_person, link is draft.time
 
     links = sorted(draft.links, key=rank)
     if isinstance(time := draft.time, Link) and len(links) > 2:  # Each edge needs it as an end.

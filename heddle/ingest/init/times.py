@@ -1,39 +1,45 @@
-"""When each row came to be, and which of its columns were probably written later."""
+"""When each row came to be."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from heddle.ingest.cells import values
 from heddle.ingest.cells.clock import Clock
-from heddle.ingest.cells.dates import dates, seconds_of_day
-from heddle.ingest.cells.numbers import numbers
-from heddle.ingest.cells.table import as_mask
+from heddle.ingest.cells.dates import seconds_of_day
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.init import names
 from heddle.ingest.init.columns import Column
 from heddle.ingest.init.draft import Draft, Link, Notes, links_to
+from heddle.ingest.init.evidence import SURE, gaps, time_score
 from heddle.runtime.errors import HeddleError
 
 MAX_EXCLUDED = 100  # Ids listed under `where`.
-_UPDATED = "is probably updated after its row's time, so it could give the future away"
+_STAMP = "its dates lie after the other tables' rows, as stamps of an export or update do"
+
+
+def guess_times(drafts: list[Draft]) -> None:
+    """Set `times` by each table alone, as evidence for its joins."""
+    for draft in drafts:
+        scores = {column: time_score(draft, column, True) for column in draft.other_columns}
+        best = max(scores, key=scores.__getitem__, default=None)
+        draft.times = best.numbers if best and scores[best] > 0 else None
 
 
 def find_times(drafts: list[Draft], notes: Notes) -> Clock:
     """Set each table's time. Plain numbers count only in a graph that has no dates."""
     clock = Clock()
     for dated in (True, False):
-        for draft in drafts if dated or not clock.is_calendar else ():
-            if draft.time is None and (column := _time_column(draft, dated)):
-                _read_time(draft, column, clock, notes)
+        if not any(draft.time for draft in drafts):
+            chosen = [_choose(draft, drafts, dated, notes) for draft in drafts]
+            for draft, column in zip(drafts, chosen, strict=True):
+                draft.time = column
+                draft.times = _read(draft, column, clock, notes) if column else None
     for draft in drafts:
         _check_against_its_events(draft, drafts, notes)
     while any(_inherit(draft, notes) for draft in drafts):
         pass
     for draft in drafts:
-        _flag_day_numbers(draft, notes)
         draft.time_of_day = _time_of_day(draft)
         if isinstance(draft.time, Column) and draft.time.empty_share:
             draft.excluded[draft.time] = [None]
@@ -42,39 +48,91 @@ def find_times(drafts: list[Draft], notes: Notes) -> Clock:
     return clock
 
 
-def _time_column(draft: Draft, dated: bool) -> Column | None:
-    if dated:
-        found = [c for c in draft.other_columns if c.guess.type == "date" and c.empty_share < 0.2]
-    else:
-        found = [
-            column
-            for column in draft.other_columns
-            if column.guess.type == "numeric" and not column.empty_share
-            if set(column.words) <= names.STEPS | {"pub", "publication", "event"}
-        ]
-    never = names.BIRTHS | names.DEADLINES | {"end", "until", "to"}
-    never |= names.LATER if draft.id else set()
-    found = [column for column in found if not column.says(never)]
-    if draft.id and draft.noun in names.ENTITIES:  # Leaving a customer out would lose their rows.
-        found = [column for column in found if not column.empty_share]
+def _choose(draft: Draft, drafts: list[Draft], dated: bool, notes: Notes) -> Column | None:
+    """To `time_score` it adds whether each candidate agrees with the other tables."""
+    scores = {column: time_score(draft, column, dated) for column in draft.other_columns}
+    scores = {column: score for column, score in scores.items() if score > 0}
+    objections = {c: why for c in scores if (why := _objection(draft, c, list(scores), drafts))}
+    scores = {column: score for column, score in scores.items() if column not in objections}
+    for column in scores:  # A row is made before it is shipped or closed.
+        found = column.numbers
+        rivals = [other.numbers for other in scores if other is not column]
+        if found is not None and rivals:
+            first = (r is not None and (gaps(r, found) < 0).mean() < 0.05 for r in rivals)
+            scores[column] += 1.5 * all(first)
+    for column, why in objections.items():
+        column.left_out = "is a stamp of an export or update" * (why == _STAMP)
+        if not scores:
+            notes.doubt(draft, column, f"not taken as the time, since {why}")
+    if not scores:
+        return None
+    best, *rest = sorted(scores, key=lambda column: -scores[column])
+    if rest and scores[rest[0]] > scores[best] - 1:
+        notes.doubt(draft, best, f"taken as the time, but '{rest[0].name}' could be it too")
+    elif scores[best] < SURE:
+        notes.doubt(draft, best, "taken as the time at which each row was made")
+    elif best.guess.type == "date" and best.integers is not None and not best.says(names.DATED):
+        notes.doubt(draft, best, "taken as the time, since its numbers fit dates")
+    return best
 
-    def rank(column: Column) -> tuple[bool, float, bool]:
-        plain = set(column.words) <= names.TIMES | {draft.noun} or column.says(names.STARTS)
-        return column.says(names.LATER), column.empty_share, not plain
 
-    return min(found, key=rank, default=None)
+def _objection(draft: Draft, column: Column, candidates: list[Column], drafts: list[Draft]) -> str:
+    if (times := column.numbers) is None or column.guess.type != "date":
+        return ""
+    start, middle, end = np.nanquantile(times, [0.05, 0.5, 0.95])
+    others = [d.times for d in drafts if d is not draft and d.times is not None]
+    widest = max(others, key=_span, default=times)
+    if middle > np.nanmax(widest) and (
+        end - start < _span(widest) / 100 or column.says(names.LATER)
+    ):
+        return _STAMP
+    for other in candidates:
+        if other.numbers is not None and np.nanmedian(other.numbers - times) > 10 * 365 * DAY:
+            return f"it lies decades before '{other.name}'"
+        for key in (link.column for link in draft.links):
+            if other is not column and column.follows(key) and not other.follows(key):
+                return f"it belongs to '{key.name}'"
+    if main := _main_referrer(draft, drafts):
+        gap = _gaps_to(main[0], main[1], times)
+        plain = set(column.words) <= names.TIMES | {"creation"} and draft.noun not in names.ENTITIES
+        if not plain and (gap < -_span(main[0].times) / 20).mean() > 0.05:
+            return "rows of other tables name its rows earlier than that"
+    return ""
 
 
-def _flag_day_numbers(draft: Draft, notes: Notes) -> None:
-    """A spreadsheet's dates are numbers such as 45292, which only their name tells from amounts."""
-    for column in () if isinstance(draft.time, Column) else draft.other_columns:
-        if column.guess.type == "numeric" and column.says(names.TIMES | names.STARTS):
-            with suppress(HeddleError):
-                cells = numbers(replace(column.table, readings={}), column.name, True)[0]
-                low, high = np.nanquantile(cells, [0.1, 0.9])
-                if low > 25_000 and high < 60_000:  # The years 1968 to 2064.
-                    fix = "make it the `time`, with `time_unit: spreadsheet_days`"
-                    notes.doubt(draft, column, f"may hold a spreadsheet's dates. If so, {fix}")
+def _span(times: np.ndarray | None) -> float:
+    return 0.0 if times is None else float(np.nanmax(times) - np.nanmin(times))
+
+
+def _main_referrer(draft: Draft, drafts: list[Draft]) -> tuple[Draft, Link] | None:
+    """The link by which most timed rows pile up under its rows, as orders do under a customer."""
+    piling = [
+        (other, link)
+        for other, link in links_to(draft, drafts)
+        if other is not draft and other.times is not None and not link.column.is_list
+        if len(link.column.ids) < link.column.filled
+    ]
+    return max(piling, key=lambda pair: pair[1].column.filled, default=None)
+
+
+def _gaps_to(draft: Draft, link: Link, target_times: np.ndarray) -> np.ndarray:
+    """How long after the row that it names each row comes. At least one gap is returned."""
+    assert draft.times is not None
+    found = gaps(draft.times, np.append(target_times, np.nan)[link.rows])
+    return found[np.isfinite(found)] if np.isfinite(found).any() else np.zeros(1)
+
+
+def _check_against_its_events(draft: Draft, drafts: list[Draft], notes: Notes) -> None:
+    if draft.times is None or not (main := _main_referrer(draft, drafts)):
+        return
+    gap = _gaps_to(*main, draft.times)
+    draft.lasts = bool(np.median(gap) > _span(main[0].times) / 10)
+    # A labelled node sees nothing after its time.
+    if draft.label and not draft.is_event and (gap > 0).mean() > 0.5:
+        why = "a label would then be predicted from before the rows that name it"
+        assert isinstance(draft.time, Column)
+        notes.doubt(draft, draft.time, f"not taken as the time, since {why}")
+        draft.time = draft.times = None
 
 
 def _time_of_day(draft: Draft) -> Column | None:
@@ -93,46 +151,20 @@ def _time_of_day(draft: Draft) -> Column | None:
     return None
 
 
-def _read_time(draft: Draft, column: Column, clock: Clock, notes: Notes) -> None:
-    filled = np.flatnonzero(as_mask(column.cells.is_valid()))
-    times = np.full(len(column.table), np.nan)
+def _read(draft: Draft, column: Column, clock: Clock, notes: Notes) -> np.ndarray | None:
     try:
-        times[filled] = clock.read(column.table.take(filled), column.name)
+        times = clock.read(column.table.take(column.firsts), column.name)
     except HeddleError as error:  # Training then stops with the same advice, and does not leak.
         notes.doubt(draft, column, f"settle this before training: {str(error).partition(': ')[2]}")
-        draft.time = column
-        return
-    draft.time, draft.times = column, times
+        return None
+    return np.append(times, np.nan)[column.codes]
 
 
 def target_times(link: Link) -> np.ndarray | None:
     """For each row, the time of the row that it links to."""
-    target = link.target
-    if target is None or target.id is None or target.times is None or link.column.is_list:
+    if link.target is None or link.target.times is None or link.column.is_list:
         return None
-    return np.append(target.times, np.nan)[_target_rows(link)]
-
-
-def _check_against_its_events(draft: Draft, drafts: list[Draft], notes: Notes) -> None:
-    """A node's time hides it until then, and a labelled node sees nothing after it."""
-    gaps = [
-        other.times - times
-        for other, link in links_to(draft, drafts)
-        if other is not draft and other.times is not None
-        if (times := target_times(link)) is not None
-    ]
-    if not gaps or not isinstance(draft.time, Column):
-        return
-    gap = np.concatenate(gaps)
-    slack = DAY if draft.time.guess.type == "date" else 0
-    if (gap < -slack).mean() > 0.05:
-        why = "rows of other tables name its rows earlier than that"
-    elif draft.label and not draft.is_event and (gap > 0).mean() > 0.5:
-        why = "a label would then be predicted from before the rows that name it"
-    else:
-        return
-    notes.doubt(draft, draft.time, f"not taken as the time, since {why}")
-    draft.time = draft.times = None
+    return np.append(link.target.times, np.nan)[link.rows]
 
 
 def _inherit(draft: Draft, notes: Notes) -> bool:
@@ -154,83 +186,12 @@ def _inherit(draft: Draft, notes: Notes) -> bool:
     times = target_times(link)
     if draft.id and times is not None and (timeless := np.isnan(times)).any():
         cells = pc.unique(link.column.keys.filter(timeless)).to_pylist()
-        if len(cells) > MAX_EXCLUDED:
+        if len(cells) > MAX_EXCLUDED or link.column.parts:
             fix = f"Correct them, and add `time: {{from: {link.type}}}`"
             notes.doubt(draft, link.column, f"{len(cells):,} ids give their rows no time. {fix}")
             return False
         draft.excluded[link.column] = sorted(cells, key=str)
         notes.doubt(draft, link.column, f"{timeless.sum():,} rows get no time, and are left out")
     draft.time, draft.times = link, times
+    notes.doubt(draft, None, f"it has no date, so each row takes that of its {link.type}")
     return True
-
-
-def flag_later_columns(drafts: list[Draft], notes: Notes) -> None:
-    for draft in drafts:
-        events = [(d, link) for d, link in links_to(draft, drafts) if _happens_later(d, link)]
-        for column in draft.other_columns:
-            if column.left_out or not column.guess.type or not (draft.time or events):
-                continue
-            if why := _sign_of_updates(draft, column, events):
-                column.left_out = _UPDATED
-                notes.doubt(draft, column, f"{why}, so it is probably updated after its row's time")
-            elif draft.is_event and column.words[-1] == "year" and column.guess.type == "numeric":
-                column.left_out = "a year does not carry into the future"
-
-
-def _happens_later(draft: Draft, link: Link) -> bool:
-    """Whether its rows pile up under the row that they link to, as orders do under a customer."""
-    return draft.time is not None and draft.time is not link and draft is not link.target
-
-
-def _sign_of_updates(draft: Draft, column: Column, events: list[tuple[Draft, Link]]) -> str:
-    if column.guess.type == "date":
-        if column.says(names.BIRTHS | names.STARTS | names.DEADLINES):
-            return ""
-        if later_than := _dates_later_than(draft, column, events):
-            return f"its dates are later than {later_than}"
-    is_lookup = len(draft.columns) <= 3 and draft.noun in column.words
-    if column.says(names.LATER) and column.words[-1] != "name":
-        return "its name speaks of a later event"
-    if column.words[-1] == "status" and not is_lookup and not column.says(frozenset({"marital"})):
-        return "a status changes"
-    if events and column.guess.type in ("numeric", "category") and column.says(names.RUNNING):
-        return "its name speaks of a running total"
-    for other, link in events if column.guess.type == "numeric" else ():
-        if _follows_the_count(column, link):
-            return f"it follows the number of rows in {other.title}"
-    return ""
-
-
-def _dates_later_than(draft: Draft, column: Column, events: list[tuple[Draft, Link]]) -> str:
-    try:
-        times = dates(column.table, column.name, True)[0]
-    except HeddleError:
-        return ""
-    pairs = [(times, draft.times, "the row's")]
-    for other, link in events:
-        if not link.column.is_list:
-            linked = np.append(times, np.nan)[_target_rows(link)]
-            pairs.append((linked, other.times, f"its rows in {other.title}"))
-    for late, early, what in pairs:
-        slack = DAY * (early is not draft.times)
-        if early is not None and (late > early + slack).sum() > 0.05 * np.isfinite(late).sum():
-            return what
-    return ""
-
-
-def _target_rows(link: Link) -> np.ndarray:
-    """For each row, the row that it links to, or -1."""
-    assert link.target is not None and link.target.id is not None
-    return values.codes(link.column.keys, values.whole(link.target.id.keys))
-
-
-def _follows_the_count(column: Column, link: Link) -> bool:
-    rows = _target_rows(link)
-    counts = np.bincount(rows[rows >= 0], minlength=len(column.table))
-    try:
-        amounts = numbers(column.table, column.name, True)[0]
-    except HeddleError:
-        return False
-    counts, amounts = counts[np.isfinite(amounts)], amounts[np.isfinite(amounts)]
-    varied = len(counts) >= 20 and counts.std() > 0 and amounts.std() > 0
-    return bool(varied and np.corrcoef(counts, amounts)[0, 1] > 0.9)
