@@ -60,6 +60,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.label_input": False,
     "model.id_embeddings": True,
     "model.history": False,
+    "model.history_width": None,
     "model.ages": False,
     "model.frontier": 2048,
     "model.heads": None,

@@ -20,11 +20,15 @@ class Windows:
 
     lengths: tuple[float, ...] = (0.25, 1.0, 3.0, 12.0)  # Of counts and sums, in units of time.
     latest: tuple[int, ...] = (1, 3, 10, 30)  # Of means, in events.
+    ranks: tuple[int, ...] = ()  # Those of `latest` whose oldest event gives its age.
+    day: float = 0.0  # The length of a day on the clock, for counting active days. 0 counts none.
 
     def __post_init__(self) -> None:
         for sizes in (self.lengths, self.latest):  # The kernels rely on it.
             if not all(a < b for a, b in pairwise((0, *sizes))):
                 raise ValueError(f"windows must be above zero and ascend: {sizes}")
+        if not set(self.ranks) <= set(self.latest):
+            raise ValueError(f"the ranks {self.ranks} must be among {self.latest}")
 
     def columns(
         self, sources: Sequence[str], path: tuple[Relation, ...] = ()
@@ -52,7 +56,21 @@ class Windows:
                 for mean in means
                 for source in sources
             ),
+            *(
+                ColumnRecord("active days", path, window, group="counts")
+                for window in (windows if self.day else ())
+            ),
+            *(
+                ColumnRecord(
+                    f"time since the {_nth(n)} latest", path, group="gaps", is_duration=True
+                )
+                for n in self.ranks
+            ),
         ]
+
+
+def _nth(n: int) -> str:
+    return f"{n}{'th' if n // 10 % 10 == 1 else {1: 'st', 2: 'nd', 3: 'rd'}.get(n % 10, 'th')}"
 
 
 class Tally(NamedTuple):
@@ -60,24 +78,21 @@ class Tally(NamedTuple):
 
     counts: np.ndarray  # [queries, windows]
     distinct: np.ndarray  # [queries, windows], of times
-    ends: np.ndarray  # [queries, 2], the first and the last time; NaN without events
+    days: np.ndarray  # [queries, windows or none], with an event
+    firsts: np.ndarray  # [queries, 1 + latest], the first time of all events and of the latest
+    last: np.ndarray  # [queries], the last time. Times are NaN without events.
     sums: np.ndarray  # [queries, windows + latest, 2, columns]: of the values, and their number
 
     def plus(self, other: "Tally") -> "Tally":
-        first, last = np.fmin(self.ends, other.ends)[:, 0], np.fmax(self.ends, other.ends)[:, 1]
-        counts, distinct = self.counts + other.counts, self.distinct + other.distinct
-        return Tally(counts, distinct, np.stack([first, last], axis=1), self.sums + other.sums)
-
-    def statistics(self, now: np.ndarray, unit: float) -> np.ndarray:
-        """float32 `[queries, statistics]`. What no event defines is NaN."""
-        return tallies.statistics(*self, np.require(now, np.float64, ["C", "W"]), float(unit))
+        merges = np.add, np.add, np.add, np.fmin, np.fmax, np.add
+        return Tally(*(merge(a, b) for merge, a, b in zip(merges, self, other, strict=True)))
 
 
 class Events:
     """Groups of events, each in order of time: those of group g are `ptr[g]` to `ptr[g + 1]`.
 
     A query costs a few binary searches and block sums, however many events its group has.
-    `repeats` flags the events whose time is counted elsewhere.
+    `repeats` flags the events whose time is counted elsewhere, and then those whose day is.
     """
 
     def __init__(
@@ -87,15 +102,22 @@ class Events:
         columns: EventColumns,
         unit: float,
         windows: Windows,
-        repeats: np.ndarray | None = None,
+        repeats: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         self.ptr, self.time, self.unit = ptr, time, unit
         self.ages, self.latest = np.array(windows.lengths) * unit, np.array([windows.latest], int)
         self._blocks = block_sums(columns)
-        is_new = np.ones(len(time) + 1, bool)
-        is_new[1:-1] = time[1:] != time[:-1]
-        is_new[ptr] = True
-        self._distinct = offsets(is_new[:-1] if repeats is None else is_new[:-1] & ~repeats)
+        self._day, ranks = float(windows.day), windows.ranks
+        self._ranks = np.array([(n, 1 + windows.latest.index(n)) for n in ranks], int).reshape(
+            -1, 2
+        )
+        self._distinct = self._days = _distinct_before(ptr, time, repeats and repeats[0])
+        if self._day:
+            self._days = _distinct_before(ptr, np.floor(time / self._day), repeats and repeats[1])
+
+    def span_of(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A group past the last is that of a new node, and is empty."""
+        return self.ptr.take(groups, mode="clip"), self.ptr.take(groups + 1, mode="clip")
 
     def have_begun(self, groups: np.ndarray, now: np.ndarray) -> np.ndarray:
         """Whether each group has an event up to its `now`."""
@@ -105,14 +127,26 @@ class Events:
         )
 
     def __call__(self, groups: np.ndarray, now: np.ndarray) -> np.ndarray:
-        """As `Tally.statistics`, of the events up to and including `now`."""
-        tally = self.tally(self.ptr[groups], self.ptr[groups + 1], now, self.latest)
-        return tally.statistics(now, self.unit)
+        """As `statistics`, of the events up to and including `now`."""
+        return self.statistics(self.tally(*self.span_of(groups), now, self.latest), now)
+
+    def statistics(self, tally: Tally, now: np.ndarray) -> np.ndarray:
+        """float32 `[queries, statistics]`. What no event defines is NaN."""
+        now = np.require(now, np.float64, ["C", "W"])
+        return tallies.statistics(*tally, now, float(self.unit), self._ranks)
 
     def tally(
         self, first: np.ndarray, stop: np.ndarray, now: np.ndarray, latest: np.ndarray
     ) -> Tally:
         """Of the events from `first` to `stop`. `latest` says how many events each mean takes: a
         row for each query, or one for all."""
-        events = self.time, self._distinct, self._blocks
+        events = self.time, self._distinct, self._days, self._day, self._blocks
         return Tally(*tallies.tally(*events, (first, stop), now, self.ages, latest))
+
+
+def _distinct_before(ptr: np.ndarray, values: np.ndarray, repeats: np.ndarray | None) -> np.ndarray:
+    """How many of the events before each one are the first of their group with their value."""
+    is_new = np.ones(len(values) + 1, bool)
+    is_new[1:-1] = values[1:] != values[:-1]
+    is_new[ptr] = True
+    return offsets(is_new[:-1] if repeats is None else is_new[:-1] & ~repeats)

@@ -90,7 +90,7 @@ def column_groups(columns: Sequence[ColumnRecord]) -> list[list[int]]:
     groups: dict[tuple[Any, ...], list[int]] = {}
     for at, column in enumerate(columns):
         if not column.restates_cells:
-            key = column.path, column.sources, column.group or column.statistic
+            key = column.events, column.sources, column.group or column.statistic
             groups.setdefault(key, []).append(at)
     return list(groups.values())
 

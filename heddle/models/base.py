@@ -78,6 +78,12 @@ class LayerSettings(Choice):
     history: bool = setting(
         False, "Give each seed exact counts, sums and means of its timed edges, as of its time."
     )
+    history_width: int | None = setting(
+        128,
+        "The most columns of history for a node type, chosen over its joins on training rows; "
+        "null takes all of its own relations' and no others, in windows of 1/4 to 12 horizons.",
+        least=1,
+    )
     ages: bool = setting(False, "Tell each message its age, and count dates from the seed's time.")
     trees: Any = setting(
         "auto",

@@ -25,10 +25,10 @@ class Rates:
     """
 
     def __init__(self, columns: Sequence[ColumnRecord]) -> None:
-        ages = {c.path: at for at, c in enumerate(columns) if c.statistic == FIRST_AGE}
-        grow = [c.path in ages and not (c.centred or c.is_duration) for c in columns]
+        ages = {c.events: at for at, c in enumerate(columns) if c.statistic == FIRST_AGE}
+        grow = [c.events in ages and not (c.centred or c.is_duration) for c in columns]
         self.ages, self.grow = list(ages.values()), np.flatnonzero(grow).tolist()
-        self.age_of = [ages[columns[at].path] for at in self.grow]
+        self.age_of = [ages[columns[at].events] for at in self.grow]
         self.windows = np.array([columns[at].window or np.inf for at in self.grow], np.float32)
 
     def __call__(self, rows: Any) -> Any:

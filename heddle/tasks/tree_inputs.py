@@ -10,6 +10,7 @@ from heddle.data.batch import SeedHistory
 from heddle.data.dataset import Dataset, Features, TokenBags
 from heddle.data.overlay import node_features
 from heddle.data.stacked import rows_of
+from heddle.features.history import HistoryLayout
 
 MAX_DENSE = 1024  # Of one table's fixed values.
 MAX_TOKENS = 256
@@ -31,7 +32,7 @@ class Subjects(NamedTuple):
         if (time := pipeline.seed_time(seeds, time)) is not None and pipeline.history:
             history = pipeline.history(seeds.contiguous(), time.contiguous())
         own = None if self.rows is None else self.own and rows_of(self.own, self.rows[span])
-        return TreeInputs.of(pipeline.dataset, ends, time, history, own)
+        return TreeInputs.of(pipeline.dataset, ends, time, history, pipeline.shape.history, own)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class TreeInputs:
         ends: Tensor,
         time: Tensor | None,
         history: SeedHistory | None,
+        layout: HistoryLayout | None,
         own: Features | None = None,
     ) -> Self:
         """`ends` is `[1 or 2, examples]` of global ids, and `history` that of `ends.flatten()`.
@@ -60,6 +62,8 @@ class TreeInputs:
             starts = np.cumsum([0, *map(len, history.by_type)])
             places = zip(types, history.rows.numpy().reshape(nodes.shape), strict=True)
             histories = [history.by_type[t].numpy()[rows - starts[t]] for t, rows in places]
+        if layout and len(histories) == 2:
+            histories.append(layout.of_pairs(types[0], types[1], *histories))
         tables = [node_features(dataset, *end) for end in zip(types, nodes, strict=True)]
         now = None if time is None else time.numpy()[: nodes.shape[1]]
         return cls(histories, [*tables, *filter(None, [own])], now, nodes.shape[1])

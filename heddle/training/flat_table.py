@@ -13,6 +13,8 @@ from heddle.engine.pipeline import Pipeline
 from heddle.features.history import History, HistoryLayout
 from heddle.features.history_columns import MAX_HISTORY_COLUMNS
 from heddle.features.inputs import NamedInput, PathNames, edge_inputs, example_inputs, node_inputs
+from heddle.features.joins import Joins
+from heddle.features.names import HistoryNames
 from heddle.features.providers.event_statistics import timed_relations
 from heddle.ops.segments import segment_ids, select_segments
 from heddle.tasks.edges import just_before
@@ -53,8 +55,10 @@ def flat_table(pipeline: Pipeline, examples: Examples, rows: Tensor) -> FlatTabl
         _add_cells(table, prefix, dataset.features[number], node_inputs(dataset, name), local, time)
         columns = _degrees(graph, names, examples, name, nodes, ends[end - 1])
         if history:
-            past = _past(history, names, number, local.numpy(), time, bool(examples.relations))
-            columns, table.timed = columns | past, table.timed or bool(past)
+            past = _past(history, dataset, number, local.numpy(), time, bool(examples.relations))
+            table.timed |= bool(past)
+            which = f"the {prefix}".strip() if prefix else f"this {name}"
+            table.history |= {key.replace(f"this {name}", which): v for key, v in past.items()}
         table.history |= {prefix + key: values for key, values in columns.items()}
     if examples.inputs:
         input_rows = examples.input_rows_of(rows)
@@ -169,7 +173,7 @@ def _history(pipeline: Pipeline, types: list[str], notes: list[str]) -> History 
         for table in dataset.edge_tables
     ]
     dataset = replace(dataset, features=tuple(of_nodes), edge_tables=tuple(tables))
-    return History.open(dataset, HistoryLayout.fit(dataset, types, unit))
+    return History.open(dataset, HistoryLayout.fit(Joins(dataset, unit), types))
 
 
 def _with_history_columns(features: Features, inputs: list[NamedInput]) -> Features:
@@ -188,7 +192,7 @@ def _with_history_columns(features: Features, inputs: list[NamedInput]) -> Featu
 
 def _past(
     history: History,
-    names: PathNames,
+    dataset: Dataset,
     node_type: int,
     nodes: np.ndarray,
     time: np.ndarray,
@@ -201,5 +205,5 @@ def _past(
         values[:, span] = _finite(history.of_type(node_type, nodes[span], time[span])).T
     if of_edges:  # An edge without a time would see itself.
         values[:, ~np.isfinite(time)] = np.nan
-    by_column = zip(columns, values, strict=True)
-    return {names.title(c.path, c.name): row for c, row in by_column if not c.restates_cells}
+    by_column, names = zip(columns, values, strict=True), HistoryNames(dataset, history.layout.unit)
+    return {names.title(c): row for c, row in by_column if not c.restates_cells}

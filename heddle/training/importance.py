@@ -14,12 +14,12 @@ from heddle.data.graph import Relation
 from heddle.engine.pipeline import Pipeline
 from heddle.features.inputs import (
     NamedInput,
-    PathNames,
     column_groups,
     edge_inputs,
     example_inputs,
     node_inputs,
 )
+from heddle.features.names import HistoryNames
 from heddle.runtime.host import memory_limit
 from heddle.training.shuffling import shuffled
 
@@ -151,11 +151,11 @@ def _columns(pipeline: Pipeline) -> tuple[list[_Weighable], list[str]]:
 def _history_columns(pipeline: Pipeline) -> list[_Weighable]:
     """Those without sources, such as counts. A column's sums are shuffled with that column."""
     graph, layout, found = pipeline.dataset.graph, pipeline.shape.history, []
-    names = PathNames(graph)
+    names = HistoryNames(pipeline.dataset)
     for table, columns in zip(graph.node_types, layout.columns if layout else (), strict=False):
         for group in column_groups(columns):
             if not (first := columns[group[0]]).sources:
-                name = names.title(first.path, first.group or first.statistic)
+                name = names.of_group(first)
                 found.append(_Weighable("history", table, NamedInput(name), tuple(group)))
     return found
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,12 @@ from heddle.models.embedding import divided_among, learned_tables
 from heddle.models.registry import with_model_inputs
 from heddle.questions.audits import refuse_labels_alike
 from heddle.runtime.errors import HeddleError, SuspectDataError
+from heddle.runtime.host import memory_limit
 from heddle.runtime.ranks import ALONE, Ranks
 from heddle.settings import Settings
 from heddle.tasks.base import Task
 from heddle.tasks.registry import build_task
+from heddle.training.history_choice import fit_history
 from heddle.training.members import uses_trees
 from heddle.training.resume import has_begun, stored_providers, stored_reading
 from heddle.training.summary import describe_graph
@@ -42,6 +45,7 @@ from heddle.training.warm_start.weights import take_weights
 log = logging.getLogger(__name__)
 
 UNITS_IN_THE_PAST = 36  # Without a horizon, the training period is at most this many units.
+MEMO_SHARE = 8  # The examples' history is kept in at most this part of the memory.
 SCALER_SEEDS = 16_384
 SCALER_STEPS = 16
 
@@ -105,13 +109,15 @@ def build_trainer(
         log.info("%s", line)
     if old_run:
         old_run.check(task)
-    old_unit = old_run.unit_of_time if old_run else None
-    shape = model_shape(settings, dataset, task, old_unit, providers.get("nodes"))
+    shape = model_shape(settings, dataset, task, old_run, providers.get("nodes"), ranks)
     pipeline = assemble_pipeline(settings, dataset, shape, task.seeds_per_step, ranks)
     for table in () if pipeline.sharded else learned_tables(task.head):
         table.make_whole()
     on_host = pipeline.placement.features == HOST and pipeline.placement.storage is None
     move_to_huge_pages(pipeline.sampler.graph, dataset.features if on_host else ())
+    if pipeline.history and dataset.examples:
+        rows, room = dataset.examples.nodes.numel(), memory_limit() // (MEMO_SHARE * ranks.size)
+        pipeline = replace(pipeline, history=pipeline.history.remembering(rows, room))
     _fit_history_scalers(pipeline, task)
     if old_run:
         with divided_among(ranks):  # It makes other heads, to learn their shapes.
@@ -136,18 +142,20 @@ def model_shape(
     settings: Settings,
     dataset: Dataset,
     task: Task,
-    old_unit: float | None = None,
+    old_run: OldRun | None = None,
     providers: dict[str, Any] | None = None,
+    ranks: Ranks = ALONE,
 ) -> ModelShape:
-    """Weights from another run keep its unit of time, and a resumed run its `providers`."""
+    """A warm start keeps the old unit of time and history, and a resumed run its `providers`."""
     model, unit, history = settings.model, None, None
     if model.is_timed:
         unit = unit_of_time(dataset, "model.history" if model.history else "model.ages")
-        unit = old_unit or unit
+        unit = (old_run and old_run.unit_of_time) or unit
         if providers:
             history = HistoryLayout.restore(providers)
         else:
-            history = HistoryLayout.fit(dataset, task.seed_types, unit, model.history)
+            old = old_run.description if old_run else None
+            history = ranks.lead(partial(fit_history, model, dataset, task, unit, old))
     edges = EdgeLayout.of(dataset, unit if model.ages else None)
     return ModelShape.of(dataset, task.head.in_channels, edges, history, task.head.reads_rates)
 

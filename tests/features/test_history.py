@@ -10,6 +10,7 @@ from heddle.dataset.load import load_dataset
 from heddle.dataset.readers.registry import DataSettings
 from heddle.features.events import Events, Windows
 from heddle.features.history import History, HistoryLayout
+from heddle.features.joins import Joins
 from heddle.ingest.read_options import ReadOptions
 from heddle.ops import cpu, reference
 from heddle.ops.cpu.ranges import EventColumns, block_sums
@@ -75,7 +76,10 @@ def test_a_graphs_history_equals_brute_force_on_its_tables(seed):
         "edges": {"buys": {"file": sales, "time": "t", "features": {"n": "numeric"}} | ends},
     }
     dataset = load_dataset(heddle.load_graph(spec), DataSettings(), ReadOptions(history=True))
-    layout, users = HistoryLayout.fit(dataset, ["user"], 20), random.integers(6, size=20)
+    layout, users = (
+        HistoryLayout.fit(Joins(dataset, 20, windows=Windows()), ["user"]),
+        random.integers(6, size=20),
+    )
     now = random.integers(420, size=20).astype(float)
     seeds = torch.from_numpy(users) + dataset.graph.start_of("user")
     found = History.open(dataset, layout)(seeds, torch.from_numpy(now))

@@ -4,6 +4,7 @@ Every user makes eight purchases on the same days, so only the made-up provider 
 bought two different items from those who bought six. That is the label.
 """
 
+import html
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ from tests.reporting.graphs import analysed, edges
 USERS, START = 240, pd.Timestamp("2024-01-01")
 AT = "2024-01-15"
 MODULE = f"{providers.__name__}.distinct_neighbours"
+TITLE = "distinct neighbours of this user's items (bought)"
 SETTINGS = {
     "model.history": True,
     "model.num_layers": 1,
@@ -126,15 +128,15 @@ def test_it_reaches_new_rows(run):
 def test_it_reaches_the_report(trained):
     run, analysis = trained
     table, names, change = analysis["columns"][0]
-    assert (table, names) == ("user (history)", ["bought: distinct neighbours"]) and change < -0.2
+    assert (table, names) == ("user (history)", [TITLE]) and change < -0.2
     page = (run.run_dir / "report.html").read_text()
-    assert "The best single column, “bought: distinct neighbours in the last 2 horizons”" in page
+    assert f"The best single column, “{TITLE}, last 20 days”" in html.unescape(page)
 
 
 def test_it_reaches_explanations(run):
     reasons = run.explain(ids=["1"], at=AT, top=100).to_pylist()
     column = next(reason for reason in reasons if reason["kind"] == "feature")
-    assert column["column"] == "distinct neighbours in the last 20 days"
+    assert column["column"] == f"{TITLE}, last 20 days"
     assert (column["relation"], column["value"]) == ("bought", "6") and column["effect"] > 0
     # User 1 bought item 3 once, so without that edge the provider counts five.
     edge = next(reason for reason in reasons if reason["kind"] == "edge" and reason["dst"] == "3")
@@ -145,28 +147,23 @@ def test_it_reaches_explanations(run):
     assert edge["score_without"] == pytest.approx(without, abs=2e-5) and edge["effect"] > 0
 
 
-def test_it_reaches_init_from(run, plain):
-    """Its weights follow it to another position, and it starts fresh where the old run lacks it."""
+def test_it_reaches_init_from(run):
+    """The old columns stay, with their weights. Only a new relation adds any."""
 
     def readout_of(pipeline):
-        names = [(c.path[0].name, c.name) for c in pipeline.shape.history.columns[1]]
-        weight, numbers = (
-            pipeline.model.readout.weight[1],
-            pipeline.model.readout.scalers[1].numbers,
-        )
-        return {
-            name: [*weight[at].tolist(), *numbers[:, at].tolist()] for at, name in enumerate(names)
-        }
+        readout = pipeline.model.readout
+        weight, numbers = readout.weight[1], readout.scalers[1].numbers
+        columns = enumerate(pipeline.shape.history.columns[1])
+        return {column: [*weight[at].tolist(), *numbers[:, at].tolist()] for at, column in columns}
 
-    made_up, spec = ("bought", "distinct neighbours in the last 2 horizons"), shop()
-    old, lacking = readout_of(pipeline_of(run)), readout_of(pipeline_of(plain))
+    old, spec = readout_of(pipeline_of(run)), shop()
+    assert readout_of(trainer_of(spec, init_from=str(run.run_dir)).pipeline) == old
     spec["edges"]["asked"] = edges(purchases(3, [1, 2]), "user", "item", time="day")
     new = readout_of(trainer_of(spec, init_from=str(run.run_dir)).pipeline)
-    assert list(new).index(made_up) != list(old).index(made_up)
-    assert {name: new[name] for name in old} == old
-    gained = readout_of(trainer_of(shop(), init_from=str(plain.run_dir)).pipeline)
-    assert gained.keys() - lacking.keys() == {made_up}
-    assert {name: gained[name] for name in lacking} == lacking
+    assert {column: new[column] for column in old} == old
+    added = new.keys() - old.keys()
+    assert "distinct neighbours" in {column.statistic for column in added}
+    assert all("asked" in {relation.name for relation in column.reach} for column in added)
 
 
 def test_a_run_never_imports_a_provider_that_it_names(trained):
@@ -178,15 +175,14 @@ def test_a_run_never_imports_a_provider_that_it_names(trained):
     assert "this" not in sys.modules
 
 
-def test_a_run_keeps_its_providers_and_windows_when_the_defaults_change(plain):
-    asked = 1, np.array([0]), np.array([pd.Timestamp(AT).timestamp()])
-    before = pipeline_of(plain).history
-    with made_up_provider(), patch.object(Windows.__init__, "__defaults__", ((0.5,), (2,))):
-        new, stored = trainer_of(shop()).pipeline.history, pipeline_of(plain).history
-    assert new.layout.providers[1][1].windows == Windows((0.5,), (2,))
-    assert stored.layout == before.layout
-    counts = [history.of_type(*asked)[0].tolist() for history in (new, stored)]
-    assert counts[0][:3] == [2, 8, 0] and counts[1][:5] == [8, 0, 3, 8, 8]
+def test_a_run_keeps_its_providers_and_windows_when_the_defaults_change(run):
+    before = pipeline_of(run).history.layout
+    with patch.dict(provider.REGISTERED["distinct_neighbours"].fit.__globals__, WINDOW=1.0):
+        new, stored = trainer_of(shop()).pipeline.history.layout, pipeline_of(run).history.layout
+    assert stored == before
+    assert {c.window for c in stored.columns[1]} == {2} and {c.window for c in new.columns[1]} == {
+        1
+    }
 
 
 @pytest.mark.parametrize("sizes", [{"lengths": (3, 1)}, {"latest": (-1, 3)}])

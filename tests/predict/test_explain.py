@@ -131,7 +131,7 @@ def classes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def forecast(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("forecast"), FORECAST)
+    return trained(tmp_path_factory.mktemp("forecast"), FORECAST, **{"model.trees": False})
 
 
 def test_each_effect_on_a_class_is_that_of_editing_the_table(classes):
@@ -143,7 +143,9 @@ def test_each_effect_on_a_forecast_is_that_of_editing_the_table(forecast):
     sales = shop()["bought"].query("user == 'u3' and day <= @AT")
     history = {own["column"]: own["value"] for own in reasons if is_history(own)}
     days = (pd.Timestamp(AT) - pd.Timestamp(sales.day.max())) / pd.Timedelta("1D")
-    assert history["time since the last"] == f"{round(days, 2):g} days"
+    assert (
+        history["time since the last of this user's items (bought)"] == f"{round(days, 2):g} days"
+    )
 
 
 @pytest.mark.slow
@@ -187,7 +189,10 @@ def test_the_score_is_the_predictions_whatever_is_drawn(tmp_path, settings):
     ids=["classes", "amounts", "forecast"],
 )
 def test_a_neighbours_training_label_is_a_reason_and_a_nodes_own_is_not(tmp_path, predict):
-    run, at = trained(tmp_path, predict, **{"model.label_input": True}), "2024-02-20"
+    run, at = (
+        trained(tmp_path, predict, **{"model.label_input": True, "model.trees": False}),
+        "2024-02-20",
+    )
     ids, column = ["u3", "u4", "u5"], predict.get("column", "label")
     reasons, predicted = run.explain(ids, at=at, top=1000).to_pylist(), run.predict(ids=ids, at=at)
     assert "train" in predicted["split"].to_pylist() or predict is FORECAST

@@ -1,8 +1,9 @@
-"""Exact counts, sums and means of a node's timed edges, as of any time."""
+"""Exact counts, sums and means of a node's timed edges, and of its children's, as of any time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -14,17 +15,23 @@ from heddle.data.graph import Graph, InEdges, Relation
 from heddle.data.merged_runs import spans
 from heddle.data.overlay import Overlay
 from heddle.features.events import Events, Windows
-from heddle.features.provider import ColumnRecord, Provider, Read
-from heddle.ops.cpu.ranges import EventColumns
+from heddle.features.joins import MAX_RELATIONS, Joins, Path, is_edited, is_late, walk
+from heddle.features.provider import Chosen, ColumnRecord, Provider, Read
+from heddle.ops.cpu.ranges import EventColumns, first_after
 from heddle.ops.cpu.sampling import offsets
 
-MAX_RELATIONS = 32  # For each node type: those with the most edges.
-MAX_COLUMNS = 192  # Summed for one node type, over all of its relations.
+MAX_COLUMNS = 192  # Summed for one node type, over all of its own relations.
+MAX_JOINED_COLUMNS = 16  # Summed over one join.
+MAX_JOINS = 24  # Of each length, for one node type.
 
 
 @dataclass(frozen=True)
 class EventStatistics(Provider):
-    """Of one relation's edges into a node. It sums columns of the edges and of their sources."""
+    """Of one relation's edges into a node. It sums columns of the edges and of their sources.
+
+    With `through`, they are the edges into the nodes that those relations lead from: the votes on a
+    user's posts. That path is collapsed once into one list for each node.
+    """
 
     kind = "event_statistics"
 
@@ -32,11 +39,34 @@ class EventStatistics(Provider):
     of_edge: tuple[str, ...]
     of_source: tuple[str, ...]
     windows: Windows
+    through: tuple[Relation, ...] = ()
 
     @classmethod
-    def fit(cls, dataset: Dataset, node_type: str, unit: float) -> list[Self]:
-        relations = sorted(timed_relations(dataset.graph, node_type)[:MAX_RELATIONS])
-        return [cls.of(dataset, r, unit, MAX_COLUMNS // len(relations)) for r in relations]
+    def fit(cls, joins: Joins, node_type: str) -> list[Provider]:
+        own = sorted(timed_relations(joins.dataset.graph, node_type)[:MAX_RELATIONS])
+        found = [cls.along(joins, (relation,), MAX_COLUMNS // len(own)) for relation in own]
+        return [*found, *cls.joined(joins, node_type)]
+
+    @classmethod
+    def joined(cls, joins: Joins, node_type: str, steps: int = 3) -> list[Provider]:
+        """Over the joins of two to `steps` steps. One that begins at a parent is its history."""
+        paths: list[Path] = [(r,) for r in joins.into(node_type) if not joins.is_key(r)]
+        found = []
+        for _ in range(steps - 1):
+            paths = list(islice((p for path in paths for p in joins.longer(path)), MAX_JOINS))
+            found += [cls.along(joins, path) for path in paths if any(map(joins.is_timed, path))]
+        # An event has only one parent, so a join to it adds nothing but that parent's columns.
+        return [
+            p.only([at for at, c in enumerate(p.columns) if c.sources]) if is_key else p
+            for p in found
+            if not (is_key := joins.is_key(p.relation)) or p.sources
+        ]
+
+    @classmethod
+    def along(cls, joins: Joins, path: Path, most: int = MAX_JOINED_COLUMNS) -> Self:
+        found = cls.of(joins.dataset, path[0], joins.unit, most)
+        of_source = () if is_late(path[0]) else found.of_source  # The relation it repeats has them.
+        return replace(found, of_source=of_source, windows=joins.windows(path), through=path[1:])
 
     @classmethod
     def of(cls, dataset: Dataset, relation: Relation, unit: float, most: int = MAX_COLUMNS) -> Self:
@@ -46,14 +76,43 @@ class EventStatistics(Provider):
         return cls(unit, relation, of_edge, of_source, Windows())
 
     @property
+    def path(self) -> Path:
+        return self.relation, *self.through
+
+    @property
+    def sources(self) -> list[str]:
+        return [*self.of_edge, *(f"{self.relation.src}.{name}" for name in self.of_source)]
+
+    @property
     def columns(self) -> list[ColumnRecord]:
-        sources = [*self.of_edge, *(f"{self.relation.src}.{name}" for name in self.of_source)]
-        return self.windows.columns(sources, (self.relation,))
+        return self.windows.columns(self.sources, self.path)
+
+    def only(self, positions: Sequence[int]) -> Provider:
+        columns = self.columns
+        wanted = [columns[at] for at in positions]
+        return Chosen.among(self.summing([s for c in wanted for s in c.sources]), wanted)
+
+    def summing(self, sources: Sequence[str]) -> Self:
+        """With only some of its `sources`."""
+        of_edge = tuple(name for name in self.of_edge if name in sources)
+        of_source = tuple(n for n in self.of_source if f"{self.relation.src}.{n}" in sources)
+        return replace(self, of_edge=of_edge, of_source=of_source)
 
     def open(self, dataset: Dataset) -> Events:
-        return self._of_nodes(dataset, dataset.graph.nodes_of(self.relation.dst))
+        count = len(dataset.graph.nodes_of(self.path[-1].dst))
+        return self._events(dataset, walk(dataset, self.path), count)
+
+    def read_once(self, dataset: Dataset, nodes: np.ndarray, time: np.ndarray) -> np.ndarray:
+        distinct, groups = np.unique(nodes, return_inverse=True)
+        return self._events(dataset, walk(dataset, self.path, distinct), len(distinct))(
+            groups, time
+        )
 
     def reopen(self, read: Events, overlay: Overlay) -> Read:
+        if not is_edited(overlay, self.path):
+            return read
+        if self.through:
+            return partial(self.read_once, overlay)
         return partial(self._with_new_rows, read, overlay)
 
     def _with_new_rows(
@@ -63,26 +122,28 @@ class EventStatistics(Provider):
         merged, graph = overlay.runs, overlay.graph
         ids = nodes + graph.start_of(self.relation.dst)
         if np.isin(ids, merged.shortened).any():
-            return self._of_nodes(overlay, torch.from_numpy(ids))(np.arange(len(ids)), time)
+            return self.read_once(overlay, nodes, time)
         runs = merged.runs_of(ids, time)
         runs = runs.take(runs.relation == graph.relations.index(self.relation))
         latest = np.zeros((len(ids), old.latest.size), np.int64)  # How many of those are new.
         for at, count in enumerate(self.windows.latest):
             latest[runs.row, at] = runs.last - merged.first_new_from(runs, runs.length - count)
-        count = len(old.ptr) - 1
-        first, stop = old.ptr[nodes.clip(max=count)], old.ptr[(nodes + 1).clip(max=count)]
+        first, stop = old.span_of(nodes)
         tally = old.tally(first, stop, time, old.latest - latest)
         owner, entries = spans(runs.first, runs.last - runs.first)
         if len(entries):
             new = merged.new.take(entries)
             edges = InEdges(runs.row[owner], new.source, new.time, new.edge_id, new.weight)
-            events = self._events(overlay, edges, len(ids), new.shares_time)
+            day = self.windows.day or 1.0
+            midnight = np.floor(new.time / day) * day
+            limits = np.stack([midnight, midnight + day])
+            limits = np.minimum(np.nextafter(limits, -np.inf), time[edges.row])
+            before, after = first_after(old.time, limits, first[edges.row], stop[edges.row])
+            # An event without a time has a day of its own, which begins and ends at -inf.
+            shares_day = (before < after) | new.shares_time
+            events = self._events(overlay, edges, len(ids), (new.shares_time, shares_day))
             tally = tally.plus(events.tally(events.ptr[:-1], events.ptr[1:], time, latest))
-        return tally.statistics(time, self.unit)
-
-    def _of_nodes(self, dataset: Dataset, nodes: Tensor) -> Events:
-        edges = dataset.edges_into(dataset.graph.relations.index(self.relation), nodes)
-        return self._events(dataset, edges, len(nodes))
+        return old.statistics(tally, time)
 
     def of_pairs(self, dataset: Dataset, nodes: Tensor) -> tuple[Events, Tensor]:
         """A group for each pair that the relation joins into `nodes`, and their ascending keys.
@@ -97,20 +158,27 @@ class EventStatistics(Provider):
         edges = InEdges(pairs.numpy(), *(values[order.numpy()] for values in edges[1:]))
         return self._events(dataset, edges, len(keys)), keys
 
-    def _events(
-        self, dataset: Dataset, edges: InEdges, groups: int, repeats: np.ndarray | None = None
-    ) -> Events:
+    def cells(self, dataset: Dataset, edges: InEdges) -> EventColumns:
+        """The `sources` of some edges of its relation."""
         number = dataset.graph.node_types.index(self.relation.src)
         of_edge, start = _edge_columns(dataset, self.relation)
         of_source = dataset.features[number].history_columns
         sources = edges.source - dataset.graph.type_starts[number]
-        columns = EventColumns(
+        return EventColumns(
             *select_columns(of_edge, self.of_edge, edges.edge_id - start, np.float32),
             *select_columns(of_source, self.of_source, sources, np.float32),
         )
+
+    def _events(
+        self,
+        dataset: Dataset,
+        edges: InEdges,
+        groups: int,
+        repeats: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> Events:
         ptr = offsets(np.bincount(edges.row, minlength=groups))
         time = np.require(edges.time, requirements=["C", "W"])
-        return Events(ptr, time, columns, self.unit, self.windows, repeats)
+        return Events(ptr, time, self.cells(dataset, edges), self.unit, self.windows, repeats)
 
 
 def timed_relations(graph: Graph, node_type: str) -> list[Relation]:

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from heddle.data.dataset import Dataset
+from heddle.features.joins import Joins
 from heddle.features.provider import ColumnRecord, Provider, Read
 from heddle.features.providers.event_statistics import select_columns
 
@@ -19,9 +20,9 @@ class OwnDates(Provider):
     dates: tuple[str, ...]
 
     @classmethod
-    def fit(cls, dataset: Dataset, node_type: str, unit: float) -> list[Self]:
-        dates = dataset.features[dataset.graph.node_types.index(node_type)].dates
-        return [cls(unit, node_type, dates.names)] if dates else []
+    def fit(cls, joins: Joins, node_type: str) -> list[Self]:
+        dates = joins.dataset.features[joins.dataset.graph.node_types.index(node_type)].dates
+        return [cls(joins.unit, node_type, dates.names)] if dates else []
 
     @property
     def columns(self) -> list[ColumnRecord]:

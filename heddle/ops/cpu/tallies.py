@@ -12,6 +12,8 @@ from heddle.ops.cpu.runtime import Kernel, helper, task_count
 def _find_ranges(
     time: np.ndarray,
     distinct_before: np.ndarray,
+    days_before: np.ndarray,
+    day: float,
     first: np.ndarray,
     stop: np.ndarray,
     now: np.ndarray,
@@ -21,7 +23,8 @@ def _find_ranges(
     count, windows = len(now), 1 + len(ages)
     lows, end = np.empty((count, windows + latest.shape[1]), np.int64), np.empty(count, np.int64)
     counts, distinct = np.empty((count, windows), np.int64), np.empty((count, windows), np.int64)
-    ends = np.empty((count, 2))
+    days = np.empty((count, windows if day else 0), np.int64)
+    firsts, last = np.empty((count, 1 + latest.shape[1])), np.empty(count)
     for i in range(count):
         low = lows[i, 0] = first[i]
         start = end[i] = count_below(time, now[i], low, stop[i], True)
@@ -30,11 +33,18 @@ def _find_ranges(
         for at in range(windows):
             counts[i, at] = end[i] - lows[i, at]
             distinct[i, at] = distinct_before[end[i]] - distinct_before[lows[i, at]]
+        for at in range(days.shape[1]):
+            start = lows[i, at]
+            if at:  # Only the days that begin within the window.
+                midnight = np.ceil((now[i] - ages[at - 1]) / day) * day
+                start = count_below(time, midnight, low, end[i], False)
+            days[i, at] = days_before[end[i]] - days_before[start]
         for at in range(latest.shape[1]):
-            lows[i, windows + at] = max(low, end[i] - latest[min(i, len(latest) - 1), at])
-        ends[i, 0] = time[low] if end[i] > low else np.nan
-        ends[i, 1] = time[end[i] - 1] if end[i] > low else np.nan
-    return counts, distinct, ends, lows, end
+            start = lows[i, windows + at] = max(low, end[i] - latest[min(i, len(latest) - 1), at])
+            firsts[i, 1 + at] = time[start] if end[i] > start else np.nan
+        firsts[i, 0] = time[low] if end[i] > low else np.nan
+        last[i] = time[end[i] - 1] if end[i] > low else np.nan
+    return counts, distinct, days, firsts, last, lows, end
 
 
 @helper
@@ -56,6 +66,8 @@ def _sum_ranges(
 def tally(
     time: np.ndarray,
     distinct_before: np.ndarray,
+    days_before: np.ndarray,
+    day: float,
     blocks: BlockSums,
     span: tuple[np.ndarray, np.ndarray],
     now: np.ndarray,
@@ -67,32 +79,52 @@ def tally(
     The windows' `ages` ascend. `latest` has a row for each query, or one for all.
     """
     now = np.require(now, np.float64, ["C", "W"])
-    *found, lows, end = _find_ranges(time, distinct_before, *span, now, ages, latest)
+    *found, lows, end = _find_ranges(
+        time, distinct_before, days_before, day, *span, now, ages, latest
+    )
     sums = np.zeros((*lows.shape, *blocks.sums.shape[1:]))
     if sums.size:
         _sum_ranges(blocks, lows, end, sums, task_count(sums.size * 4))
     return *found, sums
 
 
+@helper
+def _since(then: float, now: float, unit: float) -> float:
+    since = (now - then) / unit
+    return since if abs(since) < np.inf else np.nan
+
+
 @Kernel
 def statistics(
     counts: np.ndarray,
     distinct: np.ndarray,
-    ends: np.ndarray,
+    days: np.ndarray,
+    firsts: np.ndarray,
+    last: np.ndarray,
     sums: np.ndarray,
     now: np.ndarray,
     unit: float,
+    ranks: np.ndarray,
 ) -> np.ndarray:
-    """float32 `[queries, statistics]`, in the order of `features.events.Windows.columns`."""
+    """float32 `[queries, statistics]`, in the order of `features.events.Windows.columns`.
+
+    `ranks` has a row for each n-th latest event: n, and the column of `firsts` with its time.
+    """
     windows, ranges, width = counts.shape[1], sums.shape[1], sums.shape[3]
     first_sum = 2 * windows + 2
-    out = np.empty((len(now), first_sum + (ranges + 1) * width), np.float32)
+    first_day = first_sum + (ranges + 1) * width
+    first_rank = first_day + days.shape[1]
+    out = np.empty((len(now), first_rank + len(ranks)), np.float32)
     for i in range(len(now)):
         for at in range(windows):
             out[i, at], out[i, windows + at] = counts[i, at], distinct[i, at]
-        for at in range(2):
-            since = (now[i] - ends[i, at]) / unit
-            out[i, 2 * windows + at] = since if abs(since) < np.inf else np.nan
+        out[i, 2 * windows] = _since(firsts[i, 0], now[i], unit)
+        out[i, 2 * windows + 1] = _since(last[i], now[i], unit)
+        for at in range(days.shape[1]):
+            out[i, first_day + at] = days[i, at]
+        for at in range(len(ranks)):
+            then = firsts[i, ranks[at, 1]] if counts[i, 0] >= ranks[at, 0] else np.nan
+            out[i, first_rank + at] = _since(then, now[i], unit)
         for at in range(ranges + 1):
             own = at % ranges  # The last mean is over all events, which are the first range.
             for column in range(width):

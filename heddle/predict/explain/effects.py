@@ -10,7 +10,6 @@ from torch import Tensor
 
 from heddle.data.stacked import rows_of
 from heddle.engine.neighbourhood import graph_of
-from heddle.features.history import History
 from heddle.predict.explain.changes import PAIR, PairCell, Statistics, Variant, blank
 from heddle.predict.explain.variants import Variants
 from heddle.predict.explain.view import View
@@ -54,7 +53,7 @@ class Effects:
         events = replace(dataset, graph=graph_of(around.events, dataset.graph))
         time, history, past = case.times(len(seeds)), None, None
         if whole.history and time is not None:
-            history = History.open(events, whole.history.layout)(seeds, time)
+            history = self.view.history.of_variants(events, seeds, time)
             rows = [row for part in history.by_type for row in part.numpy()]
             for end, places in enumerate(history.rows.view(-1, len(variants)).tolist()):
                 _blank_statistics(end, dict(enumerate(rows[at] for at in places)), variants)
@@ -74,7 +73,7 @@ class Effects:
             return without_rounding(case.task.variant_outputs(case, ends, inputs, past).cpu())
 
         ends = seeds.view(-1, len(variants))
-        of_trees = partial(TreeInputs.of, dataset, ends, time, history, inputs)
+        of_trees = partial(TreeInputs.of, dataset, ends, time, history, whole.shape.history, inputs)
         return case.task.variant_scores(of_gnn, of_trees)
 
 

@@ -10,9 +10,9 @@ import torch
 from heddle.data.dataset import TRAIN, Dataset
 from heddle.data.known_labels import MOST_DEVIATIONS, MOST_LABELS
 from heddle.data.overlay import node_features
-from heddle.features.inputs import NamedInput, direction
+from heddle.features.inputs import NamedInput
+from heddle.features.names import HistoryNames
 from heddle.ingest.cells.clock import Clock
-from heddle.ingest.cells.time_units import DAY
 from heddle.predict.explain.cells import Cells, beyond, date_text, rounded, worked_back
 from heddle.predict.explain.changes import (
     LABEL,
@@ -114,25 +114,18 @@ class Namer:
     def _statistic(self, of: int, position: int, effect: float) -> Reason:
         columns, values, unit = self.inputs.histories[of]
         column, number = columns[position], float(values[position])
-        name = column.name_with(lambda window: self._duration(window * unit))
+        names = HistoryNames(self.dataset, unit)
         value = f"{number:.6g}" if abs(number) < 1e5 else f"{number:.0f}"
         if column.is_duration:
-            value = self._duration(number * unit)
+            value = names.duration(number)
         if of == PAIR:
+            name = column.name_with(names.duration)
             return Reason("feature", effect, *self._pair(), name, value, is_history=True)
-        node = node_named(self.dataset, int(self.case.seeds[of]))
+        node, name = node_named(self.dataset, int(self.case.seeds[of])), names.title(column)
         if not column.path:
             return Reason("feature", effect, node, column=name, value=value)
-        relation = column.path[-1]
-        name += direction(self.dataset.graph, relation)
-        return Reason("feature", effect, node, relation.name, None, name, value, is_history=True)
-
-    def _duration(self, length: float) -> str:
-        if not _is_calendar(self.dataset):
-            return f"{length:g}"
-        size, name = (DAY, "day") if length >= DAY else (DAY / 24, "hour")
-        text = f"{round(length / size, 2):g}"
-        return f"{text} {name}{'s' * (text != '1')}"
+        relation = column.path[-1].name
+        return Reason("feature", effect, node, relation, None, name, value, is_history=True)
 
 
 def _labels_text(case: Case, node: int) -> str:

@@ -40,7 +40,9 @@ class Variants:
             np.array([key for key, _ in blanks], np.int64)
             for blanks in (self.node_blanks, self.row_blanks)
         )
-        for edges, numbers in zip(view.lists, view.numbers, strict=True):
+        lists = list(zip(view.lists, view.numbers, strict=True))
+        # A change reaches a seed's history through as many events as its longest path has steps.
+        for edges, numbers in [*lists, *lists[-1:] * (view.history.depth - 1)]:
             touched = (edges.src, nodes), (numbers, self.cuts), (edges.row, rows)
             reached = [self._reached(edges.dst, *pair) for pair in touched]
             nodes = np.unique(np.concatenate([nodes, *reached]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from heddle.data.dataset import Dataset
 from heddle.engine.neighbourhood import EdgeList, Neighbourhood
+from heddle.predict.explain.history import CaseHistory
 from heddle.tasks.base import Case
 
 
@@ -18,35 +19,23 @@ class View(Neighbourhood):
 
     edges: EdgeList  # The distinct ones, in the user's direction.
     numbers: list[np.ndarray]  # For each of `lists`, each edge's position in `edges`.
+    history: CaseHistory
 
     @staticmethod
     def of(case: Case) -> "View":
         embed = case.embed
         time = None if embed.graph.time is None else case.times(len(case.seeds))
         draws = embed.draws(len(embed.fanouts), timed=time is not None)
-        around = Neighbourhood.extract(case.dataset, case.seeds, time, draws, _events(case))
+        history = CaseHistory(case)
+        around = Neighbourhood.extract(case.dataset, case.seeds, time, draws, history.events())
         lists = [*around.layers, around.events]
         edges, numbers = _users_edges(case.dataset, EdgeList.joined(lists))
         stops = np.cumsum([len(layer.src) for layer in around.layers])
-        return View(**vars(around), edges=edges, numbers=np.split(numbers, stops))
+        return View(**vars(around), edges=edges, numbers=np.split(numbers, stops), history=history)
 
     @property
     def lists(self) -> list[EdgeList]:
         return [*self.layers, self.events]
-
-
-def _events(case: Case) -> EdgeList:
-    dataset, layout = case.dataset, case.embed.pipeline.shape.history
-    relations = set(layout.relations if layout else ())
-    if case.task.pair_history:
-        relations.add(case.task.pair_history.relation)
-    seeds, parts = case.seeds.unique(), []
-    for number in map(dataset.graph.relations.index, relations):
-        seed, src, time, row, _ = dataset.edges_into(number, seeds)
-        edges = EdgeList(src, np.full(len(src), number), seeds.numpy()[seed], time, row)
-        parts.append(edges.take(time <= case.time))
-    events = EdgeList.joined(parts)
-    return events.take(np.lexsort((events.relation, events.dst)))
 
 
 def _users_edges(dataset: Dataset, seen: EdgeList) -> tuple[EdgeList, np.ndarray]:

@@ -134,7 +134,8 @@ def _by_key(settings: Settings) -> dict[str, Any]:
 
 def _shapes_weights(key: str) -> bool:
     """Or decides what they mean."""
-    of_model = key.startswith("model.") and not key.endswith(("dropout", "frontier", "trees"))
+    free = "dropout", "frontier", "trees", "history_width"
+    of_model = key.startswith("model.") and not key.endswith(free)
     return of_model or key in ("task.decoder", "task.reciprocal")
 
 

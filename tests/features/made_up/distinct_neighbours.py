@@ -9,6 +9,8 @@ from heddle.data.graph import Relation
 from heddle.features.provider import ColumnRecord, Provider
 from heddle.features.providers.event_statistics import timed_relations
 
+WINDOW = 2.0
+
 
 @dataclass(frozen=True)
 class DistinctNeighbours(Provider):
@@ -18,8 +20,9 @@ class DistinctNeighbours(Provider):
     window: float
 
     @classmethod
-    def fit(cls, dataset, node_type, unit):
-        return [cls(unit, r, 2.0) for r in sorted(timed_relations(dataset.graph, node_type))]
+    def fit(cls, joins, node_type):
+        relations = timed_relations(joins.dataset.graph, node_type)
+        return [cls(joins.unit, relation, WINDOW) for relation in sorted(relations)]
 
     @property
     def columns(self):

@@ -1,0 +1,237 @@
+"""The joins that history can follow: finding them in the schema, and walking them.
+
+A *path* lists the relations that lead from some events to the node whose history they are. The
+votes on a user's posts are `(vote -> post, post -> user)`.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from heddle.data.dataset import Dataset
+from heddle.data.graph import InEdges, Relation
+from heddle.data.merged_runs import spans
+from heddle.data.overlay import Overlay
+from heddle.features.durations import round_duration
+from heddle.features.events import Windows
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.time_units import DAY
+from heddle.ops.cpu.ranges import first_after
+from heddle.ops.cpu.sampling import offsets
+
+Path = tuple[Relation, ...]
+
+MAX_RELATIONS = 32  # Into one node type: those with the most edges.
+MAX_BRANCHES = 10  # The same, for the steps of a join.
+# A join may have this many times the edges of its largest relation, or else `SMALL_JOIN` events.
+MAX_GROWTH, SMALL_JOIN = 2, 1 << 20
+HORIZONS = (0.25, 1, 3, 12)  # The windows, where the examples have a horizon.
+GAPS = (4, 16, 64, 256)  # And without one, in usual gaps between a node's events.
+
+
+def edges_into(dataset: Dataset, relation: Relation, nodes: np.ndarray | None = None) -> InEdges:
+    """Into some ids within the relation's destination type, or into all. Oldest first."""
+    graph = dataset.graph
+    if nodes is None:
+        ids = graph.nodes_of(relation.dst)
+    else:
+        ids = torch.from_numpy(nodes + graph.start_of(relation.dst))
+    return dataset.edges_into(graph.relations.index(relation), ids)
+
+
+def take(edges: InEdges, which: np.ndarray) -> InEdges:
+    return InEdges(*(values[which] for values in edges))
+
+
+def walk(dataset: Dataset, path: Path, nodes: np.ndarray | None = None) -> InEdges:
+    """As `edges_into`, with an edge of `path[0]` for each way from it to a node. Its time is the
+    latest along that way, since only then is all of it known."""
+    edges = edges_into(dataset, path[-1], nodes)
+    for relation in path[-2::-1]:
+        middle, places = np.unique(edges.source, return_inverse=True)
+        further = edges_into(dataset, relation, middle - dataset.graph.start_of(relation.dst))
+        counts = np.bincount(further.row, minlength=len(middle))
+        owner, entries = spans(offsets(counts)[places], counts[places])
+        further = take(further, entries)
+        time = np.maximum(further.time, edges.time[owner])
+        edges = further._replace(row=edges.row[owner], time=time)
+    # NumPy orders complex numbers as pairs, and its stable sort gains from the sorted stretches.
+    return take(edges, _pairs(edges).argsort(kind="stable")) if path[1:] else edges
+
+
+def _pairs(edges: InEdges) -> np.ndarray:
+    return np.stack([edges.row, edges.time], axis=1).view(np.complex128)[:, 0]
+
+
+def is_edited(overlay: Overlay, relations: Sequence[Relation]) -> bool:
+    """Whether any of the relations may have gained or lost an edge."""
+    numbers = [overlay.graph.relations.index(relation) for relation in relations]
+    return bool(len(overlay.runs.gone) or np.isin(overlay.runs.new.relation, numbers).any())
+
+
+class Lists(NamedTuple):
+    """Times in ascending order for each group: those of group g are `ptr[g]` to `ptr[g + 1]`."""
+
+    ptr: np.ndarray
+    time: np.ndarray
+
+    @staticmethod
+    def of(groups: np.ndarray, time: np.ndarray) -> "Lists":
+        return Lists(offsets(np.bincount(groups)), np.require(time, requirements=["C", "W"]))
+
+    def latest(self, groups: np.ndarray, now: np.ndarray) -> np.ndarray:
+        """The position of each group's last entry up to its `now`, or -1."""
+        first, stop = self.ptr.take(groups, mode="clip"), self.ptr.take(groups + 1, mode="clip")
+        end = first_after(self.time, now, first, stop)
+        return np.where(end > first, end - 1, -1)
+
+
+class Parents:
+    """For a node and a time, the source of its latest edge of one relation."""
+
+    def __init__(self, dataset: Dataset, relation: Relation, nodes: np.ndarray | None = None):
+        """With `nodes`, which ascend, it answers for only those."""
+        edges, self.nodes = edges_into(dataset, relation, nodes), nodes
+        self.lists = Lists.of(edges.row, edges.time)
+        self.sources = np.append(edges.source - dataset.graph.start_of(relation.src), -1)
+
+    def __call__(self, nodes: np.ndarray, now: np.ndarray) -> np.ndarray:
+        """Ids within their types. -1 has no parent, and stands for none."""
+        groups = nodes if self.nodes is None else self.nodes.searchsorted(nodes)
+        return self.sources[np.where(nodes < 0, -1, self.lists.latest(groups, now))]
+
+
+def parents_of(
+    dataset: Dataset, relation: Relation, nodes: np.ndarray, now: np.ndarray
+) -> np.ndarray:
+    """As `Parents`, for one question."""
+    return Parents(dataset, relation, np.unique(nodes[nodes >= 0]))(nodes, now)
+
+
+def is_late(relation: Relation) -> bool:
+    """Whether it repeats another relation, to carry columns that are known later than their row."""
+    return "@" in relation.name
+
+
+def same_rows(a: Relation, b: Relation) -> bool:
+    """Whether both are made of the same rows of a table, in either direction."""
+    names = {relation.name.partition("@")[0] for relation in (a, b)}
+    return len(names) == 1 and {a.src, a.dst} == {b.src, b.dst}
+
+
+class Joins:
+    """What providers are fitted on. No edge after `until` has a say, except in a join's size.
+
+    Args:
+        unit: Of time, as `Provider.unit`.
+        until: The time of the last training example.
+        windows: In place of those that suit the data.
+        follows: Whether history may go beyond a node's own edges.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        unit: float,
+        until: float = np.inf,
+        windows: Windows | None = None,
+        follows: bool = False,
+    ) -> None:
+        self.dataset, self.unit, self.until, self._given = dataset, unit, until, windows
+        self.follows = follows
+        self.is_calendar = Clock(dataset.readings.get("clock")).is_calendar
+        self._summary, self._ways = cache(self._summarise), lru_cache(8)(self._count_ways)
+
+    def _summarise(self, relation: Relation) -> "_Summary":
+        edges = edges_into(self.dataset, relation)
+        degrees = np.bincount(edges.row, minlength=len(self.dataset.graph.nodes_of(relation.dst)))
+        row, time = (values[edges.time <= self.until] for values in (edges.row, edges.time))
+        same_node, is_timed = row[1:] == row[:-1], np.isfinite(time)
+        before = np.flatnonzero(same_node & is_timed[:-1] & (time[1:] > time[:-1]))
+        gap = float(np.median(time[before + 1] - time[before])) if len(before) else None
+        return _Summary(len(row), bool(is_timed.any()), not same_node.any(), gap, degrees)
+
+    def edges(self, relation: Relation) -> int:
+        """How many it has in all."""
+        return self.dataset.graph.edge_counts[self.dataset.graph.relations.index(relation)]
+
+    def is_timed(self, relation: Relation) -> bool:
+        return self._summary(relation).is_timed
+
+    def is_key(self, relation: Relation) -> bool:
+        """Whether no node has two of its edges, so that their sources are parents."""
+        return self._summary(relation).is_key
+
+    @cached_property
+    def _by_type(self) -> dict[str, list[Relation]]:
+        graph = self.dataset.graph
+        found: dict[str, list[Relation]] = {name: [] for name in graph.node_types}
+        sizes = dict(zip(graph.relations, graph.edge_counts, strict=True))
+        for relation in sorted(sizes, key=lambda relation: -sizes[relation]):
+            found[relation.dst].append(relation)
+        return found
+
+    def into(self, node_type: str) -> list[Relation]:
+        """The relations that a join may follow into a type, those with the most edges first."""
+        if not self.follows:
+            return []
+        used = [r for r in self._by_type[node_type][:MAX_RELATIONS] if self._summary(r).edges]
+        return sorted(used, key=lambda relation: -self._summary(relation).edges)[:MAX_BRANCHES]
+
+    def timed(self, node_type: str) -> list[Relation]:
+        return list(filter(self.is_timed, self.into(node_type)))
+
+    def keys(self, node_type: str) -> list[Relation]:
+        """Those that lead to a type from its parents."""
+        return [r for r in self.into(node_type) if self.is_key(r) and not is_late(r)]
+
+    def longer(self, path: Path) -> Iterator[Path]:
+        """The paths of one more step that neither turn back nor grow too large."""
+        for relation in () if is_late(path[0]) else self.into(path[0].src):
+            turns_back = same_rows(relation, path[0]) and relation != path[0]
+            is_loop = is_late(relation) and relation.src == relation.dst and self.is_key(relation)
+            if not (turns_back or is_loop) and self._is_small(longer := (relation, *path)):
+                yield longer
+
+    def _is_small(self, path: Path) -> bool:
+        """Its events are counted, and not listed."""
+        events = self._ways(path[1:]) @ self._summary(path[0]).degrees
+        return bool(events <= max(MAX_GROWTH * max(map(self.edges, path)), SMALL_JOIN))
+
+    def _count_ways(self, path: Path) -> np.ndarray:
+        """For each node where the path begins, how many ways lead from it to the path's end."""
+        graph, edges = self.dataset.graph, edges_into(self.dataset, path[0])
+        weights = self._ways(path[1:])[edges.row] if path[1:] else None
+        sources = edges.source - graph.start_of(path[0].src)
+        return np.bincount(sources, weights, len(graph.nodes_of(path[0].src))).astype(np.int64)
+
+    def windows(self, path: Path) -> Windows:
+        """Round lengths around the horizon, or else around the gaps between a node's events."""
+        if self._given:
+            return self._given
+        examples = self.dataset.examples
+        gap = next(filter(None, (self._summary(relation).gap for relation in path[::-1])), None)
+        if examples and examples.horizon:
+            lengths = [self._round(n * self.unit) for n in HORIZONS]
+            if not self.is_calendar or self.unit % DAY == 0:
+                lengths[HORIZONS.index(1)] = self.unit
+        elif gap:
+            lengths = [self._round(n * gap) for n in GAPS]
+        else:
+            lengths = [self._round(n * self.unit) for n in HORIZONS]
+        in_units = tuple(length / self.unit for length in sorted(set(lengths)))
+        return Windows(in_units, (1, 3, 10, 30, 100), (3, 10), DAY * self.is_calendar)
+
+    def _round(self, length: float) -> float:
+        return round_duration(length, self.is_calendar)
+
+
+class _Summary(NamedTuple):
+    edges: int
+    is_timed: bool
+    is_key: bool
+    gap: float | None  # The median time between a node's edges.
+    degrees: np.ndarray  # Of all times.
