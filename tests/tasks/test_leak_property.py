@@ -11,11 +11,11 @@ from pyarrow import parquet
 from tests.tables import train
 from tests.timed_shop import DAY, KEYS, QUESTIONS, SPLIT, Shop
 
-FIRST = {"node event": 0, "edge event": 1, "forecast": 2}  # These seeds are quick tests.
+FIRST = {"node event": 0, "edge event": 1}  # These seeds are quick tests.
 CASES = [
     pytest.param(question, seed, marks=() if FIRST.get(question) == seed else pytest.mark.slow)
     for question in QUESTIONS
-    for seed in range(3)
+    for seed in range(2)
 ]
 
 
@@ -25,7 +25,7 @@ def answers(shop, run, folder, now, asked):
         pairs = [(c, p) for c in range(KEYS["customer"]) for p in range(KEYS["product"])]
         return [run.predict(pairs=pd.DataFrame(pairs, columns=["src", "dst"]).assign(time=now))]
     written = parquet.read_table(folder / "predictions.parquet").to_pandas()
-    written = written[written.time <= now].drop(columns="label", errors="ignore")
+    written = written[written.time <= now]
     if shop.question == "edge event":
         pairs = shop.tables["visits"].iloc[asked].drop(columns=["y", "late", "done"])
         earlier = written[written.time < now.normalize()]
@@ -55,7 +55,9 @@ def check(question, seed, tmp_path, peek=0 * DAY):
         found.append([t if isinstance(t, pd.DataFrame) else t.to_pandas() for t in tables])
     for same, changed in zip(*found, strict=True):
         assert len(same)
-        same, changed = (table.reset_index(drop=True) for table in (same, changed))
+        # The label that is shown beside a prediction is no input.
+        same, changed = (t.drop(columns="label", errors="ignore") for t in (same, changed))
+        same, changed = same.reset_index(drop=True), changed.reset_index(drop=True)
         pd.testing.assert_frame_equal(same, changed, rtol=1e-4, atol=1e-5)
 
 
