@@ -101,7 +101,8 @@ class RowReader:
         """The edges whose label is empty, as a table of pairs. If `rows` add to the table of the
         events, only they count."""
         question = self.dataset.readings["question"]
-        name, joined = question["edge"], None
+        name = question["edge"]
+        joined: Joined | None = None
         added = len(rows.get(self.spec.edges[name].source, ()))
         with suppress(ChangesOldRows):
             joined = self._joined_alone(rows) if added else None

@@ -90,7 +90,9 @@ class EntryEncoder:
     def _written(self, part: TablePart) -> np.ndarray:
         """The time of each row of an edge table with times, or NaN if it makes no edge."""
         time = np.full(self._count(part), np.nan)
-        np.fmin.at(time, self.joined.edges[part.name].rows, self.joined.edge_times(part.name))
+        of_edges = self.joined.edge_times(part.name)
+        assert of_edges is not None
+        np.fmin.at(time, self.joined.edges[part.name].rows, of_edges)
         return time
 
     def _table(self, part: TablePart) -> Table | None:

@@ -52,10 +52,11 @@ def read_history_columns(
             rows, items = _items(column)
             items = values.spelt_as(items, column.state.get("vocabulary", []))
             codes = values.codes(items, pa.array(list(asked.values()), values.TEXT))
-            matrix[:size, list(asked)] = 0
-            matrix[rows[codes >= 0], np.array(list(asked))[codes[codes >= 0]]] = 1
+            places = np.fromiter(asked, np.int64)
+            matrix[:size, places] = 0
+            matrix[rows[codes >= 0], places[codes[codes >= 0]]] = 1
             if column.spec.is_late and column.spec.type == "category":  # It has not come yet.
-                matrix[np.ix_(np.flatnonzero(_is_empty(column)), list(asked))] = np.nan
+                matrix[np.ix_(np.flatnonzero(_is_empty(column)), places)] = np.nan
     spelling = {"number": "{}", "empty": "{} is empty", "value": "{}={}"}
     names = tuple(spelling[kind].format(name, value) for name, kind, value in chosen)
     return Columns(names, torch.from_numpy(matrix))

@@ -194,7 +194,7 @@ class KnownTimes:
     def _of_edges(self, name: str, edges: Edges) -> np.ndarray | None:
         spec, key = self.joined.spec.edges[name], f"edges.{name}"
         own = self.joined.row_times[name]
-        sources = [
+        sources: list[tuple[np.ndarray | None, Any]] = [
             (self._ends(key, None if own is None else own[edges.row]), slice(None)),
             (self.nodes[spec.src.type], edges.src),
             (self.nodes[spec.dst.type], edges.dst),
@@ -300,7 +300,8 @@ class KnownTimes:
     def refusals(self, relations: dict[str, tuple[Relation, ...]]) -> dict[Relation, str]:
         """The relations that could show the question its future, each with the reason."""
         joined, spec, rule = self.joined, self.joined.spec, self.entries.readings["known"]
-        predict, found = self.entries.predict, {}
+        predict = self.entries.predict
+        found: dict[Relation, str] = {}
         is_labelled = predict and predict.column and self.entries.readings["question"].get("label")
         asks_label = is_labelled and self.entries.options.task != "unsupervised"
         for name, edge in spec.edges.items() if rule else ():

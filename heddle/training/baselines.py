@@ -55,7 +55,7 @@ class Model(Member):
     def __init__(self, task: LabelledTask, pipeline: Pipeline) -> None:
         self.task, self.pipeline = copy.copy(task), pipeline
         # An edge's own columns are read by the task. Its times stay those of the whole graph.
-        self.task.examples = pipeline.dataset.examples  # type: ignore[misc, assignment]
+        self.task.examples = pipeline.dataset.examples  # type: ignore[assignment]
 
     def whole_scores(self, rows: Tensor) -> Iterator[Tensor]:
         """The scores of every output, for one span of `rows` after another."""
