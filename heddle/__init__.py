@@ -6,9 +6,9 @@ from heddle.runtime.errors import HeddleError
 from heddle.runtime.threads import shorten_spinning
 
 if TYPE_CHECKING:
-    from heddle.api import Run, load_graph, train
+    from heddle.api import Run, load_graph, prepare, train
 
-__all__ = ["HeddleError", "Run", "load_graph", "train"]
+__all__ = ["HeddleError", "Run", "load_graph", "prepare", "train"]
 
 shorten_spinning()
 

@@ -1,7 +1,8 @@
 """The Python interface: what the commands do, for notebooks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from heddle.dataset.readers.tables import TablesReader
 from heddle.engine.out_of_memory import memory_advice
 from heddle.models.custom import layer_name
 from heddle.predict.run import Run
+from heddle.prepared import PreparedJob
 from heddle.runtime.threads import throttle_spinning
+from heddle.settings import Settings
 from heddle.training.run import check_run_dir, run_training
 
 throttle_spinning()
@@ -38,6 +41,21 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
         settings: A group's option (`model="graphsage"`), a group's keys (`trainer={"epochs": 5}`),
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
+    composed, reader, named, open_run = _request(graph, settings)
+    return open_run(run_training(composed, reader, named)["run_dir"])
+
+
+@memory_advice("training")
+def prepare(graph: Reader | None = None, /, **settings: Any) -> PreparedJob:
+    """The model, loader, loss, optimiser and evaluation that `train` would use, for a training
+    loop of one's own. It takes the arguments of `train`."""
+    return PreparedJob(*_request(graph, settings))
+
+
+def _request(
+    graph: Reader | None, settings: dict[str, Any]
+) -> tuple[Settings, Reader, set[str], Callable[[str], Run]]:
+    """All settings, the data, the keys that the user gave, and what opens the finished run."""
     settings = _with_layer_named(settings)
     is_path = isinstance(graph, str | os.PathLike)
     graph, data_kind = None if graph is None else as_reader(graph), None
@@ -52,10 +70,10 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
     if reader.recipe and "recipe" not in settings and not composed.init_from:
         composed = compose(settings | {"recipe": reader.recipe}, data_kind)
     layer = composed.model.layer if composed.model.kind == "custom" else None
-    folder = run_training(composed, reader, _keys_of(settings))["run_dir"]
     if is_path and isinstance(reader, TablesReader) and composed.data.path == reader.spec.origin:
         graph = None  # The run then opens the graph.yaml itself, and notices when it is edited.
-    return Run(folder, graph, devices=vars(composed.devices), layer=layer)
+    open_run = partial(Run, graph=graph, devices=vars(composed.devices), layer=layer)
+    return composed, reader, _keys_of(settings), open_run
 
 
 def _keys_of(settings: dict[str, Any]) -> set[str]:

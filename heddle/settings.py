@@ -53,7 +53,15 @@ class TrainerSettings(Group):
         "models refuse it, and stop by `epochs`, `max_steps` and `patience`.",
         above=0,
     )
-    lr: float = setting(0.01, "Adam's learning rate.", above=0)
+    optimizer: str = setting(
+        "adam",
+        "The rule for all weights. adamw decouples the weight decay, and sgd has no momentum.",
+        choices=("adam", "adamw", "sgd"),
+    )
+    lr: float = setting(0.01, "The learning rate.", above=0)
+    warmup_steps: int = setting(0, "Raise all learning rates from zero over these steps.", least=0)
+    grad_clip: float | None = setting(None, "The largest joint norm of all gradients.", above=0)
+    accumulate: int = setting(1, "Batches whose gradients make up one step.", least=1, most=4096)
     lr_decay: bool = setting(False, "Lower all learning rates in a line, to zero at the last step.")
     decay_steps: int | None = setting(
         None, "With lr_decay: reach zero at this step instead of the last.", least=1

@@ -8,7 +8,18 @@ from tests.helpers import ROOT
 
 # Each part may import those after it. `reporting` is apart: it takes plain records.
 ORDER = [
-    *("__main__", "__init__", "testing", "api", "cli", "sweep", "config", "predict", "training"),
+    *(
+        "__main__",
+        "__init__",
+        "testing",
+        "api",
+        "prepared",
+        "cli",
+        "sweep",
+        "config",
+        "predict",
+        "training",
+    ),
     *("engine", "overrides", "settings", "tasks", "models", "dataset", "features", "questions"),
     *("ingest", "loader", "data", "ops", "runtime"),
 ]

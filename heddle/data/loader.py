@@ -22,6 +22,7 @@ class Loader(Generic[T]):
         make: Builds a batch from constant data alone, so that prefetching changes no result.
         prefetch: How many batches a background thread prepares ahead; with 0 there is no thread.
         window: Keeps the items of a batch within this many batches of each other in number.
+        parts: With several, it yields `make(items, step, part)` for each part of each step.
         gpu: The device, if any, on whose side stream the batches are made.
     """
 
@@ -29,16 +30,20 @@ class Loader(Generic[T]):
         self,
         num_items: int,
         batch_size: int,
-        make: Callable[[Tensor, int], T],
+        make: Callable[..., T],
         *,
         seed: int = 0,
         prefetch: int = 0,
         window: int | None = None,
+        parts: int = 1,
         gpu: torch.device | None = None,
     ) -> None:
         self.num_items, self.batch_size, self.seed = num_items, batch_size, seed
         self.steps_per_epoch = math.ceil(num_items / batch_size)
         self._make, self._prefetch, self._window, self._gpu = make, prefetch, window, gpu
+        self._parts: list[tuple[int, ...]] = (
+            [()] if parts == 1 else [(part,) for part in range(parts)]
+        )
         self._shuffled: tuple[int, Tensor] | None = None
 
     def items(self, step: int) -> Tensor:
@@ -59,5 +64,5 @@ class Loader(Generic[T]):
 
     def batches(self, steps: Iterable[int]) -> Generator[T, None, None]:
         """An error in the background thread is raised here, and closing this stops the thread."""
-        calls = ((self.items(step), step) for step in steps)
+        calls = ((self.items(step), step, *part) for step in steps for part in self._parts)
         return made_ahead(self._make, calls, self._prefetch, self._gpu)

@@ -53,7 +53,7 @@ class LearnedTable(nn.Module):
         self.nbytes = rows * width * self.weight.element_size()
         self.moments = torch.empty(0)  # [2, rows, width], from `start_training` on
         self.slices: Slices | None = None  # Likewise, for a sharded one.
-        self._gradients: list[tuple[Tensor, Tensor]] = []
+        self.gradients: list[tuple[Tensor, Tensor]] = []  # Of each read: rows, and their gradient.
 
     @property
     def part(self) -> slice:
@@ -91,7 +91,7 @@ class LearnedTable(nn.Module):
         device = device or self.weight.device
         if self.slices and not torch.is_grad_enabled():
             return send(self._sums_in_turns(lookup, self.slices), device)
-        return _ReadBags.apply(self.weight, lookup, device, self._gradients, self.slices)
+        return _ReadBags.apply(self.weight, lookup, device, self.gradients, self.slices)
 
     def _sums_in_turns(self, lookup: Lookup, slices: Slices) -> Tensor:
         """Inference takes every neighbour, so a single chunk may need all rows of the table."""
@@ -106,19 +106,19 @@ class LearnedTable(nn.Module):
             total += kernels_for(held).reduce_into(sums, rows, *bags, shares, "sum")
         return total
 
-    def start_training(self, ranks: Ranks) -> None:
-        """Once the table is on its device."""
+    def start_training(self, ranks: Ranks, moments: int = 2) -> None:
+        """Once the table is on its device. Adam keeps two `moments`."""
         if self.holders.size > 1:
             self.slices = Slices(self.weight, self.rows, ranks.exchange)
         else:
             ranks.copy_lead_([self.weight])
-        self.moments = with_huge_pages(self.weight.new_empty(2, *self.weight.shape)).zero_()
+        self.moments = with_huge_pages(self.weight.new_empty(moments, *self.weight.shape)).zero_()
 
     def take_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """For each read since the last call, its distinct rows and their gradient. At least one."""
         none = self.weight.detach()[:0]
-        gradients = self._gradients.copy() or [(none.new_empty(0, dtype=torch.int64), none)]
-        self._gradients.clear()
+        gradients = self.gradients.copy() or [(none.new_empty(0, dtype=torch.int64), none)]
+        self.gradients.clear()
         return gradients
 
     def take_gradient(self) -> tuple[Tensor, Tensor]:

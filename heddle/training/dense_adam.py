@@ -1,6 +1,7 @@
 """`torch.optim.Adam(fused=True)`, through its function. The class imports torch's compiler, which
 adds more than a second to the start of every run."""
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -8,39 +9,24 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 BETAS, EPS = (0.9, 0.999), 1e-8
-_STATE = "exp_avg", "exp_avg_sq", "step"
+STATE = "exp_avg", "exp_avg_sq", "step"
 
 
-class DenseAdam:
-    """Its stored state is that of the class, under `state`."""
-
-    def __init__(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
-        self.weights, self.lr, self.weight_decay = weights, lr, weight_decay
-        self._state: dict[int, list[Tensor]] = {}  # From a weight's first gradient on.
-
-    def step(self) -> None:
-        """Apply the gradients, and clear them. A weight without one stays as it is."""
-        rows = []
-        for number, weight in enumerate(self.weights):
-            if (grad := weight.grad) is not None:
-                if number not in self._state:
-                    count = weight.new_zeros((), dtype=torch.float32)
-                    self._state[number] = [*(torch.zeros_like(weight) for _ in range(2)), count]
-                rows.append((weight, grad, *self._state[number]))
-                weight.grad = None
-        if not rows:
-            return
-        weights, grads, means, squares, counts = map(list, zip(*rows, strict=True))
-        rates: dict[str, Any] = {"beta1": BETAS[0], "beta2": BETAS[1], "lr": self.lr, "eps": EPS}
-        rates |= {"weight_decay": self.weight_decay, "amsgrad": False, "maximize": False}
-        adam(weights, grads, means, squares, [], counts, fused=True, **rates)
-
-    def state_dict(self) -> dict[str, Any]:
-        named = {n: dict(zip(_STATE, state, strict=True)) for n, state in self._state.items()}
-        return {"state": named}
-
-    def load_state_dict(self, stored: dict[str, Any]) -> None:
-        self._state = {
-            number: [state[name].to(self.weights[number].device, copy=True) for name in _STATE]
-            for number, state in stored["state"].items()
-        }
+def adam_step(
+    weights: list[Tensor],
+    state: MutableMapping[Tensor, Any],
+    group: dict[str, Any],
+    decoupled: bool,
+) -> None:
+    """Apply the gradients of `weights`. `state` and `group` are as in the class."""
+    for weight in weights:
+        if not state.get(weight):
+            zeros = torch.zeros_like(weight), torch.zeros_like(weight)
+            count = weight.new_zeros((), dtype=torch.float32)
+            state[weight] = dict(zip(STATE, (*zeros, count), strict=True))
+    means, squares, counts = ([state[weight][name] for weight in weights] for name in STATE)
+    grads: list[Any] = [weight.grad for weight in weights]
+    options = {"lr": group["lr"], "weight_decay": group["weight_decay"], "eps": EPS}
+    options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "fused": True}
+    options |= {"decoupled_weight_decay": decoupled, "amsgrad": False, "maximize": False}
+    adam(weights, grads, means, squares, [], counts, **options)

@@ -6,13 +6,14 @@ import importlib
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import timedelta
+from itertools import compress
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from heddle.models.embedding import LearnedTable, sum_row_gradients
 from heddle.runtime.errors import HeddleError
@@ -32,7 +33,7 @@ def join_ranks() -> Ranks:
         return ALONE
     local_rank = variable("LOCAL_RANK", 0)
     if not distributed.is_initialized():
-        # DDP imports this module, whose default arguments would keep a live group for ever.
+        # torch may import this module later, whose default arguments would keep the group for ever.
         importlib.import_module("torch.distributed.nn")
         with_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
         earlier = _connections()
@@ -78,8 +79,8 @@ def _leave() -> None:
 
     Such a thread frees a collective's tensors, for which it needs the GIL. If it comes late, when
     Python is shutting down, the process aborts. The threads end only once nothing refers to the
-    group. DDP is collected first, because as the last to refer to it, it would wait for the threads
-    while it holds the GIL.
+    group. Garbage is collected first, because the last object to refer to it, such as a user's DDP,
+    would wait for the threads while it holds the GIL.
     """
     if distributed.is_initialized():
         gc.collect()
@@ -108,29 +109,20 @@ def _agree_on_attempt(store: Any, rank: int, size: int) -> str:
     return name
 
 
-class _DenseOnly(nn.Module):
-    """Shows DDP the dense parameters of a computation, and hides its sparse tables."""
+def average_gradients(weights: Sequence[Tensor], ranks: Ranks) -> None:
+    """Give each weight the ranks' mean gradient, in one exchange. One that no rank used has none.
 
-    def __init__(self, function: Callable[..., Tensor], parameters: list[nn.Parameter]) -> None:
-        super().__init__()
-        self.function, self.dense = function, nn.ParameterList(parameters)
-
-    def forward(self, *args: Any) -> Tensor:
-        return self.function(*args)
-
-
-def with_mean_gradients(
-    loss: Callable[..., Tensor], parameters: list[nn.Parameter], ranks: Ranks, may_skip: bool
-) -> Callable[..., Tensor]:
-    """`loss`, whose backward pass averages the gradients of `parameters` over the ranks.
-
-    `may_skip` says that a step may leave a parameter out, which DDP must then look for. Our layers
-    give zeros for a relation or type that a batch lacks, except an LSTM without bags.
+    torch's DDP would have to wrap the whole loss, which a user's own loop computes itself.
     """
     if ranks.size == 1:
-        return loss
-    module = _DenseOnly(loss, parameters)
-    return nn.parallel.DistributedDataParallel(module, find_unused_parameters=may_skip)
+        return
+    used = ranks.max_(torch.tensor([int(weight.grad is not None) for weight in weights])).tolist()
+    if not (weights := list(compress(weights, used))):
+        return
+    grads = (torch.zeros_like(w) if w.grad is None else w.grad for w in weights)
+    flat = ranks.sum_(torch.cat([grad.flatten() for grad in grads]).div_(ranks.size))
+    for weight, mean in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+        weight.grad = mean.view_as(weight)
 
 
 def mean_row_gradients(tables: list[LearnedTable], ranks: Ranks) -> list[tuple[Tensor, Tensor]]:

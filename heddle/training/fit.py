@@ -32,8 +32,7 @@ class Fit:
     def __init__(self, settings: Settings, trainer: Trainer, folder: Path, resumes: bool) -> None:
         self.settings, self.trainer, self.folder = settings, trainer, folder
         self.ranks, self.resumes = trainer.ranks, resumes
-        if settings.trainer.evaluate:
-            trainer.task.measure_untrained(open_inference(trainer.pipeline))
+        trainer.measure_untrained()
         self.resumer = Resumer(trainer, folder)
         if resumes:
             self.resumer.restore()

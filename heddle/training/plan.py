@@ -9,6 +9,7 @@ from typing import Any
 from heddle.data.dataset import Dataset
 from heddle.models.base import LayerSettings
 from heddle.models.registry import ModelSettings
+from heddle.overrides import as_command
 from heddle.runtime.ranks import Ranks
 from heddle.settings import ReportSettings, Settings, TrackingSettings
 from heddle.training.budget import Budget
@@ -35,6 +36,10 @@ class FitPlan(ABC):
     @abstractmethod
     def times(self, chosen: Fit, choosing: float) -> dict[str, float]:
         """The seconds of each part before the test. `choosing` passed until `choose` returned."""
+
+    def command(self, settings: Settings, recipe: str | None) -> str:
+        """What makes this run again."""
+        return as_command(settings, recipe)
 
     def comparisons(self, chosen: Fit) -> dict[str, Settings]:
         """The fits that the report sets beside the chosen one. Each is a run in a subfolder."""

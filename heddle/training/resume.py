@@ -114,7 +114,8 @@ class Resumer:
         elif (self.folder / BEST).exists() or (self.folder / SEARCH_STATE).exists():
             # config.yaml does not give the number of ranks, so take any that makes the same batch.
             config: Any = stored_config(self.folder)
-            ranks, left = divmod(self.trainer.loader.batch_size, config["sampler"]["batch_size"])
+            items = self.trainer.loader.batch_size // self.trainer.settings.accumulate
+            ranks, left = divmod(items, config["sampler"]["batch_size"])
             before = {"settings": config, "data": {}, "ranks": self.ranks.size if left else ranks}
             self._refuse_differences(before)
         if progress.best:

@@ -8,16 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from heddle.data.dataset import Dataset
 from heddle.dataset.readers.base import Reader
 from heddle.dataset.readers.registry import open_reader
 from heddle.engine.checkpoint import is_finished
 from heddle.engine.out_of_memory import memory_advice
-from heddle.overrides import as_command, with_values
+from heddle.overrides import with_values
 from heddle.reporting.report import write_report
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError, Stopped
 from heddle.runtime.files import absolute_with_links
 from heddle.runtime.launcher import restarter, world_size
+from heddle.runtime.ranks import Ranks
 from heddle.settings import Settings
 from heddle.training import budget
 from heddle.training import folder as run_folder
@@ -65,8 +67,24 @@ def run_training(
 def _start(settings: Settings, reader: Reader | None, named: Collection[str]) -> dict[str, Any]:
     started = budget.clock()
     check_run_dir(settings)
-    # Before the process group starts, so that no collective waits for a long build.
     reader = reader or open_reader(settings.data)
+    settings, dataset, ranks = open_job(settings, reader, named)
+    plan: FitPlan
+    if settings.model.kind == "auto":
+        plan = Search(settings, named, reader, dataset, ranks, started)
+    else:
+        plan = SingleFit(settings, dataset, ranks, started)
+    del dataset  # A search may replace it.
+    return carry_out(plan, settings, reader, ranks, started)
+
+
+def open_job(
+    settings: Settings, reader: Reader, named: Collection[str]
+) -> tuple[Settings, Dataset, Ranks]:
+    """The settings as a resumed run needs them, the data, and the ranks.
+
+    The data is read before the process group starts, so that no collective waits for a long build.
+    """
     _keep_out_of_tables(settings, reader)
     found_here = stored_defaults(settings, reader.recipe, named), stored_reading(settings)
     dataset = training_data(with_values(settings, found_here[0]), reader, found_here[1])
@@ -75,12 +93,14 @@ def _start(settings: Settings, reader: Reader | None, named: Collection[str]) ->
     settings = with_values(settings, defaults)
     if (defaults, reading) != found_here:
         dataset = training_data(settings, reader, reading)
-    plan: FitPlan
-    if settings.model.kind == "auto":
-        plan = Search(settings, named, reader, dataset, ranks, started)
-    else:
-        plan = SingleFit(settings, dataset, ranks, started)
-    del dataset  # A search may replace it.
+    return settings, dataset, ranks
+
+
+def carry_out(
+    plan: FitPlan, settings: Settings, reader: Reader, ranks: Ranks, started: float
+) -> dict[str, Any]:
+    """Claim the run's folder, and fill it. Returns the summary."""
+    _keep_out_of_tables(settings, reader)
     launchers = [name for name in ranks.gather(restarter()) if name]
     # The folder is made only now, so that a mistake in the data leaves it free for the next try.
     with ExitStack() as stack:
@@ -94,7 +114,7 @@ def _start(settings: Settings, reader: Reader | None, named: Collection[str]) ->
             resume=claimed.resume,
             data=replace(settings.data, path=path),
         )
-        return _carry_out(plan, settings, reader, started)
+        return _fill_folder(plan, settings, reader, started)
 
 
 def _keep_out_of_tables(settings: Settings, reader: Reader) -> None:
@@ -108,7 +128,9 @@ def _keep_out_of_tables(settings: Settings, reader: Reader) -> None:
             raise HeddleError(f"{key}={folder}: {reason}. Choose another folder.")
 
 
-def _carry_out(plan: FitPlan, settings: Settings, reader: Reader, started: float) -> dict[str, Any]:
+def _fill_folder(
+    plan: FitPlan, settings: Settings, reader: Reader, started: float
+) -> dict[str, Any]:
     fit = plan.choose(settings)
     settings, folder, ranks = fit.settings, fit.folder, fit.ranks
     ranks.lead(lambda: run_folder.write_config(folder, settings))
@@ -124,7 +146,7 @@ def _carry_out(plan: FitPlan, settings: Settings, reader: Reader, started: float
         joined, again = budget.clock(), refit(fit)
         tested = again if again and settings.trainer.refit == "valid" else fit
         trained = budget.clock()
-        summary = fit.test(tested) | {"command": as_command(settings, reader.recipe)}
+        summary = fit.test(tested) | {"command": plan.command(settings, reader.recipe)}
         if search := ranks.lead(lambda: SearchState.read(folder)):
             summary["search"] = search.summary()
         testing = {"test_and_predictions": budget.clock() - trained}

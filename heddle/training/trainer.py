@@ -9,37 +9,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from heddle.data.batch import Batch
 from heddle.data.loader import Loader
 from heddle.data.transfer import map_tensors, send
 from heddle.dataset.schema import GraphSchema
 from heddle.engine.checkpoint import Description, TrainedRows
 from heddle.engine.paths import open_inference
 from heddle.engine.pipeline import Pipeline
-from heddle.models.embedding import dense_parameters
-from heddle.ops.precision import bfloat16_products
 from heddle.reporting.trackers import Trackers
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.host import peak_memory
 from heddle.runtime.ranks import Ranks
+from heddle.runtime.slices import share
 from heddle.settings import Settings
 from heddle.tasks.base import LOWER_IS_BETTER, Task
 from heddle.tasks.outcomes import Metrics
-from heddle.training.distributed import with_mean_gradients
+from heddle.training.network import Network, Step
 from heddle.training.optim import Optimizer
 
 _PARTS = ("sampling", "feature_loading", "compute", "validation")
-
-
-@dataclass(frozen=True)
-class Step:
-    batch: Batch
-    targets: tuple[Any, ...]
-    items: int  # Of all ranks together.
-    counts: bool  # False on a rank that has no items, and runs one only to keep in step.
-    seconds: dict[str, float]  # Spent on preparing it.
 
 
 @dataclass
@@ -69,28 +58,24 @@ class Trainer:
             raise HeddleError(f"trainer.metric={self.metric}: this task has no such metric. {hint}")
         self.validates = self.settings.evaluate and "valid" in task.splits
         self.has_network = settings.model.has_network
-        self.module = nn.ModuleDict(
-            {"model": pipeline.model, "head": task.head.to(placement.compute)}
-        )
-        self.optimizer = Optimizer(self.module, self.settings, self.ranks)
-        may_skip = pipeline.model.needs.ordered or pipeline.model.foreign
-        self._loss = with_mean_gradients(
-            self._forward, dense_parameters(self.module), self.ranks, may_skip
-        )
+        self.module = Network(pipeline, task.head)
         prefetch = settings.sampler.prefetch
         self.loader = Loader(
             task.num_items,
-            settings.sampler.batch_size * self.ranks.size,
+            settings.sampler.batch_size * self.ranks.size * self.settings.accumulate,
             self._prepare,
             seed=settings.seed,
             prefetch=(2 if placement.gpu else 0) if prefetch is None else prefetch,
             window=task.shuffle_window,
+            parts=self.settings.accumulate,
             gpu=placement.gpu,
         )
         steps = self.settings.epochs * self.loader.steps_per_epoch
         self.total_steps = min(steps, self.settings.max_steps or steps) * self.has_network
         self.decay_steps = self.settings.decay_steps or self.total_steps
-        self.progress = Progress()
+        decay_steps = self.decay_steps if self.settings.lr_decay else None
+        self.optimizer = Optimizer(self.module, self.settings, self.ranks, decay_steps)
+        self.module.optimizer, self.progress = self.optimizer, Progress()
 
     @property
     def is_done(self) -> bool:
@@ -103,40 +88,33 @@ class Trainer:
         shape, state = self.pipeline.shape, self.task.state()
         return Description(settings, schema, state, shape.edges, shape.history, self.trained_before)
 
-    def _prepare(self, items: Tensor, step: int) -> Step:
-        started = time.perf_counter()
-        part = self.ranks.part(len(items))
+    def _prepare(self, items: Tensor, step: int, turn: int = 0) -> Step:
+        """The batches of a rank's turns divide a step's items as more ranks would."""
+        started, ranks, turns = time.perf_counter(), self.ranks, self.settings.accumulate
+        part = share(len(items), ranks.rank * turns + turn, ranks.size * turns)
         counts = part.start < part.stop
         request = self.task.request(items, step, part if counts else slice(0, 1))
         sample: Any = request.frontier or self.pipeline.sample(
             request.seeds, step, request.time, request.exclude
         )
         sampled = time.perf_counter()
-        batch = self.pipeline.fetch(sample, step)
+        batch = self.pipeline.fetch(sample, step * turns + turn)
         targets = map_tensors(request.targets, lambda t: send(t, self.pipeline.placement.compute))
         seconds = {"sampling": sampled - started, "feature_loading": time.perf_counter() - sampled}
-        return Step(batch, targets, len(items), counts, seconds)
-
-    def _outputs(self, batch: Batch) -> Tensor:
-        device, low = self.pipeline.placement.compute, self.settings.precision == "bf16"
-        if self.pipeline.model.foreign:  # So that its own dropout repeats when a run resumes.
-            torch.manual_seed(batch.key)
-        with bfloat16_products(device, low):
-            outputs = self.pipeline.model(batch)
-        return outputs.float() if low else outputs
-
-    def _forward(self, step: Step) -> Tensor:
-        loss = self.task.head.loss(self._outputs(step.batch), *step.targets)
-        self.ranks.exchange.serve()  # DDP's collectives come next.
-        return loss if step.counts else loss * 0
+        return Step(batch, targets, len(items), counts, seconds, turn == turns - 1)
 
     def train_step(self, step: Step) -> Tensor:
         """Forward, backward and update. Returns this rank's summed loss, still on its device."""
-        loss = self._loss(step)
-        (loss / (step.items / self.ranks.size)).backward()
-        left = max(0.0, 1 - self.progress.step / self.decay_steps)
-        self.optimizer.step(left if self.settings.lr_decay else 1.0)
+        loss = self.module.summed_loss(step)
+        self.module.share(loss, step).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         return loss.detach()
+
+    def measure_untrained(self) -> None:
+        """Before the first step: the task may compare with the model as it starts."""
+        if self.settings.evaluate and not self.progress.step:
+            self.task.measure_untrained(open_inference(self.pipeline))
 
     def fit(
         self, tracker: Trackers, save_best: Callable[[], None], after_step: Callable[[], None]
@@ -149,12 +127,14 @@ class Trainer:
                 loss = self.train_step(step)
                 interval.add(step, time.perf_counter() - started)
                 progress.loss_sum = loss + progress.loss_sum
+                if not step.is_last:
+                    continue
                 progress.loss_items += step.items
                 progress.loss_steps += 1
                 progress.step += 1
                 tracker.count_step()
                 last = progress.step == self.total_steps
-                position = self._position()
+                position = self.position
                 due = progress.loss_steps >= settings.log_every
                 if last or due or progress.step % per_epoch == 0:
                     tracker.log(
@@ -174,9 +154,10 @@ class Trainer:
                 save_best()
         elif progress.best is None:  # It resumed with no step left, before its first validation.
             with self.optimizer.averaged():
-                tracker.log(self._position() | self._validate(save_best))
+                tracker.log(self.position | self._validate(save_best))
 
-    def _position(self) -> dict[str, float]:
+    @property
+    def position(self) -> dict[str, float]:
         step = self.progress.step
         return {"step": step, "epoch": step / self.loader.steps_per_epoch}
 
@@ -227,8 +208,8 @@ class _Interval:
 
     def add(self, step: Step, compute: float) -> None:
         self.seconds.update(step.seconds | {"compute": compute})
-        self.steps += 1
-        self.items += step.items
+        self.steps += step.is_last
+        self.items += step.items * step.is_last
         self.edges += step.batch.sample.num_edges
 
     def record(self, progress: Progress, ranks: Ranks) -> Metrics:

@@ -40,9 +40,10 @@ def count_parts(trainer):
     counts, asked = {}, (request.seeds, 1, request.time, request.exclude)
     sample, counts["sample"] = simulated.counted(pipeline.sample, *asked)
     _, counts["fetch"] = simulated.counted(pipeline.fetch, sample, 1)
-    loss, counts["forward"] = simulated.counted(trainer._loss, step)
+    loss, counts["forward"] = simulated.counted(trainer.module.summed_loss, step)
     _, counts["backward"] = simulated.counted(lambda: (loss / step.items).backward())
-    _, counts["update"] = simulated.counted(trainer.optimizer.step, 1.0)
+    _, counts["update"] = simulated.counted(trainer.optimizer.step)
+    trainer.optimizer.zero_grad()
     _, counts["step"] = simulated.counted(trainer.train_step, step)
     return counts
 

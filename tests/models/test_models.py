@@ -99,7 +99,6 @@ def test_a_batch_without_edges_gives_one_finite_row_for_each_seed(name, seeds, b
     out.sum().backward()
     assert out.shape == (len(seeds), 4) and out.isfinite().all()
     assert all(grad.isfinite().all() for grad in gradients(pipeline.model))
-    # DDP counts on this.
     skips = any(p.grad is None for p in dense_parameters(pipeline.model))
     assert skips == pipeline.model.needs.ordered
 

@@ -32,6 +32,15 @@ VARIANTS = {
     "nodes": {},
     "links": {"task": "link_prediction", "sampler.batch_size": 256},
     "averaged": {"trainer.average": 0.9, "trainer.log_every": 3},
+    "accumulated": {
+        "sampler.batch_size": 32,
+        "trainer.accumulate": 2,
+        "trainer.optimizer": "adamw",
+        "trainer.weight_decay": 0.1,
+        "trainer.grad_clip": 0.1,
+        "trainer.warmup_steps": 14,
+    },
+    "sgd": {"trainer.optimizer": "sgd"},
 }
 
 
@@ -102,6 +111,8 @@ def finished(whole, tmp_path):
         ("links", 11, False),
         ("links", 11, True),
         ("averaged", 11, False),
+        ("accumulated", 11, False),
+        ("sgd", 11, False),
     ],
 )
 def test_a_crashed_run_ends_as_an_unbroken_one(
