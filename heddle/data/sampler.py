@@ -279,6 +279,12 @@ class SamplerSettings(Group):
     )
     batch_size: int = setting(1024, "Seeds for each rank and step.", least=1, most=10**9)
     strategy: str = setting("uniform", "How neighbours are drawn.", choices=STRATEGIES)
+    epoch_size: int | None = setting(
+        None,
+        "Labels: an epoch draws at most so many rows, favouring the rarer of two classes, and is "
+        "validated on about half as many. null takes all.",
+        least=4,
+    )
     prefetch: int | None = setting(
         None,
         "Batches that a thread prepares ahead; null for 2 with a GPU, and else 0.",

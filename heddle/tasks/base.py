@@ -58,6 +58,7 @@ class Job:
     paths: PathLimits | None = None  # For `model=paths`.
     pair_provider: dict[str, Any] | None = None  # The one that a resumed link forecast stored.
     has_network: bool = True  # False for `model=trees`.
+    epoch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -283,6 +284,17 @@ class Task(ABC):
 
     @abstractmethod
     def evaluate(self, embed: Embed, split: str) -> Metrics: ...
+
+    def validate(self, embed: Embed) -> Metrics:
+        """Between epochs. If it `validates_on_sample`, this is quicker than `evaluate`."""
+        return self.evaluate(embed, "valid")
+
+    @property
+    def validates_on_sample(self) -> bool:
+        return False
+
+    def keep_outputs(self, pipeline: Any) -> None:  # noqa: B027
+        """Called once the weights are final, for a task that can then save itself passes."""
 
     @abstractmethod
     def outcomes(self, embed: Embed, split: str) -> Outcomes:

@@ -78,14 +78,10 @@ class EdgeValueTask(PairTask, LabelledTask):
         return bool(examples.labels.classes) == (name == "edge_classification")
 
     @cached_property
-    def _items(self) -> Tensor:
+    def training_rows(self) -> Tensor:
         """An edge without a time has always existed, so its label would be in its own history."""
         rows, time = self.examples.rows["train"], self.examples.time
         return rows[time[rows].isfinite()] if self.job.timed_model and time is not None else rows
-
-    @property
-    def num_items(self) -> int:
-        return len(self._items)
 
     @property
     def seeds_per_step(self) -> int:
@@ -98,7 +94,7 @@ class EdgeValueTask(PairTask, LabelledTask):
     @cached_property
     def _are_timed(self) -> bool:
         time = self.examples.time
-        return time is not None and bool(time[self._items].isfinite().all())
+        return time is not None and bool(time[self.training_rows].isfinite().all())
 
     def query_edges(self, edges: Tensor) -> Tensor:
         """Always under the same relation, since an edge's own may be its label."""
@@ -106,7 +102,7 @@ class EdgeValueTask(PairTask, LabelledTask):
         return edges.index_fill(0, torch.tensor(1), first)
 
     def request(self, items: Tensor, step: int, part: slice = slice(None)) -> Request:
-        examples, rows = self.examples, self._items.index_select(0, items)
+        examples, rows = self.examples, self.rows_of_step(items, step)
         edges, rows = examples.edges.index_select(1, rows), rows[part]
         time = None if examples.time is None else just_before(examples.time[rows])
         # The relation may be the label, so the pair is left out under all of the table's relations.

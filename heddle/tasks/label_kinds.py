@@ -359,13 +359,16 @@ class BinaryHead(_ThresholdHead):
         self.offset[0] = (weighted[1] / weighted[0]).log()
 
     def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
-        (values,), logits = targets, outputs + self.offset.to(outputs.dtype)
+        (values,), logits = targets, outputs + (self.offset + self.oversampling).to(outputs.dtype)
         return functional.binary_cross_entropy_with_logits(
             logits[:, 0],
             values.float(),
             self.class_weights.index_select(0, values),
             reduction="sum",
         )
+
+    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
+        return super().summed_loss(scores - self.oversampling, values)
 
     def adopt(self, labels: Labels) -> Tensor:
         if not set(labels.classes) <= set(self.classes):

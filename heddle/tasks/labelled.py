@@ -15,6 +15,7 @@ from torch import Tensor
 from heddle.data.dataset import Dataset
 from heddle.tasks.base import Embed, Job, Task, TaskState, table_spans
 from heddle.tasks.blend import Blend, MemberScores
+from heddle.tasks.epochs import Epoch
 from heddle.tasks.label_kinds import RegressionHead, TotalHead, label_head
 from heddle.tasks.labels import LabelHead, LabelOptions
 from heddle.tasks.metrics import calibration, calibration_error
@@ -26,6 +27,7 @@ ScoreSpans = Iterable[tuple[slice, Tensor]]
 MAX_TARGETS = 32  # Boosting grows a tree for each class or tag in every round.
 TREE_ROWS = 200_000  # Times the classes or tags. Of more, trees learn from a sample.
 COMMON_ROWS = 8  # For each row of a rare class, trees learn from about so many of the other.
+WATCHED_RARE_ROWS = 600
 FEW_ROWS = 20_000  # No sample is smaller than this.
 SKEWED = 0.2  # Amounts are totals if their median misses their mean by this share of their size.
 
@@ -37,6 +39,7 @@ class LabelledTask(Task):
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
+        self._kept: tuple[Any, Tensor, Tensor] | None = None  # See `keep_outputs`.
         self.member_thresholds: dict[str, float] = {}  # From validation, as the blend's own is.
 
     @abstractmethod
@@ -48,7 +51,24 @@ class LabelledTask(Task):
         """Some of the examples, as evaluation sees them."""
 
     def score_spans(self, embed: Embed, rows: Tensor) -> ScoreSpans:
-        return self.blended(embed, self.subjects(rows), lambda: self.output_spans(embed, rows))
+        return self.blended(embed, self.subjects(rows), partial(self._outputs_once, embed, rows))
+
+    def keep_outputs(self, pipeline: Any) -> None:
+        """The weights are final, so the test, the predictions and the report can share one pass.
+        That pays where examples have times, since each then has a neighbourhood of its own."""
+        count, width = len(self.examples.split), self.labels.in_channels
+        if self.job.epoch_size and not self.job.label_input and width <= MAX_TARGETS:
+            self._kept = pipeline, torch.empty(count, width), torch.zeros(count, dtype=torch.bool)
+
+    def _outputs_once(self, embed: Any, rows: Tensor) -> ScoreSpans:
+        if self._kept is None or self._kept[0] is not embed.pipeline:
+            return self.output_spans(embed, rows)
+        _, outputs, known = self._kept
+        if len(missing := rows[~known[rows]]):
+            for span, part in self.output_spans(embed, missing):
+                outputs[missing[span]] = part.cpu()
+            known[missing] = True
+        return ((span, outputs[rows[span]]) for span in table_spans(len(rows), outputs.shape[1]))
 
     def blended(
         self, embed: Embed, subjects: Subjects, outputs: Callable[[], ScoreSpans]
@@ -133,6 +153,25 @@ class LabelledTask(Task):
     def member_scores(self, embed: Embed, blend: Blend, split: str) -> MemberScores:
         return _KeptScores(self, embed, split, blend)
 
+    @cached_property
+    def training_rows(self) -> Tensor:
+        return self.examples.rows["train"]
+
+    @cached_property
+    def epoch(self) -> Epoch:
+        """A model that reads labels hides them by item, so each of its items keeps its row."""
+        size = None if self.job.label_input else self.job.epoch_size
+        classes = None if self.labels.positive is None else self.values
+        return Epoch.of(self.training_rows, size, classes, self.job.seed)
+
+    @property
+    def num_items(self) -> int:
+        return self.epoch.size
+
+    def rows_of_step(self, items: Tensor, step: int) -> Tensor:
+        self.labels.oversampling = self.epoch.oversampling
+        return self.epoch.rows(items, step)
+
     @property
     def is_forecast(self) -> bool:
         return self.examples.listed and self.examples.time is not None
@@ -193,9 +232,28 @@ class LabelledTask(Task):
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         return self.evaluate_scores(self.score_spans(embed, self.examples.rows[split]), split)
 
-    def evaluate_scores(self, spans: ScoreSpans, split: str) -> Metrics:
+    @cached_property
+    def _watched_rows(self) -> Tensor:
+        """Where epochs are samples, so is validation, as far as each class keeps enough rows."""
+        rows, most = self.examples.rows["valid"], (self.job.epoch_size or math.inf) / 2
+        if self.labels.positive is not None and len(rows):
+            rare = int(self.values[rows].bincount(minlength=2).min())
+            most = max(most, WATCHED_RARE_ROWS * len(rows) / max(1, rare))
+        if len(rows) <= 1.5 * most:
+            return rows
+        return rows[np.sort(np.random.default_rng(0).permutation(len(rows))[: int(most)]).tolist()]
+
+    @property
+    def validates_on_sample(self) -> bool:
+        return len(self._watched_rows) < len(self.examples.rows["valid"])
+
+    def validate(self, embed: Embed) -> Metrics:
+        rows = self._watched_rows
+        return self.evaluate_scores(self.score_spans(embed, rows), "valid", rows)
+
+    def evaluate_scores(self, spans: ScoreSpans, split: str, rows: Tensor | None = None) -> Metrics:
         """The metrics of any scores of a split. In training, validation chooses the threshold."""
-        head, rows = self.labels, self.examples.rows[split]
+        head, rows = self.labels, self.examples.rows[split] if rows is None else rows
         (scores, loss), truth = self._condensed(spans, rows), self.values[rows].numpy()
         tunes = split == "valid" and not self.stored
         if tunes and (threshold := head.best_threshold(truth, scores)) is not None:

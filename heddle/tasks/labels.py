@@ -51,6 +51,8 @@ class LabelHead(Head):
     one_score: ClassVar[bool] = False  # Whether one number ranks the rows.
     has_tags: ClassVar[bool] = False  # Whether a row may have several classes.
     noun: ClassVar[str] = "classes"
+    # In training: the logarithm of how much likelier a positive row is to be drawn than another.
+    oversampling = 0.0
     offset: Tensor
     scale: Tensor
     threshold: Tensor

@@ -27,7 +27,7 @@ from heddle.tasks.base import (
     split_names,
 )
 from heddle.tasks.label_kinds import label_head
-from heddle.tasks.labelled import LabelledTask
+from heddle.tasks.labelled import LabelledTask, ScoreSpans
 from heddle.tasks.lookup import find_nodes, moment_of, require_existing
 from heddle.tasks.own_labels import WithoutOwnLabels
 from heddle.tasks.tree_inputs import Subjects
@@ -69,7 +69,7 @@ class NodeTask(LabelledTask):
             # A step that hid all of the labels would never learn to read them. So it takes at most
             # half of the items, and repeats those to keep its size.
             hidden, items = HiddenLabels(items[:most]), items[torch.arange(len(items)) % most]
-        rows, time = self.examples.rows["train"].index_select(0, items[part]), self.examples.time
+        rows, time = self.rows_of_step(items[part], step), self.examples.time
         return Request(
             self.examples.nodes[0].index_select(0, rows),
             (self.values.index_select(0, rows),),
@@ -121,7 +121,8 @@ class NodeTask(LabelledTask):
         if self.timed:
             used = self.examples.split > UNUSED
             stored = torch.where(used, used.cumsum(0) - 1, -1).numpy()
-            return self._tables(embed, self.examples.nodes[0], self.examples.time, stored=stored)
+            nodes, scores = self.examples.nodes[0], self.score_spans(embed, torch.arange(len(used)))
+            return self._tables(embed, nodes, self.examples.time, stored=stored, spans=scores)
         return self.answer(PredictionRequest(), embed)
 
     def answer(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
@@ -171,14 +172,16 @@ class NodeTask(LabelledTask):
         time: Tensor | None,
         born: Tensor | None = None,
         stored: np.ndarray | None = None,
+        spans: ScoreSpans | None = None,
     ) -> Iterator[pa.Table]:
         """`split` and `label` are those that an example had in training, and otherwise null.
 
         `stored` is each one's row among the stored examples, where that need not be looked up.
+        `spans` are their scores, where those are at hand.
         """
         state, seen_at = self._state, born if time is None else time
         outputs = partial(self._blind(embed).in_spans, nodes, time=seen_at)
-        for rows, scores in self.blended(embed, Subjects(nodes[None], seen_at), outputs):
+        for rows, scores in spans or self.blended(embed, Subjects(nodes[None], seen_at), outputs):
             times = None if time is None else time[rows]
             known = self._remembered(nodes[rows], times) if stored is None else stored[rows]
             columns = self.labels.columns(scores)
