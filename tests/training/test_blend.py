@@ -102,7 +102,9 @@ def test_no_metric_comes_from_a_refit_that_saw_its_rows(run, tmp_path, refit):
     assert again.summary["valid"] == pytest.approx(run.summary["valid"])
     assert again.summary["test"]["roc_auc"] > 0.7
     answers = again.predict()
-    assert not np.allclose(answers["probability"], run.predict()["probability"])
+    # At later times, the first fit's trees have learned from validation too.
+    then = written(run, "valid").time.max()
+    assert not np.allclose(*(one.predict(at=then)["probability"] for one in (again, run)))
     if refit == "valid":
         assert again.evaluate() == {"valid": {}, "test": pytest.approx(again.summary["test"])}
         summary = again.summary
