@@ -71,7 +71,7 @@ class PreparedJob:
             raise HeddleError(f"job.evaluate({split!r}): this task can measure {splits}.")
         with trainer.optimizer.averaged():
             if split == "valid" or ("valid" in splits and task.threshold is not None):
-                metrics = trainer.measure()  # This also chooses the threshold.
+                metrics = trainer.measure(whole=True)  # This also chooses the threshold.
             if split == "test":
                 return task.evaluate(open_inference(trainer.pipeline), split)
         self._records.append(trainer.position | {f"valid/{k}": v for k, v in metrics.items()})

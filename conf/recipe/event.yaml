@@ -8,5 +8,5 @@ model:
   hidden_channels: 128
   embedding_channels: 32
   dropout: 0.2
-sampler: {strategy: recent, fanout_scope: relation, fanouts: 4, batch_size: 256}
+sampler: {strategy: recent, fanout_scope: relation, fanouts: 4, batch_size: 256, epoch_size: 16384}
 trainer: {lr: 0.002, average: 0.99, epochs: 40, patience: 5}

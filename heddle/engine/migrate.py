@@ -67,6 +67,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.layer": None,
     "model.layer_options": {},
     "model.trees": False,
+    "sampler.epoch_size": None,
     "data.order": "auto",
     "data.ignore": [],
     "data.labels.literal_classes": False,

@@ -1,7 +1,8 @@
 """One fit: a model that is trained on one data set's training rows, and kept in a folder."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Fit:
             self.resumer.restore()
         self.description = trainer.describe(settings)
         self.members = Members(trainer) if uses_trees(settings, trainer.task) else None
+        self._whole_validation: Metrics | None = None  # Where training saw only a sample of it.
 
     def open_trackers(self, dashboards: bool = True, replay: bool = False) -> Trackers:
         """With `replay`, the dashboards first get the records of the steps already taken."""
@@ -88,11 +90,25 @@ class Fit:
         if trainer.validates and step != progress.best_step:
             progress.best, progress.best_step = trainer.measure(), step or progress.best_step
 
-    def join_trees(self) -> None:
-        """If the settings ask for trees: fit them, blend them in, and store the whole model."""
+    @contextmanager
+    def with_final_weights(self) -> Iterator[None]:
+        """Within this they must not change, so the task may score each example only once."""
+        self.trainer.task.keep_outputs(self.trainer.pipeline)
+        try:
+            yield
+        finally:
+            self.trainer.task.keep_outputs(None)
+
+    def complete(self) -> None:
+        """Blend in any trees, choose the threshold on all validation rows, and store the model."""
+        trainer = self.trainer
         if self.members:
             self.members.fit()
-            self.write_best()
+        elif trainer.validates and trainer.task.validates_on_sample:
+            self._whole_validation = trainer.measure(whole=True)
+        else:
+            return
+        self.write_best()
 
     def take_choices_of(self, other: "Fit") -> None:
         """For a fit that has no validation rows: the threshold and the blend of one that had."""
@@ -110,7 +126,8 @@ class Fit:
         if self.members:
             return self.members.measure(split)
         if split == "valid":
-            return dict.fromkeys(("model", "gnn"), trainer.progress.best or {})
+            best = self._whole_validation or trainer.progress.best or {}
+            return dict.fromkeys(("model", "gnn"), best)
         return dict.fromkeys(
             ("model", "gnn"), task.evaluate(open_inference(trainer.pipeline), split)
         )

@@ -137,14 +137,18 @@ def _fill_folder(
     ranks.lead(lambda: keep_initial_weights(settings))
     ranks.lead(lambda: undo_refit(folder))
     trackers = fit.open_trackers(replay=plan.replays and not is_finished(folder))
-    with closing(trackers), memory_advice("training"):  # Trackers get the real exit status.
+    # Trackers get the real exit status.
+    with closing(trackers), memory_advice("training"), ExitStack() as stack:
         chosen = budget.clock()
         fit.train(trackers)
         fit.take_up_best()
         stepped = budget.clock()
-        fit.join_trees()
+        stack.enter_context(fit.with_final_weights())
+        fit.complete()
         joined, again = budget.clock(), refit(fit)
         tested = again if again and settings.trainer.refit == "valid" else fit
+        if tested is not fit:
+            stack.enter_context(tested.with_final_weights())
         trained = budget.clock()
         summary = fit.test(tested) | {"command": plan.command(settings, reader.recipe)}
         if search := ranks.lead(lambda: SearchState.read(folder)):

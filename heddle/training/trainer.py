@@ -169,12 +169,13 @@ class Trainer:
                 f"The weights are not finite by step {self.progress.step}. Lower trainer.lr."
             )
 
-    def measure(self) -> Metrics:
-        """The validation metrics of the present weights."""
+    def measure(self, whole: bool = False) -> Metrics:
+        """The validation metrics of the present weights. Unless `whole`, a sample may do."""
         started = time.perf_counter()
         self.require_finite_weights()
         self.ranks.copy_lead_(list(self.pipeline.model.layers.buffers()))  # Such as a batch norm's.
-        metrics = self.task.evaluate(open_inference(self.pipeline), "valid")
+        embed = open_inference(self.pipeline)
+        metrics = self.task.evaluate(embed, "valid") if whole else self.task.validate(embed)
         self.progress.seconds["validation"] += time.perf_counter() - started
         return self.ranks.gather(metrics)[0]  # So that no rounding makes ranks decide apart.
 
