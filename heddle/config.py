@@ -82,7 +82,7 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
         elif equals and value[:1] not in ("'", '"') and value != "null":
             if kind == str | None:
                 value = ",".join(map(quoted, value.split(",") if multirun else [value]))
-            elif name == "task.class_weights":
+            elif name in ("task.class_weights", "task.threshold.cost"):
                 name = "++" + name
         prepared.append(name + equals + _as_typed(name, value))
     return prepared

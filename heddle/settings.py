@@ -162,6 +162,8 @@ class Settings(Group):
                 f"this is for model=auto. Limit model={self.model.kind} with trainer.epochs or "
                 "trainer.max_steps.",
             )
+        if (rule := self.task.threshold).key and not self.trainer.evaluate:  # type: ignore[attr-defined]
+            raise rule.error(rule.key, "validation chooses it, so set trainer.evaluate=true.")
         if self.model.trees not in ("auto", True, False):
             raise self.model.error("trees", "expected auto, true or false.")
         if not (self.model.trees or self.model.has_network):
@@ -206,6 +208,12 @@ class PredictSettings(Group):
     ids: list[str] | None = setting(None, "Only these nodes, or for links these sources.")
     at: str | None = setting(None, "As of this time; for a forecast, null is the data's last.")
     examples: str | None = setting(None, "A table of ids, and of the times to score them at.")
+    threshold: float | None = setting(
+        None,
+        "Predict a class or tag above this probability; null for the stored one.",
+        least=0,
+        most=1,
+    )
     evaluate: bool = setting(False, "Print the valid and test metrics on the data's labels.")
     explain: list[str] | None = setting(None, "Give the reasons for these ids' predictions.")
     top: int | None = setting(None, "With explain: the reasons for each; null for 10.", least=1)
@@ -220,6 +228,8 @@ class PredictSettings(Group):
         for key in ("embeddings", "examples", "ids", "top_k", "evaluate") if explains else ():
             if getattr(self, key):
                 raise self.error(key, "explain names the ids to explain, and goes without this.")
+        if self.threshold is not None and (explains or self.embeddings):
+            raise self.error("threshold", "this goes without explain and embeddings.")
         if self.top and not explains:
             raise self.error("top", "this limits the reasons of explain=[...]; links take top_k.")
         asked = ("output", "embeddings", "top_k", "relation", "pairs", "ids", "at", "examples")

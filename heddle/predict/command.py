@@ -27,7 +27,7 @@ def run_prediction(settings: PredictSettings) -> str:
     )
     predictor = run._predictor(None, settings.data.drop_relations, settings.data.path)
     if settings.evaluate:
-        return to_json(predictor.evaluate())
+        return to_json(predictor.evaluate(settings.threshold))
     readers, trained = [predictor.reader], predictor.description.settings.data
     if settings.data.path and trained.kind == "tables":
         with suppress(HeddleError, OSError):  # The graph of training may be gone.
@@ -52,5 +52,5 @@ def run_prediction(settings: PredictSettings) -> str:
         elif settings.embeddings:
             write_tables(scratch, predictor.embeddings(settings.embeddings, asked), suffix)
         else:
-            write_tables(scratch, predictor.answer(asked), suffix)
+            write_tables(scratch, predictor.answer(asked, None, settings.threshold), suffix)
     return str(output)

@@ -33,6 +33,7 @@ from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
 from heddle.predict.explain.cells import Cells
 from heddle.predict.loaded import LoadedInference
+from heddle.predict.threshold import at_threshold, check_threshold
 from heddle.questions.changes import changes_to_predict, describe_predict
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
@@ -79,23 +80,28 @@ class Predictor:
                     self._loaded = self._assemble(rows.dataset)
         return self
 
-    def answer(self, asked: PredictionRequest, rows: Any = None) -> Iterator[pa.Table]:
+    def answer(
+        self, asked: PredictionRequest, rows: Any = None, threshold: float | None = None
+    ) -> Iterator[pa.Table]:
         """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
+        check_threshold(threshold, self.description.task.head)
         with encoding_on(self.settings.devices.compute):
             task, embed = self._unlabelled(asked)
             new = {} if _is_nothing(rows) else self._row_reader.parse(rows)
             if self._asks_edge_events and all(key is None for key in vars(asked).values()):
                 asked = PredictionRequest(pairs=self._row_reader.open_events(new))
             if not new:
-                return task.answer(asked, embed)
+                return at_threshold(task, threshold).answer(asked, embed)
             if self._takes_overlays:
                 with suppress(ChangesOldRows):
                     overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
                     _refuse_default_time(overlay, asked)
-                    return task.on(overlay).answer(asked, embed.on(overlay))
+                    return at_threshold(task.on(overlay), threshold).answer(
+                        asked, embed.on(overlay)
+                    )
             task, embed = self._assemble(self._whole(new))
             _refuse_default_time(task.dataset, asked)
-            return task.answer(asked, embed)
+            return at_threshold(task, threshold).answer(asked, embed)
 
     def require_data_of(self, other: "Predictor") -> None:
         """Refuse data that cannot serve its own last time, or that of the `other`. A file that is
@@ -148,9 +154,11 @@ class Predictor:
         task, embed = self._unlabelled(asked)
         return task.embeddings(node_type, asked, embed)
 
-    def evaluate(self) -> dict[str, Metrics]:
+    def evaluate(self, threshold: float | None = None) -> dict[str, Metrics]:
         """On the data's own labels and splits, by the protocol of training."""
+        check_threshold(threshold, self.description.task.head)
         task, embed = self._load(with_labels=True)
+        task = at_threshold(task, threshold)
         refuse_time(task.dataset, last_example_time(task.dataset))
         if not task.splits:
             raise HeddleError(

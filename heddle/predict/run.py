@@ -84,6 +84,7 @@ class Run:
         at: Any = None,
         examples: Any = None,
         rows: Mapping[str, Any] | None = None,
+        threshold: float | None = None,
     ) -> pa.Table:
         """The table that `heddle-predict` writes for the same keys. `pairs` and `examples` may be
         data frames, and `at` a date.
@@ -94,7 +95,7 @@ class Run:
         asked = PredictionRequest(ids, at, examples, pairs, top_k, relation)
         with self._lock:
             return pa.concat_tables(
-                self._predictor(graph, drop_relations, accept=accept).answer(asked, rows)
+                self._predictor(graph, drop_relations, accept=accept).answer(asked, rows, threshold)
             )
 
     @memory_advice("prediction")
@@ -120,11 +121,12 @@ class Run:
         *,
         drop_relations: Sequence[str] = (),
         accept: Sequence[str] = (),
+        threshold: float | None = None,
     ) -> dict[str, dict[str, float | None]]:
         """The `valid` and `test` metrics on a graph's own labels. An undefined one is None."""
         with self._lock:
             return json.loads(
-                to_json(self._predictor(graph, drop_relations, accept=accept).evaluate())
+                to_json(self._predictor(graph, drop_relations, accept=accept).evaluate(threshold))
             )
 
     @memory_advice("prediction")

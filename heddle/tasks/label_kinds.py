@@ -330,7 +330,7 @@ class _ThresholdHead(_ClassHead):
         return {"objective": "binary"}
 
     def best_threshold(self, truth: np.ndarray, scores: np.ndarray) -> float | None:
-        return metrics.best_threshold(truth.reshape(scores.shape), scores) if truth.any() else None
+        return self.rule.choose(truth.reshape(scores.shape), scores)
 
     @property
     def threshold_probability(self) -> float:

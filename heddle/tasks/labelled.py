@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -186,6 +186,10 @@ class LabelledTask(Task):
             head = self._amounts_head(values)
         metric = (self.job.metric or head.forecast_metric) if self.is_forecast else None
         head.fit(values, self.job.options.class_weights, metric)
+        head.rule = rule = self.job.options.threshold
+        if rule.key and head.threshold_probability is None:
+            problem = f"only two classes or tags have a threshold, and this label is {head.kind}."
+            raise rule.error(rule.key, problem)
         return head
 
     def _amounts_head(self, values: Tensor) -> LabelHead:
@@ -217,6 +221,13 @@ class LabelledTask(Task):
     @property
     def threshold(self) -> float | None:
         return self.labels.threshold_probability
+
+    def with_threshold(self, probability: float) -> Self:
+        """A copy, so that the next question gets the stored threshold again."""
+        other = copy.copy(self)
+        other.labels = copy.deepcopy(self.labels)
+        other.labels.threshold.fill_(torch.tensor(probability, dtype=torch.float64).logit())
+        return other
 
     def _condensed(self, spans: ScoreSpans, rows: Tensor) -> tuple[np.ndarray, float]:
         """The condensed scores of the rows, and their summed loss."""

@@ -6,7 +6,7 @@ label's own units. So whatever scores examples is measured and answered by the s
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, ClassVar
 
@@ -21,6 +21,7 @@ from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 from heddle.tasks.base import Head, TaskOptions
 from heddle.tasks.outcomes import Measure, Metrics, Outcomes
+from heddle.tasks.thresholds import ThresholdRule
 
 MAX_TREES = 1800  # Of all classes or tags together.
 
@@ -30,6 +31,7 @@ class LabelOptions(TaskOptions):
     class_weights: Any = setting(
         None, "`balanced`, or a weight for some classes, as `'{fraud: 20}'`."
     )
+    threshold: ThresholdRule = field(default_factory=ThresholdRule)
 
     def check(self) -> None:
         weights = self.class_weights
@@ -51,6 +53,7 @@ class LabelHead(Head):
     one_score: ClassVar[bool] = False  # Whether one number ranks the rows.
     has_tags: ClassVar[bool] = False  # Whether a row may have several classes.
     noun: ClassVar[str] = "classes"
+    rule = ThresholdRule()  # For training. A checkpoint keeps only the threshold that it gave.
     # In training: the logarithm of how much likelier a positive row is to be drawn than another.
     oversampling = 0.0
     offset: Tensor

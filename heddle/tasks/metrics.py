@@ -87,20 +87,6 @@ def regression(truth: np.ndarray, predicted: np.ndarray) -> Metrics:
     }
 
 
-def best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The score above which calling a row positive gives the best F1. Some row must be positive.
-
-    The lowest score that is called positive is always a positive's, so only those are tried.
-    """
-    everyone, positives = np.sort(scores, axis=None), np.sort(scores[truth.astype(bool)])
-    below = everyone.searchsorted(positives)
-    hits = len(positives) - positives.searchsorted(positives)
-    precision, recall = hits / (len(everyone) - below), hits / len(positives)
-    best = below[(precision * recall / (precision + recall)).argmax()]
-    # Halfway to the next score below, so that rounding cannot move a row across it.
-    return float(everyone[best] + (everyone[best - 1] if best else everyone[best] - 1)) / 2
-
-
 def calibration(predicted: np.ndarray, observed: np.ndarray, even: bool) -> list[list[float]]:
     """Rows of the mean prediction, the mean outcome and their count, from low to high.
 

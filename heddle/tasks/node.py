@@ -229,6 +229,10 @@ class NodeTask(LabelledTask):
             del other._memory
         return other
 
+    def with_threshold(self, probability: float) -> Self:
+        _ = self._memory  # So that each copy need not make it again.
+        return super().with_threshold(probability)
+
     def _remembered(self, nodes: Tensor, time: Tensor | None) -> np.ndarray:
         """Each example's row among the stored ones, or -1."""
         keys, rows = self._memory

@@ -13,6 +13,7 @@ from heddle.dataset.assemble import assemble
 from heddle.engine.layerwise import Inference
 from heddle.tasks import metrics
 from heddle.tasks.label_kinds import label_head
+from heddle.tasks.thresholds import ThresholdRule
 from heddle.training.setup import build_trainer
 from tests.graphs import random_raw, settings_of
 
@@ -23,7 +24,7 @@ def test_the_threshold_gives_the_best_f1(seed):
     truth = random.random(60) < 0.3
     scores = (truth + random.normal(size=60)).round(1)
     best = max(f1_score(truth, scores >= level) for level in np.unique(scores))
-    assert f1_score(truth, scores > metrics.best_threshold(truth, scores)) == pytest.approx(best)
+    assert f1_score(truth, scores > ThresholdRule().choose(truth, scores)) == pytest.approx(best)
 
 
 def test_single_label_f1_matches_scikit_learn():

@@ -86,7 +86,7 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
             raise HTTPException(413, detail)
 
         def predictions(model: Predictor) -> list[bytes]:
-            tables = model.answer(body.asked(), body.rows) if count else ()
+            tables = model.answer(body.asked(), body.rows, body.threshold) if count else ()
             return list(map(_json_rows, tables))
 
         return await _answer(request, "predictions", service.ask(predictions))

@@ -102,6 +102,10 @@ class PredictBody(Asking):
         description="New rows, under the name of their node type or edge table in graph.yaml. "
         "They join the graph for this request only.",
     )
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = Field(
+        None,
+        description="Two classes and tags: predict above this probability, not the stored one.",
+    )
 
     def asked(self) -> PredictionRequest:
         examples, pairs = _table("examples", self.examples), _table("pairs", self.pairs)
