@@ -41,7 +41,7 @@ class WordnetSettings(ReaderSettings):
 class TablesReader(Reader):
     def __init__(self, spec: GraphSpec) -> None:
         self.spec = spec
-        self.recipe = spec.predict.recipe if spec.predict else None
+        self.recipe = spec.recipe
         labels = [spec.predict.source] if spec.predict and spec.predict.source else []
         self._tables = spec.sources + labels
         self._spelt = repr(spec)
