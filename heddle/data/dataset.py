@@ -16,6 +16,7 @@ from heddle.ops.segments import segment_ids
 # A row's split is stored as its position here.
 SPLITS = ("unused", "train", "valid", "test")
 UNUSED, TRAIN, VALID, TEST = range(4)
+ASKED = "for"  # Among a data set's `keys`: the ids that meet `predict.for`, if it has that.
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class NodeTarget:
     protocol: str = ""  # How the rows were split, in a phrase.
     split_at_random: bool = False
     known_at: Tensor | None = None  # float64 [rows], from when the label of each event is known
+    weight: Tensor | None = None  # float64 [rows], how much each counts
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class EdgeTarget:
     repeats: bool = False  # Whether links that exist already count again.
     frozen: bool = False  # Whether timed edges are all evaluated on the graph as of the split.
     known_at: Tensor | None = None  # As in `NodeTarget`, for each row of the edges' table.
+    weight: Tensor | None = None  # Likewise.
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ class Examples:
     split: Tensor  # int8 [rows]
     time: Tensor | None = None  # float64 [rows]
     labels: Labels | None = None
-    horizon: float | None = None  # A label is about this long a while after its time.
+    horizon: float | None = None  # From its time to the end of a label's window, with any gap.
     protocol: str = ""  # How the rows were split, and what the graph holds.
     order: Tensor | None = None  # The rows in an order that does not depend on their file's.
     split_at_random: bool = False
@@ -150,6 +153,7 @@ class Examples:
     input_rows: Tensor | None = None
 
     known_at: Tensor | None = None  # float64 [rows], from when each timed row's label is known
+    weight: Tensor | None = None  # float64 [rows], how much each counts
 
     @property
     def nodes(self) -> Tensor:
@@ -313,6 +317,12 @@ class Dataset:
         """Null for a value that no node has."""
         index, ids = self._key_indexes[key]
         return ids.take(pa.array(rows := index.find(values), mask=rows < 0))
+
+    def is_asked(self, nodes: Tensor) -> np.ndarray:
+        """Which of some global ids of the type that is asked about meet `predict.for`."""
+        if ASKED not in self._key_indexes:
+            return np.ones(len(nodes), bool)
+        return self._key_indexes[ASKED][0].find(self.ids_at(nodes)) >= 0
 
     def ids_at(self, nodes: Tensor) -> pa.Array:
         """The user's ids of some global ids."""

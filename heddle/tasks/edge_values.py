@@ -51,10 +51,10 @@ class EdgeHead(Head):
         return self.out(self.hidden(torch.cat(parts, dim=1)).relu())
 
     def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
-        values, inputs = targets
+        values, inputs, *weights = targets
         if len(outputs) == len(values):  # A pair's one row stands for both of its ends.
             outputs = outputs.repeat(2, 1)
-        return self.labels.loss(self(*outputs.chunk(2), inputs), values)
+        return self.labels.loss(self(*outputs.chunk(2), inputs), values, *weights)
 
 
 class EdgeValueTask(PairTask, LabelledTask):
@@ -110,7 +110,7 @@ class EdgeValueTask(PairTask, LabelledTask):
         hidden = edges[:, :0] if examples.rolling and self._are_timed else edges
         exclude = self.dataset.graph.with_reverses(under_all(hidden, self._relations))
         inputs = self.fetch_pair_inputs(examples.inputs, examples.input_rows_of(rows))
-        targets = self.values[rows], inputs
+        targets = self.values[rows], inputs, *self.weights_of(rows)
         return self.scorer.request_pairs(self.query_edges(edges[:, part]), time, exclude, targets)
 
     def _own_features(self, features: Features | None) -> Features | None:

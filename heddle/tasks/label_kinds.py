@@ -18,6 +18,7 @@ from heddle.runtime.errors import HeddleError, suggest
 from heddle.tasks import metrics
 from heddle.tasks.labels import LabelHead
 from heddle.tasks.outcomes import Metrics
+from heddle.tasks.quantiles import QuantileHead
 
 MAX_PROBABILITY_COLUMNS = 50
 MAX_CONFUSION_CLASSES = 50
@@ -67,10 +68,10 @@ class RegressionHead(LabelHead):
     def scores(self, outputs: Tensor) -> Tensor:
         return super().scores(outputs) if self.signed else super().scores(outputs).clamp(min=0)
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
-        standard = ((targets[0] - self.offset) / self.scale).to(outputs.dtype)
+    def losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+        standard = ((values - self.offset) / self.scale).to(outputs.dtype)
         distance = functional.l1_loss if self.absolute else functional.mse_loss
-        return distance(outputs[:, 0], standard, reduction="sum")
+        return distance(outputs[:, 0], standard, reduction="none")
 
     def constant(self, training: np.ndarray, metric: str, count: int) -> tuple[str, np.ndarray]:
         if metric == "mae":
@@ -126,16 +127,17 @@ class TotalHead(RegressionHead):
             return 2 * (logs.cosh() - best.cosh()) - amounts * (logs - best)
         return logs.exp() - best.exp() - amounts.clamp(min=0) * (logs - best)
 
-    def _summed_deviance(self, scores: Tensor, values: Tensor) -> float:
+    def _summed_deviance(self, scores: Tensor, values: Tensor, weights: Any = None) -> float:
         unit = float(self.scale)
-        return float(self._deviances(self._link(scores / unit), values / unit).sum())
+        deviances = self._deviances(self._link(scores / unit), values / unit)
+        return float((deviances if weights is None else deviances * weights).sum())
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, values: Tensor) -> Tensor:
         logs = (outputs[:, 0] + self.offset.to(outputs.dtype)).clamp(-MOST_LOG, MOST_LOG)
-        return TOTAL_UNIT * self._deviances(logs, (targets[0] / self.scale).to(logs.dtype)).sum()
+        return TOTAL_UNIT * self._deviances(logs, (values / self.scale).to(logs.dtype))
 
-    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
-        return TOTAL_UNIT * self._summed_deviance(scores[:, 0], values)
+    def summed_loss(self, scores: Tensor, values: Tensor, weights: Tensor | None = None) -> float:
+        return TOTAL_UNIT * self._summed_deviance(scores[:, 0], values, weights)
 
     def scores(self, outputs: Tensor) -> Tensor:
         logs = (outputs.cpu().double() + self.offset.cpu()).clamp(-MOST_LOG, MOST_LOG)
@@ -269,8 +271,8 @@ class _ClassHead(LabelHead):
 class MulticlassHead(_ClassHead):
     kind, metric_names = "multiclass", ("accuracy", "macro_f1")
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, targets[0], self.class_weights, reduction="sum")
+    def losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, values, self.class_weights, reduction="none")
 
     def adopt(self, labels: Labels) -> Tensor:
         labels = replace(labels, kind=self.kind) if labels.kind == BinaryHead.kind else labels
@@ -288,11 +290,11 @@ class MulticlassHead(_ClassHead):
     def tree_objective(self, metric: str) -> dict[str, Any]:
         return {"objective": "multiclass", "num_class": len(self.classes)}
 
-    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
+    def summed_loss(self, scores: Tensor, values: Tensor, weights: Tensor | None = None) -> float:
         """A class that the model lacks counts as an error, and leaves the loss undefined."""
         if (values >= len(self.classes)).any():
             return math.nan
-        return float(self.loss(scores.to(self.device).float(), values.to(self.device)))
+        return float(self.loss(scores.to(self.device).float(), values.to(self.device), weights))
 
     def condense(self, scores: np.ndarray) -> np.ndarray:
         """Each row's best class. Scores that are condensed already stay as they are."""
@@ -358,17 +360,17 @@ class BinaryHead(_ThresholdHead):
         weighted = counts * self.class_weights
         self.offset[0] = (weighted[1] / weighted[0]).log()
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
-        (values,), logits = targets, outputs + (self.offset + self.oversampling).to(outputs.dtype)
+    def losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+        logits = outputs + (self.offset + self.oversampling).to(outputs.dtype)
         return functional.binary_cross_entropy_with_logits(
             logits[:, 0],
             values.float(),
             self.class_weights.index_select(0, values),
-            reduction="sum",
+            reduction="none",
         )
 
-    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
-        return super().summed_loss(scores - self.oversampling, values)
+    def summed_loss(self, scores: Tensor, values: Tensor, weights: Tensor | None = None) -> float:
+        return super().summed_loss(scores - self.oversampling, values, weights)
 
     def adopt(self, labels: Labels) -> Tensor:
         if not set(labels.classes) <= set(self.classes):
@@ -406,12 +408,11 @@ class MultilabelHead(_ThresholdHead):
     def _start_at_prior(self, counts: Tensor, rows: int) -> None:
         self.offset[:] = (counts * self.class_weights / (rows - counts).clamp(min=1)).log()
 
-    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, values: Tensor) -> Tensor:
         logits = outputs + self.offset.to(outputs.dtype)
-        total = functional.binary_cross_entropy_with_logits(
-            logits, targets[0].float(), pos_weight=self.class_weights, reduction="sum"
-        )
-        return total / len(self.classes)
+        return functional.binary_cross_entropy_with_logits(
+            logits, values.float(), pos_weight=self.class_weights, reduction="none"
+        ).mean(1)
 
     def adopt(self, labels: Labels) -> Tensor:
         """Tags that the model lacks are not measured."""
@@ -445,5 +446,8 @@ LABEL_KINDS: dict[str, type[LabelHead]] = {
 }
 
 
-def label_head(kind: str, classes: list[str], **options: Any) -> LabelHead:
-    return LABEL_KINDS[kind](classes, **options)
+def label_head(
+    kind: str, classes: list[str], quantiles: list[float] | None = None, **options: Any
+) -> LabelHead:
+    head = LABEL_KINDS[kind](classes, **options)
+    return QuantileHead(head, quantiles) if quantiles else head

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
+from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Job, Task, TaskState, table_spans
 from heddle.tasks.blend import Blend, MemberScores
 from heddle.tasks.epochs import Epoch
@@ -20,6 +21,7 @@ from heddle.tasks.label_kinds import RegressionHead, TotalHead, label_head
 from heddle.tasks.labels import LabelHead, LabelOptions
 from heddle.tasks.metrics import calibration, calibration_error
 from heddle.tasks.outcomes import Metrics, Outcomes
+from heddle.tasks.quantiles import QuantileHead
 from heddle.tasks.tree_inputs import Subjects, TreeInputs
 
 # The scores of some rows, one span after another, so that they need not all fit in memory.
@@ -40,7 +42,7 @@ class LabelledTask(Task):
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
         self._kept: tuple[Any, Tensor, Tensor] | None = None  # See `keep_outputs`.
-        self.member_thresholds: dict[str, float] = {}  # From validation, as the blend's own is.
+        self.member_thresholds: dict[str, Tensor] = {}  # From validation, as the blend's own is.
 
     @abstractmethod
     def output_spans(self, embed: Embed, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -123,9 +125,9 @@ class LabelledTask(Task):
         matrix, valid = columns.matrix(**inputs), None
         del columns
         if not like and pipeline.settings.trainer.evaluate and "valid" in self.splits:
-            rows = self._tree_sample(("valid",), thins=False)[0]
+            rows, held_weights = self._tree_sample(("valid",), thins=False)
             held = self.subjects(rows).tree_inputs(embed).matrix(**inputs)
-            valid = held, self.values[rows].numpy()
+            valid = held, self.values[rows].numpy(), held_weights
         rounds = [math.ceil(1.2 * trees.rounds) for trees in like.trees] if like else []
         metric, seed = self.job.metric or self.metric_names[0], self.job.seed % 2**31
         return Blend(
@@ -147,7 +149,9 @@ class LabelledTask(Task):
             most_of_each = np.clip(COMMON_ROWS * counts.min(), FEW_ROWS, most // 2)
             chance = np.minimum(1.0, most_of_each / counts)[labels]
         kept = np.random.default_rng(self.job.seed).random(len(rows)) < chance
-        weights = 1 / chance[kept]
+        weights = (
+            1 / chance[kept] * (1 if self.weights is None else self.weights[rows].numpy()[kept])
+        )
         return rows[torch.from_numpy(kept)], weights / weights.mean()
 
     def member_scores(self, embed: Embed, blend: Blend, split: str) -> MemberScores:
@@ -184,6 +188,8 @@ class LabelledTask(Task):
         head = label_head(labels.kind, list(labels.classes))
         if self.is_forecast and not labels.classes:
             head = self._amounts_head(values)
+        if levels := self._asked.get("quantiles"):
+            head = QuantileHead(head, levels)
         metric = (self.job.metric or head.forecast_metric) if self.is_forecast else None
         head.fit(values, self.job.options.class_weights, metric)
         head.rule = rule = self.job.options.threshold
@@ -192,13 +198,16 @@ class LabelledTask(Task):
             raise rule.error(rule.key, problem)
         return head
 
+    @property
+    def _asked(self) -> dict[str, Any]:
+        """The keys of `predict`."""
+        return self.dataset.readings.get("question", {}).get("predict", {}).get("keys", {})
+
     def _amounts_head(self, values: Tensor) -> LabelHead:
         """A table of labels does not say that it holds sums or counts, but its skew shows it."""
-        readings = self.dataset.readings
-        asked = readings.get("question", {}).get("predict", {}).get("keys", {})
-        adds_up = asked.get("forecast.aggregate") in ("sum", "count", "count_distinct")
+        adds_up = self._asked.get("forecast.aggregate") in ("sum", "count", "count_distinct")
         is_skewed = (values.mean() - values.median()).abs() > SKEWED * values.abs().mean()
-        if not readings.get("totals", adds_up or is_skewed):
+        if not self.dataset.readings.get("totals", adds_up or is_skewed):
             return RegressionHead([])
         if self.job.metric == "mae":
             return RegressionHead([], signed=bool((values < 0).any()))
@@ -210,6 +219,33 @@ class LabelledTask(Task):
         is_event = (self.dataset.readings.get("known") or {}).get("label") and self.labels.classes
         first = [usual] if usual and (self.is_forecast or is_event) else []
         return tuple(dict.fromkeys([*first, *self.labels.metric_names, "loss"]))
+
+    @property
+    def default_metric(self) -> str:
+        """Of all the metrics, only the loss knows the examples' weights and the quantiles."""
+        is_plain = self.weights is None and not self.labels.has_range
+        return self.metric_names[0] if is_plain else "loss"
+
+    @cached_property
+    def weights(self) -> Tensor | None:
+        """How much each example counts. Those of training have the mean 1."""
+        if (weights := self.examples.weight) is None:
+            return None
+        for split, rows in self.examples.rows.items():
+            if len(rows) and not weights[rows].any():
+                raise HeddleError(f"predict.weight is 0 in every row of the {split} split.")
+        return weights / (weights[rows].mean() if len(rows := self.training_rows) else 1)
+
+    def weights_of(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """To follow the other targets of a loss. It is empty where examples have no weights."""
+        return () if self.weights is None else (self.weights[rows].float(),)
+
+    def in_proportion(self, rows: Tensor) -> np.ndarray:
+        """As many positions among `rows` as there are rows, each as often as its weight asks."""
+        if self.weights is None:
+            return np.arange(len(rows))
+        ends = self.weights[rows].numpy().cumsum()
+        return ends.searchsorted((np.arange(len(rows)) + 0.5) / len(rows) * ends[-1])
 
     @cached_property
     def values(self) -> Tensor:
@@ -230,15 +266,15 @@ class LabelledTask(Task):
         return other
 
     def _condensed(self, spans: ScoreSpans, rows: Tensor) -> tuple[np.ndarray, float]:
-        """The condensed scores of the rows, and their summed loss."""
+        """The condensed scores of the rows, and their mean loss."""
         head, kept, loss = self.labels, np.empty(0), 0.0
         for span, scores in spans:
             part = head.condense(scores.numpy())
             if span.start == 0:
                 kept = np.empty((len(rows), *part.shape[1:]), part.dtype)
             kept[span] = part
-            loss += head.summed_loss(scores, self.values[rows[span]])
-        return kept, loss
+            loss += head.summed_loss(scores, self.values[rows[span]], *self.weights_of(rows[span]))
+        return kept, loss / (len(rows) if self.weights is None else float(self.weights[rows].sum()))
 
     def evaluate(self, embed: Embed, split: str) -> Metrics:
         return self.evaluate_scores(self.score_spans(embed, self.examples.rows[split]), split)
@@ -269,18 +305,21 @@ class LabelledTask(Task):
         tunes = split == "valid" and not self.stored
         if tunes and (threshold := head.best_threshold(truth, scores)) is not None:
             head.threshold.fill_(threshold)
-        found = head.metrics(truth, scores, head.decide(scores)) | {"loss": loss / len(rows)}
+        if tunes and head.has_range:
+            head.calibrate_range(truth[drawn := self.in_proportion(rows)], scores[drawn])
+        found = head.metrics(truth, scores, head.decide(scores))
+        found |= head.range_metrics(truth, scores) | {"loss": loss}
         if self.blend and head.positive is not None:
             promised = head.promised(torch.from_numpy(scores[:, 0])).numpy()
             found["calibration_error"] = calibration_error(calibration(promised, truth, even=False))
         return found
 
     def outcomes(self, embed: Embed, split: str) -> Outcomes:
-        return self.outcomes_of(self.score_spans(embed, self.examples.rows[split]), split)
+        rows = self.examples.rows[split]
+        return self.outcomes_of(self.score_spans(embed, rows), rows)
 
-    def outcomes_of(self, spans: ScoreSpans, split: str) -> Outcomes:
-        rows, training = (self.examples.rows[name] for name in (split, "train"))
-        scores, _ = self._condensed(spans, rows)
+    def outcomes_of(self, spans: ScoreSpans, rows: Tensor) -> Outcomes:
+        scores, training = self._condensed(spans, rows)[0], self.examples.rows["train"]
         degree = self.dataset.graph.in_degree(self.examples.nodes[0, rows])
         values = self.values[rows], self.values[training]
         return self.labels.outcomes(scores, *values, degree, self.unit)
@@ -309,17 +348,22 @@ class _KeptScores(MemberScores):
         task = self.task.with_blend(blend)
         if member:  # It has its own threshold, and leaves the model's as it is.
             task.labels = copy.deepcopy(task.labels)
-            task.labels.threshold.fill_(task.member_thresholds.get(member, task.labels.threshold))
+            task.labels.threshold.copy_(task.member_thresholds.get(member, task.labels.threshold))
         found = task.evaluate_scores(self._spans(blend), self.split)
         if member:
-            task.member_thresholds[member] = float(task.labels.threshold)
+            task.member_thresholds[member] = task.labels.threshold.clone()
         return found
 
     def outcomes(self, blend: Blend) -> Outcomes:
         self.metrics(blend)  # For its threshold.
-        return self.task.outcomes_of(self._spans(blend), self.split)
+        drawn = self.task.in_proportion(self.rows)
+        scores = blend.mix(self.gnn, self.trees)[drawn]
+        return self.task.outcomes_of([(slice(0, len(drawn)), scores)], self.rows[drawn])
 
     def calibrated(self, blend: Blend) -> Blend:
         scores = replace(blend, slope=1.0, shift=0.0).mix(self.gnn, self.trees)
-        slope, shift = self.task.labels.calibration(scores, self.task.values[self.rows])
+        drawn = self.task.in_proportion(self.rows)
+        slope, shift = self.task.labels.calibration(
+            scores[drawn], self.task.values[self.rows[drawn]]
+        )
         return replace(blend, slope=slope, shift=shift)

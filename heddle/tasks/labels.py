@@ -52,6 +52,7 @@ class LabelHead(Head):
     probe_metric: ClassVar[str] = "accuracy"  # For a linear probe of embeddings.
     one_score: ClassVar[bool] = False  # Whether one number ranks the rows.
     has_tags: ClassVar[bool] = False  # Whether a row may have several classes.
+    has_range: ClassVar[bool] = False  # Whether it gives quantiles too.
     noun: ClassVar[str] = "classes"
     rule = ThresholdRule()  # For training. A checkpoint keeps only the threshold that it gave.
     # In training: the logarithm of how much likelier a positive row is to be drawn than another.
@@ -96,6 +97,15 @@ class LabelHead(Head):
             )
         return labels.values
 
+    def losses(self, outputs: Tensor, values: Tensor) -> Tensor:
+        """Of each row."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Tensor, *targets: Any) -> Tensor:
+        """The targets are the labels and, where examples have them, their weights."""
+        losses, weights = self.losses(outputs, targets[0]), (*targets, None)[1]
+        return (losses if weights is None else losses * weights.to(losses)).sum()
+
     def scores(self, outputs: Tensor) -> Tensor:
         """The network's outputs as scores, on the host."""
         return outputs.cpu().double() * self.scale.cpu() + self.offset.cpu()
@@ -116,6 +126,10 @@ class LabelHead(Head):
         """The loss of boosted trees, in LightGBM's parameters."""
         raise NotImplementedError
 
+    def tree_objectives(self, metric: str) -> list[dict[str, Any]]:
+        """Of each of `tree_labels`."""
+        return [self.tree_objective(metric)] * (self.in_channels if self.has_tags else 1)
+
     def tree_labels(self, labels: np.ndarray) -> np.ndarray:
         """`[sets, rows]`, as the trees learn them. Each tag has a set of trees of its own."""
         return np.atleast_2d(labels.T)
@@ -133,13 +147,14 @@ class LabelHead(Head):
         matrix: np.ndarray,
         labels: np.ndarray,
         weights: np.ndarray | None,
-        valid: tuple[np.ndarray, np.ndarray] | None,
+        valid: tuple[np.ndarray, ...] | None,
         metric: str,
         rounds: Sequence[int] = (),
         most_rounds: int = 600,
         **parameters: Any,
     ) -> tuple[Trees, ...]:
-        """`valid` is a matrix and its labels. Without it, `rounds` may give each set's size."""
+        """`valid` is a matrix, its labels and any weights. Without it, `rounds` may give each set's
+        size."""
 
         def sets(matrix: np.ndarray, labels: np.ndarray, weights: Any = None) -> list[Rows]:
             weighted = self.tree_weights(labels) * (1 if weights is None else weights)
@@ -148,7 +163,6 @@ class LabelHead(Head):
             ]
 
         most = max(1, min(most_rounds, MAX_TREES // self.in_channels))
-        parameters = self.tree_objective(metric) | parameters
         parameters["learning_rate"] = min(0.5, max(parameters.get("learning_rate", 0.05), 8 / most))
         train, held = sets(matrix, labels, weights), sets(*valid) if valid else []
         return tuple(
@@ -156,9 +170,11 @@ class LabelHead(Head):
                 train=rows,
                 valid=check,
                 rounds=size or (most if check else most // 4 + 1),
-                **parameters,
+                **objective | parameters,
             )
-            for rows, check, size in zip_longest(train, held, rounds)
+            for objective, rows, check, size in zip_longest(
+                self.tree_objectives(metric), train, held, rounds
+            )
         )
 
     def calibration(self, scores: Tensor, values: Tensor) -> tuple[float, float]:
@@ -168,9 +184,15 @@ class LabelHead(Head):
 
     # Measuring
 
-    def summed_loss(self, scores: Tensor, values: Tensor) -> float:
+    def summed_loss(self, scores: Tensor, values: Tensor, weights: Tensor | None = None) -> float:
         outputs = ((scores.to(self.device) - self.offset) / self.scale).float()
-        return float(self.loss(outputs, values.to(self.device)))
+        return float(self.loss(outputs, values.to(self.device), weights))
+
+    def calibrate_range(self, truth: np.ndarray, scores: np.ndarray) -> None:
+        """Fit the quantiles to validation's rows, in a head that `has_range`."""
+
+    def range_metrics(self, truth: np.ndarray, scores: np.ndarray) -> Metrics:
+        return {}
 
     def condense(self, scores: np.ndarray) -> np.ndarray:
         """As little of some rows' scores as the metrics need."""

@@ -72,7 +72,7 @@ class NodeTask(LabelledTask):
         rows, time = self.rows_of_step(items[part], step), self.examples.time
         return Request(
             self.examples.nodes[0].index_select(0, rows),
-            (self.values.index_select(0, rows),),
+            (self.values.index_select(0, rows), *self.weights_of(rows)),
             None if time is None else time.index_select(0, rows),
             hidden,
         )
@@ -138,6 +138,7 @@ class NodeTask(LabelledTask):
             )
             nodes = torch.from_numpy(found).long() + dataset.graph.start_of(self.node_type)
             time = None if times is None else torch.from_numpy(times)
+        nodes = self._only_asked(nodes, asked)
         born = dataset.time_of(self.node_type, nodes)
         if time is not None and asked.at is not None:
             raise HeddleError("at: these examples have times of their own. Give one or the other.")
@@ -150,9 +151,21 @@ class NodeTask(LabelledTask):
             require_existing(dataset, self.node_type, nodes, time)
         return self._tables(embed, nodes, time, born)
 
+    def _only_asked(self, nodes: Tensor, asked: PredictionRequest) -> Tensor:
+        """Those that meet `predict.for`. One that was named and does not is refused."""
+        if (kept := self.dataset.is_asked(nodes)).all():
+            return nodes
+        if asked.ids is None and asked.examples is None:
+            return nodes[kept]
+        raise HeddleError(
+            f"The {self.node_type} {self.dataset.ids_at(nodes[~kept])[0].as_py()!r} does not meet "
+            f"predict.for ({(~kept).sum():,} such ids), so the model has learned from none like "
+            "it. Remove it, or train without `for`."
+        )
+
     def cases(self, asked: PredictionRequest, embed: Embed) -> Iterator[Case]:
         asked.allow_only(("ids", "at"), f"a run of {self.name} explains nodes, by their ids.")
-        nodes = find_nodes(self.dataset, self.node_type, asked.ids)
+        nodes = self._only_asked(find_nodes(self.dataset, self.node_type, asked.ids), asked)
         time = self.dataset.time_of(self.node_type, nodes)
         if self.timed or asked.at is not None:
             time = moment_of(self.dataset, asked.at).expand(len(nodes))

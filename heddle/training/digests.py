@@ -18,6 +18,7 @@ def data_digests(dataset: Dataset) -> dict[str, str]:
     g, examples = dataset.graph, dataset.examples
     names = g.node_types, g.node_counts, g.relations, g.edge_counts
     tables = tuple((t.name, t.relations, t.start, t.count, t.features) for t in dataset.edge_tables)
+    asked = dataset.readings.get("question", {}).get("predict", {}).get("keys", {})
     parts = {
         "graph": (*names, g.run_ptr, g.run_relation, g.edge_ptr, g.source, g.time, g.weight_sums),
         "ids": dataset.ids,
@@ -30,6 +31,8 @@ def data_digests(dataset: Dataset) -> dict[str, str]:
         "examples": examples and (examples.subjects, examples.time, examples.inputs),
         "history columns": tuple((f.history_columns, f.dates) for f in dataset.features),
         "edge features": (g.edge_id, tables) if _has_features(dataset) else None,
+        "weights": examples and examples.weight,
+        "`gap` or `quantiles`": (asked.get("gap"), asked.get("quantiles")),
     }
     return {name: _digest(part) for name, part in parts.items()}
 
