@@ -41,6 +41,7 @@ def job_of(settings: Settings, ranks: Ranks = ALONE) -> Job:
         settings.model.reads_labels,
         path_limits(settings),
         has_network=settings.model.has_network,
+        pair_features=settings.model.pair_features,
         epoch_size=settings.sampler.epoch_size,
     )
 

@@ -85,6 +85,9 @@ class LayerSettings(Choice):
         least=1,
     )
     ages: bool = setting(False, "Tell each message its age, and count dates from the seed's time.")
+    pair_features: bool = setting(
+        True, "Score links with times on the history of each pair, and rank only candidates."
+    )
     trees: Any = setting(
         "auto",
         "Whether boosted trees join the GNN: true, false, or auto for examples with times and for "

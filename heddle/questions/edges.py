@@ -44,4 +44,5 @@ def edge_target(
     if any(given) and not all(given):
         problem = "only some of the tables to predict have a file for each split."
         raise entries.error("predict.split", f"{problem} Give all of them one, or set this.")
-    return EdgeTarget(relations, SplitRule("given") if any(given) else rule, labels, columns)
+    rule = SplitRule("given") if any(given) else rule
+    return EdgeTarget(relations, rule, labels, columns, repeats=predict.repeats)

@@ -59,6 +59,8 @@ def hold_out(
 
     messages = dict(edges)
     if chosen.time is None:
+        if target.repeats:
+            raise HeddleError("predict.repeats: this needs a `time` on the edges to predict.")
         hashes = _edge_keys(target, parts, symmetric, keys) if keys else None
         split, protocol = _untimed_split(chosen, target, given, same, seed, hashes, notes)
     else:
@@ -69,7 +71,7 @@ def hold_out(
             n.astype(np.int64) * len(types) + type_of for n in (chosen.src, chosen.dst)
         )
         split = _timed_split(chosen.time, target.rule, given, source, notes)
-        if _is_one_cut(chosen.time, split, target.rule) and target.labels and not target.frozen:
+        if _is_one_cut(chosen.time, split, target.rule) and not target.frozen:
             found = _examples(replace(chosen, split=split), relation, target, ROLLING, bool(keys))
             return replace(found, rolling=True), edges
         limits, protocol = _freeze(messages, chosen.time, split, source, types, target, notes)

@@ -1,6 +1,6 @@
 """The examples of a link forecast. At each time t they are
 
-    SELECT DISTINCT src, dst FROM edges
+    SELECT DISTINCT src, relation, dst FROM edges
     WHERE t < time AND time <= t + horizon
 
 without loops, and, unless `repeats` is set, without the pairs that have an edge up to t. There is
@@ -52,19 +52,14 @@ def link_examples(
     edges: Mapping[Relation, Edges], target: EdgeTarget, symmetric: Collection[Relation]
 ) -> Examples:
     """Every edge stays in the graph, where its time hides it from all earlier examples."""
-    relations = tuple(relation for relation in target.relations if relation in edges)
-    if len(relations) != 1 or (time := edges[relations[0]].time) is None:
-        raise HeddleError(
-            "predict.horizon: a link forecast needs one relation, with a `time`. Name one table "
-            "of edges, without a `relation` column; `where` can choose among its rows."
-        )
-    src, dst = edges[relations[0]].src, edges[relations[0]].dst
-    if relations[0].src == relations[0].dst:  # A node is never its own candidate.
-        src, dst, time = (column[src != dst] for column in (src, dst, time))
-        if relations[0] in symmetric:
-            src, dst, time = np.r_[src, dst], np.r_[dst, src], np.tile(time, 2)
-    span = int(dst.max(initial=0)) + 1
-    pairs, pair = np.unique(src.astype(np.int64) * span + dst, return_inverse=True)
+    relations = tuple(sorted(edges.keys() & set(target.relations)))
+    if not relations or any(edges[relation].time is None for relation in relations):
+        raise HeddleError("predict.horizon: a link forecast needs edges with a `time`.")
+    links = [_links(relation, edges[relation], relation in symmetric) for relation in relations]
+    src, dst, time = map(np.concatenate, zip(*links, strict=True))
+    number = np.arange(len(links)).repeat([len(part[0]) for part in links])
+    shape = len(relations), int(src.max(initial=0)) + 1, int(dst.max(initial=0)) + 1
+    pairs, pair = np.unique(np.ravel_multi_index((number, src, dst), shape), return_inverse=True)
     starts, ends, parts = _windows(target, time)
     if not target.repeats:  # A link is new only at its first event.
         first = np.full(len(pairs), np.inf)
@@ -79,9 +74,9 @@ def link_examples(
             f"predict.split: no {kind}link falls in a window of the {empty} split. "
             "Choose other `valid` and `test` dates, or another `horizon`."
         )
-    src, dst = np.divmod(pairs[linked], span)
+    number, src, dst = np.unravel_index(pairs[linked], shape)
     return Examples(
-        torch.from_numpy(np.stack([src, np.zeros_like(src), dst])),
+        torch.from_numpy(np.stack([src, number, dst])),
         torch.from_numpy(parts[windows]),
         torch.from_numpy(starts[windows]),
         horizon=target.horizon,
@@ -90,6 +85,16 @@ def link_examples(
         relations=relations,
         columns=target.columns,
         repeats=target.repeats,
+    )
+
+
+def _links(relation: Relation, edges: Edges, is_symmetric: bool) -> tuple[np.ndarray, ...]:
+    """Sources, destinations and times."""
+    src, dst, time = edges.src, edges.dst, np.asarray(edges.time)
+    if relation.src == relation.dst:  # A node is never its own candidate.
+        src, dst, time = (column[src != dst] for column in (src, dst, time))
+    return (
+        (np.r_[src, dst], np.r_[dst, src], np.tile(time, 2)) if is_symmetric else (src, dst, time)
     )
 
 

@@ -27,6 +27,9 @@ from heddle.tasks.outcomes import Metrics, Outcomes
 from heddle.tasks.tree_inputs import TreeInputs
 
 if TYPE_CHECKING:
+    import numpy as np
+
+    from heddle.features.pairs.provider import PairReader
     from heddle.tasks.pair_history import PairHistory, Past
 
 LOWER_IS_BETTER = ("loss", "rmse", "mae", "deviance", "probe_rmse")
@@ -56,8 +59,9 @@ class Job:
     ranks: Ranks = ALONE
     label_input: bool = False  # As `LayerSettings.reads_labels`.
     paths: PathLimits | None = None  # For `model=paths`.
-    pair_provider: dict[str, Any] | None = None  # The one that a resumed link forecast stored.
+    pair_provider: dict[str, Any] | None = None  # The one that an earlier part or run stored.
     has_network: bool = True  # False for `model=trees`.
+    pair_features: bool = True
     epoch_size: int | None = None
 
 
@@ -87,6 +91,10 @@ class PredictionRequest:
     pairs: Any = None
     top_k: int | None = None
     relation: str | None = None
+    candidates: Any = None
+    exclude: Any = None
+    similar: Any = None
+    node_type: str | None = None  # Of the ids of `similar`.
 
     def allow_only(self, keys: tuple[str, ...], why: str) -> None:
         for entry in fields(self):
@@ -158,6 +166,7 @@ class Head(nn.Module):
 
     in_channels: int
     reads_rates = False  # Whether the model should read history as `models.readout.Rates`.
+    fitted_afresh: tuple[str, ...] = ()  # The tensors that a warm start does not take over.
 
     @property
     def device(self) -> torch.device:
@@ -187,6 +196,7 @@ class Task(ABC):
     gives_labels = False  # Whether its training labels can be a model's input.
     predicts_links = False  # Whether an answer is about a link under a named relation.
     pair_history: "PairHistory | None" = None  # For a head that reads a pair's earlier links.
+    pair_reader: "PairReader | None" = None  # For one that reads pair features.
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         if job.label_input and not self.gives_labels:
@@ -360,7 +370,7 @@ class Task(ABC):
         case: Case,
         ends: Sequence[Tensor],
         inputs: Features | None = None,
-        past: "Past | None" = None,
+        past: "Past | np.ndarray | None" = None,
     ) -> Tensor:
         """`[variants, outputs]`, from the model's rows for each seed under some variants of a case.
         `inputs` and `past` are a pair's own features and history, where those vary too."""

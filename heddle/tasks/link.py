@@ -17,6 +17,7 @@ from heddle.data.dataset import SPLITS, UNUSED, Dataset, Examples
 from heddle.data.graph import Graph, Relation
 from heddle.data.transfer import send
 from heddle.ops.keys import stream_key
+from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 from heddle.tasks import ranking
 from heddle.tasks.base import Embed, Job, PredictionRequest, Request, Task, TaskState
@@ -25,6 +26,7 @@ from heddle.tasks.outcomes import Measure, Metrics, Outcomes
 from heddle.tasks.pairs import Pairs, PairTask
 from heddle.tasks.ranking import Answers, Queries, ScoreQueries
 from heddle.tasks.scorers.base import LinkSteps
+from heddle.tasks.timed_links.options import CandidateOptions
 from heddle.tasks.top_k import TopKOptions, recommend
 
 WEIGHING_EDGES = 300
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class LinkOptions(TopKOptions, NegativeOptions):
+class LinkOptions(TopKOptions, NegativeOptions, CandidateOptions):
     eval_negatives: int | None = setting(
         None,
         "Links: rank against this many sampled nodes, not all. It flatters the metrics.",
@@ -50,6 +52,13 @@ class LinkTask(PairTask):
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
+        if not state and self.examples.rolling:
+            raise HeddleError(
+                "model.pair_features=false: embeddings alone cannot rank each link at its own "
+                "time. Add data.frozen_history=true."
+            )
+        if not state and self.examples.repeats:
+            raise HeddleError("predict.repeats: this needs model.pair_features=true.")
         self.k, self.sampled = job.options.k, job.options.eval_negatives
         self.head = self.scorer.link_head(state.head if state else None)
         by_rank = "mrr", "hits@1", "hits@3", "hits@10"

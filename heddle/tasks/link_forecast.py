@@ -1,4 +1,4 @@
-"""Link forecasts: as of a date, which links will appear in the window after it.
+"""Link forecasts under `model.pair_features=false`, which score the whole catalogue.
 
 Most of what people buy they have bought before, and two embeddings cannot say what that was. So
 a pair that has a history is scored on that history too.
@@ -38,6 +38,7 @@ from heddle.tasks.pair_history import (
 from heddle.tasks.pairs import Pairs, PairTask
 from heddle.tasks.ranking import Queries, Standing, queries_at_once, top_k_values, top_standing
 from heddle.tasks.scorers.base import Grid, Ranker
+from heddle.tasks.timed_links.options import CandidateOptions
 from heddle.tasks.top_k import TopKOptions, asked_sources, best_cells, top_k_of
 
 DEFAULT_NEGATIVES = 4096
@@ -49,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class LinkForecastOptions(TopKOptions, DrawOptions):
+class LinkForecastOptions(TopKOptions, DrawOptions, CandidateOptions):
     pass
 
 
@@ -86,6 +87,8 @@ class LinkForecastTask(PairTask):
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
+        if len(self.relations) > 1:
+            raise HeddleError("model.pair_features=false: a forecast of many relations needs them.")
         (self.relation,), self.k = self.relations, job.options.k
         self.metric_names = f"recall@{self.k}", f"ndcg@{self.k}", f"map@{self.k}"
         graph = dataset.graph

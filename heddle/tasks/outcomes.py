@@ -1,7 +1,7 @@
 """A split's results item by item, from which the report draws intervals and breakdowns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Outcomes:
     confusion: tuple[list[str], np.ndarray] | None = None  # Classes, and [true, predicted] counts.
     ranks: np.ndarray | None = None
     paired: bool = True  # Whether the report resamples the baseline together with the model.
+    more_baselines: dict[str, Measure] = field(default_factory=dict)
 
     def overall(self) -> Metrics:
         return self.measure(np.arange(len(self.degree)))

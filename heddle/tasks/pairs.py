@@ -48,7 +48,7 @@ class Pairs:
     inputs: Features | None  # The pairs' own features,
     rows: Tensor  # and each pair's row of them.
     at: Tensor | None = None  # [pairs]: the time that each is asked at, for the answer to show
-    past: Past | None = None  # In place of their history in the graph, for an explanation.
+    past: Any = None  # In place of their history in the graph, for an explanation.
 
     def __getitem__(self, chosen: slice | Tensor) -> "Pairs":
         time, at = (None if t is None else t[..., chosen] for t in (self.time, self.at))
@@ -270,7 +270,7 @@ class PairTask(Task):
         case: Case,
         ends: Sequence[Tensor],
         inputs: Features | None = None,
-        past: Past | None = None,
+        past: Past | np.ndarray | None = None,
     ) -> Tensor:
         count = len(ends[0])
         rows = torch.arange(count) if inputs else torch.zeros(count, dtype=torch.int64)

@@ -9,6 +9,7 @@ from heddle.runtime.options import all_kinds, own_kind
 from heddle.tasks import edge_values, link, link_forecast, node, unsupervised
 from heddle.tasks.base import Job, Task, TaskOptions, TaskState
 from heddle.tasks.pairs import PairTask
+from heddle.tasks.timed_links.task import TimedLinkTask
 
 TASKS: dict[str, type[Task]] = {
     "node_classification": node.NodeTask,
@@ -36,7 +37,16 @@ def build_task(dataset: Dataset, job: Job, state: TaskState | None = None) -> Ta
             f"model=paths scores pairs of nodes, and task={name} asks about single ones. Choose "
             "another model, or give graph.yaml a `predict: {edge: ...}`."
         )
-    return TASKS[name](name, dataset, replace(job, options=options), state)
+    kind = TimedLinkTask if _ranks_candidates(name, dataset, job, state) else TASKS[name]
+    return kind(name, dataset, replace(job, options=options), state)
+
+
+def _ranks_candidates(name: str, dataset: Dataset, job: Job, state: TaskState | None) -> bool:
+    if not (job.pair_features and name.startswith("link_")):
+        return False
+    if state:
+        return state.target["timed"]
+    return dataset.examples is not None and TimedLinkTask.fits(name, dataset.examples)
 
 
 def _name_for(dataset: Dataset, wanted: str) -> str:

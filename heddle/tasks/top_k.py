@@ -57,15 +57,23 @@ def asked_sources(
     return {relation: sources[relation.src] for relation in chosen}
 
 
+def sources_to_rank(
+    task: PairTask, asked: PredictionRequest, moment: Tensor | None
+) -> dict[Relation, Tensor]:
+    """As `asked_sources`. Of several relations, a source is asked only about those that it has."""
+    found, dataset = asked_sources(task, asked, moment), task.dataset
+    if len(found) > 1:
+        found = {r: s[_linked(dataset, r, s, moment)[0].unique()] for r, s in found.items()}
+    if asked.ids is None and not any(map(len, found.values())):
+        raise HeddleError("This graph has no source node to find targets for.")
+    return found
+
+
 def recommend(task: PairTask, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
     """For each source, the best destinations that exist and are not joined to it yet."""
     k, dataset, graph = top_k_of(asked), task.dataset, task.dataset.graph
     moment = task.moment(asked.at)
-    anchors = asked_sources(task, asked, moment)
-    if len(anchors) > 1:  # Each source is asked only about the relations that it has.
-        anchors = {r: s[_linked(dataset, r, s, moment)[0].unique()] for r, s in anchors.items()}
-    if asked.ids is None and not any(map(len, anchors.values())):
-        raise HeddleError("This graph has no source node to find targets for.")
+    anchors = sources_to_rank(task, asked, moment)
     score = task.ranker_at(embed, moment).for_anchors(torch.cat(list(anchors.values())))
     for relation in sorted(anchors, key=lambda relation: relation.dst):
         targets = graph.nodes_of(relation.dst)

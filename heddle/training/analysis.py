@@ -70,6 +70,7 @@ def _comparison(
     """The model beside its baselines. This runs no model, so one rank can do it alone."""
     members, notes = labels.baselines() if labels else ({}, [])
     measures = {name: labels.measure_of(member) for name, member in members.items() if labels}
+    measures |= full.more_baselines
     items, model = np.arange(len(full.degree)), full.overall()
     simplest = full.baseline(items)
     measures[full.baseline_name] = full.baseline if full.paired else lambda rows: simplest

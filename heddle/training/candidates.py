@@ -47,7 +47,7 @@ class Candidate:
 
 def candidates_for(task: Task, recipe: str | None) -> list[Candidate]:
     """Plain R-GCN, and then the likeliest to beat it."""
-    if recipe:
+    if recipe and task.name != "link_prediction":
         others = _link_forecasts() if recipe == "link_forecast" else _forecasts(task)
     elif task.name == "link_prediction":
         others = _knowledge_graphs(task) if task.metric_names[0] == "mrr" else _recommending(task)

@@ -230,7 +230,8 @@ def _data_differences(meta: dict[str, Any], data: dict[str, str]) -> list[str]:
 def stored_defaults(
     settings: Settings, recipe: str | None, named: Collection[str]
 ) -> dict[str, Any]:
-    """The resumed run's values for the settings that were added after it began.
+    """The resumed run's values for the settings that were added after it began, and for those of
+    a recipe that it began without.
 
     Its command does not name those, and their defaults may have changed since.
     """
@@ -239,9 +240,12 @@ def stored_defaults(
     if not (config := search.settings if search else folder and stored_config(folder)):
         return {}
     now, defaults = flattened(settings), defaults_for(settings.model.kind, recipe)
+    stored = flattened(from_dict(Settings, migrate.settings(config)))
+    plain = defaults_for(settings.model.kind, None)
+    unset = {key: value for key, value in plain.items() if stored[key] == value != defaults[key]}
     return {
         key: value
-        for key, value in migrate.settings_as_before(config).items()
+        for key, value in (migrate.settings_as_before(config) | unset).items()
         if key not in named and value != now[key] == defaults[key]
     }
 

@@ -100,7 +100,9 @@ def build_trainer(
     _warn(dataset.warnings, ranks)
     if providers is None:
         providers = ranks.lead(lambda: stored_providers(resumed, dataset)) if resumed else {}
-    job = replace(job_of(settings, ranks), pair_provider=providers.get("pairs"))
+    old_head = old_run.description.task.head if old_run and settings.model.pair_features else {}
+    pairs = providers.get("pairs", old_head.get("provider"))
+    job = replace(job_of(settings, ranks), pair_provider=pairs)
     torch.manual_seed(settings.seed)
     with divided_among(ranks):  # A head's table is made before it is known whether replicas fit.
         task = build_task(dataset, job)

@@ -89,6 +89,18 @@ FORECASTS = {
             "split": {"by": "time", "valid": "2011-10-10", "test": "2011-11-09"},
         },
     ),
+    "messages": Forecast(
+        "uci-messages",
+        "recall@20",
+        {"edge": "wrote", "horizon": "7d", "repeats": True} | _by_time("2004-05-31", "2004-06-07"),
+    ),
+    "facts": Forecast("icews14", "mrr", {"edge": "fact", "repeats": True}),
+    "films": Forecast(
+        "ml-latest-small",
+        "recall@20",
+        {"edge": "rated", "split": {"by": "time", "per": "src"}},
+        ("experiment=recommend",),
+    ),
 }
 
 
@@ -138,7 +150,9 @@ def write_graph(data: Path, task: str, folder: Path) -> Path:
         PREPARED[forecast.data](source, folder)
         source = folder.resolve()
     for entry in (*spec.get("nodes", {}).values(), *spec["edges"].values(), spec["predict"]):
-        if "file" in entry:
+        if isinstance(entry.get("file"), dict):
+            entry["file"] = {split: str(source / name) for split, name in entry["file"].items()}
+        elif "file" in entry:
             entry["file"] = str(source / entry["file"])
     (folder / "graph.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
     return folder / "graph.yaml"

@@ -22,7 +22,7 @@ _QUESTIONS = {
     "a label in a node's own table": (("node", "column"), (*_LABEL, "known", "static")),
     "a link forecast": (("edges", "horizon"), ("every", "repeats")),
     "a label on edges": (("edges", "column"), (*_LABEL, "known", "static")),
-    "links without a `horizon`": (("edges",), ("static",)),
+    "links without a `horizon`": (("edges",), ("static", "repeats")),
 }
 _KEYS = {key: None for keys in _QUESTIONS.values() for key in (*keys[0], *keys[1])}
 

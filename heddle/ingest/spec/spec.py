@@ -346,6 +346,8 @@ class GraphSpec(Section):
         """The defaults that suit the question. Events need a split with one clock for all."""
         if not self.predict:
             return None
+        if (edges := self.predict.edges) and not (self.predict.column or self.predict.horizon):
+            return "links" if any(map(self.is_timed, edges)) else None
         split = self.predict.split
         rolls = self.asks_events and not (isinstance(split, TimeSplit) and split.per)
         return "event" if rolls else self.predict.recipe

@@ -11,10 +11,11 @@ from torch import Tensor
 from heddle.data.stacked import rows_of
 from heddle.engine.neighbourhood import graph_of
 from heddle.predict.explain.changes import PAIR, PairCell, Statistics, Variant, blank
+from heddle.predict.explain.pair_features import pair_variants
 from heddle.predict.explain.variants import Variants
 from heddle.predict.explain.view import View
 from heddle.tasks.base import Case
-from heddle.tasks.pair_history import PairHistory
+from heddle.tasks.pair_history import PairHistory, Past
 from heddle.tasks.tree_inputs import TreeInputs
 
 PASS_EDGES = 1 << 19  # The most that the variants of one pass may add to the view's own.
@@ -51,7 +52,8 @@ class Effects:
         dataset, seeds = around.dataset(whole), torch.from_numpy(around.seeds)
         together.blank_cells(dataset)
         events = replace(dataset, graph=graph_of(around.events, dataset.graph))
-        time, history, past = case.times(len(seeds)), None, None
+        time, history = case.times(len(seeds)), None
+        past: Past | np.ndarray | None = None
         if whole.history and time is not None:
             history = self.view.history.of_variants(events, seeds, time)
             rows = [row for part in history.by_type for row in part.numpy()]
@@ -62,6 +64,8 @@ class Effects:
             past = pairs.between(src, dst, time[: len(src)])
             by_variant = zip(past.rows.tolist(), past.statistics.numpy(), strict=True)
             _blank_statistics(PAIR, dict(by_variant), variants)
+        if case.task.pair_reader:
+            past = pair_variants(case, self.view, variants)
         inputs = case.inputs and rows_of(case.inputs, torch.zeros(len(variants), dtype=torch.int64))
         for at, change in _each(variants):
             if inputs and isinstance(change, PairCell):

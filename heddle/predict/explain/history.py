@@ -32,6 +32,9 @@ class CaseHistory:
         self._real = history(case.seeds, case.times(len(case.seeds))) if history else None
         if case.task.pair_history:
             self._copied[case.task.pair_history.relation].append(case.seeds.numpy())
+        if case.task.pair_reader and case.relation is not None:  # The source's own links.
+            for number in (case.relation, int(graph.reverses[case.relation])):
+                self._copied[graph.relations[number]].append(case.seeds.numpy()[:1])
         for end, seed in enumerate(case.seeds.tolist() if history else ()):
             start = 0
             for provider in history.layout.providers[graph.type_of(seed)] if history else ():

@@ -10,6 +10,7 @@ from heddle.data.dataset import EdgeTable
 from heddle.features.inputs import NamedInput, column_groups, edge_inputs, node_inputs, pair_inputs
 from heddle.features.provider import ColumnRecord
 from heddle.predict.explain.changes import LABEL, PAIR, Statistics
+from heddle.predict.explain.pair_features import pair_variants
 from heddle.predict.explain.view import View
 from heddle.tasks.base import Case
 
@@ -71,6 +72,9 @@ class Inputs:
             past = pairs.between(case.seeds[:1], case.seeds[1:], torch.from_numpy(time))
             for row in past.statistics.numpy():
                 found[PAIR] = HistoryRow(pairs.head.provider.columns, row, pairs.head.provider.unit)
+        if reader := case.task.pair_reader:
+            (row,) = pair_variants(case, self.view, [()])
+            found[PAIR] = HistoryRow(reader.provider.columns, row, reader.provider.unit)
         return found
 
     def statistics(self) -> list[Statistics]:

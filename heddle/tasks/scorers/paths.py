@@ -54,13 +54,25 @@ class PathScorer(PairScorer):
         return Request(edges[0], targets, frontier=self.paths.to_pairs(edges, time, exclude))
 
     def request_grids(self, relation: int, grids: list[Grid], targets: tuple[Any, ...]) -> Request:
-        anchors, paths = torch.cat([grid.sources for grid in grids]), self.paths
+        anchors = torch.cat([grid.sources for grid in grids])
         until = torch.cat([grid.date.expand(len(grid.sources)) for grid in grids])
         each = [grid.candidates for grid in grids for _ in grid.sources]
         query = torch.repeat_interleave(torch.tensor(list(map(len, each))))
-        reach = paths.reach(paths.seen(len(anchors), until), anchors)
-        scored = rows_of(query, torch.cat(each), len(anchors))
-        frontier = paths.frontier(torch.full_like(anchors, relation), reach, scored)
+        relations = torch.full_like(anchors, relation)
+        return self.request_lists(anchors, relations, until, query, torch.cat(each), targets)
+
+    def request_lists(
+        self,
+        anchors: Tensor,
+        relations: Tensor,
+        until: Tensor,
+        query: Tensor,
+        nodes: Tensor,
+        targets: tuple[Any, ...],
+    ) -> Request:
+        """A step with a row for each of `nodes`, which ascend within each `query`."""
+        reach = self.paths.reach(self.paths.seen(len(anchors), until), anchors)
+        frontier = self.paths.frontier(relations, reach, rows_of(query, nodes, len(anchors)))
         return Request(anchors, targets, frontier=frontier)
 
     def ends(

@@ -38,6 +38,7 @@ def take_weights(old_run: OldRun, pipeline: Pipeline, task: Task) -> None:
     axes = Axes(old, new, shape, make_head)
     module = nn.ModuleDict({"model": pipeline.model, "head": task.head})
     fresh = _of_new_labels(module, is_same_label=_label(old) in (None, _label(new)), axes=axes)
+    fresh |= {f"head.{name}" for name in task.head.fitted_afresh}
     copied, unfit, shapes, tables = {}, [], whole_shapes(module), named_tables(module)
     for name, tensor in module.state_dict().items():
         if name not in fresh and all(shapes[name]) and (found := axes.locate(name)):

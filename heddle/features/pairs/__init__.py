@@ -1,0 +1,1 @@
+"""What is known of a pair of nodes, as of a time."""

@@ -1,0 +1,262 @@
+"""The provider of pair features: from (source, relation, target, time) to named columns.
+
+It also finds candidates: the targets that those columns say something about, and popular ones.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+
+from heddle.data.dataset import Dataset
+from heddle.data.graph import LATE, Relation
+from heddle.data.overlay import Overlay
+from heddle.features.durations import duration_text, round_duration
+from heddle.features.pairs.edge_log import EdgeLog, Lists, edges_between
+from heddle.features.pairs.item_scores import ItemScores
+from heddle.features.provider import ColumnRecord
+from heddle.ingest.cells.clock import Clock
+from heddle.ops.cpu import pairs as kernels
+from heddle.ops.cpu.pairs import Asked, ItemTables, Rules
+from heddle.ops.cpu.sampling import offsets
+
+LIVES = (1 / 8, 1 / 2, 2, 12)  # In units of time, before they are rounded.
+MOST_NAMED = 4
+QUERIES_A_THREAD = 32
+
+
+@dataclass(frozen=True)
+class PairFeatures:
+    """It is fitted once, and its fields are stored with the run. It reads an edge only from the
+    time at which that is known."""
+
+    unit: float
+    lives: tuple[float, ...]
+    is_calendar: bool
+    relations: tuple[Relation, ...]  # Those that are asked about, in each direction that is.
+    named: tuple[Relation, ...]  # Others between the same types, which get columns of their own.
+    repeats: bool  # Whether a target that the source is linked to may be a candidate.
+    fanout: int = 48
+    popular_among: int = 1 << 16
+
+    @staticmethod
+    def fit(
+        dataset: Dataset, relations: Sequence[Relation], unit: float, repeats: bool = True
+    ) -> "PairFeatures":
+        graph, is_calendar = dataset.graph, Clock(dataset.readings.get("clock")).is_calendar
+        ends, own = {(r.src, r.dst) for r in relations}, {r.name for r in relations}
+        named = [r for r in graph.relations if (r.src, r.dst) in ends and r.name not in own]
+        named = [r for r in named if LATE not in r.name]
+        if not (dataset.examples and dataset.examples.horizon):
+            unit = round_duration(unit, is_calendar)
+        lives = tuple(round_duration(share * unit, is_calendar) for share in LIVES)
+        return PairFeatures(
+            unit, lives, is_calendar, tuple(relations), tuple(named[:MOST_NAMED]), repeats
+        )
+
+    @cached_property
+    def columns(self) -> list[ColumnRecord]:
+        """In the order of the kernel."""
+        lives = [f"half-life {duration_text(life, self.is_calendar)}" for life in self.lives]
+        walks = lives[1], lives[-1], "latest edges first"
+        own, alike = "this pair's links", "links to targets like this one"
+        following, popular = "links that this target often follows", "links to the target"
+
+        def group(name: str, *statistics: str) -> list[ColumnRecord]:
+            return [ColumnRecord(f"{name}, {statistic}", group=name) for statistic in statistics]
+
+        def tally(name: str) -> list[ColumnRecord]:
+            ages = group(name, "time since the last", "time since the first")
+            counts = group(name, "count", *(f"count with {life}" for life in lives))
+            return [
+                *counts,
+                *(replace(age, is_duration=True, group=f"{name}, ages") for age in ages),
+            ]
+
+        return [
+            *tally("the source's edges"),
+            *tally("the source's links"),
+            *tally("the target's edges"),
+            *tally(popular),
+            *group("the source's links", "distinct times"),
+            *group(popular, f"count in the last {duration_text(self.unit, self.is_calendar)}"),
+            ColumnRecord("the relation asked about"),
+            *group(own, "count for each time that the source linked"),
+            *group(own, *(f"share of the source's with {life}" for life in lives)),
+            *group("neighbours in common", *walks),
+            *group("walks of three steps", *walks),
+            *group(alike, "score", "score of the later ones", "score of the latest"),
+            *group(following, "score of the latest"),
+            *tally(own),
+            *tally("this pair's links the other way"),
+            *tally("this pair's other edges"),
+            *tally("this pair's other edges the other way"),
+            *(
+                column
+                for r in self.named
+                for column in tally(f"this pair's {r.name} edges{' the other way' * r.reverse}")
+            ),
+        ]
+
+    def open(self, dataset: Dataset, items: ItemScores | None = None) -> "PairReader":
+        return PairReader.of(self, dataset, EdgeLog.of(dataset), items or ItemScores.empty())
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def restore(stored: dict[str, Any]) -> "PairFeatures":
+        return TypeAdapter(PairFeatures).validate_python(stored)
+
+
+class Ragged(NamedTuple):
+    """Some values for each query."""
+
+    ptr: np.ndarray
+    values: np.ndarray
+
+    @staticmethod
+    def of(query: np.ndarray, values: np.ndarray, queries: int) -> "Ragged":
+        """Each query's values ascend."""
+        return Ragged(
+            offsets(np.bincount(query, minlength=queries)), values[np.lexsort((values, query))]
+        )
+
+    @staticmethod
+    def nothing(queries: int) -> "Ragged":
+        return Ragged(np.zeros(queries + 1, np.int64), np.empty(0, np.int64))
+
+    def part(self, start: int, stop: int) -> "Ragged":
+        ptr = self.ptr[start : stop + 1]
+        return Ragged(ptr - ptr[0], self.values[ptr[0] : ptr[-1]])
+
+
+class Candidates(NamedTuple):
+    """A row for each query and target, query by query."""
+
+    query: np.ndarray
+    target: np.ndarray
+    columns: np.ndarray  # float32 [rows, columns]
+    is_found: np.ndarray  # False for a target that is there only because it was given.
+
+    def take(self, rows: np.ndarray) -> "Candidates":
+        return Candidates(*(part[rows] for part in self))
+
+
+@dataclass(frozen=True)
+class PairReader:
+    """A provider, open on one data set."""
+
+    provider: PairFeatures
+    log: EdgeLog
+    lists: Lists
+    rules: Rules
+    tables: ItemTables
+
+    @staticmethod
+    def of(
+        provider: PairFeatures, dataset: Dataset, log: EdgeLog, items: ItemScores
+    ) -> "PairReader":
+        graph, lives = dataset.graph, np.array(provider.lives, np.float64)
+        relations, named = graph.relations, {r: 4 + at for at, r in enumerate(provider.named)}
+        types = np.array([graph.node_types.index(r.dst) for r in relations])
+        born = np.full(graph.num_nodes, -np.inf)
+        for name in graph.node_types:
+            if (time := dataset.time_of(name, nodes := graph.nodes_of(name))) is not None:
+                born[nodes.numpy()] = time.numpy()
+        rules = Rules(
+            lives,
+            float(provider.unit),
+            provider.fanout,
+            provider.popular_among,
+            provider.repeats,
+            graph.reverses.numpy(),
+            np.array([named.get(r, 2 + r.reverse) for r in relations]),
+            np.array(graph.type_starts)[types[:, None] + [0, 1]],
+            born,
+        )
+        asked = np.array([relation in provider.relations for relation in relations])
+        return PairReader(provider, log, log.lists(lives), rules, items.tables(log.keys, asked))
+
+    def with_new_rows(self, overlay: Overlay, items: ItemScores | None = None) -> "PairReader":
+        log = self.log.with_new_rows(overlay)
+        return PairReader.of(self.provider, overlay, log, items or ItemScores.empty())
+
+    def with_items(self, items: ItemScores) -> "PairReader":
+        return replace(self, tables=items.tables(self.log.keys, self.tables.relations))
+
+    def only_met(self) -> "PairReader":
+        """Its candidates are the nodes that have a time or a timed edge by then. That any other is
+        in the graph at all may be owed to a later link."""
+        known, timed = self.rules.known_from, np.isfinite(self.log.time)
+        known = np.where(np.isfinite(known), known, np.inf)
+        np.minimum.at(known, self.log.target[timed], self.log.time[timed])
+        return replace(self, rules=self.rules._replace(known_from=known))
+
+    def numbers_of(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each copy of one of `[3, edges]`, that one's position and its own number in the log."""
+        lists = self.lists.by_source
+        pair, places = edges_between(lists, edges[0], edges[2])
+        is_copy = lists.relation[places] == edges[1, pair]
+        return pair[is_copy], lists.edge[places[is_copy]]
+
+    def __call__(
+        self, edges: np.ndarray, time: np.ndarray, hidden: Ragged | None = None
+    ) -> np.ndarray:
+        """`[pairs, columns]` of any `[3, pairs]`, from the edges up to and including `time`.
+
+        A pair does not see its `hidden` edges, which go by their numbers in the log.
+        """
+        own = np.zeros(len(time), np.int64)  # The pairs of one query share its walks.
+        if hidden:
+            own = np.arange(1, len(time) + 1) * (np.diff(hidden.ptr) > 0)
+        moments = np.unique(time, return_inverse=True)[1]
+        _, first, query = np.unique(
+            np.stack([own, edges[0], edges[1], moments]), True, True, axis=1
+        )
+        if hidden:  # The queries that hide any come last, in the order of their pairs.
+            hidden = Ragged(offsets(np.diff(hidden.ptr)[first]), hidden.values)
+        given, anything = Ragged.of(query, edges[2], len(first)), np.full(len(first), np.nan)
+        found = self.candidates(*edges[:2, first], time[first], 0, anything, given, hidden)
+        nodes = len(self.log.keys)
+        rows = (found.query * nodes + found.target).searchsorted(query * nodes + edges[2])
+        return found.columns[rows]
+
+    def candidates(
+        self,
+        source: np.ndarray,
+        relation: np.ndarray,
+        time: np.ndarray,
+        wanted: int,
+        exists_by: np.ndarray,
+        given: Ragged | None = None,
+        hidden: Ragged | None = None,
+    ) -> Candidates:
+        """`wanted` targets for each query, and those of the `given` that may be candidates. A
+        query's result does not depend on the other queries."""
+        count, width = len(source), len(self.provider.columns)
+        lists = [part or Ragged.nothing(count) for part in (given, hidden)]
+        wanted = min(wanted, int(np.diff(self.rules.targets[relation]).max(initial=0)))
+
+        def run(start: int, stop: int) -> Candidates:
+            queries = (part[start:stop].copy() for part in (source, relation, time, exists_by))
+            asked = Asked(*queries, *lists[0].part(start, stop), *lists[1].part(start, stop))
+            columns = np.zeros((wanted * (stop - start) + len(asked.given), width), np.float32)
+            ptr, targets, found = kernels.describe_pairs(
+                *self.lists, self.rules, self.tables, asked, wanted, columns
+            )
+            query = np.arange(stop - start).repeat(np.diff(ptr))
+            is_found = np.arange(len(query)) - ptr[query] < found[query]
+            return Candidates(query + start, targets, columns[: len(targets)], is_found)
+
+        if (threads := min(torch.get_num_threads(), count // QUERIES_A_THREAD)) <= 1:
+            return run(0, count)
+        bounds = np.linspace(0, count, threads + 1).astype(int).tolist()
+        with ThreadPoolExecutor(threads) as pool:
+            parts = list(pool.map(run, bounds, bounds[1:]))
+        return Candidates(*map(np.concatenate, zip(*parts, strict=True)))

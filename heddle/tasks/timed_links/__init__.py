@@ -1,0 +1,1 @@
+"""Links with times: ranked from candidates, on pair features and embeddings."""
