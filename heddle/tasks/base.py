@@ -188,7 +188,7 @@ class Task(ABC):
 
     Options: ClassVar[type[TaskOptions]] = TaskOptions
     head: Head
-    metric_names: tuple[str, ...]  # The first picks the best checkpoint by default.
+    metric_names: tuple[str, ...]  # The first is the report's headline.
     shuffle_window: int | None = None  # As `Loader` takes it.
     output = "predictions.parquet"
     embeds_nodes = True  # Under `model=paths` only a pair has a row, and no node does.
@@ -281,6 +281,11 @@ class Task(ABC):
     def splits(self) -> tuple[str, ...]:
         """Which of valid and test have anything in them."""
         return tuple(split for split in SPLITS[2:] if len(self.examples.rows[split]))
+
+    @property
+    def default_metric(self) -> str:
+        """The one that picks the best checkpoint, unless `trainer.metric` is set."""
+        return self.metric_names[0]
 
     @property
     def protocol(self) -> str:

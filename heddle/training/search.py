@@ -82,7 +82,7 @@ class Search(FitPlan):
                 "split, or name a model, such as model=rgcn."
             )
         candidates = _distinct(task, users_keys(settings, reader.recipe, named), reader.recipe)
-        metric = settings.trainer.metric or task.metric_names[0]
+        metric = settings.trainer.metric or task.default_metric
         self.state = SearchState({}, data_digests(dataset), self.ranks.size, metric, candidates)
 
     def choose(self, settings: Settings) -> Fit:

@@ -52,7 +52,7 @@ class Trainer:
         self.trained_before: TrainedRows = {}  # By the runs that its weights come from.
         settings, placement = pipeline.settings, pipeline.placement
         self.settings = settings.trainer
-        self.metric = self.settings.metric or task.metric_names[0]
+        self.metric = self.settings.metric or task.default_metric
         if self.metric not in task.metric_names:
             hint = suggest(self.metric, task.metric_names)
             raise HeddleError(f"trainer.metric={self.metric}: this task has no such metric. {hint}")
