@@ -32,10 +32,10 @@ def refit(chosen: Fit) -> Fit | None:
     None if the settings add no row.
     """
     old, ranks, place = chosen.trainer, chosen.ranks, chosen.folder / FOLDER
-    examples = old.task.examples
     if not (joining := [s for s in JOINING.get(old.settings.refit, ()) if s in old.task.splits]):
         return None
     log.info("Fitting again, with the %s rows too.", " and ".join(joining))
+    examples = old.task.examples
     split = examples.split.clone()
     for name in joining:
         split[split == SPLITS.index(name)] = TRAIN

@@ -12,6 +12,8 @@ from dataclasses import astuple
 from functools import reduce
 from pathlib import Path
 
+import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -59,6 +61,16 @@ def assert_holds(actual, released, where=""):
         assert actual == released, where
 
 
+def with_static_edges(name, folder):
+    """A copy of the tables, with the line that a new run of a timed question needs."""
+    tables = shutil.copytree(TABLES, folder)
+    spec = yaml.safe_load((tables / f"{name}.yaml").read_text())
+    for edge in spec["edges"].values():
+        edge["static"] = not edge.get("time")
+    (tables / f"{name}.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    return tables
+
+
 @pytest.fixture
 def stored(name, tmp_path):
     shutil.unpack_archive(HERE / "runs" / f"{name}.zip", tmp_path / name)
@@ -94,6 +106,17 @@ def test_a_released_run_predicts_the_same(name, stored):
     else:
         run = heddle.Run(stored, heddle.load_graph(cases.data_path(name, TABLES)))
     assert_holds(cases.answers(run, name, TABLES), expected(name)["stored"])
+
+
+@pytest.mark.parametrize(
+    "name", ["link_prediction", "edge_classification", "link_prediction_paths"]
+)
+def test_a_listed_pair_scores_as_it_did_alone_in_the_release(name, stored, monkeypatch):
+    run = heddle.Run(stored, heddle.load_graph(cases.data_path(name, TABLES)))
+    pairs = pd.read_csv(TABLES / "orders.csv")[["customer", "product"]].sort_values("customer")[:8]
+    alone = pa.concat_tables(run.predict(pairs=pairs[at : at + 1]) for at in range(len(pairs)))
+    monkeypatch.undo()  # From here on, today's rule holds in place of the one in conftest.py.
+    assert_holds(cases.columns(run.predict(pairs=pairs)), cases.columns(alone))
 
 
 @pytest.mark.parametrize(
@@ -227,11 +250,7 @@ def test_a_released_run_is_compared(name, stored, command):
 def test_a_released_run_is_grouped_with_a_new_one_of_its_settings(name, stored, command, tmp_path):
     config = stored / "config.yaml"
     as_before = migrate.settings_as_before(yaml.safe_load(config.read_text()))
-    tables = shutil.copytree(TABLES, tmp_path / "declared")
-    spec = yaml.safe_load((tables / f"{name}.yaml").read_text())
-    for edge in spec["edges"].values():
-        edge["static"] = not edge.get("time")
-    (tables / f"{name}.yaml").write_text(yaml.safe_dump(spec))
+    tables = with_static_edges(name, tmp_path / "declared")
     new = cases.train(name, tables, tmp_path / "new", **as_before).run_dir
     config.write_text(config.read_text().replace("/tmp/released/tables", str(tables.resolve())))
     (row,) = command("heddle-compare", stored, new).splitlines()[1:]

@@ -11,6 +11,7 @@ import heddle
 from heddle.config import compose
 from heddle.features.inputs import node_inputs
 from heddle.reporting.report import write_report
+from heddle.tasks.metrics import calibration
 from heddle.training import breakdowns, label_analysis
 from heddle.training.flat_table import flat_table
 from heddle.training.setup import build_trainer, training_data
@@ -274,9 +275,7 @@ def test_lift_shares_the_last_places_among_ties():
 def test_calibration_keeps_equal_predictions_together():
     predicted = np.repeat([0.05, 0.08, 0.75], [40, 40, 20])
     observed = np.isin(np.arange(100), [0, 40, 41, 42, *range(80, 90)])
-    by_rows, by_width = (
-        breakdowns.calibration(predicted, observed, even) for even in (False, True)
-    )
+    by_rows, by_width = (calibration(predicted, observed, even) for even in (False, True))
     np.testing.assert_allclose(by_rows, [[0.05, 1 / 40, 40], [0.08, 3 / 40, 40], [0.75, 0.5, 20]])
     np.testing.assert_allclose(by_width, [[0.065, 4 / 80, 80], [0.75, 0.5, 20]])
 

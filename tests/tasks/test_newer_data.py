@@ -26,9 +26,10 @@ def test_edges_that_the_model_trained_on_are_not_tested(tmp_path, caplog, keys, 
     newer = ROWS.assign(fold=ROWS.fold.mask(ROWS.index.isin(moved), "valid"))
     found = run.evaluate(graph(newer))
     assert "Left out 20 held-out edges that the model trained on" in caplog.text
-    if label and not keys:  # Their labels then have no say, unless they are history.
-        other = newer.assign(y=newer.y.mask(newer.index.isin(moved), 1000))
-        assert run.evaluate(graph(other)) == found
+    if label:  # Their labels are not scored. With times they are history, as in the old split.
+        y = newer.y.mask(newer.index.isin(moved), 1000)
+        expected = run.evaluate(graph(ROWS.assign(y=y))) if keys else found
+        assert run.evaluate(graph(newer.assign(y=y))) == expected
     with pytest.raises(HeddleError, match="no labelled valid or test rows"):
         run.evaluate(graph(ROWS[:100].assign(fold="test")), accept=["history"])
     only_new = run.evaluate(graph(ROWS[-30:]), accept=["history"])

@@ -21,6 +21,7 @@ from heddle.training.warm_start import names
 from tests.graphs import settings_of
 from tests.helpers import ROOT, assert_close
 from tests.released import cases
+from tests.released.test_released import TABLES, with_static_edges
 from tests.tables import noise, table
 
 RELEASED = ROOT / "tests" / "released"
@@ -265,11 +266,15 @@ def test_a_forecast_is_not_tested_on_dates_that_an_earlier_run_learned(tmp_path,
 def test_a_run_of_format_1_is_taken_whole(tmp_path, name):
     shutil.unpack_archive(RELEASED / "runs" / f"{name}.zip", tmp_path)
     description, weights = load_checkpoint(tmp_path / BEST)
-    path = RELEASED / "tables" / (name if name == "triples" else f"{name}.yaml")
+    tables = with_static_edges(name, tmp_path / "tables") if "timed" in name else TABLES
+    path = cases.data_path(name, tables)
     data = replace(description.settings.data, path=str(path), cache_dir=None)
     settings = replace(description.settings, data=data, init_from=str(tmp_path), run_dir=None)
     reader = open_reader(data)
     trainer = build_trainer(settings, training_data(settings, reader))
-    torch.testing.assert_close(dict(trainer.module.state_dict()), dict(weights), rtol=0, atol=0)
+    taken = dict(trainer.module.state_dict())
+    if "regression_timed" in name:  # The labels of earlier events are a new input.
+        taken = {key: value for key, value in taken.items() if ".edge_terms." not in key}
+    torch.testing.assert_close(taken, dict(weights), rtol=0, atol=0)
     unrecorded = not name.startswith(("node", "unsupervised"))
     assert ["does not record" in warning for warning in overlaps(trainer)] == [True] * unrecorded
