@@ -57,8 +57,10 @@ def questions(spec, rows, random):
 @pytest.mark.parametrize("case", CASES)
 def test_new_rows_give_what_appending_them_to_the_files_gives(case, tmp_path, monkeypatch):
     spec, settings = CASES[case]
-    run, random = trained(tmp_path, spec, **settings), np.random.default_rng(len(case))
-    batch, moved = heddle.Run(run.run_dir), 0
+    folder, moved = trained(tmp_path, spec, **settings).run_dir, 0
+    # A few of the new rows come weeks after all others.
+    run, batch = (heddle.Run(folder, accept=["stale"]) for _ in range(2))
+    random = np.random.default_rng(len(case))
     monkeypatch.delattr(RowReader, "tables")  # None of these rows needs the old ones.
     monkeypatch.setattr("heddle.predict.loaded.FEW_EDGES", 0)  # So batch scoring has no overlay.
     old = questions(spec, {"bought": []}, random)[0]

@@ -114,7 +114,7 @@ def test_a_node_of_training_that_comes_back_has_its_embedding_label_and_split(la
     }
     rest = {entry: [row for row in TABLES[entry] if row not in rows[entry]] for entry in rows}
     graph = heddle.load_graph(write(tmp_path, spec_of(SEGMENT), rest))
-    found = heddle.Run(labelled.run_dir, graph).predict(rows=rows)
+    found = heddle.Run(labelled.run_dir, graph, accept=["history"]).predict(rows=rows)
     assert_same(found.sort_by("id"), labelled.predict().sort_by("id"))
 
 

@@ -158,12 +158,12 @@ def test_an_edge_does_not_count_itself_even_where_its_relation_is_its_label():
             assert (table.history[f"{name} rated:{stars}: count"] == expected).all()
 
 
-def test_a_timed_edge_sees_only_earlier_training_edges():
+def test_a_timed_edge_sees_only_earlier_edges():
     price = {"type": "numeric", "known": "at_once"}
     spec = ratings(time="step", features={"stars": "category", "price": price})
     table, (user, _), examples = flat(spec)
     time, low = examples.time.numpy(), (examples.labels.values == 1).numpy()
-    earlier = (user[:, None] == user) & (time[:, None] > time) & (examples.split == 1).numpy()
+    earlier = (user[:, None] == user) & (time[:, None] > time)
     assert examples.labels.classes[1] == "low" and set(table.plain) == {"price"}
     assert (table.history["count of the user's items (rated)"] == earlier.sum(1)).all()
     assert (
@@ -179,11 +179,10 @@ def test_an_edges_own_column_is_named_and_weighed(tmp_path):
 
 
 def test_a_timed_model_of_edges_is_measured_without_any_edge(tmp_path):
-    _, analysis = analysed(tmp_path, ratings(time="step"), **{"model.history": True})
+    settings = {"model.history": True, "model.trees": False}
+    _, analysis = analysed(tmp_path, ratings(time="step"), **settings)
     assert 0 < analysis["no_edges"]["roc_auc"] < 1
-    assert [row[:2] for row in analysis["ablations"]] == [
-        ("user -rated-> item", analysis["splits"][0]["count"])
-    ]
+    assert [row[:2] for row in analysis["ablations"]] == [("user -rated-> item", 600)]
     assert "Gradient boosting with history" in results(analysis)
 
 
