@@ -22,9 +22,9 @@ def with_activity(raw: RawGraph, readings: dict[str, Any] | None) -> RawGraph:
     """Adds the reading `activity`. `readings` are those of an earlier run, if there is one.
 
     Each table has its `rows` and `relations`. A timed one has `counts` of its rows up to each of
-    some `cuts`, its `first` and `last` time, its longest recent `pause`, and as `kept` its rows up
-    to each of the earlier run's cuts. An untimed one has the number of nodes at its `ends`, a few
-    of their `ids`, and whether it `shares` any of the earlier run's.
+    some `cuts`, its `first` and `last` time, its longest recent `pause`, after which it `resumes`,
+    and as `kept` its rows up to each of the earlier run's cuts. An untimed one has the number of
+    nodes at its `ends`, a few of their `ids`, and whether it `shares` any of the earlier run's.
     """
     earlier, tables = (readings or {}).get("activity", {}), {}
     for key, relations, rows, time in _tables(raw):
@@ -58,13 +58,15 @@ def _of_times(time: np.ndarray, rows: int, earlier_cuts: list[float]) -> Activit
     cuts = np.unique(time[np.arange(1, PERIODS + 1) * (len(time) - 1) // PERIODS])
     # A sparse start says nothing of today's pauses.
     start = np.clip(time.searchsorted(time[-1] - _SEASONS), len(time) // 20, len(time) // 2)
+    pauses = np.diff(time[start:], prepend=time[start])
     return {
         "cuts": cuts.tolist(),
         "counts": up_to(cuts),
         "kept": up_to(earlier_cuts),
         "first": float(time[0]),
         "last": float(time[-1]),
-        "pause": float(np.diff(time[start:]).max(initial=0)),
+        "pause": float(pauses.max()),
+        "resumes": float(time[start + pauses.argmax()]),
     }
 
 

@@ -73,7 +73,7 @@ def assemble(
     late = raw.late_relations  # A delay may reach far past the end of the data.
     times = [e.time for r, e in edges.items() if not {r, r.flipped()} & late]
     last_time = _last_time([*times, *(nodes.time for nodes in by_type.values())])
-    if examples and last_time is not None:
+    if examples and last_time is not None and not (raw.readings.get("known") or {}).get("static"):
         warnings += audits.ignored_times(examples, warnings)
     # The graph may hold the held-out edges too, which `min_degree` must not count.
     until = target.rule.valid if isinstance(target, EdgeTarget) and target.horizon else None

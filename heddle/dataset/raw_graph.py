@@ -18,6 +18,7 @@ from heddle.questions.known import KnownTimes
 from heddle.questions.leak_audit import refuse_leaks
 from heddle.questions.question import describe_question, read_question
 from heddle.questions.stray_times import refuse_stray_times
+from heddle.runtime.errors import Misleading, SuspectDataError
 
 
 def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
@@ -28,14 +29,18 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
         refuse_overlapping_files(joined)
         refuse_stray_times(joined)
     graph = graph_of(joined)
+    rule = entries.readings["known"] or {}
+    of_times = map(Misleading if rule.get("timed") else str, entries.clock.warnings)
+    warnings = [*entries.warnings, *of_times, *data_warnings.placeholder_hubs(joined)]
     if not (entries.trained or options.accepts_suspect):
+        if problem := next((line for line in warnings if isinstance(line, Misleading)), None):
+            raise SuspectDataError(f"{spec.origin}: {problem}")
         refuse_leaks(joined, graph)
-    warnings = [*entries.warnings, *entries.clock.warnings, *data_warnings.placeholder_hubs(joined)]
     if not entries.trained:
         warnings += [*data_warnings.shared_ids(joined), *data_warnings.parts_of_one_key(joined)]
-        if is_split_at_random(joined, graph.target):
+        if is_split_at_random(joined, graph.target) and not rule.get("static"):
             warnings += data_warnings.random_split_warnings(joined)
-    return replace(graph, warnings=tuple(dict.fromkeys(warnings)))
+    return replace(graph, warnings=tuple(dict.fromkeys(map(str, warnings))))
 
 
 def graph_of(joined: Joined) -> RawGraph:

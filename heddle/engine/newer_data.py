@@ -47,9 +47,13 @@ def checked(
     if not is_aligned:
         used &= now.keys()
     before, now = ({key: t for key, t in part.items() if key in used} for part in (before, now))
+    # A forecast reads nothing after the time asked, but its labels are made from later rows.
+    only_asked = is_aligned and dataset.examples is None and trained.schema.readings.get("recipe")
+    onsets = dataset.readings.get("changed_from", {}) if only_asked else {}
+    changed = [line for line in dataset.warnings if line.startswith(CHANGED)]
     problems = {
         "ids": _unknown_ids(trained, dataset, is_aligned),
-        "scale": (line for line in dataset.warnings if line.startswith(CHANGED)),
+        "scale": (line for line in changed if line not in onsets),
         "history": _missing_rows(before, now),
     }
     for name, found in problems.items():
@@ -58,6 +62,7 @@ def checked(
     spans = {
         "history": _missing_history(trained, before, now, dataset),
         "stale": _stale(trained, before, now, dataset),
+        "scale": (RefusedTimes(onset, math.inf, line) for line, onset in onsets.items()),
     }
     refused = [
         span._replace(problem=_with_advice(span.problem, name))
@@ -187,6 +192,13 @@ def _stale(
                 f"It was busy until then, so it serves times up to {_shown(limit, dataset)}."
             )
             yield RefusedTimes(math.nextafter(limit, math.inf), math.inf, problem)
+            if new.get("resumes") is not None and new["pause"] > allowed:
+                start, stop = new["resumes"] - new["pause"], new["resumes"]
+                problem = (
+                    f"{key} has no rows between {_shown(start, dataset)} and "
+                    f"{_shown(stop, dataset)}, shortly before the time asked. It was busy before."
+                )
+                yield RefusedTimes(start + allowed, stop + allowed, problem)
 
 
 def _allowed_pause(unit: float | None, is_calendar: bool) -> float:

@@ -26,6 +26,7 @@ class EntryEncoder:
         self.joined, self.entries, self.seen = joined, joined.entries, seen
         options, readings = self.entries.options, self.entries.readings
         self.encoders: dict[str, Any] = deepcopy(options.encoders or {})
+        readings.pop("changed_from", None)  # It was about the data of an earlier run.
         if not self.entries.trained:
             readings["history"] = options.history
             readings["relative_dates"] = options.relative_dates and self.entries.clock.is_calendar
@@ -127,7 +128,10 @@ class EntryEncoder:
         profiles = self.entries.readings.setdefault("profiles", {})
         time = None if time is None else time[:count]
         if key in profiles:
-            self.entries.warnings += drift_warnings(key, columns, time, profiles[key])
+            for warning, onset in drift_warnings(key, columns, time, profiles[key]):
+                self.entries.warnings.append(warning)
+                if onset is not None:
+                    self.entries.readings.setdefault("changed_from", {})[warning] = onset
         if key not in profiles or not self.entries.trained:
             profiles[key] = profile_columns(columns, time)
 

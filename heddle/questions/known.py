@@ -51,6 +51,8 @@ class KnownTimes:
         self.joined, self.entries = joined, joined.entries
         rule = self.entries.readings["known"]
         self.rule: dict[str, Any] = rule if rule and rule["timed"] else {}
+        if rule and self.entries.predict and self.entries.predict.static:
+            rule["static"] = True  # The order of such labels does not matter.
         if self.rule and "seen_period" not in self.rule:
             self.rule["seen_period"] = self._period_of_forecast()
             hide_last_updates(joined, self.rule)
@@ -329,13 +331,41 @@ class KnownTimes:
         return found
 
     def _is_key_of_a_node(self, name: str) -> bool:
-        """A table that has more rows than nodes holds events."""
+        """A table that has more rows than nodes holds events, and so may one of nodes."""
         joined = self.joined
         return any(
             name in own_keys(joined.spec, node_type)
             and len(joined.edge_tables[name]) <= len(nodes.table)
+            and (self.entries.trained or not self._may_hold_events(node_type))
             for node_type, nodes in joined.node_tables.items()
         )
+
+    def _may_hold_events(self, node_type: str) -> bool:
+        """Whether a type without a time is an edge table in all but name, as reviews with an id
+        are: its rows name a node that is asked about, or two that have events, and no table comes
+        back to them, as orders do to a product."""
+        spec, predict = self.joined.spec, self.entries.predict
+        asked = {predict.node} if predict else set()
+        busy = set(asked)
+        for name, edge in spec.edges.items():
+            ends = {edge.src.type, edge.dst.type}
+            asked |= ends if predict and name in predict.edges else set()
+            busy |= ends if spec.is_timed(name) else set()
+        if spec.nodes[node_type].time or node_type in asked:
+            return False
+        keys, named = own_keys(spec, node_type), []
+        for name, edge in spec.edges.items():
+            edges = self.joined.edges[name]
+            for side, (end, nodes) in enumerate(((edge.src, edges.src), (edge.dst, edges.dst))):
+                if keys.get(name) == 1 - side:
+                    named.append(end.type)
+                elif name not in keys and end.type == node_type and _has_repeats(nodes):
+                    return False
+        return not asked.isdisjoint(named) or sum(other in busy for other in named) > 1
+
+
+def _has_repeats(nodes: np.ndarray) -> bool:
+    return bool(np.bincount(nodes).max(initial=0) > 1)
 
 
 def _known_from(edges: Edges, time: np.ndarray) -> Edges:
@@ -353,7 +383,15 @@ def with_known_labels(examples: Examples, known: torch.Tensor, notes: list[str])
     late = torch.zeros(len(split), dtype=torch.bool)
     for part in () if examples.split_at_random else (TRAIN, VALID):
         rows, later = split == part, time[split > part]
-        if len(later) and rows.any() and time[rows].max() <= later.min() > time[rows].min():
+        if not (len(later) and rows.any()):
+            continue
+        is_mixed = part == VALID and examples.rolling and time[rows].max() > later.min()
+        if is_mixed and 2 * (time[rows] >= later.min()).sum() > rows.sum():
+            raise HeddleError(
+                "predict.split: most validation edges come after the test edges begin, so "
+                "validation would see their outcomes. Use `split: {by: time}`."
+            )
+        if is_mixed or time[rows].max() <= later.min() > time[rows].min():
             late |= rows & (known > later.min())
             if late[rows].all():
                 raise HeddleError(

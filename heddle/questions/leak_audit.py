@@ -15,6 +15,7 @@ from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
+from heddle.ingest.spec.known import own_keys
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables import leaks
 from heddle.ingest.tables.joined import Joined
@@ -22,20 +23,21 @@ from heddle.questions.splits import strata_of
 from heddle.runtime.errors import SuspectDataError
 
 Finding = tuple[str, str, str]  # An entry's key, a column, and what gives it away.
+_MOST_PHRASES = 32  # Text with no more values is audited as a category is.
 
 
 def refuse_leaks(joined: Joined, graph: RawGraph) -> None:
     audit = _Audit(joined, graph)
-    if not any(audit.suspects.values()) or not len(audit.asked):
+    if not len(audit.asked):
         return
     lines: dict[tuple[str, str], str] = {}
-    for key, column, why in (*audit.late_dates(), *audit.giveaways(), *audit.summaries()):
-        kind = audit.suspects[key][column].type
-        lines.setdefault(
-            (key, column),
-            f"- {key}.features.{column}: {why}. If it is known in advance, write "
-            f"`{column}: {{type: {kind}, known: at_once}}`.",
-        )
+    checks = audit.late_dates, audit.giveaways, audit.summaries, audit.summaries_over_two_joins
+    for key, column, why in (finding for check in checks for finding in check()):
+        where, fix = f"{key}, column {column}", "add `static: true` to this entry"
+        if feature := audit.undeclared[key].get(column):
+            where = f"{key}.features.{column}"
+            fix = f"write `{column}: {{type: {feature.type}, known: at_once}}`"
+        lines.setdefault((key, column), f"- {where}: {why}. If it is known in advance, {fix}.")
     if lines:
         raise SuspectDataError(
             f"{joined.spec.origin}: these columns seem to be written after the examples that read "
@@ -50,16 +52,20 @@ class _Audit:
         self.joined, self.spec, self.graph = joined, joined.spec, graph
         self._columns: dict[tuple[str, str], np.ndarray] = {}
         predict = joined.entries.predict
-        self.suspects: dict[str, dict[str, FeatureSpec]] = {}
+        self.undeclared: dict[str, dict[str, FeatureSpec]] = {}
         for key, entry in self.spec.entries.items():
             # An edge's label may be a feature, which its own example never reads.
             label = predict.column if predict and key in predict.entries else None
             exempt = [fold(name) for name in (label, entry.time_column) if name]
-            self.suspects[key] = {
+            self.undeclared[key] = {
                 f.column: f
                 for f in entry.features
-                if f.known is None and _is_plain(f) and fold(f.column) not in exempt
+                if f.known is None and f.type != "vector" and fold(f.column) not in exempt
             }
+        self.suspects = {
+            key: {name: f for name, f in features.items() if _is_plain(f)}
+            for key, features in self.undeclared.items()
+        }
 
     @cached_property
     def _node_examples(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -104,18 +110,69 @@ class _Audit:
             subjects, time = rows, self._since(key)[rows]
         else:
             key, (rows, subjects, time) = f"nodes.{target.node_type}", self._node_examples
-        if not self.suspects[key]:
+        keys = self._optional_keys(key)
+        if not (self.undeclared[key] or keys):
             return
         # Each subject's last example, since a column of unique values would tell its earlier ones.
         order = np.flatnonzero(subjects < len(self._table(key)))
         order = order[time[order].argsort(kind="stable")]
         order = order[np.sort(len(order) - 1 - np.unique(subjects[order][::-1], True)[1])]
         label = strata_of(target.labels) if target.labels.classes else target.labels.values.numpy()
-        columns = {name: self._column(key, name)[subjects[order]] for name in self.suspects[key]}
-        for names in leaks.giveaways(columns, label[rows[order]]):
+        subjects, label = subjects[order], label[rows[order]]
+        columns = {name: self._column(key, name)[subjects] for name in self.undeclared[key]}
+        for (name,) in leaks.giveaways({n: has[subjects] for n, has in keys.items()}, label):
+            edge = self.spec.edges[name]
+            column = (edge.dst, edge.src)[
+                own_keys(self.spec, key.removeprefix("nodes."))[name]
+            ].columns[0]
+            yield f"edges.{name}", column, "whether it is empty gives the label away"
+        for names in leaks.giveaways(columns, label):
             for name in names:
                 how = "".join(f"with '{other}' " for other in names if other != name) or "alone "
                 yield key, name, f"{how}it gives the label away almost perfectly"
+
+    def _optional_keys(self, key: str) -> dict[str, np.ndarray]:
+        """For each key in a node's own row that is empty at times, 1 where it is filled."""
+        kind, _, node_type = key.partition(".")
+        found = {}
+        for name, side in own_keys(self.spec, node_type).items() if kind == "nodes" else ():
+            edges, count = self.joined.edges[name], len(self._table(key))
+            filled = np.bincount((edges.src, edges.dst)[side], minlength=count)[:count].clip(max=1)
+            if not (filled.all() or self.spec.edges[name].static):
+                found[name] = filled
+        return found
+
+    def summaries_over_two_joins(self) -> Iterator[Finding]:
+        """Such as a customer's total of the amounts in the lines of their orders."""
+        for middle, node in self.spec.nodes.items():
+            for up, side in own_keys(self.spec, middle).items() if node.source else ():
+                edge, keys = self.spec.edges[up], self.joined.edges[up]
+                own = f"nodes.{(edge.dst, edge.src)[side].type}"
+                if not any(f.type == "numeric" for f in self.suspects[own].values()):
+                    continue
+                parent, count = np.full(len(self.joined.ids[middle]), -1), len(self._table(own))
+                parent[(keys.src, keys.dst)[side]] = (keys.dst, keys.src)[side]
+                for name, nodes, time, cells in self._rows_naming(middle):
+                    kept = ((owner := parent[nodes]) >= 0) & (owner < count)
+                    cells = {column: found[kept] for column, found in cells.items()}
+                    is_calendar = self.joined.entries.clock.is_calendar
+                    linked = leaks.LinkedRows(owner[kept], time[kept], cells, is_calendar)
+                    of = f"edges.{name}, through edges.{up}"
+                    yield from self._summaries(own, np.arange(count), linked, of)
+
+    def _rows_naming(
+        self, node_type: str
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
+        """Each other timed table's name, and its rows' nodes of this type, times and columns."""
+        keys = own_keys(self.spec, node_type)
+        for name, edge in self.spec.edges.items():
+            edges, ends = self.joined.edges[name], (edge.src.type, edge.dst.type)
+            if name in keys or node_type not in ends:
+                continue
+            side, nodes = ends.index(node_type), (edges.src, edges.dst)
+            if (time := self.joined.edge_times(name)) is not None:
+                cells = self._cells(f"nodes.{ends[1 - side]}", nodes[1 - side])
+                yield name, nodes[side], time, cells | self._cells(f"edges.{name}", edges.rows)
 
     def summaries(self) -> Iterator[Finding]:
         """A node's totals may be in its own table, or be repeated in each of its edges' rows."""
@@ -197,9 +254,14 @@ class _Audit:
         if (key, name) not in self._columns:
             table, features = self._table(key), self.spec.entries[key].features
             kind = next((f.type for f in features if f.column == name), "numeric")
-            if kind == "category":
+            if kind in ("text", "tags") and values.is_list(table.columns[name].type):
+                rows = values.lists(table, name, None)[0]
+                found = np.bincount(rows, minlength=len(table)).clip(max=1)
+            elif kind in ("category", "text", "tags"):
                 cells = values.text(table, name)
                 found = values.codes(cells, values.distinct(cells))
+                if kind != "category" and found.max(initial=0) >= _MOST_PHRASES:
+                    found = found.clip(max=0)  # Of free text, only whether there is any.
             else:
                 found = (dates if kind == "date" else numbers)(table, name, True)[0]
             self._columns[key, name] = found

@@ -128,16 +128,18 @@ def _without_overlaps(
         rows, next_begins = split == part, time[split > part].min(initial=np.inf)
         overlaps = rows & (known > next_begins)
         interleaved = time[rows].max(initial=-np.inf) >= next_begins
-        is_mixed = part == TRAIN and interleaved and 2 * overlaps.sum() > rows.sum()
+        is_whole = not horizon or (overlaps == rows).all()  # Else earlier windows can stay.
+        is_mixed = interleaved and 2 * overlaps.sum() > rows.sum() and (part == TRAIN or is_whole)
         if is_mixed and not keeps_its_split(entries):
+            own, others = ("training", "held-out") if part == TRAIN else ("validation", "test")
             raise entries.error(
                 "predict.split",
-                f"the labels of {overlaps.sum():,} of the {rows.sum():,} training rows are known "
-                f"only after the held-out rows begin, at {show(entries, next_begins)}, so training "
+                f"the labels of {overlaps.sum():,} of the {rows.sum():,} {own} rows are known "
+                f"only after the {others} rows begin, at {show(entries, next_begins)}, so {own} "
                 f"would see their outcomes. {_USE_TIME}",
             )
-        may_stay = part == VALID or "loose_split" in entries.readings or is_mixed
-        if may_stay and interleaved and (not horizon or (overlaps == rows).all()):
+        may_stay = "loose_split" in entries.readings or is_mixed
+        if may_stay and interleaved and is_whole:
             entries.warnings.append(
                 f"predict.split: the {SPLITS[part]} split has times as late as those of the next, "
                 "so the scores may be too good. `split: {by: time}` measures the model as it will "

@@ -18,6 +18,10 @@ class SuspectDataError(HeddleError):
     """Data that can be read, but would mislead. A run that has begun on it may still resume."""
 
 
+class Misleading(str):
+    """A warning that stops a new run. One that has begun, and a trained model, only show it."""
+
+
 def suggest(name: object, options: Iterable[str], limit: int = 12) -> str:
     """A sentence that offers the option closest to `name`, or else lists the options."""
     options = list(options)

@@ -91,3 +91,73 @@ def test_a_timed_node_s_own_column_may_not_either_but_one_without_a_time_may():
     read(spec)
     spec["nodes"]["order"]["time"], spec["edges"]["placed"]["time"] = "day", {"from": "order"}
     assert refused(spec) == {"fee"}
+
+
+def order_nodes(features=None, **columns):
+    orders = tables()[1].assign(order=range(1500), **columns)
+    return {
+        "nodes": {"order": node(orders, id="order", time="day", features=features or {})},
+        "edges": {"placed": edge(orders, "order", "user", time={"from": "order"})},
+        "predict": {"node": "order", "column": "fraud"},
+    }
+
+
+def test_text_that_only_one_class_has_gives_the_label_away():
+    spec = order_nodes(
+        {"reason": "text", "flags": "tags", "note": "text"},
+        reason=lambda f: f.order.map("case {}".format).where(f.fraud),
+        flags=lambda f: [["checked"] * fraud for fraud in f.fraud],
+        note=lambda f: f.paid.map("paid {}".format),
+    )
+    assert refused(spec) == {"reason", "flags"}
+
+
+def test_so_does_a_key_that_only_one_class_has():
+    spec = order_nodes(clerk=lambda f: f.paid.map("c{}".format).where(f.fraud))
+    orders = spec["nodes"]["order"]["file"]
+    spec["edges"]["checked"] = edge(orders, "order", "clerk") | {"file": orders}
+    with pytest.raises(HeddleError, match=r"edges.checked, column clerk: .*`static: true`"):
+        read(spec)
+    spec["edges"]["checked"]["static"] = True
+    read(spec)
+
+
+def test_a_total_over_two_joins_is_found():
+    spec, draw = order_nodes(), np.random.default_rng(1)
+    orders = spec["nodes"]["order"]["file"]
+    spec["edges"]["placed"]["file"] = orders
+    lines = pd.DataFrame({"order": draw.integers(1500, size=3000), "item": np.arange(3000) % 9})
+    lines["price"] = draw.lognormal(3, 1, 3000).round(2)
+    value = lines.price.groupby(orders.user[lines.order].to_numpy()).sum()
+    users = tables()[0].assign(value=value).fillna(0)
+    spec["nodes"]["user"] = node(users, features={"value": "numeric", "age": "numeric"})
+    keys = {"time": {"from": "order"}, "features": {"price": "numeric"}}
+    spec["edges"]["line"] = edge(lines, "order", "item", **keys)
+    spec["predict"] = FORECAST | {"forecast": {"of": "placed", "aggregate": "any"}}
+    assert refused(spec) == {"value"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "cells", "problem", "meant"),
+    [
+        ({"where": {"country": {"not": "UK"}}}, {}, "never 'UK', but it is 'uk'", {"where": {}}),
+        ({}, {"user": lambda f: f.user.astype(str).mask(f.index % 9 == 0, "NULL")},
+         "meet at a user named 'NULL'", {"literal_ids": True}),
+    ],
+)  # fmt: skip
+def test_a_warning_that_means_wrong_labels_stops_only_a_new_run(keys, cells, problem, meant):
+    bought = edge(tables()[1].assign(**cells), "user", "item", time="day", **keys)
+    spec = {"edges": {"bought": bought}, "predict": FORECAST}
+    with pytest.raises(HeddleError, match=problem):
+        read(spec)
+    assert problem in " ".join(read(spec, accepts_suspect=True).warnings)
+    read_again(spec, read(spec | {"edges": {"bought": bought | meant}}))
+
+
+def test_times_that_count_different_things_are_refused_in_a_question_with_times():
+    rows = {"user": np.arange(300) % 20, "item": 0, "at": np.arange(1, 301)}
+    edges = {"bought": edge(rows | {"at": rows["at"] * 1000}, "user", "item", time="at")}
+    edges["viewed"] = edge(rows, "user", "item", time="at")
+    assert "lie far apart" in read({"edges": edges}).warnings[0]
+    with pytest.raises(HeddleError, match=r"lie far apart.*time_unit"):
+        read({"edges": edges, "predict": {"edge": "bought"}})

@@ -147,10 +147,9 @@ def test_columns_of_unknown_order_are_refused_by_name(pair, step):
         clock_of(column(first), column(second, file="b.csv"))
 
 
-def test_declared_units_join_the_calendar_and_a_coarse_one_warns():
+def test_declared_units_join_the_calendar():
     clock = clock_of(column(45376, time_unit="spreadsheet_days"))
     assert clock.read(column(202403, file="b.csv", time_unit="yyyymm"), "v") == [at(2024, 3, 1)]
-    assert "'v' of b.csv is taken as the first day of its month" in clock.warnings[0]
     assert clock.describe()[1] == "The time 'v' of b.csv is read as dates as yyyymm."
 
 

@@ -52,8 +52,8 @@ def test_mistakes_in_where_are_named():
         return read({"edges": {"bought": edge(SALES, "user", "item", where=where)}})
 
     assert (
-        "'code' of the frame of edges.bought is never 'a'"
-        in attempt({"code": [7, "a"]}).warnings[0]
+        "'code' of the frame of edges.bought is never 'z'"
+        in attempt({"code": [7, "z"]}).warnings[0]
     )
     for where, message in [
         ({"n": {"above": 99}}, "edges.bought.where: no row"),

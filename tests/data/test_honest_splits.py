@@ -89,3 +89,12 @@ def test_calendar_months_that_only_touch_share_no_outcome():
     key, month = np.zeros(1), Months(1)
     assert not share_outcomes(key, february, key.repeat(2), np.r_[january, march], month)
     assert share_outcomes(key, february, key, march - 86_400, month)
+
+
+@pytest.mark.parametrize("horizon", [0, 12])
+def test_validation_and_test_may_not_share_a_period(horizon):
+    fold = np.r_[["train"] * 1600, ["valid", "test"] * 200]
+    spec = labelled(daily(fold=fold), time="at", horizon=horizon, split="fold")
+    with pytest.raises(HeddleError, match=r"validation rows are known only after.*by: time"):
+        read(spec)
+    assert "too good" in read(spec, readings={"loose_split": True}).warnings[0]

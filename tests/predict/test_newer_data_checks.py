@@ -113,6 +113,22 @@ def test_the_time_asked_decides(run):
         run.predict(accept=["stail"])
 
 
+@pytest.mark.parametrize("cell", [lambda paid: paid * 100, lambda paid: paid / 100])
+def test_a_changed_scale_is_refused_from_when_it_changes(run, cell):
+    graph = shop(ORDERS.assign(paid=ORDERS.paid.mask(ORDERS.day > "2024-01-31", cell)))
+    assert run.predict(graph, at="2024-01-31").equals(run.predict(at="2024-01-31"))
+    for use in (lambda: run.predict(graph, at="2024-02-03"), lambda: run.evaluate(graph)):
+        with pytest.raises(HeddleError, match=r"accept=\[scale\]"):
+            use()
+
+
+def test_a_missing_month_is_refused_until_a_horizon_has_followed_it(run):
+    graph = shop(pd.concat([ORDERS, events(275, 330)]), events(0, 330))
+    with pytest.raises(HeddleError, match=r"no rows between 2024-08-27 and 2024-10-02.*\[stale\]"):
+        run.predict(graph, at="2024-10-10")
+    assert run.predict(graph, at="2024-08-27") and run.predict(graph)
+
+
 def test_a_season_that_training_saw_passes(tmp_path):
     orders = pd.concat([events(0, 100), events(200, 300)])
     run = heddle.train(shop(orders, None), run_dir=tmp_path, tracking="none", **QUICK)

@@ -168,3 +168,42 @@ def test_new_rows_are_known_when_they_would_be_in_the_tables(tmp_path, question,
     found = run.predict(shop.graph(old), rows=rows, **asked)["probability_1"].to_numpy()
     np.testing.assert_allclose(found, expected, atol=1e-5)
     assert expected.std() > 1e-4
+
+
+@pytest.mark.parametrize("bought", [False, True])
+def test_untimed_rows_are_refused_with_an_id_too_unless_events_come_back_to_them(bought):
+    """Reviews come later. An account that orders name again and again is there before them."""
+    rows = noise(60, 20).assign(id=range(60))
+    nodes = {"review": {"file": rows, "id": "id"}}
+    ends = {"src": {"type": "review", "column": "id"}, "dst": {"type": "user", "column": "s"}}
+    edges = {"e": table(noise(300, 20), time="t"), "by": {"file": rows} | ends}
+    if bought:
+        edges["paid"] = table(noise(300, 20), "review", time="t")
+    else:
+        with pytest.raises(HeddleError, match=r"edges.by: this table has no time.*`static: true`"):
+            dataset_of(graph_of(edges, FORECAST, nodes))
+        edges["by"]["static"] = True
+    assert np.isneginf(times_of(dataset_of(graph_of(edges, FORECAST, nodes)), "by")).all()
+
+
+def test_a_static_label_is_split_at_random_without_a_warning():
+    nodes = {"user": {"file": pd.DataFrame({"id": range(60), "y": np.arange(60) % 2}), "id": "id"}}
+    predict = {"node": "user", "column": "y", "static": True}
+    dataset = dataset_of(graph_of({"e": table(noise(300, 60), time="t")}, predict, nodes))
+    assert dataset.examples.split_at_random and not dataset.warnings
+
+
+def test_events_may_not_validate_among_their_test_rows():
+    frame = noise(200, 20)
+    fold = np.select([frame.t < 150, frame.t % 2 == 0], ["train", "valid"], "test")
+    predict = {"edge": "e", "column": "y", "type": "numeric", "split": "fold"}
+    with pytest.raises(HeddleError, match="most validation edges come after the test"):
+        dataset_of(graph_of({"e": table(frame.assign(fold=fold), time="t")}, predict))
+
+
+def test_events_count_though_their_table_also_lists_the_nodes():
+    frame = noise(200, 20)
+    nodes = {"user": {"file": frame, "id": "s", "duplicates": "first"}}
+    edges = {"e": table(frame, time="t") | {"file": frame}}
+    dataset = dataset_of(graph_of(edges, {"edge": "e", "column": "y", "type": "numeric"}, nodes))
+    assert len(dataset.examples.split) == 200

@@ -28,6 +28,7 @@ MANY_UNSEEN = 0.1
 LOST = 0.95
 MOVES_ON = 0.5  # Where this share moves from period to period in training, values are not compared.
 CHANGED = "A changed column in"  # How the warning begins that `newer_data.checked` refuses.
+_ODD_BY_CHANCE = 5  # So many rows before a change may look like those after it.
 MAGNITUDE = 6  # Each quartile must have moved so many times, which leaves a tenfold change room.
 
 
@@ -96,21 +97,37 @@ class _Group:
 
 def drift_warnings(
     key: str, columns: list[FeatureColumn], time: np.ndarray | None, stored: dict[str, Any]
-) -> Iterator[str]:
-    """At most one for each column's scale, one for its values, and one for its empty cells."""
+) -> Iterator[tuple[str, float | None]]:
+    """At most one for each column's scale, one for its values, and one for its empty cells. That
+    of a changed column comes with the time at which the change begins, where rows have times."""
     for column in columns:
         parts = dict(stored["columns"].get(column.name, {}))
         if (sizes := parts.pop("sizes", None)) and (
             change := _rescaled(column, time, stored, sizes)
         ):
-            yield f"{CHANGED} {key} ({column.title}): {change}."
+            yield f"{CHANGED} {key} ({column.title}): {change[0]}.", change[1]
         for part, profile in parts.items():
             bins = (Emptiness if part == "empty" else value_bins)(column, profile)
             for group in _groups(bins, len(column.table), time, stored):
                 if difference := _difference(bins, group, stored["rows"]):
-                    what = CHANGED if _is_lost(column, bins) else "Drift in"
-                    yield f"{what} {key} ({column.title}): in {group.title}, {difference}."
+                    what, onset = "Drift in", None
+                    if _is_lost(column, bins):
+                        lost = bins.bins == (EMPTY if part == "empty" else UNSEEN)
+                        what, onset = CHANGED, _onset(bins.rows, lost, time)
+                    yield f"{what} {key} ({column.title}): in {group.title}, {difference}.", onset
                     break
+
+
+def _onset(rows: np.ndarray, odd: np.ndarray, time: np.ndarray | None) -> float | None:
+    """When the stretch begins in which the `odd` of these rows most outnumber the others."""
+    if time is None:
+        return None
+    order = time[rows].argsort(kind="stable")
+    lead = np.r_[0, np.where(odd[order], 1, -1).cumsum()]
+    stop = int((lead - np.minimum.accumulate(lead)).argmax())
+    start = stop - int(lead[stop::-1].argmin())
+    onset = time[rows[order[min(start + _ODD_BY_CHANCE, (start + stop) // 2)]]]
+    return float(onset) if stop and np.isfinite(onset) else None
 
 
 def _is_lost(column: FeatureColumn, bins: Bins) -> bool:
@@ -124,7 +141,8 @@ def _is_lost(column: FeatureColumn, bins: Bins) -> bool:
 
 def _rescaled(
     column: FeatureColumn, time: np.ndarray | None, stored: dict[str, Any], sizes: dict[str, Any]
-) -> str | None:
+) -> tuple[str, float | None] | None:
+    """How the scale has changed, and from when."""
     amounts, profile = column.amounts[column.filled], stored["columns"][column.name].get("values")
     if not len(amounts):
         return None
@@ -135,7 +153,10 @@ def _rescaled(
             continue
         if (more := (now > MAGNITUDE * high).all()) or (MAGNITUDE * now < low).all():
             usual = f"at most {high[1]:,.6g}" if more else f"at least {low[1]:,.6g}"
-            return f"in {group.title}, the median size is {now[1]:,.6g}, against {usual} before"
+            change = f"in {group.title}, the median size is {now[1]:,.6g}, against {usual} before"
+            between = np.sqrt(now[1] * (high if more else low)[1])
+            rows = column.filled[amounts != 0]
+            return change, _onset(rows, (np.abs(amounts[amounts != 0]) > between) == more, time)
     return None
 
 

@@ -267,8 +267,8 @@ def _conflict(a: _Column, b: _Column, trained: bool) -> str | None:
     if (coarse := _coarser(a, b)) and not (coarse.declared or trained):
         return (
             f"{both}, so their order within a {coarse.period} is unknown. Give {coarse} finer "
-            f"times, or set `time_unit: {coarse.unit or 'yyyymm'}` beside its `file` to take each "
-            f"{coarse.period} as its first day."
+            f"times, or set `time_unit: {coarse.unit or 'yyyymm'}` beside its `file` to take its "
+            f"rows as known when their {coarse.period} ends."
         )
     return None
 
@@ -285,12 +285,6 @@ def _scales_differ(a: _Column, b: _Column) -> bool:
 
 
 def _doubt(a: _Column, b: _Column) -> str | None:
-    if coarse := _coarser(a, b):
-        return (
-            f"Each time in {coarse} is taken as the first day of its {coarse.period}. Where "
-            f"{b if coarse is a else a} has an earlier time in that {coarse.period}, it can see "
-            "what had not yet happened."
-        )
     if a.unit == b.unit == "steps":
         apart = _ratio(a, b) > 100 and 0 not in (a.median, b.median)
     else:

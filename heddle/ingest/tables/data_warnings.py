@@ -17,9 +17,10 @@ from heddle.ingest.databases.source import first_rows
 from heddle.ingest.files.file_source import find_files
 from heddle.ingest.sources import read_table
 from heddle.ingest.tables.joined import Joined
-from heddle.runtime.errors import HeddleError
+from heddle.runtime.errors import HeddleError, Misleading
 
 _SAMPLE = 500
+_HUB_EDGES, _HUB_SHARE = 20, 0.01
 _MAX_SEARCHED_ROWS, _MAX_SEARCHED_BYTES = 5_000_000, 256 << 20
 _TIME_NAME = re.compile(r"(^|_)(ts|day|month|year|at)$|time$|edat$|date|timestamp|unix|epoch")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
@@ -56,10 +57,21 @@ def placeholder_hubs(joined: Joined) -> Iterator[str]:
                 count = sum((nodes == node).sum() for end, nodes in ends if end.type == node_type)
                 if count > 1:
                     cell = ids[node].as_py()
-                    yield (
-                        f"edges.{name}: {count:,} edges meet at a {node_type} named '{cell}'. "
-                        + _missing_hint(cell)
-                    )
+                    problem = f"edges.{name}: {count:,} edges meet at a {node_type} named '{cell}'."
+                    problem += f" {_missing_hint(cell)}"
+                    is_common = count >= max(_HUB_EDGES, _HUB_SHARE * len(joined.edges[name].src))
+                    if is_common and _is_answered(joined, name, node_type):
+                        problem = Misleading(f"{problem} If it is an id, set `literal_ids: true`.")
+                    yield problem
+
+
+def _is_answered(joined: Joined, name: str, node_type: str) -> bool:
+    """Whether the model would forecast for such a node of this table, or recommend it."""
+    if not (predict := joined.entries.predict) or joined.spec.edges[name].literal_ids:
+        return False
+    if predict.forecast:
+        return predict.node == node_type
+    return name in predict.edges and not predict.column
 
 
 def _missing_hint(cell: str) -> str:

@@ -140,11 +140,13 @@ class Joined:
 
     def _rows_of_nodes(self, edge: EdgeSpec, table: Table) -> np.ndarray | None:
         """A row that a node table dropped gives no foreign keys either. In a forecast, though,
-        rows with a time of their own are events, and all of them count."""
+        and where timed edges are predicted, rows with a time of their own are events and count."""
         if (owner := self._owner(edge)) is None:
             return None
         node = self.spec.nodes[owner]
-        if self.entries.readings["recipe"] and edge.time_column:
+        rule = self.entries.readings["known"] or {}
+        asks_edges = rule.get("timed") and rule.get("strictly_before")
+        if (self.entries.readings["recipe"] or asks_edges) and edge.time_column:
             return None
         for end in (edge.src, edge.dst):
             if end.type == owner and [*map(fold, end.columns)] == [fold(node.id)]:

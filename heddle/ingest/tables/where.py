@@ -3,6 +3,7 @@
 import operator
 import re
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.numbers import NUMBER, numbers
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import Condition
-from heddle.runtime.errors import HeddleError, suggest
+from heddle.runtime.errors import HeddleError, Misleading, suggest
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:.*)?")
 
@@ -61,7 +62,13 @@ def _is_among(
     if len(spellings) and not used.all():
         value = given[used.argmin()]
         hint = suggest(value, sorted(spellings[:1000].to_pylist()))
-        warnings.append(f"`where`: '{column}' of {table.source.file} is never '{value}'. {hint}")
+        never = f"`where`: '{column}' of {table.source.file} is never"
+        warnings.append(f"{never} '{value}'. {hint}")
+        others = spellings.filter(~hit)
+        for value in compress(given, ~used):
+            if len(twins := others.filter(pc.equal(pc.utf8_lower(others), value.lower()))):
+                problem = f"{never} '{value}', but it is '{twins[0]}'. Letter case must match."
+                warnings.append(Misleading(problem))
     return kept
 
 
