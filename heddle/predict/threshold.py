@@ -18,7 +18,7 @@ def check_threshold(threshold: Any, head: dict[str, Any]) -> None:
         raise HeddleError(f"threshold={threshold!r}: must be a probability, from 0 to 1.")
     if head.get("kind") not in ("binary", "multilabel"):
         raise HeddleError(
-            f"threshold={threshold}: only a run with two classes or with tags has one. Leave it out."
+            f"threshold={threshold}: only a run with two classes or tags has one. Leave it out."
         )
 
 

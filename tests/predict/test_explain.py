@@ -20,6 +20,12 @@ CLASSES = {"node": "user", "column": "group"}
 FORECAST = {"node": "user", "forecast": {"of": "bought", "aggregate": "any"}, **WINDOW}
 
 
+@pytest.fixture(autouse=True)
+def keep_every_reason(monkeypatch):
+    """Even the smallest must be exact. test_planted_causes.py checks that those are left out."""
+    monkeypatch.setattr("heddle.predict.explain.table.NEGLIGIBLE", 0)
+
+
 def shop():
     random = np.random.default_rng(0)
     users = pd.DataFrame({"user": [f"u{n}" for n in range(30)], "age": random.integers(18, 80, 30)})
@@ -189,10 +195,9 @@ def test_the_score_is_the_predictions_whatever_is_drawn(tmp_path, settings):
     ids=["classes", "amounts", "forecast"],
 )
 def test_a_neighbours_training_label_is_a_reason_and_a_nodes_own_is_not(tmp_path, predict):
-    run, at = (
-        trained(tmp_path, predict, **{"model.label_input": True, "model.trees": False}),
-        "2024-02-20",
-    )
+    # The labels' weights start at zero, so the checkpoint of the first step must not be the best.
+    settings = {"model.label_input": True, "model.trees": False, "trainer.eval_every": 3}
+    run, at = trained(tmp_path, predict, **settings), "2024-02-20"
     ids, column = ["u3", "u4", "u5"], predict.get("column", "label")
     reasons, predicted = run.explain(ids, at=at, top=1000).to_pylist(), run.predict(ids=ids, at=at)
     assert "train" in predicted["split"].to_pylist() or predict is FORECAST

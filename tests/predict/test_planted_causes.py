@@ -1,10 +1,13 @@
 """A label that follows from one thing in the graph, among many that mean nothing."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import heddle
+from tests.tables import train
 
 ACCOUNTS, CASES = 2000, 30
 pytestmark = pytest.mark.slow
@@ -99,7 +102,8 @@ def test_a_history_column(tmp_path):
         | {"column": "bad", "horizon": 10, "split": "split"},
     }
     causes = dict.fromkeys(
-        map(str, np.flatnonzero(is_bad)), lambda r: (r["column"] or "").startswith("amount, ")
+        map(str, np.flatnonzero(is_bad)),
+        lambda r: bool(re.match("(mean|sum of) amount in ", r["column"] or "")),
     )
     assert share_found(spec, tmp_path, causes, 5, at=100) >= 0.9
 
@@ -124,3 +128,71 @@ def test_one_edge_among_a_hubs_hundreds(tmp_path):
     }
     settings = {"model.aggr": "max", "model.num_layers": 1, "sampler.fanouts": -1}
     assert share_found(spec, tmp_path, causes, 40, **settings) >= 0.9
+
+
+def posts(random, cause, timed):
+    """Every post has one author. It is spam mostly because of one column of that author."""
+    count = 1500
+    users, made = with_noise("user", count, random), with_noise("post", count, random)
+    author, frame, is_bad = random.permutation(count), made["file"], random.random(count) < 0.2
+    at = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(10**7, size=count), "s")
+    age = pd.to_timedelta(np.where(is_bad, 1, random.integers(10**6, 10**8, count)), "s")
+    kind, cells = {
+        "reports": ("numeric", random.poisson(np.where(is_bad, 12, 2))),
+        "plan": ("category", np.where(is_bad, "trial", random.choice(["free", "paid"], count))),
+        "joined": ("date", at - age),
+    }[cause]
+    users["features"][cause], users["file"][cause] = kind, np.asarray(cells)[author.argsort()]
+    frame["user"], frame["at"] = users["file"].user.to_numpy()[author], at
+    frame["spam"] = random.random(count) < np.where(is_bad, 0.9, 0.03)
+    return {
+        "nodes": {"user": users, "post": made | ({"time": "at"} if timed else {})},
+        "edges": {"post_user": edges(frame, "post", "user", **{"time": "at"} if timed else {})},
+        "predict": {"node": "post", "column": "spam"},
+    }, frame[is_bad].nlargest(CASES, "at")
+
+
+@pytest.mark.parametrize(
+    ("cause", "timed"), [("reports", False), ("plan", False), ("reports", True), ("joined", True)]
+)
+def test_the_column_of_a_neighbour_that_every_example_has_comes_first(tmp_path, cause, timed):
+    spec, cases = posts(np.random.default_rng(4), cause, timed)
+    settings = {"model.hidden_channels": 16, "sampler.batch_size": 128}
+    settings |= {"recipe": "event"} if timed else {}
+    run = train(heddle.load_graph(spec), tmp_path, 8, **settings)
+    reasons = run.explain(list(cases.post)).to_pandas()
+    first = reasons.groupby("id", sort=False).head(1).reset_index()
+    is_right = (first.column == cause) & (first.src == cases.user.to_numpy()) & (first.effect > 0)
+    assert is_right.mean() >= 0.9
+    assert cause != "joined" or set(first.note[is_right]) == {"1 second earlier"}
+    edge_notes = reasons.query("kind == 'edge'").note
+    assert (edge_notes == "against a typical user").all()
+    largest = reasons.effect.abs().groupby(reasons.id).transform("max")
+    assert (reasons.effect.abs() > 0.01 * largest).all()
+
+
+def test_a_neighbour_that_matters_for_being_itself_shows_as_its_edge(tmp_path):
+    random = np.random.default_rng(5)
+    made = with_noise("post", 1000, random)
+    frame = made["file"].assign(user=random.integers(20, size=1000))
+    made["file"] = frame = frame.assign(spam=frame.user < 4)
+    spec = {"nodes": {"post": made}, "edges": {"post_user": edges(frame, "post", "user")}}
+    spec["predict"] = {"node": "post", "column": "spam"}
+    settings = {"model.num_layers": 1, "model.hidden_channels": 16, "sampler.batch_size": 128}
+    run = train(heddle.load_graph(spec), tmp_path, 8, **settings)
+    first = run.explain(list(frame.post[frame.spam][:10]), top=1).to_pandas()
+    assert set(first.note) == {"against a typical user"} and (first.effect > 0).all()
+
+
+def test_the_word_that_matters_is_named(tmp_path):
+    random = np.random.default_rng(6)
+    spec, _ = posts(random, "reports", False)
+    frame, spec["nodes"]["post"]["features"]["body"] = spec["nodes"]["post"]["file"], "text"
+    frame["spam"], words = random.random(len(frame)) < 0.3, [f"w{n}" for n in range(40)]
+    frame["body"] = [
+        " ".join([*random.choice(words, 8), "Casino!" * is_spam]) for is_spam in frame.spam
+    ]
+    settings = {"model.hidden_channels": 16, "sampler.batch_size": 128}
+    run = train(heddle.load_graph(spec), tmp_path, 8, **settings)
+    first = run.explain(list(frame.post[frame.spam][:10]), top=1).to_pandas()
+    assert set(first.column) == {"body"} and set(first.words) == {"casino"}

@@ -106,14 +106,14 @@ def _is_what_was_read(
     if dense is not None:
         read = _dense(features, row, column)
         return np.allclose(dense.numpy()[0].astype(read.dtype), read, atol=1e-4)
-    return bags is not None and bags.tokens.tolist() == _tokens(features, row, column)
+    return bags is not None and bags.tokens.tolist() == tokens_in(features, row, column)
 
 
 def _dense(features: Features, row: int, column: NamedInput) -> np.ndarray:
     return np.empty(0) if features.dense is None else features.dense.numpy()[row, column.dense]
 
 
-def _tokens(features: Features, row: int, column: NamedInput) -> list[int]:
+def tokens_in(features: Features, row: int, column: NamedInput) -> list[int]:
     bags = features.tokens
     tokens = bags.tokens[bags.ptr[row] : bags.ptr[row + 1]].tolist() if bags else []
     return [token - column.tokens.start for token in tokens if token in column.tokens]
@@ -125,7 +125,7 @@ def worked_back(features: Features, row: int, column: NamedInput) -> str | None:
     if column.dates and features.dates:
         return date_text(float(features.dates.values[row, column.dates[0]]))
     if "vocabulary" in state:
-        known = [*_tokens(features, row, column), *np.flatnonzero(dense)]
+        known = [*tokens_in(features, row, column), *np.flatnonzero(dense)]
         separator = " " if state["type"] == "text" else "|"
         return separator.join(state["vocabulary"][at] for at in known) or None
     if state.get("type") == "degrees":

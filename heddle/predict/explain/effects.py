@@ -95,4 +95,5 @@ def _blank_statistics(of: int, rows: dict[int, np.ndarray], variants: Sequence[V
     """`rows` has the history of a seed or of the pair, under each variant that leaves it one."""
     for at, change in _each(variants):
         if isinstance(change, Statistics) and change.of == of and at in rows:
-            rows[at][list(change.positions)] = np.nan
+            which = list(change.positions)
+            rows[at][which] = np.nan if change.typical is None else change.typical[which]

@@ -10,6 +10,7 @@ import torch
 from heddle.data.dataset import TRAIN, Dataset
 from heddle.data.known_labels import MOST_DEVIATIONS, MOST_LABELS
 from heddle.data.overlay import node_features
+from heddle.features.durations import duration_text
 from heddle.features.inputs import NamedInput
 from heddle.features.names import HistoryNames
 from heddle.ingest.cells.clock import Clock
@@ -22,6 +23,7 @@ from heddle.predict.explain.changes import (
     NodeCell,
     PairCell,
     Statistics,
+    Swap,
 )
 from heddle.predict.explain.inputs import Inputs
 from heddle.predict.explain.reasons import NamedEdge, Node, Reason
@@ -61,14 +63,17 @@ class Namer:
 
     def __call__(self, trial: Trial) -> Reason:
         change, route = trial.change, tuple(map(self._link, trial.route))
-        if isinstance(change, Cut):
+        if isinstance(change, Cut | Swap):
             link, value = self._link(trial.edge), self._about(trial.edge)
-            return Reason("edge", trial.effect, *link, value=value, route=(*route, link))
+            reason = Reason("edge", trial.effect, *link, value=value, route=(*route, link))
+            other = link.dst if self.view.edges.src[trial.edge] == trial.node else link.src
+            return replace(reason, typical=other.type) if isinstance(change, Swap) else reason
         if isinstance(change, Statistics):
             return self._statistic(change.of, trial.leading, trial.effect)
         if isinstance(change, NodeCell):
             node = self.view.nodes[change.node]
             reason = Reason("feature", trial.effect, node_named(self.dataset, node), route=route)
+            reason = replace(reason, age=self._age(int(node), change.column))
             value = self._node_cell(int(node), change.column)
         elif isinstance(change, EdgeCell):
             link, value = self._link(change.edge), self._edge_cell(change.edge, change.column)
@@ -79,7 +84,7 @@ class Namer:
             # Where a column names each edge's relation, that may be the label.
             reason = Reason("feature", trial.effect, src, relation.partition(":")[0], dst)
             value = worked_back(self.case.inputs, 0, change.column)
-        return replace(reason, column=change.column.name, value=value)
+        return replace(reason, column=change.column.name, value=value, words=trial.words)
 
     def _pair(self) -> NamedEdge:
         src, dst = self.case.seeds.tolist()
@@ -96,6 +101,18 @@ class Namer:
         number, named = self.dataset.graph.type_of(node), node_named(self.dataset, node)
         features = node_features(self.dataset, number, np.array([node]))
         return self.cells.value(f"nodes.{named.type}", named.id, features, 0, column)
+
+    def _age(self, node: int, column: NamedInput) -> str | None:
+        """Of a date that the model reads by its age."""
+        if not column.dates or self.case.time is None:
+            return None
+        dates = node_features(
+            self.dataset, self.dataset.graph.type_of(node), np.array([node])
+        ).dates
+        assert dates is not None
+        if not math.isfinite(age := self.case.time - float(dates.values[0, column.dates[0]])):
+            return None
+        return f"{duration_text(abs(age), True)} {'earlier' if age >= 0 else 'later'}"
 
     def _edge_cell(self, edge: int, column: NamedInput) -> str | None:
         table, row = self.inputs.table_of(edge)

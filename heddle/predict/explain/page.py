@@ -65,10 +65,13 @@ def _sentences(explanation: Explanation) -> list[str]:
     for raises in dict.fromkeys(reason.effect > 0 for reason in explanation.reasons):
         reason = next(reason for reason in explanation.reasons if (reason.effect > 0) == raises)
         text = f"What {'raises' if raises else 'lowers'} it most is {_what(reason)}"
-        text += f" ({textwrap.shorten(reason.value, 90, placeholder='…')})" if reason.value else ""
+        if gist := reason.gist:
+            gist = f"above all {gist}" if reason.words else gist
+            text += f" ({textwrap.shorten(gist, 90, placeholder='…')})"
         without = _score(explanation.score_without(reason), explanation)
         if without == score and len(found) > 1:
             break
         still = "still " * (without == score)
-        found.append(f"{text}. Without that, it would {still}be {without}.")
+        instead = f"With a typical {reason.typical}" if reason.typical else "Without that"
+        found.append(f"{text}. {instead}, it would {still}be {without}.")
     return found

@@ -37,6 +37,18 @@ class Reason:
     value: str | None = None
     route: tuple[NamedEdge, ...] = ()  # From a seed to the reason, with the reason's own edge.
     is_history: bool = False
+    words: tuple[str, ...] = ()  # Of a text, those that matter, the strongest first.
+    age: str | None = None  # Of a date: how long before or after the prediction it lies.
+    typical: str | None = None  # Of an edge: the type of the neighbour that a typical one replaces.
+
+    @property
+    def note(self) -> str | None:
+        return f"against a typical {self.typical}" if self.typical else self.age
+
+    @property
+    def gist(self) -> str | None:
+        """What says most about its value in little room."""
+        return ", ".join(f"\u201c{word}\u201d" for word in self.words) or self.age or self.value
 
     @staticmethod
     def of_path(src: Node, links: Sequence[NamedEdge], effect: float) -> "Reason":

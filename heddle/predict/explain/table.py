@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -10,18 +11,22 @@ from heddle.predict.explain.effects import Effects
 from heddle.predict.explain.inputs import Inputs
 from heddle.predict.explain.naming import Namer, node_named, time_named
 from heddle.predict.explain.paths import strongest_paths
-from heddle.predict.explain.reasons import Explanation
-from heddle.predict.explain.search import strongest
+from heddle.predict.explain.reasons import Explanation, Reason
+from heddle.predict.explain.search import Trial, strongest
+from heddle.predict.explain.words import name_words
 from heddle.predict.predictor import Predictor
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Case, Embed, PredictionRequest, Task
 
+R = TypeVar("R", Reason, Trial)
 DEFAULT_TOP = 10
+NEGLIGIBLE = 0.01  # Of the largest effect.
 SCHEMA = pa.schema(
     dict.fromkeys(["id", "kind", "src", "relation", "dst", "column", "value"], pa.string())
     | {"effect": pa.float64()}
     | dict.fromkeys(["src_type", "dst_type", "target", "label"], pa.string())
     | dict.fromkeys(["score", "score_without"], pa.float64())
+    | dict.fromkeys(["words", "note"], pa.string())
 )
 
 
@@ -46,10 +51,13 @@ def _explain(case: Case, cells: Cells, top: int) -> Explanation:
     dataset = case.task.dataset
     if not case.task.embeds_nodes:
         reasons, score, label = strongest_paths(case, top)
+        reasons = _that_matter(reasons)
     else:
         effects = Effects(case)
         inputs = Inputs(case, effects.view)
-        reasons = list(map(Namer(inputs, cells), strongest(effects, inputs, top)))
+        trials = _that_matter(strongest(effects, inputs, top))
+        name_words(trials, effects, inputs)
+        reasons = list(map(Namer(inputs, cells), trials))
         score, label = effects.score, effects.label
     node, *target = (node_named(dataset, seed) for seed in case.seeds.tolist())
     relation = None
@@ -65,6 +73,12 @@ def _explain(case: Case, cells: Cells, top: int) -> Explanation:
         time_named(dataset, case.time),
         reasons,
     )
+
+
+def _that_matter(strongest_first: list[R]) -> list[R]:
+    return [
+        r for r in strongest_first if abs(r.effect) > NEGLIGIBLE * abs(strongest_first[0].effect)
+    ]
 
 
 def as_table(found: Iterable[Explanation]) -> pa.Table:
@@ -84,6 +98,8 @@ def as_table(found: Iterable[Explanation]) -> pa.Table:
             "label": explanation.relation or explanation.label,
             "score": explanation.score,
             "score_without": explanation.score_without(reason),
+            "words": ", ".join(reason.words) or None,
+            "note": reason.note,
         }
         for explanation in found
         for reason in explanation.reasons
