@@ -4,10 +4,11 @@ import io
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 INK, ACCENT, FAINT = "#1f2933", "#2563eb", "#dbeafe"
+GREY, ALERT = "#9aa5b1", "#c2410c"
 MAX_TYPES = 12
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -62,6 +63,45 @@ def calibration(bins: list[list[float]], kind: str) -> str:
         axes.plot(predicted, observed, color=ACCENT, marker="o", markersize=4)
 
     return _svg((4.3, 2.6), draw)
+
+
+def precision_recall(found: dict[str, Any]) -> str:
+    """With a point where the threshold lies."""
+    recall, precision = zip(*found["curve"], strict=True)
+
+    def draw(figure: Any) -> None:
+        axes = figure.add_subplot(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.03))
+        axes.plot([*recall, 0], [*precision, precision[-1]], color=ACCENT)
+        axes.axhline(found["chance"], color=INK, linestyle=":", linewidth=1, label="at random")
+        point = {"color": ALERT, "clip_on": False, "zorder": 3, "gid": "threshold"}
+        axes.plot(found["recall"], found["precision"], "o", label="the threshold", **point)
+        axes.legend(frameon=False)
+
+    return _svg((4.3, 2.6), draw)
+
+
+def over_time(rows: list[tuple[str, dict[str, Any]]], metric: str, weak: Collection[str]) -> str:
+    """Each row is a period's name, and the metric of the model and of what it is set beside."""
+
+    def draw(figure: Any) -> None:
+        axes = figure.add_subplot(ylabel=metric, xlim=(-0.5, len(rows) - 0.5))
+        for (line, colour), order in zip(
+            zip(rows[0][1], (ACCENT, GREY), strict=False), (3, 2), strict=False
+        ):
+            values = [math.nan if found[line] is None else found[line] for _, found in rows]
+            axes.plot(values, color=colour, marker="o", markersize=4, label=line, zorder=order)
+        if marked := [
+            (at, found["model"]) for at, (name, found) in enumerate(rows) if name in weak
+        ]:
+            axes.plot(*zip(*marked, strict=True), "o", color=ALERT, label="much worse", zorder=4)
+        starts = [name.partition(" to ")[0].replace(" ", "\n") for name, _ in rows]
+        ticks = range(0, len(rows), math.ceil(len(rows) / 8))
+        axes.set_xticks(ticks, [starts[at] for at in ticks])
+        axes.margins(y=0.15)
+        if len(axes.lines) > 1:
+            figure.legend(loc="outside upper right", ncols=3, frameon=False)
+
+    return _svg((9, 2.6), draw)
 
 
 def schema_drawing(types: dict[str, int], relations: list[tuple[str, str, str, int]]) -> str:

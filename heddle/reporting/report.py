@@ -8,6 +8,8 @@ from typing import Any
 from heddle.reporting import plots
 from heddle.runtime.files import atomic_write
 
+MAX_SPOTS = 2  # In the headline.
+
 
 def write_report(folder: Path, summary: dict[str, Any], analysis: dict[str, Any]) -> None:
     import jinja2
@@ -21,6 +23,8 @@ def write_report(folder: Path, summary: dict[str, Any], analysis: dict[str, Any]
         name=folder.resolve().name,
         summary=summary,
         verdict=_verdict(summary, analysis),
+        weakness=_weakness(summary, analysis),
+        plotted=_results_plots(summary, analysis),
         curves=plots.learning_curves(records, summary["metric"], summary["best_epoch"]),
         reliability=plots.calibration(analysis["calibration"], analysis["kind"])
         if "calibration" in analysis
@@ -30,6 +34,51 @@ def write_report(folder: Path, summary: dict[str, Any], analysis: dict[str, Any]
     )
     with atomic_write(folder / "report.html") as scratch:
         scratch.write_text(page, encoding="utf-8")
+
+
+def _results_plots(summary: dict[str, Any], analysis: dict[str, Any]) -> dict[str, str]:
+    found, metric = {}, analysis.get("metric", "")
+    if "trade_off" in analysis:
+        found["trade_off"] = plots.precision_recall(analysis["trade_off"])
+    if len(periods := analysis.get("by_date", ())) > 1:
+        weak = [spot["name"] for spot in analysis["weak_periods"]]
+        found["by_date"] = plots.over_time([(row[0], row[2]) for row in periods], metric, weak)
+    if origins := summary.get("backtest"):
+        tests = [*origins, {"origin": origins[-1]["until"], "test": summary["test"]}]
+        rows = [(test["origin"], {"model": test["test"].get(metric)}) for test in tests]
+        weak = [spot["name"] for spot in summary.get("weak_spots", ()) if "column" not in spot]
+        found["backtest"] = plots.over_time(rows, metric, weak)
+    return found
+
+
+def _weakness(summary: dict[str, Any], analysis: dict[str, Any]) -> tuple[str, str] | None:
+    """Where the model does much worse than on the whole, in a sentence; and the figures."""
+    spots = [
+        (
+            f"where {spot['column']} is \u201c{spot['name']}\u201d"
+            if "column" in spot
+            else f"in the backtest from {spot['name']}",
+            spot,
+        )
+        for spot in summary.get("weak_spots", ())
+    ]
+    for spot in analysis.get("weak_periods", ()):
+        spots.append((f"{'from' if ' to ' in spot['name'] else 'on'} {spot['name']}", spot))
+    if not spots:
+        return None
+    spots.sort(key=lambda entry: entry[1]["value"], reverse=analysis["lower_is_better"])
+    shown, more = spots[:MAX_SPOTS], len(spots) - MAX_SPOTS
+    places = [where for where, _ in shown] + [f"in {more} more marked below"] * (more > 0)
+    figures = [
+        _number(spot["value"])
+        + (f" (on {spot['share']:.0%} of the {analysis['unit']})" if "share" in spot else "")
+        for _, spot in shown
+    ]
+    whole = _number(analysis["model"][metric := analysis["metric"]])
+    return (
+        f"The model does much worse {', and '.join(places)}.",
+        f"There its {metric} is {' and '.join(figures)}, against {whole} overall.",
+    )
 
 
 def _number(value: Any, sign: str = "") -> str:

@@ -8,6 +8,7 @@ from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import all_kinds, own_kind
 from heddle.tasks import edge_values, link, link_forecast, node, unsupervised
 from heddle.tasks.base import Job, Task, TaskOptions, TaskState
+from heddle.tasks.labels import LabelOptions
 from heddle.tasks.pairs import PairTask
 from heddle.tasks.timed_links.task import TimedLinkTask
 
@@ -23,7 +24,8 @@ TASKS: dict[str, type[Task]] = {
 _OPTIONS = {name: task.Options for name, task in TASKS.items()}
 
 if TYPE_CHECKING:
-    TaskSettings = link.LinkOptions
+
+    class TaskSettings(link.LinkOptions, LabelOptions): ...
 else:
     TaskSettings = all_kinds(f"{__name__}.TaskSettings", TaskOptions, _OPTIONS, default="auto")
 

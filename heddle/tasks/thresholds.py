@@ -59,6 +59,13 @@ class ThresholdRule(Group):
             return f"a {self.key.replace('_', ' ')} of {100 * getattr(self, self.key):g}%"
         return "the best F1"
 
+    def misses(self, valid: dict[str, float]) -> list[str]:
+        """A warning, if validation's metrics show that no threshold could meet the rule."""
+        if self.precision and (best := valid.get("precision", 1)) < self.precision - _SLACK:
+            problem = f"no threshold reaches this on validation. The best there is {best:.3f}."
+            return [str(self.error("precision", problem))]
+        return []
+
     def choose(self, truth: np.ndarray, scores: np.ndarray) -> float | None:
         """None where the rows cannot tell. Rows with equal scores are never parted.
 

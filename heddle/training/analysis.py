@@ -30,7 +30,7 @@ def analyse(trainer: Trainer, budget: Budget, chosen: Trainer | None = None) -> 
     if not task.splits:
         return record
     split = task.splits[-1]
-    metric = task.metric_names[0] if trainer.metric == "loss" else trainer.metric
+    metric = trainer.item_metric
     labels = (
         LabelAnalysis(task, pipeline, split, metric) if isinstance(task, LabelledTask) else None
     )

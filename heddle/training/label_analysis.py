@@ -15,6 +15,7 @@ from heddle.tasks.outcomes import Measure, Outcomes
 from heddle.training import breakdowns
 from heddle.training.baselines import BaselineData, Constant, Member, Model, fit_baselines
 from heddle.training.flat_table import flat_table
+from heddle.training.weak_spots import weak_spots
 
 MAX_TEST_ROWS = 50_000
 MAX_TRAINING_ROWS = 50_000
@@ -122,8 +123,16 @@ class LabelAnalysis:
                 self.pipeline.dataset, self.examples.time[self.rows].numpy()
             )
             record["by_date"] = breakdowns.by_group(groups, measures, self.metric)
+            record["weak_periods"] = weak_spots(self.outcomes(), groups, self.metric)
         if head.positive is not None:
-            record |= {"positive": head.positive, "flagged": float(head.decide(self.scores).mean())}
+            record["positive"] = head.positive
+        if head.threshold_probability is not None and self.truth.any():
+            truth, flagged = (
+                part.reshape(self.scores.shape)
+                for part in (self.truth > 0, head.decide(self.scores))
+            )
+            record["trade_off"] = breakdowns.trade_off(truth, self.scores, flagged)
+        record["aim"] = head.rule.aim()
         if head.one_score and self.truth.min() >= 0 < self.truth.max():
             mean, tops = float(self.truth.mean()), breakdowns.top_means
             theirs = tops(baseline.scores(self.rows)[:, 0], self.truth) if baseline else []

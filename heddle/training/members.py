@@ -82,8 +82,7 @@ class Members:
     def _best_weight(self, valid: MemberScores, blend: Blend) -> float:
         """The mean of the best weights on resamples of the rows. So few rows give an even blend,
         and a member is dropped only if it clearly adds nothing."""
-        trainer = self.trainer
-        metric = self.task.metric_names[0] if trainer.metric == "loss" else trainer.metric
+        metric = self.trainer.item_metric
         tried = {str(w): valid.outcomes(replace(blend, weight=float(w))) for w in WEIGHTS}
         first = next(iter(tried.values()))
         measures = {name: outcomes.measure for name, outcomes in tried.items()}

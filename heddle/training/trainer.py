@@ -56,6 +56,8 @@ class Trainer:
         if self.metric not in task.metric_names:
             hint = suggest(self.metric, task.metric_names)
             raise HeddleError(f"trainer.metric={self.metric}: this task has no such metric. {hint}")
+        # The loss is not kept item by item, so breakdowns and resamples take the task's first.
+        self.item_metric = task.metric_names[0] if self.metric == "loss" else self.metric
         self.validates = self.settings.evaluate and "valid" in task.splits
         self.has_network = settings.model.has_network
         self.module = Network(pipeline, task.head)

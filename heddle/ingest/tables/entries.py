@@ -37,13 +37,18 @@ class Entries:
     `predict`, with all that the pass finds out. Each source is read once.
 
     `readings` holds what is inferred. With a trained model it starts as what that model stored.
-    `given` holds the tables of all sources, where they are in memory already.
+    `given` holds the tables of all sources, where they are in memory already. `also` names more
+    columns to read, each with the key of its entry.
     """
 
     def __init__(
-        self, spec: GraphSpec, options: ReadOptions, given: Mapping[Source, Table] | None = None
+        self,
+        spec: GraphSpec,
+        options: ReadOptions,
+        given: Mapping[Source, Table] | None = None,
+        also: Mapping[str, str] | None = None,
     ) -> None:
-        self.options = options
+        self.options, self._also = options, also or {}
         self.predict = spec.predict if options.with_labels else None
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -99,7 +104,7 @@ class Entries:
         return time + np.nan_to_num(seconds)
 
     def _columns(self, key: str, source: Source) -> list[str]:
-        columns: list[str | None] = []
+        columns: list[str | None] = [name for name, entry in self._also.items() if entry == key]
         if (entry := self.spec.entries.get(key)) is not None:
             columns += entry_columns(self.spec, entry)
         if (predict := self.predict) and key in predict.entries:
