@@ -10,6 +10,7 @@ hydra:
       Write predictions, their reasons, or embeddings from a trained run, under your own ids.
 
         heddle-predict run_dir=runs/shop data.path=newer/graph.yaml output=scores.csv
+        heddle-predict run_dir=runs/shop output=shop.sqlite table=scores mode=append
         heddle-predict run_dir=runs/shop 'ids=[007,Ann Lee]' at=2024-06-30
         heddle-predict run_dir=runs/shop examples=ids_and_times.csv
         heddle-predict run_dir=runs/shop 'explain=[007]' output=why.html

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from heddle.dataset.readers.registry import DataSettings
+from heddle.ingest.databases.address import refuse_password
 from heddle.overrides import CONF, keys_in, literal, quoted
 from heddle.predict.serve.settings import ServeSettings
 from heddle.runtime.errors import HeddleError, suggest
@@ -28,6 +29,7 @@ from heddle.settings import PredictSettings, Settings
 GROUPS = ("model", "data", "task", "devices", "tracking", "experiment", "recipe")
 SCHEMAS: dict[str, Any] = {"train": Settings, "predict": PredictSettings, "serve": ServeSettings}
 _ITEM = re.compile(r"""\s*('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")\s*(?=,|$)|([^,]+)""")
+_DATABASE_URL = re.compile(r"""(?is)postgres[\w+]*:[/\\].*|(?<=^output=)['"]?[\w+]+://.*""")
 # These hold paths, ids and users' names, in which `${...}` is text. Other keys may interpolate.
 _AS_TYPED = {
     key
@@ -73,6 +75,8 @@ def prepare_overrides(arguments: list[str], command: str, multirun: bool = False
     prepared = []
     for argument in arguments:
         name, equals, value = argument.partition("=")
+        if url := _DATABASE_URL.search(argument):  # Hydra prints its overrides with any error.
+            refuse_password(url[0].strip("'\""))
         kind = kinds.get(name.lstrip("+"))
         if kind and value == "None":  # As a wandb sweep passes null.
             value = "null"

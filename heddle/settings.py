@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from heddle.data.placement import DeviceSettings
 from heddle.data.sampler import SamplerSettings
 from heddle.dataset.readers.registry import DataSettings
+from heddle.ingest.databases.address import FILE_ENDINGS, is_url
 from heddle.models.registry import ModelSettings
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.options import Group, setting
@@ -19,6 +20,8 @@ CHECKS = {
     "scale": "Restore the column as it was, or train a new model.",
     "ids": "Spell the ids as training did, or train a new model.",
 }
+_FILES = (".parquet", ".csv", ".html")  # Of outputs. The last is only for explanations.
+UNKNOWN = ("error", "skip", "cold")
 
 
 def accepting() -> Any:
@@ -176,7 +179,11 @@ class Settings(Group):
 @dataclass
 class NewData(Group):
     prefix: ClassVar[str] = "data."
-    path: str | None = setting(None, "A newer graph to score; null for the one trained on.")
+    path: str | None = setting(
+        None,
+        "A newer graph to score, or the folder or database of its tables; null for the one trained "
+        "on.",
+    )
     drop_relations: list[str] = setting([], "Relations to leave out, such as new ones.")
 
 
@@ -197,14 +204,23 @@ class PredictSettings(Group):
     accept: list[str] = accepting()
     output: str | None = setting(
         None,
-        "A .parquet or .csv file, or with explain an .html page; null for a new Parquet file in"
-        " the run folder.",
+        "A .parquet or .csv file, with explain an .html page, or with table a SQLite or DuckDB file"
+        " or a PostgreSQL URL; null for a new Parquet file in the run folder.",
+    )
+    table: str | None = setting(None, "The table to write, where `output` is a database.")
+    mode: str = setting(
+        "create", "How `table` is written.", choices=("create", "append", "replace")
     )
     overwrite: bool = setting(False, "Replace an `output` that is not this run's unchanged output.")
     embeddings: str | None = setting(None, "Export this node type's embeddings instead.")
     top_k: int | None = setting(None, "Links: new targets for each source; null for 10.", least=1)
     relation: str | None = setting(None, "Links: only this relation, for all of its type's nodes.")
     pairs: str | None = setting(None, "Links and edge labels: a table of pairs to score.")
+    candidates: str | None = setting(None, "Links and similar: a table of the ids to rank.")
+    exclude: str | None = setting(None, "Links and similar: a table of ids or pairs to leave out.")
+    similar: list[str] | None = setting(
+        None, "Give the top_k nearest nodes to each of these; `embeddings` may name their type."
+    )
     ids: list[str] | None = setting(None, "Only these nodes, or for links these sources.")
     at: str | None = setting(None, "As of this time; for a forecast, null is the data's last.")
     examples: str | None = setting(None, "A table of ids, and of the times to score them at.")
@@ -214,6 +230,11 @@ class PredictSettings(Group):
         least=0,
         most=1,
     )
+    unknown: str = setting(
+        "error",
+        "For an id that the graph lacks: refuse, leave it out, or score it without edges.",
+        choices=UNKNOWN,
+    )
     evaluate: bool = setting(False, "Print the valid and test metrics on the data's labels.")
     explain: list[str] | None = setting(None, "Give the reasons for these ids' predictions.")
     top: int | None = setting(None, "With explain: the reasons for each; null for 10.", least=1)
@@ -222,20 +243,38 @@ class PredictSettings(Group):
         accepted(self.accept)
         if not self.run_dir:
             raise HeddleError("Name the trained run with run_dir=FOLDER")
-        if self.embeddings and (self.top_k or self.relation or self.pairs):
-            raise self.error("embeddings", "this goes without top_k, relation and pairs.")
+        lists = "candidates", "exclude"
+        for key in ("top_k", "relation", "pairs", *lists) if self.similar is None else ():
+            if self.embeddings and getattr(self, key):
+                raise self.error("embeddings", f"this goes without {key}.")
         explains = self.explain is not None
-        for key in ("embeddings", "examples", "ids", "top_k", "evaluate") if explains else ():
-            if getattr(self, key):
+        for key in ("embeddings", "examples", "ids", "top_k", "evaluate", "similar", *lists):
+            if explains and getattr(self, key):
                 raise self.error(key, "explain names the ids to explain, and goes without this.")
-        if self.threshold is not None and (explains or self.embeddings):
-            raise self.error("threshold", "this goes without explain and embeddings.")
+        if self.threshold is not None and (explains or self.embeddings or self.similar):
+            raise self.error("threshold", "this goes without explain, embeddings and similar.")
         if self.top and not explains:
             raise self.error("top", "this limits the reasons of explain=[...]; links take top_k.")
+        if self.unknown != "error" and (explains or self.evaluate):
+            raise self.error("unknown", "this goes without explain and evaluate.")
         asked = ("output", "embeddings", "top_k", "relation", "pairs", "ids", "at", "examples")
-        for key in asked if self.evaluate else ():
+        for key in (*asked, *lists, "similar") if self.evaluate else ():
             if getattr(self, key) is not None:
                 raise self.error(key, "evaluate=true only prints metrics, and goes without this.")
-        endings = (".parquet", ".csv", ".html") if explains else (".parquet", ".csv")
-        if self.output and not self.output.lower().endswith(endings):
+        self._check_output()
+
+    def _check_output(self) -> None:
+        output = (self.output or "").lower()
+        if self.table is not None:
+            if not output or (output.endswith(_FILES) and not is_url(output)):
+                raise self.error("table", "name its database with output=FILE or output=URL.")
+            if not self.table.strip() or not self.table.isprintable():
+                raise self.error("table", "expected a name on one line.")
+            if self.overwrite:
+                raise self.error("overwrite", "this is for files. A table takes mode=replace.")
+        elif is_url(output) or output.endswith(tuple(FILE_ENDINGS)):
+            raise self.error("output", "this is a database. Name the table with table=NAME.")
+        elif self.mode != "create":
+            raise self.error("mode", "this goes with table=NAME. A file takes overwrite=true.")
+        elif output and not output.endswith(endings := _FILES[: 2 + (self.explain is not None)]):
             raise self.error("output", f"must end in {' or '.join(endings)}.")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from heddle.data.dataset import Dataset, EdgeTable, Features, RawGraph
+from heddle.data.graph import Graph
 from heddle.data.ids import IdIndex
 from heddle.data.merged_runs import GrownRanges, NewEdges
 from heddle.data.overlay import NewNodes, Overlay, edge_id_starts
@@ -57,7 +58,7 @@ def overlay_of(old: Dataset, part: NewPart, embedded: Mapping[str, IdIndex]) -> 
                 added = replace(added, embedding_rows=torch.from_numpy(embedded[name].find(ids)))
             features[number] = extended(features[number], added)
             keys = small.graph.node_key[new].numpy()
-            new_nodes[number] = NewNodes(ids, keys, part.listed[name])
+            new_nodes[number] = NewNodes(ids, keys, part.listed.get(name))
             if (time := old.times[number]) is not None:
                 times[number] = stacked(time, small.time_of(name, new))  # type: ignore[arg-type]
             counts[number] += len(new)
@@ -137,9 +138,16 @@ def _placed_edges(
     src, small_relation, dst = small.graph.edge_list().numpy()
     edges = small.graph.edges_at(dst, np.arange(len(dst)))
     relation = np.array([known[r] for r in small.graph.relations], np.int64)[small_relation]
-    parts = relation, order[dst], order[src], edges.time, edges.edge_id, edges.weight
-    found = [_place(old, small, *edge) for edge in zip(*parts, strict=True)]
-    start, position, shares_time, is_copy = np.array(found, np.int64).reshape(-1, 4).T
+    parts = relation, order[dst], order[src], edges.time
+    found = [_place(old.graph, *edge) for edge in zip(*(p.tolist() for p in parts), strict=True)]
+    start, position, end, shares_time = np.array(found, np.int64).reshape(-1, 4).T
+    is_copy = np.zeros(len(dst), bool)
+    if len(rows := np.flatnonzero(position < end)):
+        keys = _tie_keys(small, rows)
+        is_copy[rows] = np.array([r in old.symmetric for r in old.graph.relations])[relation[rows]]
+        if (keys != _tie_keys(old, position[rows]))[is_copy[rows]].any():
+            raise ChangesOldRows  # A symmetric edge is kept once.
+        position[rows] = _after_ties(old, keys, position[rows], end[rows])
     new = NewEdges(
         numbers[dst],
         relation,
@@ -152,43 +160,21 @@ def _placed_edges(
         shares_time > 0,
     )
     rows = np.lexsort((new.relation, new.dst))
-    return new.take(rows[is_copy[rows] == 0])
+    return new.take(rows[~is_copy[rows]])
 
 
 def _place(
-    old: Dataset,
-    small: Dataset,
-    relation: int,
-    dst: float,
-    source: float,
-    time: float,
-    edge_id: int,
-    weight: float,
-) -> tuple[int, int, bool, bool]:
-    """Where a new edge's run starts, where the edge goes in it, whether an old edge has its time,
-    and whether it repeats a symmetric one. A run is sorted by time, source, weight and content."""
-    graph = old.graph
+    graph: Graph, relation: int, dst: float, source: float, time: float
+) -> tuple[int, int, int, bool]:
+    """Where a new edge's run starts, the range of old edges in it with the same time and source,
+    and whether any has its time. A run is sorted by time, source, weight and content."""
     first, last = (0, 0) if dst % 1 else graph.run_ptr.numpy()[int(dst) : int(dst) + 2]
     run, end = _equal_range(graph.run_relation, relation, first, last)
     if run == end:
-        return 0, 0, False, False
+        return 0, 0, 0, False
     low, high = start, _ = graph.edge_ptr.numpy()[run : run + 2]
     low, high = _equal_range(graph.time, time, low, high)
-    shares_time = low < high
-    low, high = _equal_range(graph.source, source, low, high)
-    if low == high:
-        return start, low, shares_time, False
-
-    def old_key(position: int) -> tuple[np.float32, int]:
-        edge = graph.edges_at(np.zeros(1), np.array([position]))
-        return np.float32(edge.weight[0]), _content(old, edge.edge_id[0])
-
-    key = np.float32(weight), _content(small, edge_id)  # Prefix sums have rounded the weights.
-    if is_symmetric := graph.relations[relation] in old.symmetric:
-        if key != old_key(low):
-            raise ChangesOldRows
-        return start, low, shares_time, is_symmetric
-    return start, bisect_right(range(high), key, low, high, key=old_key), shares_time, False
+    return start, *_equal_range(graph.source, source, low, high), low < high
 
 
 def _equal_range(
@@ -200,7 +186,28 @@ def _equal_range(
     return bisect_left(values, value, low, high), bisect_right(values, value, low, high)
 
 
-def _content(dataset: Dataset, edge_id: int) -> int:
-    table = next(t for t in dataset.edge_tables if t.start <= edge_id < t.start + t.count)
-    keys = content_keys(rows_of(table.features, torch.tensor([edge_id - table.start])), 1)
-    return 0 if keys is None else int(keys[0])
+def _tie_keys(dataset: Dataset, positions: np.ndarray) -> np.ndarray:
+    """The weight and the content of some edges. Prefix sums have rounded the weights."""
+    edges = dataset.graph.edges_at(positions, positions)
+    keys = np.zeros(len(positions), [("weight", np.float32), ("content", np.uint64)])
+    keys["weight"] = edges.weight
+    for table in dataset.edge_tables:
+        rows = edges.edge_id - table.start
+        if (here := (rows >= 0) & (rows < table.count)).any():
+            features = rows_of(table.features, torch.from_numpy(rows[here]))
+            if (content := content_keys(features, int(here.sum()))) is not None:
+                keys["content"][here] = content
+    return keys
+
+
+def _after_ties(old: Dataset, keys: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """`bisect_right` by `_tie_keys`, for all edges at once. It changes `low` and `high`."""
+    while len(rows := np.flatnonzero(low < high)):
+        middle = (low[rows] + high[rows]) // 2
+        new, found = keys[rows], _tie_keys(old, middle)
+        same_weight = new["weight"] == found["weight"]
+        before = np.where(
+            same_weight, new["content"] < found["content"], new["weight"] < found["weight"]
+        )
+        high[rows[before]], low[rows[~before]] = middle[before], middle[~before] + 1
+    return low

@@ -6,7 +6,7 @@ All are read as training read its tables, by the `readings` that it stored.
 import datetime
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ from heddle.runtime.errors import HeddleError, suggest
 # As `Dataset.find`.
 Find = Callable[..., np.ndarray]
 Readings = dict[str, Any]
+_ENDS = "src", "dst", "relation", "time"  # The columns of a table of pairs.
 _PLAIN_ID = re.compile(r"[\w:/@-]{1,200}", re.ASCII)  # Every reading leaves such an id as it is.
 
 
@@ -46,6 +47,27 @@ class RawPairs:
     dst: np.ndarray
     time: Tensor | None
     pair_features: Features | None = None  # Where the model takes any.
+
+
+class UnknownIds(HeddleError):
+    """The graph lacks some ids of a question. It holds what `unknown=skip` and `cold` need."""
+
+    key: str  # Of the question, such as `ids` or `pairs`.
+    ids: dict[str, list[str]]  # By type.
+    rest: Any  # The key's ids, or its table, without them.
+
+    @staticmethod
+    def of(problem: str, key: str, ids: dict[str, list[str]], rest: Any) -> "UnknownIds":
+        error = UnknownIds(problem)
+        error.key, error.ids, error.rest = key, ids, rest
+        return error
+
+
+class Listed(NamedTuple):
+    """What `candidates` or `exclude` holds."""
+
+    ids: Any  # As `read_ids` takes them.
+    pairs: Table | None
 
 
 class RefusedTimes(NamedTuple):
@@ -85,8 +107,12 @@ def show_times(times: np.ndarray, readings: Readings) -> pa.Array:
     return _clock(readings).show(times)
 
 
-def read_ids(ids: Any, node_type: str = "", readings: Readings | None = None) -> pa.Array:
+def read_ids(
+    ids: Any, node_type: str = "", readings: Readings | None = None, key: str = "ids"
+) -> pa.Array:
     """Ids as text, read as a table's are. A model's readings tell whether `1.0` is the id `1`."""
+    if isinstance(ids, Table):
+        return values.whole(_ids(ids, ids.columns.column_names[0], node_type, readings or {}))
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pylist()
     elif hasattr(ids, "tolist"):
@@ -96,12 +122,42 @@ def read_ids(ids: Any, node_type: str = "", readings: Readings | None = None) ->
     texts = []
     for value in ids:
         if value is None or isinstance(value, list | tuple | dict) or not str(value).strip():
-            raise HeddleError(f"ids: expected text or whole numbers, but found {value!r:.40}.")
+            raise HeddleError(f"{key}: expected text or whole numbers, but found {value!r:.40}.")
         texts.append(cell_text(value))
     if all(map(_PLAIN_ID.fullmatch, texts)):
         return pa.array(texts, values.TEXT)
-    table = _open(pa.table({"id": pa.array(texts, values.TEXT)}), "ids", {})
+    table = _open(pa.table({"id": pa.array(texts, values.TEXT)}), key, {})
     return _ids(table, "id", node_type, readings or {})
+
+
+def read_list(given: Any, key: str, columns: Sequence[str | None], readings: Readings) -> Listed:
+    """From a file or frame, of ids or of pairs; or from a list, which may hold both.
+
+    `columns` are as `read_pairs` takes them.
+    """
+    if isinstance(given, Listed):
+        return given
+    if isinstance(given, str | os.PathLike) or hasattr(given, "columns"):
+        table = _open(given, key, readings)
+        src, dst = (_first_named(table, [columns[at], end]) for at, end in enumerate(_ENDS[:2]))
+        if src and dst and not (key == "candidates" and _first_named(table, ["id"])):
+            return Listed([], table)
+        return Listed(_column(table, _first_named(table, ["id", dst]) or "id"), None)
+    if isinstance(given, pa.Array | pa.ChunkedArray) or not isinstance(given, Iterable):
+        return Listed(given, None)
+    if isinstance(given, Mapping):
+        raise HeddleError(f"{key}: expected a list, a file or a data frame.")
+    ids, pairs = list[Any](), list[Any]()
+    for item in given.tolist() if hasattr(given, "tolist") else given:
+        if isinstance(item, list | tuple) and len(item) in (2, 3):
+            item = dict(zip(("dst", "src", "relation"), (item[-1], *item[:-1]), strict=False))
+        (pairs if isinstance(item, Mapping) else ids).append(item)
+    if not pairs:
+        return Listed(ids, None)
+    if any(pair.keys() != pairs[0].keys() for pair in pairs):
+        raise HeddleError(f"{key}: give every pair the same columns.")
+    cells = {str(name): read_ids([pair[name] for pair in pairs], key=key) for name in pairs[0]}
+    return Listed(ids, _open(pa.table(cells), key, readings))
 
 
 def read_examples(
@@ -117,7 +173,7 @@ def read_examples(
         for name in table.columns.column_names:
             if fold(name) != fold(ids) and looks_like_dates(table, name):
                 raise table.column_error(name, "if these are the examples' times, name it `time`.")
-    nodes = _nodes(table, ids, find, np.full(len(table), node_type), readings)
+    nodes = _nodes("examples", table, ids, find, np.full(len(table), node_type), readings)
     return nodes, _times(table, time, trained[0] if trained else None, readings) if time else None
 
 
@@ -132,10 +188,7 @@ def read_pairs(
     """`file` is a path or a frame. Its columns are named as in training, or src, dst, relation and
     time. The relation is read only where there is a choice and the model takes one."""
     table = _open(file, "pairs", readings)
-    src, dst, relation, time = (
-        _first_named(table, [trained]) or plain
-        for trained, plain in zip(columns, ("src", "dst", "relation", "time"), strict=True)
-    )
+    src, dst, relation, time = _pair_columns(table, columns)
     numbers = np.zeros(len(table), np.int64)
     if by_relation and len(relations) > 1:
         numbers = _relation_numbers(table, relation, relations)
@@ -143,11 +196,35 @@ def read_pairs(
     return RawPairs(
         relations,
         numbers,
-        _nodes(table, src, find, np.array([r.src for r in relations])[numbers], readings),
-        _nodes(table, dst, find, np.array([r.dst for r in relations])[numbers], readings),
+        _nodes("pairs", table, src, find, np.array([r.src for r in relations])[numbers], readings),
+        _nodes("pairs", table, dst, find, np.array([r.dst for r in relations])[numbers], readings),
         None if times is None else torch.from_numpy(times),
         _pair_features(table, times, readings),
     )
+
+
+def read_ends(
+    table: Table,
+    relations: tuple[Relation, ...],
+    columns: Sequence[str | None],
+    find: Find,
+    readings: Readings,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The relations, sources and destinations of the pairs of `exclude`, as in `RawPairs`. The
+    relation is -1 for all of them, which only relations between the same two types allow."""
+    src, dst, relation, _ = _pair_columns(table, columns)
+    numbers, types = np.full(len(table), -1), np.array([(r.src, r.dst) for r in relations])
+    if len(relations) > 1 and (_first_named(table, [relation]) or (types != types[0]).any()):
+        numbers = _relation_numbers(table, relation, relations)
+    return (
+        numbers,
+        _nodes("exclude", table, src, find, types[numbers, 0], readings),
+        _nodes("exclude", table, dst, find, types[numbers, 1], readings),
+    )
+
+
+def _pair_columns(table: Table, trained: Sequence[str | None]) -> list[str]:
+    return [_first_named(table, [name]) or end for name, end in zip(trained, _ENDS, strict=True)]
 
 
 def _clock(readings: Readings) -> Clock:
@@ -155,6 +232,8 @@ def _clock(readings: Readings) -> Clock:
 
 
 def _open(file: Any, name: str, readings: Readings) -> Table:
+    if isinstance(file, Table):
+        return file
     missing = tuple(readings.get("question", {}).get("missing", ()))
     source = Source(Path(), name, frame=file, missing=missing)
     if isinstance(file, str | os.PathLike):
@@ -228,9 +307,10 @@ def _ids(table: Table, column: str, node_type: str, readings: Readings) -> pa.Ar
 
 
 def _nodes(
-    table: Table, column: str, find: Find, types: np.ndarray, readings: Readings
+    asked: str, table: Table, column: str, find: Find, types: np.ndarray, readings: Readings
 ) -> np.ndarray:
-    nodes = np.full(len(table), -1)
+    """`asked` is the question's key."""
+    nodes, unknown = np.full(len(table), -1), {}
     for name in np.unique(types).tolist():
         rows = np.flatnonzero(types == name)
         key = key_name(name, to := readings.get("question", {}).get("to", {}).get(column))
@@ -238,14 +318,17 @@ def _nodes(
             cells = _column(table.take(rows), column, readings["keys"][key]["parts"][0])
             nodes[rows] = find(name, values.required_ids(cells, column), key)
         else:
-            nodes[rows] = find(name, _ids(table.take(rows), column, name, readings))
+            nodes[rows] = find(name, ids := _ids(table.take(rows), column, name, readings))
+            if (lacking := nodes[rows] < 0).any():
+                unknown[name] = ids.filter(lacking).to_pylist()
     if (nodes < 0).any():
         row = int(nodes.argmin())
         cell = values.shown(_column(table, column).columns[column][row])
-        raise table.error(
+        error = table.error(
             row,
             column,
             f"the graph has no {types[row]} {cell} ({(nodes < 0).sum():,} such "
             "rows). Remove the row, or give a newer graph that has this id with data.path.",
         )
+        raise UnknownIds.of(str(error), asked, unknown, table.take(np.flatnonzero(nodes >= 0)))
     return nodes

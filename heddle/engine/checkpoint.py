@@ -46,6 +46,7 @@ from heddle.tasks.base import TaskState
 from heddle.tasks.blend import Blend
 
 BEST, SUMMARY = Path("checkpoints", "best.pt"), "summary.json"  # In a run folder.
+GRAPH = "graph.yaml"  # A run folder's copy of the one that it was trained on.
 TABLES = ".tables"  # The ending of a folder of sharded tables, beside its checkpoint.
 # A model that reads training labels needs them as it needs its weights, so a loaded checkpoint has
 # them among those, under this prefix.

@@ -1,13 +1,18 @@
 """The `heddle-predict` command."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import pyarrow as pa
+
 from heddle.dataset.readers.registry import open_reader
 from heddle.engine.out_of_memory import memory_advice
+from heddle.predict.database_output import DatabaseOutput
 from heddle.predict.explain.page import write_page
 from heddle.predict.explain.table import DEFAULT_TOP, as_table, explanations
 from heddle.predict.output import choose_output, recorded_write
+from heddle.predict.predictor import Predictor
 from heddle.predict.run import Run
 from heddle.reporting.export import write_tables
 from heddle.reporting.trackers import to_json
@@ -18,7 +23,7 @@ from heddle.tasks.base import PredictionRequest
 
 @memory_advice("prediction")
 def run_prediction(settings: PredictSettings) -> str:
-    """Do what the settings ask for. Returns the file that was written, or the metrics as JSON."""
+    """Do what the settings ask for. Returns where it wrote, or the metrics as JSON."""
     run = Run(
         str(settings.run_dir),
         devices=vars(settings.devices),
@@ -32,7 +37,6 @@ def run_prediction(settings: PredictSettings) -> str:
     if settings.data.path and trained.kind == "tables":
         with suppress(HeddleError, OSError):  # The graph of training may be gone.
             readers.append(open_reader(trained))
-    output = choose_output(settings, readers)
     asked = PredictionRequest(
         settings.explain or settings.ids,
         settings.at,
@@ -40,17 +44,28 @@ def run_prediction(settings: PredictSettings) -> str:
         settings.pairs,
         settings.top_k,
         settings.relation,
+        settings.candidates,
+        settings.exclude,
+        settings.similar,
+        None if settings.similar is None else settings.embeddings,
     )
-    suffix = Path(settings.output or "").suffix
+    if settings.table:
+        DatabaseOutput.of(settings, readers).write(_tables(predictor, asked, settings))
+        return str(settings.output)
+    output, suffix = choose_output(settings, readers), Path(settings.output or "").suffix
     with recorded_write(output, settings) as scratch:
-        if settings.explain is not None:
-            found = explanations(predictor, asked, settings.top or DEFAULT_TOP)
-            if suffix.lower() == ".html":
-                write_page(scratch, list(found))
-            else:
-                write_tables(scratch, [as_table(found)], suffix)
-        elif settings.embeddings:
-            write_tables(scratch, predictor.embeddings(settings.embeddings, asked), suffix)
+        if suffix.lower() == ".html":
+            write_page(scratch, list(explanations(predictor, asked, settings.top or DEFAULT_TOP)))
         else:
-            write_tables(scratch, predictor.answer(asked, None, settings.threshold), suffix)
+            write_tables(scratch, _tables(predictor, asked, settings), suffix)
     return str(output)
+
+
+def _tables(
+    predictor: Predictor, asked: PredictionRequest, settings: PredictSettings
+) -> Iterable[pa.Table]:
+    if settings.explain is not None:
+        return [as_table(explanations(predictor, asked, settings.top or DEFAULT_TOP))]
+    if settings.embeddings and settings.similar is None:
+        return predictor.embeddings(settings.embeddings, asked, None, settings.unknown)
+    return predictor.answer(asked, None, settings.threshold, settings.unknown)

@@ -11,6 +11,7 @@ import xxhash
 
 from heddle.dataset.readers.base import Reader
 from heddle.ingest.cells.origin import Source
+from heddle.ingest.databases.address import is_new
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import atomic_write, cache_root, file_digest, require_writable
 from heddle.settings import PredictSettings
@@ -25,7 +26,8 @@ def choose_output(settings: PredictSettings, readers: Sequence[Reader]) -> Path:
     """
     path = Path(settings.output).expanduser() if settings.output else _new_name(settings)
     real = path.resolve()
-    asked = [Source(Path(), file) for file in (settings.pairs, settings.examples) if file]
+    files = settings.pairs, settings.examples, settings.candidates, settings.exclude
+    asked = [Source(Path(), file) for file in files if file]
     joined = next(filter(None, (reader.joins_a_table(real, *asked) for reader in readers)), None)
     if reason := joined or _why_kept(real, readers[0]) or _why_foreign(real, settings):
         raise HeddleError(f"output={path}: {reason}. Choose another output.")
@@ -61,6 +63,7 @@ def _record(path: Path, contents: Path, settings: PredictSettings) -> Path:
 
 def _new_name(settings: PredictSettings) -> Path:
     stem = "embeddings" if settings.embeddings else "predictions"
+    stem = stem if settings.similar is None else "similar"
     stem = stem if settings.explain is None else "reasons"
     names = (f"{stem}{f'_{n}' if n > 1 else ''}.parquet" for n in itertools.count(1))
     paths = (Path(str(settings.run_dir)).expanduser() / name for name in names)
@@ -80,9 +83,7 @@ def _why_kept(file: Path, reader: Reader) -> str | None:
 
 
 def _why_foreign(file: Path, settings: PredictSettings) -> str | None:
-    # An empty file, as mktemp makes it, holds nothing to lose.
-    is_empty = not (file.exists() and file.stat().st_size)
-    if is_empty or settings.overwrite or _record(file, file, settings).exists():
+    if is_new(file) or settings.overwrite or _record(file, file, settings).exists():
         return None
     return (
         "this file exists, and is not as this run wrote it, so it is replaced only with "

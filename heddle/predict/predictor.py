@@ -11,13 +11,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from heddle.data.dataset import Dataset
+from heddle.data.dataset import Dataset, RawGraph
 from heddle.data.ids import IdIndex
 from heddle.data.placement import DeviceSettings
 from heddle.dataset.assemble import with_feature_dtype
+from heddle.dataset.cold_nodes import ColdIds, marked, with_cold_nodes
 from heddle.dataset.load import load_aligned
 from heddle.dataset.new_rows import NewRows, RowReader
-from heddle.dataset.overlay_building import ChangesOldRows, overlay_of
+from heddle.dataset.overlay_building import ChangesOldRows, NewPart, overlay_of
 from heddle.dataset.readers.base import Reader
 from heddle.dataset.readers.tables import TablesReader
 from heddle.dataset.schema import align
@@ -32,12 +33,15 @@ from heddle.ingest.read_options import ReadOptions
 from heddle.models.base import ModelShape
 from heddle.models.custom import layer_name
 from heddle.predict.explain.cells import Cells
+from heddle.predict.lists import checked_lists
 from heddle.predict.loaded import LoadedInference
+from heddle.predict.similar import Neighbours, type_of
 from heddle.predict.threshold import at_threshold, check_threshold
+from heddle.predict.unknown_ids import despite_unknown_ids
 from heddle.questions.changes import changes_to_predict, describe_predict
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
-from heddle.tasks.base import PredictionRequest, Task
+from heddle.tasks.base import Embed, PredictionRequest, Task
 from heddle.tasks.outcomes import Metrics
 from heddle.tasks.registry import build_task
 
@@ -64,6 +68,7 @@ class Predictor:
         self.description, self.weights, self.reader, self.drop = description, weights, reader, drop
         self.settings = _for_prediction(description.settings, devices, layer_name(layer))
         self._loaded: tuple[Task, LoadedInference] | None = None
+        self._neighbours: Neighbours | None = None  # Of the loaded graph.
         self._digest: str | None = None
         self._frozen, self.accept = False, accept
 
@@ -76,32 +81,69 @@ class Predictor:
             if rows.may_change_old_rows or not self._takes_overlays:
                 rows.prepare()
                 if self.reader.version() != version:  # Its tables may be newer than the graph.
-                    rows.dataset = self._whole({})
+                    rows.dataset = self._whole({}, {})
                     self._loaded = self._assemble(rows.dataset)
         return self
 
     def answer(
-        self, asked: PredictionRequest, rows: Any = None, threshold: float | None = None
+        self,
+        asked: PredictionRequest,
+        rows: Any = None,
+        threshold: float | None = None,
+        unknown: str = "error",
     ) -> Iterator[pa.Table]:
         """`rows` is `{ENTRY: [{column: value}]}`. They join the graph for this question only."""
         check_threshold(threshold, self.description.task.head)
-        with encoding_on(self.settings.devices.compute):
-            task, embed = self._unlabelled(asked)
-            new = {} if _is_nothing(rows) else self._row_reader.parse(rows)
-            if self._asks_edge_events and all(key is None for key in vars(asked).values()):
-                asked = PredictionRequest(pairs=self._row_reader.open_events(new))
-            if not new:
+        asked = checked_lists(asked, self.description)
+
+        def tables(asked: PredictionRequest, cold: ColdIds) -> Iterator[pa.Table]:
+            task, embed, asked = self._edited(asked, rows, cold, may_ask_events=True)
+            if asked.similar is None:
                 return at_threshold(task, threshold).answer(asked, embed)
-            if self._takes_overlays:
-                with suppress(ChangesOldRows):
-                    overlay = overlay_of(task.dataset, self._row_reader.part(new), self._embedded)
-                    _refuse_default_time(overlay, asked)
-                    return at_threshold(task.on(overlay), threshold).answer(
-                        asked, embed.on(overlay)
-                    )
-            task, embed = self._assemble(self._whole(new))
-            _refuse_default_time(task.dataset, asked)
-            return at_threshold(task, threshold).answer(asked, embed)
+            if task is not self._task:
+                return Neighbours(task, embed)(asked)
+            self._neighbours = self._neighbours or Neighbours(task, embed)
+            return self._neighbours(asked)
+
+        with encoding_on(self.settings.devices.compute):
+            if asked.similar is not None:  # Before any id is skipped or made cold.
+                asked = replace(asked, node_type=type_of(self._edited(asked, rows, {})[0], asked))
+            return despite_unknown_ids(asked, unknown, tables)
+
+    def embeddings(
+        self, node_type: str, asked: PredictionRequest, rows: Any = None, unknown: str = "error"
+    ) -> Iterator[pa.Table]:
+        def tables(asked: PredictionRequest, cold: ColdIds) -> Iterator[pa.Table]:
+            task, embed, asked = self._edited(asked, rows, cold)
+            return task.embeddings(node_type, asked, embed)
+
+        with encoding_on(self.settings.devices.compute):
+            return despite_unknown_ids(asked, unknown, tables)
+
+    def _edited(
+        self, asked: PredictionRequest, rows: Any, cold: ColdIds, may_ask_events: bool = False
+    ) -> tuple[Task, Embed, PredictionRequest]:
+        """The task and the model on the graph with these rows and cold nodes, and the question.
+        For a run on the events of edges, an empty one asks about those that have no label."""
+        task, embed = self._unlabelled(asked)
+        new = {} if _is_nothing(rows) else self._row_reader.parse(rows)
+        is_empty = may_ask_events and all(key is None for key in vars(asked).values())
+        if is_empty and self._asks_edge_events:
+            asked = PredictionRequest(pairs=self._row_reader.open_events(new))
+        if not (new or cold):
+            return task, embed, asked
+        if self._takes_overlays:
+            with suppress(ChangesOldRows):
+                part = self._row_reader.part(new) if new else NewPart(RawGraph({}, {}, None), {})
+                part = replace(part, graph=with_cold_nodes(part.graph, cold, task.dataset))
+                overlay = marked(overlay_of(task.dataset, part, self._embedded), cold)
+                _refuse_default_time(overlay, asked)
+                return task.on(overlay), embed.on(overlay), asked
+        if not isinstance(self.reader, TablesReader):
+            raise HeddleError("unknown=cold: this run needs a graph.yaml for that. Use skip.")
+        task, embed = self._assemble(self._whole(new, cold))
+        _refuse_default_time(task.dataset, asked)
+        return task, embed, asked
 
     def require_data_of(self, other: "Predictor") -> None:
         """Refuse data that cannot serve its own last time, or that of the `other`. A file that is
@@ -111,7 +153,7 @@ class Predictor:
 
     def dataset_with(self, rows: Any) -> Dataset:
         """The whole data set, built again with `rows` at the ends of its tables."""
-        return self._whole(self._row_reader.parse(rows))
+        return self._whole(self._row_reader.parse(rows), {})
 
     @property
     def _task(self) -> Task:
@@ -146,13 +188,10 @@ class Predictor:
         ids = {name: stored.embedding_ids for name, stored in self.description.schema.types.items()}
         return {name: IdIndex(known) for name, known in ids.items() if known is not None}
 
-    def _whole(self, rows: NewRows) -> Dataset:
-        dataset = align(self._row_reader.whole(rows), self.description.schema, [])
+    def _whole(self, rows: NewRows, cold: ColdIds) -> Dataset:
+        raw = with_cold_nodes(self._row_reader.whole(rows), cold, self._task.dataset)
+        dataset = marked(align(raw, self.description.schema, []), cold)
         return with_feature_dtype(dataset, self.settings.data.feature_dtype)
-
-    def embeddings(self, node_type: str, asked: PredictionRequest) -> Iterator[pa.Table]:
-        task, embed = self._unlabelled(asked)
-        return task.embeddings(node_type, asked, embed)
 
     def evaluate(self, threshold: float | None = None) -> dict[str, Metrics]:
         """On the data's own labels and splits, by the protocol of training."""
@@ -169,10 +208,14 @@ class Predictor:
 
     def _unlabelled(self, asked: PredictionRequest) -> tuple[Task, LoadedInference]:
         """A question about the whole graph can afford to look for changes in all of its values."""
-        if self._loaded is None or (asked.ids is None and not self._frozen):
+        if self._loaded is None or (
+            asked.ids is None and asked.similar is None and not self._frozen
+        ):
             digest = self.reader.digest()
             if self._loaded is None or digest != self._digest:
-                self._loaded = None  # So that its memory is free for the new one.
+                self._loaded = self._neighbours = (
+                    None  # So that its memory is free for the new one.
+                )
                 self._loaded, self._digest = self._load(with_labels=False), digest
         _refuse_default_time(self._loaded[0].dataset, asked)
         return self._loaded

@@ -20,6 +20,7 @@ from heddle.engine.checkpoint import BEST, Description, load_checkpoint
 from heddle.engine.out_of_memory import memory_advice
 from heddle.predict.explain.table import DEFAULT_TOP, as_table, explanations
 from heddle.predict.predictor import Predictor
+from heddle.predict.stored_graph import stored_graph
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import stamps
@@ -34,7 +35,8 @@ class Run:
     tables have changed.
 
     Args:
-        graph: From `heddle.load_graph`; by default, the one trained on.
+        graph: From `heddle.load_graph`, or the folder or database of the run's tables; by default,
+            the graph trained on.
         devices: The keys `graph`, `features` and `compute`, as `heddle-predict` takes them.
         layer: For a run of `model=custom`, its class as `my.module.Layer`.
         accept: The checks of newer data to skip, such as `["stale"]`. Each question takes it too.
@@ -85,18 +87,25 @@ class Run:
         examples: Any = None,
         rows: Mapping[str, Any] | None = None,
         threshold: float | None = None,
+        candidates: Any = None,
+        exclude: Any = None,
+        similar: Any = None,
+        node_type: str | None = None,
+        unknown: str = "error",
     ) -> pa.Table:
         """The table that `heddle-predict` writes for the same keys. `pairs` and `examples` may be
-        data frames, and `at` a date.
+        data frames, and `at` a date. `candidates` and `exclude` may be frames or lists, and
+        `node_type` is that of the ids of `similar`.
 
         `rows` is `{ENTRY: [{column: value}, ...]}`, where an entry is a node type or edge table of
         graph.yaml. They join the graph for this call only, as if their files had them.
         """
-        asked = PredictionRequest(ids, at, examples, pairs, top_k, relation)
+        asked = PredictionRequest(
+            ids, at, examples, pairs, top_k, relation, candidates, exclude, similar, node_type
+        )
         with self._lock:
-            return pa.concat_tables(
-                self._predictor(graph, drop_relations, accept=accept).answer(asked, rows, threshold)
-            )
+            predictor = self._predictor(graph, drop_relations, accept=accept)
+            return pa.concat_tables(predictor.answer(asked, rows, threshold, unknown))
 
     @memory_advice("prediction")
     def embed(
@@ -108,11 +117,14 @@ class Run:
         accept: Sequence[str] = (),
         ids: Any = None,
         at: Any = None,
+        rows: Mapping[str, Any] | None = None,
+        unknown: str = "error",
     ) -> pa.Table:
-        """The `id` and `embedding` of each node of a type."""
+        """The `id` and `embedding` of each node of a type. `rows` are as in `predict`."""
+        asked = PredictionRequest(ids, at)
         with self._lock:
             predictor = self._predictor(graph, drop_relations, accept=accept)
-            return pa.concat_tables(predictor.embeddings(node_type, PredictionRequest(ids, at)))
+            return pa.concat_tables(predictor.embeddings(node_type, asked, rows, unknown))
 
     @memory_advice("prediction")
     def evaluate(
@@ -172,9 +184,14 @@ class Run:
         if graph is None:
             data = _data_at(description.settings.data, path)
             files = [place for place in _places(data.path) if place.exists()]
-            reader = self._keep(
-                "reader", (data, stamps(files)), lambda: open_reader(data, trusted=bool(path))
-            )
+
+            def opened() -> Reader:
+                stored = stored_graph(self.run_dir, path, description.settings.data.path)
+                return stored or open_reader(data, trusted=bool(path))
+
+            reader = self._keep("reader", (data, stamps(files)), opened)
+        elif isinstance(graph, str | os.PathLike):
+            reader = stored_graph(self.run_dir, os.fspath(graph), None) or as_reader(graph)
         else:
             reader = as_reader(graph)
         return self._keep(

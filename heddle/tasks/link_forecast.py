@@ -39,7 +39,7 @@ from heddle.tasks.pairs import Pairs, PairTask
 from heddle.tasks.ranking import Queries, Standing, queries_at_once, top_k_values, top_standing
 from heddle.tasks.scorers.base import Grid, Ranker
 from heddle.tasks.timed_links.options import CandidateOptions
-from heddle.tasks.top_k import TopKOptions, asked_sources, best_cells, top_k_of
+from heddle.tasks.top_k import TopKOptions, asked_sources, best_cells, shortlist_of, top_k_of
 
 DEFAULT_NEGATIVES = 4096
 FEWEST_NEGATIVES = 256  # For each date of a step.
@@ -187,9 +187,12 @@ class LinkForecastTask(PairTask):
         ]
         return [f"Split: {', '.join(sizes)}", f"Protocol: {self.protocol}"]
 
-    def _scores(self, ranker: Ranker, sources: Tensor, date: Tensor) -> tuple[Tensor, Score]:
+    def _scores(
+        self, ranker: Ranker, sources: Tensor, date: Tensor, among: Tensor | None = None
+    ) -> tuple[Tensor, Score]:
         """A date's candidates, and the scores of any of the `sources` against them."""
-        candidates, against = self.pair_history.candidates(date), ranker.for_anchors(sources)
+        candidates = self.pair_history.candidates(date, among)
+        against = ranker.for_anchors(sources)
 
         def score(some: Tensor) -> Tensor:
             past = self.pair_history.among(some, date, candidates)
@@ -288,8 +291,15 @@ class LinkForecastTask(PairTask):
     def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         k, date = top_k_of(asked), self.moment(asked.at)
         sources = asked_sources(self, asked, date)[self.relation]
-        scored = self._scores(self.ranker_at(embed, date), sources, date)
-        for rows, targets, columns in self._top(sources, *scored, k):
+        shortlist = shortlist_of(self, asked)
+        among = None if shortlist.candidates is None else shortlist.targets(self.relation.dst)
+        candidates, score = self._scores(self.ranker_at(embed, date), sources, date, among)
+
+        def allowed(some: Tensor) -> Tensor:
+            shortlist.leave_out(scores := score(some), some, self.number, candidates)
+            return scores
+
+        for rows, targets, columns in self._top(sources, candidates, allowed, k):
             yield self._table(sources[rows], targets, date.expand(len(rows)), columns)
 
     def view_of(self, edges: Tensor, time: Tensor | None, at: Any) -> tuple[tuple[()], Tensor]:

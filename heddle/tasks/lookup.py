@@ -9,6 +9,7 @@ from torch import Tensor
 
 from heddle.data.dataset import Dataset
 from heddle.dataset.prediction_inputs import (
+    UnknownIds,
     latest_moment,
     read_ids,
     read_moment,
@@ -23,18 +24,26 @@ def find_nodes(dataset: Dataset, node_type: str, ids: Any) -> Tensor:
     return find_in_types(dataset, [node_type], ids)[node_type]
 
 
-def find_in_types(dataset: Dataset, types: Sequence[str], ids: Any) -> dict[str, Tensor]:
-    """As `find_nodes`. An id stands for its node in each of the types that has one."""
+def find_in_types(
+    dataset: Dataset, types: Sequence[str], ids: Any, key: str = "ids"
+) -> dict[str, Tensor]:
+    """As `find_nodes`. An id stands for its node in each of the types that has one.
+
+    `key` is that of the question which gave the ids.
+    """
     if ids is None:
         return {name: dataset.listed(name) for name in types}
-    wanted = [read_ids(ids, name, dataset.readings) for name in types]
+    wanted = [read_ids(ids, name, dataset.readings, key) for name in types]
     found = np.array(list(map(dataset.find, types, wanted)))
     if (unknown := (found < 0).all(axis=0)).any():
         first = wanted[0][int(unknown.argmax())].as_py()
-        raise HeddleError(
-            f"ids: the graph has no {' or '.join(types)} {first!r} "
+        problem = (
+            f"{key}: the graph has no {' or '.join(types)} {first!r} "
             f"({unknown.sum():,} such ids). Remove it, or give a newer graph that has it."
         )
+        lacking = [texts.filter(unknown).to_pylist() for texts in wanted]
+        by_type = dict(zip(types, lacking, strict=True))
+        raise UnknownIds.of(problem, key, by_type, wanted[0].filter(~unknown))
     return {
         name: torch.from_numpy(local[local >= 0] + dataset.graph.start_of(name))
         for name, local in zip(types, found, strict=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from heddle.data.dataset import Dataset
 from heddle.data.overlay import Overlay
 from heddle.data.transfer import map_tensors
+from heddle.dataset.cold_nodes import cold_nodes
 from heddle.features.providers.event_statistics import EventStatistics
 from heddle.models.readout import Scaler
 from heddle.ops.segments import ranges, segment_ids
@@ -151,10 +152,13 @@ class PairHistory:
         first, born = self.first_linked, self.dataset.time_of(self.relation.src, self.targets)
         return first if born is None else first.minimum(born.nan_to_num(neginf=torch.inf))
 
-    def candidates(self, date: Tensor) -> Tensor:
+    def candidates(self, date: Tensor, among: Tensor | None = None) -> Tensor:
         """The targets that have a time or a timed edge by the date. That any other is in the graph
-        at all may be owed to a later link."""
-        return self.targets[self._known_from <= date]
+        at all may be owed to a later link. `among` are some of the targets, which may be cold."""
+        if among is None:
+            return self.targets[self._known_from <= date]
+        known = self._known_from[among - self.graph.start_of(self.relation.src)] <= date
+        return among[known | torch.isin(among, cold_nodes(self.dataset))]
 
     def _pairs_of(self, sources: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         """Each pair that has an event by its source's time, after the position of that source."""

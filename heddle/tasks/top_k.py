@@ -16,7 +16,8 @@ from heddle.tasks.base import Embed, PredictionRequest, TaskOptions
 from heddle.tasks.edges import edge_columns
 from heddle.tasks.lookup import existing, find_in_types
 from heddle.tasks.pairs import PairTask
-from heddle.tasks.ranking import Queries, leave_out, leave_out_columns, queries_at_once
+from heddle.tasks.ranking import Queries, leave_out_columns, queries_at_once
+from heddle.tasks.shortlist import Shortlist, leave_out_targets
 
 DEFAULT_TOP_K = 10
 
@@ -38,7 +39,8 @@ def best_cells(scores: Tensor, k: int) -> tuple[Tensor, Tensor, dict[str, object
 
 
 def top_k_of(asked: PredictionRequest) -> int:
-    asked.allow_only(("ids", "at", "top_k", "relation"), "a link run scores sources or pairs.")
+    keys = "ids", "at", "top_k", "relation", "candidates", "exclude"
+    asked.allow_only(keys, "a link run scores sources or pairs.")
     if asked.top_k is not None and asked.top_k < 0:
         raise HeddleError(f"top_k={asked.top_k}: must be at least 1.")
     return asked.top_k or DEFAULT_TOP_K
@@ -69,26 +71,29 @@ def sources_to_rank(
     return found
 
 
+def shortlist_of(task: PairTask, asked: PredictionRequest) -> Shortlist:
+    return Shortlist.of(asked, task.dataset, task.relations, task.target["columns"])
+
+
 def recommend(task: PairTask, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
     """For each source, the best destinations that exist and are not joined to it yet."""
     k, dataset, graph = top_k_of(asked), task.dataset, task.dataset.graph
     moment = task.moment(asked.at)
-    anchors = sources_to_rank(task, asked, moment)
+    anchors, shortlist = sources_to_rank(task, asked, moment), shortlist_of(task, asked)
     score = task.ranker_at(embed, moment).for_anchors(torch.cat(list(anchors.values())))
     for relation in sorted(anchors, key=lambda relation: relation.dst):
-        targets = graph.nodes_of(relation.dst)
-        first, number = graph.start_of(relation.dst), graph.relations.index(relation)
+        targets, number = shortlist.targets(relation.dst), graph.relations.index(relation)
         born = None if moment is None else dataset.time_of(relation.dst, targets)
         for anchor in anchors[relation].split(queries_at_once(len(targets), task.head.device)):
             scores = score(Queries.asking(anchor, number), targets)
-            row, known = _linked(dataset, relation, anchor, moment)
-            leave_out(scores, row, known - first)
+            leave_out_targets(scores, *_linked(dataset, relation, anchor, moment), targets)
+            shortlist.leave_out(scores, anchor, number, targets)
             if born is not None and moment is not None:
                 leave_out_columns(scores, born > moment)
             if relation.src == relation.dst:
-                leave_out(scores, torch.arange(len(anchor)), anchor - first)
+                leave_out_targets(scores, torch.arange(len(anchor)), anchor, targets)
             row, column, columns = best_cells(scores, k)
-            found = torch.stack([anchor[row], torch.full_like(row, number), column + first])
+            found = torch.stack([anchor[row], torch.full_like(row, number), targets[column]])
             yield pa.table(edge_columns(dataset, found) | columns)
 
 

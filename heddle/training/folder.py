@@ -14,7 +14,9 @@ import psutil
 import yaml
 from filelock import FileLock, Timeout
 
-from heddle.engine.checkpoint import BEST, SUMMARY, is_finished
+from heddle.engine.checkpoint import BEST, GRAPH, SUMMARY, is_finished
+from heddle.ingest.files.encoding import read_text
+from heddle.ingest.spec.relocate import without_passwords
 from heddle.reporting.compare import SEARCH_STATE
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
@@ -139,6 +141,22 @@ def write_config(folder: Path, settings: Settings) -> None:
     text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
     with atomic_write(folder / "config.yaml") as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def graph_text(settings: Settings) -> str | None:
+    """What the run keeps of its graph.yaml, if it has one."""
+    if settings.data.kind != "tables" or not settings.data.path:
+        return None
+    path = Path(settings.data.path).expanduser()
+    with suppress(HeddleError, OSError):  # It may have gone since it was read.
+        return without_passwords(read_text(path / GRAPH if path.is_dir() else path))
+    return None
+
+
+def write_graph(folder: Path, text: str | None) -> None:
+    if text:
+        with atomic_write(folder / GRAPH) as scratch:
+            scratch.write_text(text, encoding="utf-8")
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:

@@ -131,9 +131,11 @@ def _keep_out_of_tables(settings: Settings, reader: Reader) -> None:
 def _fill_folder(
     plan: FitPlan, settings: Settings, reader: Reader, started: float
 ) -> dict[str, Any]:
+    graph = run_folder.graph_text(settings)  # Now, since it may be edited during a long search.
     fit = plan.choose(settings)
     settings, folder, ranks = fit.settings, fit.folder, fit.ranks
     ranks.lead(lambda: run_folder.write_config(folder, settings))
+    ranks.lead(lambda: run_folder.write_graph(folder, graph))
     ranks.lead(lambda: keep_initial_weights(settings))
     ranks.lead(lambda: undo_refit(folder))
     trackers = fit.open_trackers(replay=plan.replays and not is_finished(folder))

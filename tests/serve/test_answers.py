@@ -16,6 +16,7 @@ from tests.commands import command
 from tests.serving import serving, train_world
 
 IDS = ["user3", "user1", "user3"]
+ITEMS = [f"item{number}" for number in range(6)]
 PAIRS = [
     {"s": "user1", "d": "item2", "t": 22, "f": 0.5, "kind": "a"},
     {"s": "user4", "d": "item0", "t": 9.5, "f": None, "kind": "b"},
@@ -26,9 +27,9 @@ JSON = {"Content-Type": "application/json"}
 def by_command(run_dir, folder, body):
     keys = []
     for key, value in body.items():
-        if key in ("pairs", "examples"):
-            pd.DataFrame(value).to_csv(folder / "asked.csv", index=False)
-            value = folder / "asked.csv"
+        if key in ("pairs", "examples", "candidates", "exclude"):
+            rows = value if isinstance(value[0], dict) else {"id": value}
+            pd.DataFrame(rows).to_csv(value := folder / f"{key}.csv", index=False)
         keys.append(f"{key}={','.join(value) if isinstance(value, list) else value}")
     command("predict", f"run_dir={run_dir}", f"output={folder / 'out.parquet'}", *keys)
     return parquet.read_table(folder / "out.parquet").to_pylist()
@@ -44,10 +45,14 @@ def assert_same(answer, key, expected):
     [
         ("node", {"ids": IDS}),
         ("forecast", {"ids": IDS}),
+        ("forecast", {"ids": ["new", *IDS], "unknown": "cold"}),
         ("forecast", {"ids": IDS, "at": 17}),
         ("forecast", {"examples": [{"id": "user1", "time": 8}, {"id": "user2", "time": 20}]}),
         ("link", {"ids": IDS[:2], "top_k": 3}),
         ("link", {"pairs": PAIRS}),
+        ("link_forecast", {"ids": IDS, "candidates": ITEMS, "exclude": ITEMS[:1]}),
+        ("link_forecast", {"ids": IDS, "exclude": [{"src": "user1", "dst": i} for i in ITEMS]}),
+        ("node", {"similar": ITEMS[:2], "top_k": 2, "candidates": ITEMS}),
         ("link_forecast", {"ids": IDS, "at": "20", "top_k": 2, "relation": "main"}),
         ("link_forecast", {"pairs": PAIRS}),
         ("edge_label", {"pairs": PAIRS}),
@@ -175,12 +180,24 @@ def test_a_body_that_is_not_json(client_of, content):
     assert client_of("forecast").post("/predict", content=content, headers=JSON).status_code == 400
 
 
+def test_a_new_node_gets_an_embedding(run_of, client_of):
+    rows = {"user": [{"id": "new", "x": 2, "t": 1}]}
+    body = {"ids": ["new", "gone", "user1"], "rows": rows, "unknown": "skip"}
+    expected = heddle.Run(run_of("forecast")).embed("user", **body).to_pylist()
+    answer = client_of("forecast").post("/embed", json=body | {"node_type": "user"})
+    assert [row["id"] for row in expected] == ["new", "user1"]
+    assert answer.json() == {"embeddings": expected}
+
+
 def test_no_request_names_a_file(run_of, client_of):
     client, file = client_of("link"), str(run_of("link").parent / "data" / "main.csv")
     for route, body in [
         ("/predict", {"pairs": file}),
         ("/predict", {"pairs": [file]}),
         ("/predict", {"examples": file}),
+        ("/predict", {"candidates": file, "ids": IDS}),
+        ("/predict", {"exclude": file, "ids": IDS}),
+        ("/predict", {"exclude": [file], "ids": IDS}),
         ("/predict", {"rows": file}),
         ("/predict", {"rows": {"main": file}}),
         ("/predict", {"rows": {"main": [file]}}),
@@ -188,7 +205,7 @@ def test_no_request_names_a_file(run_of, client_of):
         ("/reload", {"run_dir": file}),
     ]:
         answer = client.post(route, json=body)
-        assert answer.status_code == 422 and answer.json()["detail"].startswith(*body), body
+        assert answer.status_code == 422 and answer.json()["detail"].startswith((*body,)), body
     assert client.get(file).status_code == 404
 
 

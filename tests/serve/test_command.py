@@ -12,12 +12,10 @@ import httpx
 import pytest
 
 from heddle.predict.serve.command import allowed_address
-from heddle.predict.serve.service import Service
 from heddle.predict.serve.settings import TOKEN_VARIABLE, ServeSettings
-from heddle.runtime.errors import HeddleError
 from tests.commands import command
 from tests.helpers import ROOT
-from tests.serving import train_world
+from tests.serving import serving, train_world
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1"])
@@ -47,8 +45,10 @@ def test_without_the_extra(monkeypatch):
 
 def test_a_run_without_predictions(tmp_path):
     run_dir = train_world("node", tmp_path, task="unsupervised")
-    with pytest.raises(HeddleError, match="no predictions to serve"):
-        Service(ServeSettings(str(run_dir)))
+    with serving(run_dir) as client:
+        assert "only embeddings" in client.post("/predict", json={"ids": ["user1"]}).text
+        answer = client.post("/embed", json={"node_type": "user", "ids": ["user1"]})
+    assert len(answer.json()["embeddings"][0]["embedding"]) == 8
 
 
 @pytest.mark.slow

@@ -6,6 +6,11 @@ from urllib.parse import unquote
 
 from heddle.runtime.errors import HeddleError, suggest
 
+# The kind of a new file. That of an existing one goes by its first bytes.
+FILE_ENDINGS = {
+    **dict.fromkeys((".sqlite", ".sqlite3", ".db"), "sqlite"),
+    **dict.fromkeys((".duckdb", ".ddb"), "duckdb"),
+}
 _SCHEME = re.compile(r"^[A-Za-z][\w+.:-]*?:[/\\]+")
 _SECRET_OPTION = re.compile(r"(?i)(password|passwd|pwd|secret|_key)\s*=")
 
@@ -14,16 +19,25 @@ def is_url(database: str) -> bool:
     return "://" in database
 
 
+def is_new(file: Path) -> bool:
+    """An empty file, as mktemp makes it, holds nothing to lose."""
+    return not (file.exists() and file.stat().st_size)
+
+
 def refuse_password(database: str) -> None:
     """Call this before the text is shown or stored anywhere."""
-    # A password may hold any character, so any colon before an @ counts, however a URL would parse.
-    credentials = _SCHEME.sub("", database.strip()).rpartition("@")[0]
-    if ":" in unquote(credentials) or _SECRET_OPTION.search(unquote(database)):
+    if holds_password(database):
         raise HeddleError(
             "The database's URL holds a password, which would end up in logs and run folders. "
             "Remove it, and put it in the environment variable PGPASSWORD or in ~/.pgpass. "
             "If it holds none, write each @ after the host as %40."
         )
+
+
+def holds_password(database: str) -> bool:
+    # A password may hold any character, so any colon before an @ counts, however a URL would parse.
+    credentials = _SCHEME.sub("", database.strip()).rpartition("@")[0]
+    return ":" in unquote(credentials) or bool(_SECRET_OPTION.search(unquote(database)))
 
 
 def locate(database: str, folder: Path) -> Path | str:

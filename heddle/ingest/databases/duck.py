@@ -28,14 +28,18 @@ _KEYS = """SELECT constraint_column_names, referenced_table, referenced_column_n
 
 
 class DuckSnapshot(Snapshot):
-    def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
+    kind = "duckdb"
+
+    def __init__(self, path: Path, writes: bool = False) -> None:
+        super().__init__(str(path), writes)
         settings: Any = {"autoinstall_known_extensions": False, "temp_directory": ""}
         try:
-            self._connection = duckdb.connect(path, read_only=True, config=settings)
+            self._connection = duckdb.connect(path, read_only=not writes, config=settings)
         except duckdb.Error as error:
             advice = (
-                ". DuckDB lets nobody read a file that is open for writing, so close any such "
+                ". DuckDB writes only a file that nobody else has open, so close it there"
+                if writes
+                else ". DuckDB lets nobody read a file that is open for writing, so close any such "
                 "connection, or read a copy"
             )
             is_held = re.search("set lock|already open", str(error))
@@ -46,11 +50,15 @@ class DuckSnapshot(Snapshot):
             "SET enable_progress_bar = false",
             "SET arrow_large_buffer_size = true",  # Or a batch of text holds 2 GiB at most.
             "SET TimeZone = 'UTC'",
-            "SET enable_external_access = false",  # A change in another file would go unseen.
-            "SET lock_configuration = true",
-            "BEGIN TRANSACTION READ ONLY",
         ):
             self.fetch(statement)
+        if not self.writes:  # A commit needs the log, which may count as another file.
+            self.keep_inside()
+        self.fetch("BEGIN TRANSACTION" if self.writes else "BEGIN TRANSACTION READ ONLY")
+
+    def keep_inside(self) -> None:
+        self.fetch("SET enable_external_access = false")  # A change there would go unseen.
+        self.fetch("SET lock_configuration = true")
 
     def close(self) -> None:
         self._connection.close()
@@ -75,6 +83,13 @@ class DuckSnapshot(Snapshot):
         described = self.fetch(f"DESCRIBE SELECT {', '.join(names)} FROM {rows}")
         values = map(_reading, names, described["column_type"].to_pylist())
         return self.fetch(f"SELECT {', '.join(values)} FROM {rows}")
+
+    def stage(self, name: str, rows: pa.RecordBatchReader) -> str:
+        self._connection.register(name, rows)
+        return f"temp.main.{name}"
+
+    def column_types(self, table: CatalogueTable) -> dict[str, str]:
+        return dict(records(self.fetch(f"DESCRIBE {table.sql}").select([0, 1])))
 
     def _list_tables(self) -> pa.Table:
         return self.fetch(

@@ -36,8 +36,10 @@ _KEYS = f"""SELECT {_COLUMNS.format("conkey", "conrelid")},
 
 
 class PostgresSnapshot(Snapshot):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    kind = "postgres"
+
+    def __init__(self, url: str, writes: bool = False) -> None:
+        super().__init__(url, writes)
         try:
             from adbc_driver_postgresql import dbapi  # type: ignore[import-untyped]
         except ImportError:
@@ -58,7 +60,7 @@ class PostgresSnapshot(Snapshot):
         for statement in (
             "SET client_encoding = 'UTF8'",
             "SET TimeZone = 'UTC'",
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+            "BEGIN" if self.writes else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
         ):
             self.fetch(statement)
 
@@ -86,6 +88,42 @@ class PostgresSnapshot(Snapshot):
             self.fetch(f"SELECT {kinds} FROM (SELECT) one LEFT JOIN {no_rows} ON true")
         )
         return self.fetch(f"SELECT {', '.join(map(_reading, names, found))} FROM {rows}")
+
+    def stage(self, name: str, rows: pa.RecordBatchReader) -> str:
+        try:
+            with self._connection.cursor() as cursor:
+                cursor.adbc_ingest(name, rows, temporary=True)
+        except Error as error:
+            raise DatabaseError(reason(error)) from None
+        return f"pg_temp.{name}"
+
+    def column_types(self, table: CatalogueTable) -> dict[str, str]:
+        sql = f"""SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
+            WHERE attrelid = {_TABLE} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
+        return dict(records(self.fetch(sql, table.schema, table.name)))
+
+    def identity(self) -> str:
+        """The same for every URL that leads to this database, and for its replicas."""
+        sql = "SELECT system_identifier || current_database() FROM pg_control_system()"
+        return self.fetch(sql)[0][0].as_py()
+
+    def tables_read(self) -> set[tuple[str, str]]:
+        """The schema and name of those read so far, of those behind a materialised view, and of
+        those that share their rows as partitions."""
+        found = self.fetch(
+            """WITH RECURSIVE steps(a, b) AS (
+                SELECT inhrelid, inhparent FROM pg_inherits
+                UNION SELECT inhparent, inhrelid FROM pg_inherits
+                UNION SELECT r.ev_class, d.refobjid FROM pg_rewrite r
+                JOIN pg_depend d ON d.objid = r.oid AND d.classid = 'pg_rewrite'::regclass
+                AND d.refclassid = 'pg_class'::regclass
+            ), reached(id) AS (
+                SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()
+                UNION SELECT b FROM steps JOIN reached ON a = id
+            ) SELECT n.nspname::text, c.relname::text FROM reached
+            JOIN pg_class c ON c.oid = id JOIN pg_namespace n ON n.oid = c.relnamespace"""
+        )
+        return set(records(found))
 
     def _list_tables(self) -> pa.Table:
         return self.fetch(

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -45,13 +45,21 @@ class ForeignKey:
 
 
 class Snapshot(ABC):
-    """One read-only transaction, in which every table is as it was at the same moment."""
+    """One transaction. Unless it `writes`, every table in it is as it was at the same moment.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    Closing it takes back all that was not committed.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(self, name: str, writes: bool) -> None:
+        self.name, self.writes = name, writes
 
     @abstractmethod
     def begin(self) -> None: ...
+
+    def keep_inside(self) -> None:  # noqa: B027
+        """From now on, let no SQL open another file."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -74,6 +82,19 @@ class Snapshot(ABC):
     @abstractmethod
     def foreign_keys(self, table: CatalogueTable) -> list[ForeignKey]: ...
 
+    @abstractmethod
+    def stage(self, name: str, rows: pa.RecordBatchReader) -> str:
+        """Put rows where this connection alone sees them. Returns their FROM item."""
+
+    @abstractmethod
+    def column_types(self, table: CatalogueTable) -> dict[str, str]:
+        """As the table declares them."""
+
+    def schemas(self) -> list[str]:
+        return self.fetch("SELECT schema_name::text FROM information_schema.schemata")[
+            0
+        ].to_pylist()
+
     @cached_property
     def tables(self) -> list[CatalogueTable]:
         found = [
@@ -84,16 +105,21 @@ class Snapshot(ABC):
     def tables_with_keys(self) -> list[tuple[CatalogueTable, tuple[str, ...], list[ForeignKey]]]:
         return [(table, self.primary_key(table), self.foreign_keys(table)) for table in self.tables]
 
-    def find(self, title: str) -> CatalogueTable:
-        """By its exact name, with or without its schema, or else whatever its letter case."""
+    def matching(self, title: str) -> list[CatalogueTable]:
+        """One by its exact name, with or without its schema, or else all in any letter case."""
         for spell in (str, str.casefold):
             matches = [
                 table
                 for table in self.tables
                 if spell(title) in map(spell, (table.title, f"{table.schema}.{table.name}"))
             ]
-            if len(matches) == 1 or (matches and spell is str):
-                return matches[0]
+            if matches and spell is str:
+                return matches[:1]
+        return matches
+
+    def find(self, title: str) -> CatalogueTable:
+        if len(matches := self.matching(title)) == 1:
+            return matches[0]
         titles = [table.title for table in self.tables]
         raise HeddleError(f"{self.name} has no table '{title}'. {suggest(title, titles)}")
 

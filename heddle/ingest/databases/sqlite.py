@@ -28,19 +28,23 @@ _AS_TEXT = """CASE typeof({0}) WHEN 'blob' THEN lower(hex({0}))
 
 
 class SqliteSnapshot(Snapshot):
-    def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
+    kind = "sqlite"
+
+    def __init__(self, path: Path, writes: bool = False) -> None:
+        super().__init__(str(path), writes)
         # To read a database in WAL mode, SQLite makes files beside it, unless it cannot change.
         journals = (path.with_name(path.name + end) for end in ("-wal", "-journal"))
         frozen = not os.access(path.parent, os.W_OK) and not any(map(Path.exists, journals))
-        uri = f"{path.as_uri()}?mode=ro&immutable={int(frozen and _in_wal_mode(path))}"
+        mode = "rwc" if writes else f"ro&immutable={int(frozen and _in_wal_mode(path))}"
+        uri = f"{path.as_uri()}?mode={mode}"
         try:
             self._connection = dbapi.connect(uri, autocommit=True)
         except dbapi.Error as error:
             raise DatabaseError(reason(error)) from None
 
     def begin(self) -> None:
-        for statement in ("PRAGMA busy_timeout = 10000", "PRAGMA query_only = true", "BEGIN"):
+        start = ["BEGIN IMMEDIATE"] if self.writes else ["PRAGMA query_only = true", "BEGIN"]
+        for statement in ("PRAGMA busy_timeout = 10000", *start):
             self.fetch(statement)
 
     def close(self) -> None:
@@ -64,6 +68,24 @@ class SqliteSnapshot(Snapshot):
         # samples goes first.
         sql = f"SELECT {', '.join(samples)} UNION ALL SELECT {', '.join(values)} FROM {rows}"
         return self.fetch(sql).slice(1)
+
+    def stage(self, name: str, rows: pa.RecordBatchReader) -> str:
+        """The driver's own ingestion would commit."""
+        names = ", ".join(map(identifier, rows.schema.names))
+        self.fetch(f"CREATE TEMP TABLE {name} ({names})")
+        insert = f"INSERT INTO temp.{name} VALUES ({', '.join('?' * len(rows.schema))})"
+        try:
+            with self._connection.cursor() as cursor:
+                cursor.executemany(insert, rows)
+        except dbapi.Error as error:
+            raise DatabaseError(reason(error)) from None
+        return f"temp.{name}"
+
+    def column_types(self, table: CatalogueTable) -> dict[str, str]:
+        return dict(records(self.fetch("SELECT name, type FROM pragma_table_info(?)", table.name)))
+
+    def schemas(self) -> list[str]:
+        return ["main"]
 
     def _list_tables(self) -> pa.Table:
         return self.fetch(

@@ -22,8 +22,9 @@ from heddle.predict.serve.metrics import Measured, registry_of
 from heddle.predict.serve.service import Busy, Service, Version
 from heddle.predict.serve.settings import Limits
 from heddle.runtime.errors import HeddleError
+from heddle.tasks.base import PredictionRequest
 
-ROUTES = ("/health", "/predict", "/explain", "/reload", "/metrics")
+ROUTES = ("/health", "/predict", "/embed", "/explain", "/reload", "/metrics")
 CLIENT_GONE = 499  # As nginx logs it. Only the metrics show it.
 STATUSES = {
     400: "The body or the Host header cannot be read.",
@@ -80,16 +81,30 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
     @router.post("/predict", response_model=bodies.Predictions, responses=refusals)
     async def predict(body: bodies.PredictBody, request: Request) -> Response:
         """What `heddle-predict` writes for the same keys."""
-        count = body.count(limits.ids, "ids", "pairs", "examples")
+        count = body.count(limits.ids, "ids", "pairs", "examples", "similar")
         if body.top_k and count * body.top_k > limits.targets:
             detail = f"top_k: ids times top_k is more than the limit of {limits.targets:,}."
             raise HTTPException(413, detail)
 
         def predictions(model: Predictor) -> list[bytes]:
-            tables = model.answer(body.asked(), body.rows, body.threshold) if count else ()
+            if not count:
+                return []
+            tables = model.answer(body.asked(), body.rows, body.threshold, body.unknown)
             return list(map(_json_rows, tables))
 
         return await _answer(request, "predictions", service.ask(predictions))
+
+    @router.post("/embed", response_model=bodies.Embeddings, responses=refusals)
+    async def embed(body: bodies.EmbedBody, request: Request) -> Response:
+        """Vectors like those that `heddle-predict embeddings=TYPE` writes, also for new rows."""
+        body.count(limits.ids, "ids")
+
+        def embeddings(model: Predictor) -> list[bytes]:
+            asked = PredictionRequest(body.ids, body.at)
+            tables = model.embeddings(body.node_type, asked, body.rows, body.unknown)
+            return list(map(_json_rows, tables))
+
+        return await _answer(request, "embeddings", service.ask(embeddings))
 
     @router.post("/explain", response_model=bodies.Reasons, responses=refusals)
     async def explain(body: bodies.ExplainBody, request: Request) -> Response:

@@ -1,10 +1,10 @@
 """What requests and answers hold.
 
-`pairs`, `examples` and `rows` are only ever lists of cells. In Python they may also name files, so
-no string may pass in their place.
+`pairs`, `examples`, `rows`, `candidates` and `exclude` are only ever lists. In Python they may also
+name files, so no string may pass in their place.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pyarrow as pa
 from fastapi import HTTPException
@@ -58,6 +58,8 @@ Row = Annotated[dict[Text, Cell], Field(max_length=MAX_COLUMNS)]
 Ends = Annotated[list[Plain], Field(min_length=2, max_length=3)]
 Pair = Annotated[Row, BeforeValidator(_named_ends, json_schema_input_type=Row | Ends)]
 Rows = Annotated[list[Row], Field(fail_fast=True)]
+Ids = Annotated[list[Plain], Field(fail_fast=True)]
+IdOrPair = Annotated[Plain | Pair, _expecting("an id, or a pair")]
 Count = Annotated[int, Field(ge=1, le=10**6)]
 
 
@@ -68,16 +70,8 @@ class Body(BaseModel):
 class Asking(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"ids": ["0007"]}]})
 
-    ids: Annotated[list[Plain], Field(fail_fast=True)] | None = Field(
-        None, description="Nodes, or for links their sources."
-    )
-    pairs: Annotated[list[Pair], Field(fail_fast=True)] | None = Field(
-        None,
-        description="Links and edge labels: `[src, dst]`, `[src, relation, dst]`, or objects with "
-        "the columns of a file of pairs.",
-    )
+    ids: Ids | None = Field(None, description="Nodes, or for links their sources.")
     at: Plain | None = Field(None, description="As of this time; by default the data's last.")
-    relation: Text | None = Field(None, description="Links: only this relation.")
 
     def count(self, limit: int, *keys: str) -> int:
         """How many items these keys hold. Without any, the question would be about every node."""
@@ -90,18 +84,49 @@ class Asking(Body):
         return sum(sizes.values())
 
 
-class PredictBody(Asking):
+class AboutPairs(Asking):
+    pairs: Annotated[list[Pair], Field(fail_fast=True)] | None = Field(
+        None,
+        description="Links and edge labels: `[src, dst]`, `[src, relation, dst]`, or objects with "
+        "the columns of a file of pairs.",
+    )
+    relation: Text | None = Field(None, description="Links: only this relation.")
+
+
+class AboutNewNodes(Asking):
+    rows: dict[Text, Rows] | None = Field(
+        None,
+        description="New rows, under the name of their node type or edge table in graph.yaml. "
+        "They join the graph for this request only.",
+    )
+    unknown: Literal["error", "skip", "cold"] = Field(
+        "error",
+        description="For an id that the graph lacks: refuse, leave it out, or score it as a node "
+        "without edges.",
+    )
+
+
+class EmbedBody(AboutNewNodes):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"node_type": "customer", "ids": ["0007"]}]}
+    )
+
+    node_type: Text = Field(description="The type of the nodes.")
+
+
+class PredictBody(AboutPairs, AboutNewNodes):
     top_k: Count | None = Field(
         None, description=f"Links: new targets for each source; by default {DEFAULT_TOP_K}."
     )
     examples: Rows | None = Field(
         None, description="Nodes, each with an `id` and a `time` of its own."
     )
-    rows: dict[Text, Rows] | None = Field(
-        None,
-        description="New rows, under the name of their node type or edge table in graph.yaml. "
-        "They join the graph for this request only.",
+    candidates: Ids | None = Field(None, description="Links and `similar`: rank only these ids.")
+    exclude: Annotated[list[IdOrPair], Field(fail_fast=True)] | None = Field(
+        None, description="Links and `similar`: leave out these ids, or these pairs."
     )
+    similar: Ids | None = Field(None, description="Give the `top_k` nearest nodes to each.")
+    node_type: Text | None = Field(None, description="That of `similar`, if its ids leave a doubt.")
     threshold: Annotated[float, Field(ge=0, le=1)] | None = Field(
         None,
         description="Two classes and tags: predict above this probability, not the stored one.",
@@ -109,10 +134,13 @@ class PredictBody(Asking):
 
     def asked(self) -> PredictionRequest:
         examples, pairs = _table("examples", self.examples), _table("pairs", self.pairs)
-        return PredictionRequest(self.ids, self.at, examples, pairs, self.top_k, self.relation)
+        lists = self.candidates, self.exclude, self.similar, self.node_type
+        return PredictionRequest(
+            self.ids, self.at, examples, pairs, self.top_k, self.relation, *lists
+        )
 
 
-class ExplainBody(Asking):
+class ExplainBody(AboutPairs):
     top: Count = Field(10, description="The reasons for each prediction.")
 
     def asked(self) -> PredictionRequest:
@@ -141,6 +169,10 @@ def _column(cells: list[Any]) -> pa.Array:
 
 class Predictions(BaseModel):
     predictions: list[dict[str, Any]] = Field(description="The rows that heddle-predict writes.")
+
+
+class Embeddings(BaseModel):
+    embeddings: list[dict[str, Any]] = Field(description="The `id` and `embedding` of each node.")
 
 
 class Reasons(BaseModel):

@@ -165,11 +165,6 @@ def _rehearse(predictor: Predictor) -> None:
     """Ask about one node. That proves the model can answer, and spares the first request the
     loading of kernels and the building of indexes."""
     stored = predictor.description.task
-    if stored.name == "unsupervised":
-        raise HeddleError(
-            "An unsupervised run has no predictions to serve. Export its embeddings with "
-            "heddle-predict embeddings=NODE_TYPE"
-        )
     task, _ = predictor._unlabelled(PredictionRequest())
     try:
         with encoding_on(predictor.settings.devices.compute):
@@ -178,9 +173,10 @@ def _rehearse(predictor: Predictor) -> None:
         log.warning("Warning: rows with new text will be refused: %s", error)
     # Reasons quote the tables' cells. Read later, those could be of another version.
     _ = predictor.cells._tables
-    node_type = task.relations[0].src if isinstance(task, PairTask) else stored.target["node_type"]
+    node_type = stored.target.get("node_type") or task.dataset.graph.node_types[0]
+    node_type = task.relations[0].src if isinstance(task, PairTask) else node_type
     asked = PredictionRequest(ids_column(task.dataset, task.dataset.graph.nodes_of(node_type)[:1]))
-    if not stored.name.startswith("edge_"):
+    if not stored.name.startswith(("edge_", "unsupervised")):
         list(predictor.answer(asked))
-    elif task.embeds_nodes:  # Pairs would need columns of their own.
+    elif task.embeds_nodes and task.job.has_network:  # Pairs would need columns of their own.
         list(predictor.embeddings(node_type, asked))

@@ -12,9 +12,11 @@ from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Head, Request, table_spans
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.negatives import LinkBatches
-from heddle.tasks.pair_history import PairHead
+from heddle.tasks.pair_history import PairHead, positions_in
 from heddle.tasks.ranking import Queries
 from heddle.tasks.scorers.base import Grid, LinkSteps, PairScorer, Ranker
+
+KEPT_LISTS = 16  # Of candidates, whose vectors a ranker keeps.
 
 
 class NodeVectors:
@@ -28,6 +30,12 @@ class NodeVectors:
         if not all(part.isfinite().all() for part in (self.table, *head.parameters(False))):
             raise HeddleError("The embeddings are not finite. Lower trainer.lr.")
         self._columns: tuple[Tensor, Tensor] | None = None
+
+    def has(self, nodes: Tensor) -> bool:
+        """Whether all of the distinct `nodes` are here."""
+        if len(nodes) >= len(self.nodes):
+            return nodes.equal(self.nodes)
+        return bool(positions_in(self.nodes, nodes)[1].all())
 
     def rows(self, nodes: Tensor) -> Tensor:
         rows = torch.searchsorted(self.nodes, nodes.contiguous())
@@ -47,7 +55,14 @@ class NodeVectors:
 class EmbeddingRanker:
     def __init__(self, embed: Embed, head: Any, time: Tensor | None) -> None:
         self.model = embed, head, time
-        self._kept: dict[int, NodeVectors] = {}  # Each node type's candidates, by the first.
+        self._kept: list[NodeVectors] = []
+
+    def _vectors_of(self, candidates: Tensor) -> NodeVectors:
+        """The longest lists stay, since they cost most and hold the shorter ones."""
+        if (kept := next((each for each in self._kept if each.has(candidates)), None)) is None:
+            self._kept = sorted(self._kept, key=lambda each: len(each.nodes))[1 - KEPT_LISTS :]
+            self._kept.append(kept := NodeVectors(candidates, *self.model))
+        return kept
 
     def for_anchors(
         self, anchors: Tensor, candidates: Tensor | None = None
@@ -59,10 +74,9 @@ class EmbeddingRanker:
         def score(queries: Queries, candidates: Tensor, *more: Any) -> Tensor:
             if not (len(queries) and len(candidates)):
                 return torch.empty(len(queries), len(candidates))
-            if (first := int(candidates[0])) not in self._kept:
-                self._kept[first] = NodeVectors(candidates, *self.model)
-            kept = self._kept[first]
-            return kept.against(queries, kept.nodes, *more, anchors=vectors)
+            kept = self._vectors_of(candidates)
+            same = kept.nodes if len(kept.nodes) == len(candidates) else candidates
+            return kept.against(queries, same, *more, anchors=vectors)
 
         return score
 

@@ -30,6 +30,9 @@ class Scores:
     gnn: np.ndarray | None
     trees: np.ndarray | None
 
+    def take(self, rows: np.ndarray) -> "Scores":
+        return Scores(*(None if part is None else part[rows] for part in (self.gnn, self.trees)))
+
     def mixed(self, blend: Blend | None) -> np.ndarray:
         return self.gnn if blend is None else blend.mix(self.gnn, self.trees)  # type: ignore[return-value]
 
@@ -84,22 +87,29 @@ class Ranker:
         wanted: int,
         blend: Blend | None,
         barred: Sequence[FirstLinks] = (),
+        among: np.ndarray | None = None,
     ) -> Iterator[tuple[np.ndarray, Candidates, Scores]]:
         """In chunks, each after the positions of its queries. There is at least one.
 
-        A link that one of `barred` has by a query's time is no candidate.
+        A link that one of `barred` has by a query's time is no candidate. With `among`, those
+        ascending targets are scored for each query, and no others are looked for.
         """
-        chunks = len(queries) * min(wanted, len(self.reader.log.keys)) // ROWS_AT_ONCE + 1
+        each = min(wanted, len(self.reader.log.keys)) if among is None else len(among)
+        chunks, wanted = len(queries) * each // ROWS_AT_ONCE + 1, wanted * (among is None)
         for rows in np.array_split(np.arange(len(queries)), min(chunks, max(1, len(queries)))):
             some, given, sources = queries[rows], None, None
             if uses_gnn(blend) and self.scorer.embeds_nodes:
                 sources = self.embed(
                     torch.from_numpy(some.source), time=torch.from_numpy(some.time)
                 )
+            if among is not None:
+                given = Ragged(np.arange(len(rows) + 1) * len(among), np.tile(among, len(rows)))
+            elif sources is not None:
                 given = self._proposed(some, sources, int(wanted * PROPOSED))
             exists_by = some.time if self.exists_by is None else np.full(len(rows), self.exists_by)
             asked = some.source, some.relation, some.time
             found = self.reader.candidates(*asked, wanted, exists_by, given)
+            found.is_found[:] |= among is not None
             for links in barred:
                 linked = links(some.edges(found.query, found.target))
                 found = found.take(linked > some.time[found.query])

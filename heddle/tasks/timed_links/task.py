@@ -15,6 +15,7 @@ from torch import Tensor
 from heddle.data.dataset import TRAIN, Dataset, Examples
 from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
+from heddle.dataset.cold_nodes import cold_nodes
 from heddle.dataset.prediction_inputs import show_times
 from heddle.features.pairs.item_scores import ItemScores
 from heddle.features.pairs.provider import PairFeatures, PairReader, Ragged
@@ -48,7 +49,7 @@ from heddle.tasks.timed_links.scoring import (
     tree_scores,
     uses_gnn,
 )
-from heddle.tasks.top_k import best_cells, sources_to_rank, top_k_of
+from heddle.tasks.top_k import shortlist_of, sources_to_rank, top_k_of
 
 FEW_QUERIES = 1500  # So many pick the checkpoint, end the boosting and weigh the relations.
 # Evaluation embeds the candidates again for each time. Beyond these limits, it does so only as
@@ -361,8 +362,12 @@ class TimedLinkTask(PairTask):
         return self._scores((src, dst), pairs.edges, time, columns)
 
     def _top(self, ranked: Ranked, k: int) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
-        row, column, columns = best_cells(torch.from_numpy(ranked.mixed(self.blend)), k)
-        return row.numpy(), ranked.target[row.numpy(), column.numpy()], columns
+        """Trees give many ties. The targets' order settles them, whatever the other candidates."""
+        scores = ranked.mixed(self.blend)
+        best = np.lexsort((ranked.target, -scores))[:, :k]
+        row, place = np.isfinite(np.take_along_axis(scores, best, 1)).nonzero()
+        cells = row, best[row, place]
+        return row, ranked.target[cells], {"rank": place + 1, "score": scores[cells]}
 
     def _table(self, edges: np.ndarray, time: np.ndarray, columns: dict[str, Any]) -> pa.Table:
         ends = edge_columns(self.dataset, torch.from_numpy(edges))
@@ -388,15 +393,29 @@ class TimedLinkTask(PairTask):
     def best_targets(self, asked: PredictionRequest, embed: Embed) -> Iterator[pa.Table]:
         k, moment = top_k_of(asked), self.moment(asked.at)
         by_relation, time = sources_to_rank(self, asked, moment), float(moment)
-        if "ranker" not in self._kept or self._kept["ranker"].time != time:
-            self._kept["ranker"] = Ranker(self.pair_reader, self.scorer, self.head, embed, time)
-        ranker = self._kept["ranker"]
+        shortlist, ranker = shortlist_of(self, asked), self._ranker_at(embed, time)
         for relation, sources in by_relation.items():
             number = self.dataset.graph.relations.index(relation)
             queries = LinkQueries.asking(sources.numpy(), number, time)
-            for rows, found, scores in ranker(queries, max(self.wanted, 2 * k), self.blend):
-                query, target, columns = self._top(
-                    ranked := Ranked.of(queries[rows], found, scores), k
-                )
+            wanted = max(self.wanted, 2 * k) + (
+                excluded := shortlist.most_excluded(sources, number)
+            )
+            among = None if asked.candidates is None else shortlist.targets(relation.dst).numpy()
+            for rows, found, scores in ranker(queries, wanted, self.blend, among=among):
+                if excluded:
+                    pairs = torch.from_numpy(found.query), torch.from_numpy(found.target)
+                    kept = ~shortlist.excludes(sources[rows], number, *pairs).numpy()
+                    found, scores = found.take(kept), scores.take(kept)
+                ranked = Ranked.of(queries[rows], found, scores)
+                query, target, columns = self._top(ranked, k)
                 edges = ranked.queries.edges(query, target)
                 yield self._table(edges, np.full(len(query), time), columns)
+
+    def _ranker_at(self, embed: Embed, time: float) -> Ranker:
+        """It is kept, with the vectors that it has. A cold node counts as met."""
+        if "ranker" not in self._kept or self._kept["ranker"].time != time:
+            reader = self.pair_reader
+            if len(cold := cold_nodes(self.dataset)):
+                reader.rules.known_from[cold.numpy()] = -np.inf  # The reader serves one question.
+            self._kept["ranker"] = Ranker(reader, self.scorer, self.head, embed, time)
+        return self._kept["ranker"]

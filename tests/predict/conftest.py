@@ -1,0 +1,3 @@
+from tests.data.conftest import database, postgres_server
+
+__all__ = ["database", "postgres_server"]
