@@ -308,3 +308,12 @@ def test_exports_that_repeat_or_continue_each_other_are_one_table(propose, cut, 
     returns = {"order_id": tagged("o", draw(90, 120)), "shop_id": draw(4, 120)}
     found = propose(files | ({"returns.csv": returns} if referred_to else {}))
     assert found.sizes["order" if referred_to else "customer", "product"] == ROWS
+
+
+def test_matches_link_two_teams_and_their_scores_are_known_after(propose):
+    home, away = tagged("Team ", WHO), tagged("Team ", draw(N, ROWS, 1))
+    teams = {"home_team": home, "away_team": away, "country": tagged("Team ", draw(N, ROWS, 2))}
+    found = propose({"games.csv": teams | {"date": days(DAY), "home_score": draw(5, ROWS)}})
+    games = found.edges["games"]
+    assert (games["src"]["column"], games["dst"]["column"]) == ("home_team", "away_team")
+    assert games["features"]["home_score"] == {"type": "numeric", "known": "after"}

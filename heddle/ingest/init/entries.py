@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from heddle.ingest.init import names
 from heddle.ingest.init.columns import Column
 from heddle.ingest.init.draft import Draft, Link, Notes
 from heddle.ingest.init.evidence import SURE
@@ -115,6 +116,8 @@ def _features(draft: Draft, notes: Notes) -> list[str]:
             spec = {"type": "category"}
             if not named and not _why_not(draft, column):
                 notes.doubt(draft, column, "taken as codes, since few long numbers repeat in it")
+        if draft.is_event and column.words[-1] in names.OUTCOMES and _is_contest(draft):
+            spec["known"] = "after"
         line = f"{flow(column.name)}: {flow(spec if len(spec) > 1 else spec['type'])}"
         if reason := _why_not(draft, column):
             lines.append(f"# {line}  {comment(reason)}")
@@ -125,6 +128,11 @@ def _features(draft: Draft, notes: Notes) -> list[str]:
     if label := draft.label:
         lines.append(f"# {flow(label.name)}: {label.guess.type}  # looks like a label")
     return lines
+
+
+def _is_contest(draft: Draft) -> bool:
+    """Whether its rows are between two of a kind, as matches are."""
+    return len({link.type for link in draft.links}) < len(draft.links)
 
 
 def _why_not(draft: Draft, column: Column) -> str:

@@ -55,6 +55,7 @@ LATER = _set(
 DEADLINES = _set("due deadline limit expires expiry expiration estimated expected required planned")
 KINDS = _set("type status state kind channel method mode level class reason")  # Codes, not things.
 RUNNING = _set("total lifetime ltv count num n balance avg average active")
+OUTCOMES = _set("score goals points winner result")
 TALLIES = _set("score votes upvotes downvotes views likes reputation karma followers downloads")
 _ENDS_IN_ID = _set("paid unpaid valid invalid grid void bid mid liquid solid fluid acid hybrid")
 

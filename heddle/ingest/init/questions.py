@@ -29,7 +29,7 @@ def predict_lines(
     asked = [(draft, _label_table(draft, clock, notes)) for draft in labels]
     known = []
     for draft, question in asked or _label_columns(graph, edges, notes):
-        if not draft.time and any(other.time for other in graph):
+        if draft.label and not draft.time and any(other.time for other in graph):
             question["static"] = True
             why = "it has no time, so the model sees rows from after it became known"
             fix = "A `forecast`, or a table of labels with times, avoids that"
