@@ -65,3 +65,11 @@ def test_a_y_with_a_row_for_each_edge_is_their_label(hetero):
     raw = read(data)
     assert [found.label.tolist() for found in raw.edges.values()] == [[0, 1, 1, 0]]
     assert read(data, encoders={}, readings=raw.readings).target.labels.classes == ("0", "1")
+
+
+def test_rounded_entities_are_refused_but_an_amount_may_be_a_tail(tmp_path):
+    for text in ("a r b;5.40002E+12 r b", "a r 5.40002E+12;b r 5.40003E+12;a r b"):
+        with pytest.raises(HeddleError, match="lost its last digits"):
+            triples(tmp_path, train=text)
+    raw = triples(tmp_path, train="earth mass 5.9E+24;earth orbits sun")
+    assert ("earth", "mass", "5.9E+24") in named_edges(raw)

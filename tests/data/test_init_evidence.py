@@ -7,6 +7,7 @@ import pytest
 from heddle.ingest.init.proposal import write_proposal
 from heddle.runtime.errors import HeddleError
 from tests.data.test_init import PAIRS, N, Proposal, days, draw, lines, propose, tagged
+from tests.specs import named_edges
 
 __all__ = ["propose"]
 ROWS = 400
@@ -317,3 +318,65 @@ def test_matches_link_two_teams_and_their_scores_are_known_after(propose):
     games = found.edges["games"]
     assert (games["src"]["column"], games["dst"]["column"]) == ("home_team", "away_team")
     assert games["features"]["home_score"] == {"type": "numeric", "known": "after"}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "zeros"), [("%d%m%y", ""), ("%m%d%Y", ""), ("%d%m%Y", "0"), ("%y%m%d", "0")]
+)
+def test_digits_are_dates_in_any_order_and_without_their_first_zero(propose, spelling, zeros):
+    dates = pd.Timestamp("2005-03-01") + pd.to_timedelta(DAY, "D")
+    found = propose({"orders.csv": orders(date=dates.strftime(spelling).str.lstrip(zeros))})
+    (edges,) = found.graph.edges.values()
+    assert np.array_equal(edges.time, dates.as_unit("s").asi8)
+
+
+@pytest.mark.parametrize(
+    ("cells", "why"),
+    [(tagged("wk ", DAY), "not read as dates"), (np.where(WHO % 3, days(DAY), ""), "is empty in")],
+)
+def test_a_date_that_is_not_taken_as_the_time_is_named(propose, cells, why):
+    found = propose({"orders.csv": orders(date=cells)})
+    assert "time" not in found.edges["orders"] and why in found.said
+
+
+@pytest.mark.parametrize("marks", [(1, 0), ("live", "sandbox")])
+def test_a_flag_that_is_unique_in_two_rows_is_no_id(propose, marks):
+    invoices = {"id": ["i1", "i2"], "customer_id": ["c1", "c1"], "livemode": marks}
+    customers = CUSTOMERS | {"livemode": [marks[0]] * N}
+    found = propose({"customers.csv": customers, "invoices.csv": invoices})
+    assert found.nodes["invoice"]["id"] == "id" and found.sizes == {("invoice", "customer"): 2}
+
+
+def test_a_code_with_a_name_is_a_key_whatever_it_is_called(propose):
+    visits = {"visit_id": range(ROWS), "MRN": tagged("PT", WHO), "Patient": tagged("Ann ", WHO)}
+    found = propose({"visits.csv": visits | {"clinic_id": draw(8, ROWS), "date": days(DAY)}})
+    assert sorted(found.counts.values()) == [8, N]
+
+
+@pytest.mark.parametrize("described", [True, False])
+def test_numbers_within_a_branch_are_one_key_or_a_doubt(propose, described):
+    sales = orders(**{"Branch": WHO % 4 + 1, "Member Number": WHO // 4 + 1})
+    del sales["customer_id"]
+    found = propose({"sales.csv": sales | ({"age": 20 + WHO} if described else {})})
+    assert found.counts["member"] == (N if described else N // 4)
+    assert ("if each branch counts from the start" in found.said) != described
+
+
+def test_a_declared_key_of_several_columns(database, tmp_path):
+    customers = ", ".join(f"({i}, {i % 4}, {i // 4}, {20 + i % 7})" for i in range(N))
+    database.run(
+        "CREATE TABLE people (id INT PRIMARY KEY, a INT, b INT, age INT, UNIQUE (a, b))",
+        "CREATE TABLE racks (hall INT, bay INT, size INT, PRIMARY KEY (hall, bay))",
+        "CREATE TABLE loans (x INT, y INT, p INT, q INT,"
+        " FOREIGN KEY (y, x) REFERENCES people (a, b), FOREIGN KEY (p, q) REFERENCES racks)",
+        "CREATE TABLE visits (who INT REFERENCES people (id), shop_id INT)",
+        f"INSERT INTO people VALUES {customers}",
+        "INSERT INTO racks VALUES " + ", ".join(f"({i % 2}, {i // 2}, {i % 5})" for i in range(12)),
+        "INSERT INTO loans VALUES "
+        + ", ".join(f"({i // 4}, {i % 4}, {i % 2}, {i % 12 // 2})" for i in WHO),
+        "INSERT INTO visits VALUES " + ", ".join(f"({i}, {i % 5})" for i in WHO),
+    )
+    found = Proposal(tmp_path / database.address, tmp_path / "graph.yaml")
+    assert found.nodes["rack"]["id"] == ["hall", "bay"]
+    loans = [(src, dst) for src, name, dst in named_edges(found.graph) if name == "loans"]
+    assert loans == sorted((str(i), f"{i % 2}|{i % 12 // 2}") for i in WHO)

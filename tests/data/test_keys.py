@@ -3,10 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
+import heddle
 from heddle.data.dataset import SPLITS
 from heddle.runtime.errors import HeddleError
 from tests.data.test_cells import at
+from tests.serving import serving
 from tests.specs import edge, examples, named_edges, node, read
 from tests.tables import train
 
@@ -66,10 +69,29 @@ def test_a_key_must_fit_its_id(end, message):
         read(shop({"s": [1]}, src={"type": "customer"} | end))
 
 
-def test_unlike_columns_of_one_end_point_to_key():
-    table = edge({"a": [1, 2] * 5, "b": range(10), "item": ["x"] * 10}, "user", "item")
-    table["src"] = {"type": "user", "column": ["a", "b"]}
-    assert "`key: [a, b]`" in read({"edges": {"e": table}}).warnings[0]
+def two_columns(columns, **keys):
+    table = edge(columns | {"item": "x"}, "user", "item", **keys)
+    return {"edges": {"e": table | {"src": {"type": "user", "column": list(columns)}}}}
+
+
+@pytest.mark.parametrize(
+    ("stores", "count"), [([1, 2], 9), ([1, 2, 3], 3), (["north", "south"], 2)]
+)
+def test_parts_of_one_id_under_column_are_refused(stores, count):
+    columns = {"store": np.repeat(stores, 36 // len(stores)), "user_no": np.arange(36) % count + 1}
+    with pytest.raises(HeddleError, match=r"`key: \[store, user_no\]`.*literal_ids"):
+        read(two_columns(columns))
+    assert pairs(two_columns(columns, literal_ids=True))
+
+
+def test_columns_that_each_hold_an_id_pass():
+    who = np.arange(60) % 12
+    for columns in (
+        {"user_id": who, "friend_id": (who + 1) % 12},
+        {"lead": who % 2, "helper": np.where(who % 3, who, None)},
+        {"star_1": who % 2, "star_2": who + 2},
+    ):
+        assert pairs(two_columns(columns))
 
 
 def test_labels_find_their_nodes_by_keys():
@@ -150,3 +172,39 @@ def test_a_time_of_day_is_on_the_clock_of_its_own_day():
     table = edge(cells, "a", "b", time="day", time_of_day="hour", time_zone="europe/london")
     (edges,) = read({"edges": {"e": table}}).edges.values()
     assert edges.time.tolist() == [at(2024, 3, 30, 12), at(2024, 3, 31, 11), at(2024, 7, 1, 11)]
+
+
+def test_keys_and_zones_hold_for_newer_files_and_rows_over_http(tmp_path):
+    """Three ways to add one order give one answer, and another time gives another."""
+    random = np.random.default_rng(0)
+    hours = pd.Timestamp("2024-05-01") + pd.to_timedelta(np.arange(150) * 13, "h")
+    who = pd.DataFrame(CUSTOMERS).sample(150, replace=True, random_state=0).to_numpy().T
+    orders = pd.DataFrame({"s": who[0], "n": who[1], "depot_code": random.integers(1, 4, 150)})
+    orders["at"] = hours.strftime("%Y-%m-%d %H:%M")
+
+    def write(name, orders):
+        spec = shop(orders, time="at", time_zone="Europe/London")
+        (folder := tmp_path / name).mkdir()
+        for key, entry in (spec["nodes"] | spec["edges"]).items():
+            entry["file"].to_csv(folder / f"{key}.csv", index=False)
+            entry["file"] = f"{key}.csv"
+        forecast = {"of": "ships", "aggregate": "count"}
+        spec["predict"] = {"node": "customer", "forecast": forecast, "horizon": "3d"}
+        (folder / "graph.yaml").write_text(yaml.safe_dump(spec))
+        return folder / "graph.yaml"
+
+    run = train(write("old", orders), tmp_path / "run", epochs=1, **{"model.trees": False})
+    order = {"s": 2.0, "n": 1, "depot_code": 3, "at": "2024-07-21 11:30"}
+    newer = write("new", pd.concat([orders, pd.DataFrame([order])]))
+    asked = {"ids": ["2|1"], "at": "2024-07-21T11:00:00Z"}  # It is noon in London.
+    (expected,) = heddle.Run(run.run_dir, heddle.load_graph(newer)).predict(**asked).to_pylist()
+    with serving(run.run_dir) as client:
+
+        def answer(**cells):
+            reply = client.post("/predict", json=asked | {"rows": {"ships": [order | cells]}})
+            return reply.json()["predictions"][0]["prediction"] if reply.is_success else reply.text
+
+        for spelling in ("2024-07-21 11:30", "2024-07-21 11:30:00 BST", "2024-07-21T10:30:00Z"):
+            assert answer(at=spelling) == pytest.approx(expected["prediction"], rel=1e-5)
+        assert answer(at="2024-07-21T11:30:00Z") != pytest.approx(expected["prediction"], rel=1e-5)
+        assert "depot code '9'" in answer(depot_code=9)

@@ -12,6 +12,7 @@ from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.numbers import numbers
 from heddle.runtime.errors import HeddleError
 from tests.data.test_cells import at, clock_of, column, newer, restored
+from tests.specs import edge, named_edges, read
 
 LONDON = {"time_zone": "Europe/London"}
 
@@ -56,7 +57,7 @@ def test_days_stay_and_a_users_own_time_is_local():
     assert clock.moment(clock.show([at(2024, 7, 1)])[0].as_py().isoformat()) == at(2024, 7, 1)
 
 
-@pytest.mark.parametrize("spelling", ["%y/%m/%d", "%d/%m/%y", "%m-%d-%y", "%y.%m.%d 10:30"])
+@pytest.mark.parametrize("spelling", ["%y/%m/%d", "%d/%m/%y", "%m-%d-%y", "%y.%m.%d 10:30", "%y-%b-%d", "%d-%b-%y", "%y\u5e74%m\u6708%d\u65e5"])
 @pytest.mark.parametrize(
     ("start", "count", "step"),
     [("2024-01-01", 240, "D"), ("2021-03-01", 150, "7D"), ("2003-01-01", 900, "9D")],
@@ -108,12 +109,25 @@ def test_a_comma_beside_euros_could_be_either_mark():
 @pytest.mark.parametrize(
     "cells",
     [["7", "5.40002E+12"], ["5,4E+12"], ["1.2345678901234568e+17"], ["1.23E+08"],
-     [f"4{n:014}000" for n in range(7, 700, 7)]],
+     [f"4{n:014}000" for n in range(7, 700, 7)], [f"54000{n}0000000" for n in range(9)]],
 )  # fmt: skip
 def test_rounded_ids_are_refused(cells):
     with pytest.raises(HeddleError, match=r"lost its last digits.*literal_ids"):
         values.ids(column(*cells), "v")
     assert values.ids(column(*cells, literal_ids=True), "v").to_pylist() == cells
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [["7|8", "9|5.40002E+12"], ["[7, 8]", '["9", "5.4E+12"]'], [["7", "8"], ["9", "5.4E+12"]],
+     [[7.0, 8.0], [9.0, 2.0**60]]],
+)  # fmt: skip
+def test_rounded_ids_in_lists_are_refused(cells):
+    table = edge({"user": ["a", "b"], "item": cells}, "user", "item")
+    table["dst"]["separator"] = "|"
+    with pytest.raises(HeddleError, match=r"row 2, column 'item'.*(last digits|to be exact)"):
+        read({"edges": {"e": table}})
+    assert len(named_edges(read({"edges": {"e": table | {"literal_ids": True}}}))) == 4
 
 
 def test_ids_that_only_look_rounded_pass():

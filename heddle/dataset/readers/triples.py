@@ -24,7 +24,7 @@ from heddle.ingest.sources import read_table
 from heddle.ingest.spec.table_spec import SPLIT_NAMES
 from heddle.ingest.tables.edges import group_by
 from heddle.ingest.tables.nodes import join_ids
-from heddle.runtime.errors import HeddleError
+from heddle.runtime.errors import HeddleError, SuspectDataError
 from heddle.runtime.options import setting
 
 NODE_TYPE = "entity"
@@ -109,6 +109,8 @@ class TriplesReader(Reader):
         split, clock = table["split"].to_numpy(), Clock(dict(stored.get("clock", {})))
         time = self._times(table, clock, notes) if clock.state or not stored else None
         columns = [values.whole(table[role]) for role in "hrt"]
+        if not (stored or options.accepts_suspect):
+            self._refuse_rounded(columns[0], columns[2])
         reading = stored.get("ids", {}).get(NODE_TYPE, {}) | {"literal_ids": True}
         columns[::2] = _entity_ids(columns[0], columns[2], reading)
         nodes, edges = triples_graph(columns, split.copy(), time)
@@ -121,6 +123,18 @@ class TriplesReader(Reader):
         readings |= {"clock": clock.state} if timed else {}
         raw = RawGraph({NODE_TYPE: nodes}, edges, target, notes=tuple(notes), warnings=warnings)
         return replace(raw, readings=readings)
+
+    def _refuse_rounded(self, heads: pa.Array, tails: pa.Array) -> None:
+        """A tail may be an amount such as 5.9E+24, so tails count only where most look rounded."""
+        for cells, share in ((heads, 0.0), (tails, 0.5)):
+            rounded = values.rounded_ids(cells)
+            if len(rounded) and pc.mean(pc.is_in(cells, rounded)).as_py() > share:
+                raise SuspectDataError(
+                    f"{self.files['train'].parent}: the id {values.shown(rounded[0])} has lost its "
+                    "last digits, as a long number does in a spreadsheet, so different ids have "
+                    "become one. Export the triples again as text. If the ids are meant as "
+                    "written, describe the files in a graph.yaml, with `literal_ids: true`."
+                )
 
     def _times(self, triples: pa.Table, clock: Clock, notes: list[str]) -> np.ndarray | None:
         """Numbers without a header are times only if the splits follow one another in them."""
@@ -207,7 +221,7 @@ def _order_warnings(triples: list[pa.Array]) -> tuple[str, ...]:
 def _read_triples(path: Path, order: str, notes: list[str]) -> pa.Table:
     """The columns h, r and t, and any `time` and `truth`, or `fourth` where there is no header."""
     source = Source(path.parent, path.name, header=False, quoted=".csv" in path.name.lower())
-    source = replace(source, literal_ids=True)  # An entity may be a number such as 5.9E+24.
+    source = replace(source, literal_ids=True)  # `_refuse_rounded` looks at all files.
     try:
         table = read_table(source, None, notes)
     except UnevenRowError as error:

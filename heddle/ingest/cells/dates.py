@@ -213,6 +213,9 @@ def _written(
     if pattern:
         if pattern in ("%d%m%Y", "%m%d%Y"):  # Spreadsheets drop a first zero.
             spellings = pc.replace_substring_regex(spellings, r"^(\d{7})$", r"0\1")
+        if pattern in ("%y%m%d", "%d%m%y", "%m%d%y"):
+            short = pc.match_substring_regex(spellings, r"^\d{3,5}$")
+            spellings = pc.if_else(short, pc.utf8_lpad(spellings, 6, "0"), spellings)
         try:
             values = by_formats(spellings, [pattern])
         except duckdb.Error as error:
@@ -223,6 +226,8 @@ def _written(
         return values
     loose = _loosened(spellings.take(rest))
     values[rest] = _unambiguous(loose)
+    if not pattern and reading.get("tries_year_first", True):
+        values[rest] = _year_before_month_name(reading, loose, values[rest])
     left = np.isnan(values[rest])
     if left.any() and not pattern:
         rest = rest[left]
@@ -269,6 +274,21 @@ def _unambiguous(loose: pa.Array) -> np.ndarray:
     return values
 
 
+def _year_before_month_name(
+    reading: dict[str, Any], loose: pa.Array, day_first: np.ndarray
+) -> np.ndarray:
+    """24-Aug-27 nearly always starts with the day, so only plain evidence says otherwise."""
+    which = as_mask(pc.match_substring_regex(loose, r"^\d\d \pL+ \d\d?( |$)"))
+    if not which.any():
+        return day_first
+    values = day_first.copy()
+    values[which] = by_formats(loose.filter(which), _with_clocks(["%y %b %d", "%y %B %d"]))
+    orders = possible_orders({"day_first": day_first[which], "year_first": values[which]})
+    inferred = reading.setdefault("year_before_name", orders == ["year_first"])
+    is_first = reading["date_order"] == "year_first" if "date_order" in reading else inferred
+    return values if is_first else day_first
+
+
 def _by_order(reading: dict[str, Any], loose: pa.Array) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Dates such as 25/03/2024, those of them that could be two dates, and the possible orders."""
     orders = [reading["date_order"]] if "date_order" in reading else list(PATTERNS)
@@ -293,6 +313,7 @@ def _loosened(spellings: pa.Array) -> pa.Array:
         (r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ", ""),
         (r"(?i)(\d)(st|nd|rd|th)\b", r"\1"),
         (r"(?i)\bsept\b", "Sep"),
+        (r"^(\d+)[\x{5e74}\x{b144}] ?(\d+)[\x{6708}\x{c6d4}] ?(\d+)[\x{65e5}\x{c77c}] ?", r"\1 \2 \3 "),
         (r"(?i) ?(utc|gmt|z)$", ""),
         (r"^(\pL+) +(\d+) (\d+:[\d:]+)(?: UTC)? (\d{4})$", r"\1 \2 \4 \3"),
         (r"^(\w+)[-/. ]+(\w+)[-/., ]+(\d+)(?:[,T ]+(?:at )?|\.?$)", r"\1 \2 \3 "),

@@ -153,16 +153,7 @@ def _less_point(cells: Cells) -> Cells:
 
 def written_ids(table: Table, column: str) -> Cells:
     """As `ids`, but `17850.0` stays as it is written."""
-    cells = table.columns[column]
-    if pa.types.is_floating(cells.type):
-        exact_below = 2.0 ** (53 if cells.type == pa.float64() else 24)
-        rounded = as_mask(pc.greater_equal(pc.abs(cells.cast(pa.float64())), exact_below))
-        table.refuse(
-            rounded,
-            column,
-            "this id is stored as a floating-point number too large to be exact. "
-            "Export the column as text or integers.",
-        )
+    _refuse_inexact(table, column, table.columns[column], None)
     cells = text(table, column)
     if may_hold(cells, "\n"):
         table.refuse(
@@ -171,18 +162,49 @@ def written_ids(table: Table, column: str) -> Cells:
             "this id spans several lines, so a stray quote has probably joined rows. "
             "Remove it, or set `quoted: false`.",
         )
-    checks = is_text(table.columns[column].type) and not table.reading(column).get("literal_ids")
-    if checks and len(rounded := _rounded_ids(cells)):
-        found = as_mask(pc.is_in(cells, rounded))
-        raise table.error(
-            int(found.argmax()),
-            column,
-            f"the id {shown(cells[int(found.argmax())])} has lost its last digits, as a long "
-            f"number does in a spreadsheet ({found.sum():,} such rows), so different ids have "
-            "become one. Export the column again as text. If the ids are meant as written, "
-            "set `literal_ids: true` beside `file`.",
-        )
+    if is_text(table.columns[column].type):
+        _refuse_rounded(table, column, cells, None)
     return cells
+
+
+def listed_ids(table: Table, column: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    """As `lists`, with the refusals of `ids`."""
+    rows, items = lists(table, column, separator)
+    stored = table.columns[column]
+    if is_list(stored.type) and not table.reading(column).get("literal_ids"):
+        owners = np.repeat(np.arange(len(stored)), list_lengths(stored))
+        _refuse_inexact(table, column, pc.list_flatten(stored), owners)
+    if is_text(stored.type.value_type if is_list(stored.type) else stored.type):
+        _refuse_rounded(table, column, items, rows)
+    return rows, items
+
+
+def _refuse_inexact(table: Table, column: str, cells: Cells, rows: np.ndarray | None) -> None:
+    """`rows` has the row of each of the cells, where they are the items of lists."""
+    if not pa.types.is_floating(cells.type):
+        return
+    exact_below = 2.0 ** (53 if cells.type == pa.float64() else 24)
+    if (found := as_mask(pc.greater_equal(pc.abs(cells.cast(pa.float64())), exact_below))).any():
+        raise table.error(
+            int(found.argmax() if rows is None else rows[found.argmax()]),
+            column,
+            "this id is stored as a floating-point number too large to be exact. "
+            "Export the column as text or integers.",
+        )
+
+
+def _refuse_rounded(table: Table, column: str, cells: Cells, rows: np.ndarray | None) -> None:
+    if not table.reading(column).get("literal_ids") and len(rounded := rounded_ids(cells)):
+        found = as_mask(pc.is_in(cells, rounded))
+        at = int(found.argmax())
+        raise table.error(
+            at if rows is None else int(rows[at]),
+            column,
+            f"the id {shown(cells[at])} has lost its last digits, as a long number does in a "
+            f"spreadsheet ({found.sum():,} such {'rows' if rows is None else 'items'}), so "
+            "different ids have become one. Export the column again as text. If the ids are "
+            "meant as written, set `literal_ids: true` beside `file`.",
+        )
 
 
 def may_hold(cells: Cells, character: str) -> bool:
@@ -195,8 +217,11 @@ def may_hold(cells: Cells, character: str) -> bool:
     return False
 
 
-def _rounded_ids(cells: Cells) -> pa.Array:
-    """A spreadsheet saves a long number as 5.40002E+12, or with zeros from the 16th digit on."""
+def rounded_ids(cells: Cells) -> pa.Array:
+    """A spreadsheet saves a long number as 5.40002E+12, or with zeros from the 16th digit on.
+
+    Opened and saved again as a number, the first becomes 5400020000000.
+    """
     if may_hold(cells, "+"):
         found = pc.unique(cells.filter(pc.match_substring_regex(cells, _SCIENTIFIC)))
         places, power = pc.extract_regex(found, r"(?P<a>\d*)[eE]\+(?P<b>\d+)$").flatten()
@@ -204,6 +229,10 @@ def _rounded_ids(cells: Cells) -> pa.Array:
         if pc.any(lost).as_py():
             return found.filter(lost)
     first = pc.unique(cells[:1000])
+    long = first.filter(pc.match_substring_regex(first, r"^[1-9]\d{11,}$"))
+    six_digits = pc.all(pc.match_substring_regex(long, r"^\d{6}0+$")).as_py()
+    if len(long) >= 5 and six_digits and pc.any(pc.match_substring_regex(long, r"^\d{5}[1-9]")).as_py():
+        return long
     long = first.filter(pc.match_substring_regex(first, r"^[1-9]\d{15,}$"))
     padded = pc.match_substring_regex(long, r"^\d{15}0{1,4}$")
     are_times = pc.all(pc.match_substring_regex(long, r"^1\d{12}(000|000000)$")).as_py()  # Unix's.

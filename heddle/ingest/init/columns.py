@@ -23,6 +23,14 @@ SAMPLE_ROWS = 5000
 _COUNTER = re.compile(r"(?i)unnamed: \d+|_+index_level_\d+_+|level_0|index|row(_?(num\w*|no))?|#")
 # The type that Neo4j (`age:int`, `:START_ID(Person)`) or RecBole (`age:float`) puts in a header.
 _TYPED = re.compile(r"(.*):([A-Za-z_]+)(?:\[\])?(?:\((.*)\))?")
+_DAY, _MONTH, _YEAR = r"(0[1-9]|[12]\d|3[01])", r"(0[1-9]|1[0-2])", r"\d\d"
+_PACKED = {
+    "%y%m%d": _YEAR + _MONTH + _DAY,
+    "%d%m%y": _DAY + _MONTH + _YEAR,
+    "%m%d%y": _MONTH + _DAY + _YEAR,
+    "%d%m%Y": _DAY + _MONTH + "(19|20)" + _YEAR,
+    "%m%d%Y": _MONTH + _DAY + "(19|20)" + _YEAR,
+}
 _FLAGS = r"(?i)^(true|false|t|f|yes|no|y|n)$"
 
 
@@ -312,7 +320,7 @@ class Column:
         if pc.mean(pc.match_substring_regex(cells, r"(?i)\d|^(true|false)$")).as_py() < 0.2:
             return None
         readers = [("numeric", numbers), ("date", dates)]
-        if self.table.source.date_format and self.has_short_dates:
+        if self.table.source.date_format and self.packed_format:
             readers.pop(0)
         elif pc.any(pc.match_substring_regex(self.distinct, r"^0\d+$")).as_py():
             return None  # Leading zeros make a code.
@@ -337,14 +345,31 @@ class Column:
         return None
 
     @cached_property
-    def has_short_dates(self) -> bool:
-        """Such as 970601. By chance, one number of six digits in 27 is a date."""
-        pattern = r"^\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
-        if len(self.distinct) < 3 or not re.fullmatch(pattern, self.distinct[0].as_py()):
-            return False
-        months = len(pc.unique(pc.utf8_slice_codeunits(self.distinct, 0, 4)))
-        told = self.says(names.DATED) or (months > 2 and not self.says(names.IDS | names.CODES))
-        return told and pc.all(pc.match_substring_regex(self.distinct, pattern)).as_py()
+    def packed_format(self) -> str | None:
+        """The `date_format` of digits such as 970601 or 01061997, if all of them are dates.
+
+        By chance, one number of six digits in 27 is. Of several formats, the right one keeps the
+        dates closest together.
+        """
+        named, cells = self.says(names.DATED), self.distinct
+        if len(cells) < 3 or not re.fullmatch(r"\d{3,8}", cells[0].as_py()):
+            return None
+        width = pc.max(pc.utf8_length(cells)).as_py()
+        if width < 5 or (not named and (width == 5 or self.says(names.IDS | names.CODES))):
+            return None
+        if pc.all(pc.match_substring_regex(cells, f"^(19|20){_YEAR}{_MONTH}$")).as_py():
+            return None  # Months, such as 201106.
+        spans = {}
+        for pattern, digits in _PACKED.items():
+            padded = pc.utf8_lpad(cells, width + width % 2, "0")
+            if pc.all(pc.match_substring_regex(padded, f"^{digits}$")).as_py():
+                times = time_units.by_formats(padded, [pattern])
+                months = len(np.unique(times.astype("datetime64[s]").astype("datetime64[M]")))
+                # Five digits within a month or two could be a spreadsheet's day numbers.
+                many = months > 2 and (len(cells) >= 10 or width == 6)
+                if np.isfinite(times).all() and (many or (named and width > 5)):
+                    spans[pattern] = np.ptp(times)
+        return min(spans, key=spans.__getitem__, default=None)
 
     def _counts_time(self, parsed: np.ndarray) -> bool:
         """Whether numbers are dates, such as 20240325 or Unix time."""

@@ -107,7 +107,10 @@ def join_score(draft: Draft, column: Column, target: Draft, key: Column) -> floa
 
 def name_score(draft: Draft, column: Column, target: Draft, key: Column) -> float:
     subject, is_id = names.type_name(column.subject), column.named_like_an_id
-    known = {names.type_name(target.name), key.id_space.lower(), names.type_name(key.subject)}
+    known = {names.type_name(target.name), key.id_space.lower()}
+    # In a table of two rows even a flag is unique, and other tables may have a flag of that name.
+    if len(key.ids) > 5 or key.named_like_an_id or id_score(target, key) > 0:
+        known.add(names.type_name(key.subject))
     known, same_kind = known - {""}, 1.0 * (column.words[-1] == key.words[-1])
     if not column.subject:
         return NAMED * (column.name == key.name and column.says(names.CODES) and not key.is_dense)

@@ -17,7 +17,7 @@ _PERHAPS_NO_VALUE = ("NA", "None", "?", "-")  # NA is also Namibia.
 # What the user should check, for each key that is a guess.
 DOUBTS = {
     "list_from": "taken as a node on each line, and then all the nodes that it links to",
-    "date_format": "numbers of six digits are taken as dates, with the year first",
+    "date_format": "its digits are taken as dates. Check their order in `date_format`",
     "time_unit": "may hold a spreadsheet's dates, and is read so",
     "time_zone": "its letters name several time zones. Check `time_zone`",
 }
@@ -29,8 +29,8 @@ def called_for(columns: list[Column], reading: dict[str, Any]) -> tuple[dict[str
         return {"missing": marks}, None
     for column in columns:
         keys: dict[str, Any] = {}
-        if column.has_short_dates:
-            keys = {"date_format": "%y%m%d"}
+        if column.packed_format:
+            keys = {"date_format": column.packed_format}
         elif column.has_day_numbers:
             keys = {"time_unit": "spreadsheet_days"}
         elif zone := re.search(r"several time zones.*?`time_zone: (.+?)`", column.guess.doubt):

@@ -71,7 +71,7 @@ def words(name: str) -> list[str]:
     found = re.findall(r"[^\W_]+", spaced.lower()) or [name]
     if len(found) > 1 and found[-1] in ("list", "seq"):
         found.pop()
-    glued = re.fullmatch(r"(.+)(id)|(.{4,})(key|date|time)", found[-1])
+    glued = re.fullmatch(r"(.+)(id|mask)|(.{4,})(key|date|time)", found[-1])
     if glued and found[-1] not in IDS | TIMES | RUNNING | _ENDS_IN_ID:
         found[-1:] = filter(None, glued.groups())
     return ["product", "id"] if _PRODUCT_IDS.fullmatch(" ".join(found)) else found

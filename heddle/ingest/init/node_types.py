@@ -38,6 +38,8 @@ def find_loose_keys(drafts: list[Draft], notes: Notes) -> None:
                     draft.links.append(Link(column))
                 elif scores[draft].get(column, NEVER) > 1 and column.is_coded:
                     notes.doubt(draft, column, "not taken as a key, though it may hold ids")
+    _join_numbers_to_branches(drafts)
+    for draft in drafts:
         draft.links.sort(key=lambda link: draft.place(link.column))
         for link in draft.links:
             _doubt_key(draft, link, scores[draft].get(link.column, NAMED), notes)
@@ -81,7 +83,8 @@ def _drop_second_names(draft: Draft, scores: dict[Column, float]) -> None:
         if alike and not of_two and not key.left_out and column.follows(key):
             column.left_out = f"only repeats '{key.name}'"
             score = scores.pop(column)
-            scores |= {key: max(scores[key], score)} if key in scores else {}
+            if key in scores:  # A code that comes with a name stands for a thing.
+                scores[key] = max(scores[key] + 2 * (key.is_coded and not column.is_coded), score)
 
 
 def _take_keys(draft: Draft, scores: dict[Column, float]) -> None:
@@ -113,12 +116,37 @@ def _doubt_key(draft: Draft, link: Link, score: float, notes: Notes) -> None:
         notes.doubt(draft, column, f"settle this before training: {column.refusal}")
     if link.target is None and score < SURE and not column.is_nameless:
         notes.doubt(draft, column, "taken as a key, though no table lists its ids")
-    if link.target or column.words[-1] not in names.CODES or not column.is_dense:
-        return
-    for other in (k.column for k in draft.links if k.column.noun in names.BRANCHES):
-        if other is not column and not other.follows(column):
-            key = f"key: {flow([other.name, column.name])}"
-            notes.doubt(draft, column, f"if each {other.noun} counts from the start, write `{key}`")
+    for other in _branches(draft, link) if column.words[-1] in names.CODES else ():
+        key = f"key: {flow([other.name, column.name])}"
+        notes.doubt(draft, column, f"if each {other.noun} counts from the start, write `{key}`")
+
+
+def _branches(draft: Draft, link: Link) -> list[Column]:
+    """The columns, such as a store, within which the link's numbers may start again."""
+    column = link.column
+    if link.target or column.parts or column.is_list or not column.is_dense:
+        return []
+    named = (c for c in draft.columns if c.noun in names.BRANCHES and c.noun != column.noun)
+    return [c for c in named if c.could_be_key and not c.is_list and not c.follows(column)]
+
+
+def _join_numbers_to_branches(drafts: list[Draft]) -> None:
+    """A store and a number are one key if a column, such as a name, follows only both together."""
+    loose = [(draft, link) for draft in drafts for link in draft.links if not link.target]
+    for draft, link in loose:
+        number = link.column
+        for branch in _branches(draft, link):
+            wanted = branch.name, number.name
+            alike = [(k, d.key(wanted)) for d, k in loose if k.column.subject == number.subject]
+            key = draft.key(wanted)
+            described = key and any(
+                c.follows(key) and not (c.follows(number) or c.follows(branch))
+                for c in draft.other_columns
+            )
+            if described and all(joined for _, joined in alike):
+                for other, joined in alike:
+                    other.column = joined or other.column
+                break
 
 
 def _relation_between(draft: Draft, head: Link, tail: Link) -> Column | None:

@@ -15,6 +15,7 @@ from heddle.ingest.init.evidence import SURE, gaps, time_score
 from heddle.runtime.errors import HeddleError
 
 MAX_EXCLUDED = 100  # Ids listed under `where`.
+_WHEN = frozenset({"date", "datetime", "timestamp", "created"})
 _STAMP = "its dates lie after the other tables' rows, as stamps of an export or update do"
 
 
@@ -41,11 +42,24 @@ def find_times(drafts: list[Draft], notes: Notes) -> Clock:
         pass
     for draft in drafts:
         draft.time_of_day = _time_of_day(draft)
+        _doubt_unused_dates(draft, notes)
         if isinstance(draft.time, Column) and draft.time.empty_share:
             draft.excluded[draft.time] = [None]
             count = draft.time.cells.null_count
             notes.doubt(draft, draft.time, f"{count:,} rows have no time, and are left out")
     return clock
+
+
+def _doubt_unused_dates(draft: Draft, notes: Notes) -> None:
+    """A table without a time is seen whole by every example, so say why a date did not serve."""
+    for column in draft.other_columns if draft.time is None else ():
+        if not column.says(_WHEN) or column.says(names.BIRTHS) or len(column.distinct) < 3:
+            continue
+        if column.guess.type != "date" and column.share_like(r"\d") > 0.5:
+            fix = "If they are, name it as `time`, with a `date_format`"
+            notes.doubt(draft, column, f"its cells are not read as dates. {fix}")
+        elif column.guess.type == "date" and column.empty_share and not column.says(names.LATER):
+            notes.doubt(draft, column, "not taken as the time, since it is empty in some rows")
 
 
 def _choose(draft: Draft, drafts: list[Draft], dated: bool, notes: Notes) -> Column | None:

@@ -42,7 +42,7 @@ def _read_column(
     table: Table, column: str, separator: str | None
 ) -> tuple[np.ndarray | None, values.Cells]:
     if separator or values.is_list(table.columns[column].type):
-        return values.lists(table, column, separator)
+        return values.listed_ids(table, column, separator)
     ids = values.ids(table, column)
     if ids.null_count == 0:
         return None, ids
