@@ -2,7 +2,7 @@
 
 python scripts/benchmarks/proposals.py DATA [OVERRIDE ...] [--seeds 0 1 2] [--tasks dnf ...]
 
-DATA is as for forecasts.py, and also has ml-latest-small/. A proposal gets only the question.
+DATA is as for forecasts.py. A proposal gets only the question.
 """
 
 import argparse
@@ -31,7 +31,7 @@ FORECASTS |= {
         "ml-latest-small", "rmse", {"edge": "rated", "column": "rating", "type": "numeric"}
     ),
 }
-TASKS = ["dnf", "retail_labels", "football", "rating", "engagement"]
+TASKS = ["dnf", "retail_labels", "football", "rating", "films", "engagement"]
 TABLES = {"rated": "ratings", "match": "matches"}  # The proposal names edges after their file.
 
 
@@ -73,10 +73,10 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=FORECASTS, default=TASKS)
     arguments, rows = parser.parse_intermixed_args(), []
     for task in arguments.tasks:
-        metric = FORECASTS[task].metric
+        metric, overrides = FORECASTS[task].metric, [*FORECASTS[task].overrides, *arguments.overrides]
         with tempfile.TemporaryDirectory() as name:
             paths = (write(arguments.data, task, Path(name)) for write in (propose, forecasts.write_graph))
-            sides = [scores(path, metric, arguments.seeds, arguments.overrides) for path in paths]
+            sides = [scores(path, metric, arguments.seeds, overrides) for path in paths]
         figures = (f"{valid:.4f}, {test:.4f}" for valid, test in sides)
         rows.append([task, metric, *figures, f"{sides[0][1] - sides[1][1]:+.4f}"])
         print(" | ".join(rows[-1]), flush=True)

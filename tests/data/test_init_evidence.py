@@ -380,3 +380,16 @@ def test_a_declared_key_of_several_columns(database, tmp_path):
     assert found.nodes["rack"]["id"] == ["hall", "bay"]
     loans = [(src, dst) for src, name, dst in named_edges(found.graph) if name == "loans"]
     assert loans == sorted((str(i), f"{i % 2}|{i % 12 // 2}") for i in WHO)
+
+
+@pytest.mark.parametrize("spelling", ["\u00a3{}", "{}E+00", "({})"])
+def test_whole_amounts_are_no_codes(propose, spelling):
+    found = propose({"orders.csv": orders(fee=[*map(spelling.format, draw(9, ROWS))])})
+    assert found.edges["orders"]["features"] == {"fee": "numeric"}
+
+
+@pytest.mark.parametrize("above", ["# Exported today\n", "Order,Who,What,\n"])
+def test_a_comment_or_headings_above_the_header_lose_no_row(propose, above):
+    table = pd.DataFrame({"name": tagged("#", range(1001, 1001 + ROWS))} | orders())
+    found = propose({"orders.csv": above + table.to_csv(index=False)})
+    assert found.sizes == {("customer", "product"): ROWS}

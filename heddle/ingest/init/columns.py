@@ -31,6 +31,7 @@ _PACKED = {
     "%d%m%Y": _DAY + _MONTH + "(19|20)" + _YEAR,
     "%m%d%Y": _MONTH + _DAY + "(19|20)" + _YEAR,
 }
+_AMOUNT = r"\d[.,]\d|[%\p{Sc}]|\d[eE][-+]\d|^\("
 _FLAGS = r"(?i)^(true|false|t|f|yes|no|y|n)$"
 
 
@@ -206,7 +207,7 @@ class Column:
         if self.refusal and self.says(names.IDS):  # Training stops on it, and says why.
             return True
         # Among invoice numbers, a few may start with a letter.
-        return self.guess.type != "numeric" or not self.share_like(r"\d[.,]\d|[%$]")
+        return self.guess.type != "numeric" or not self.share_like(_AMOUNT)
 
     @cached_property
     def counts_rows(self) -> bool:

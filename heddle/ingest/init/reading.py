@@ -128,6 +128,9 @@ def _comment_mark(path: Path) -> str | None:
         delimiter = max((b"\t", b",", b";", b"|"), key=rows[0].count)
         if delimiter not in rows[0]:
             return mark.decode()
+        below = (line for line in lines[lines.index(rows[0]) :] if re.match(mark + rb"\w", line))
+        if any(line.count(delimiter) >= rows[0].count(delimiter) for line in below):
+            continue  # An id such as #1001. The reader tells such rows from comments.
         in_quotes = any(row.count(b'"') % 2 for row in rows)  # A cell may span lines.
         for line in lines[:1] if in_quotes else marked:
             if line.startswith(mark) and line.count(delimiter) < rows[0].count(delimiter):
