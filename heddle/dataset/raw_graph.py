@@ -13,6 +13,7 @@ from heddle.ingest.tables import data_warnings
 from heddle.ingest.tables.edges import by_relation, read_weights
 from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.joined import Joined
+from heddle.ingest.tables.key_parts import refuse_parts_of_one_key
 from heddle.questions.audits import is_split_at_random, refuse_overlapping_files
 from heddle.questions.known import KnownTimes
 from heddle.questions.leak_audit import refuse_leaks
@@ -35,9 +36,10 @@ def read_graph(spec: GraphSpec, options: ReadOptions) -> RawGraph:
     if not (entries.trained or options.accepts_suspect):
         if problem := next((line for line in warnings if isinstance(line, Misleading)), None):
             raise SuspectDataError(f"{spec.origin}: {problem}")
+        refuse_parts_of_one_key(joined)
         refuse_leaks(joined, graph)
     if not entries.trained:
-        warnings += [*data_warnings.shared_ids(joined), *data_warnings.parts_of_one_key(joined)]
+        warnings += data_warnings.shared_ids(joined)
         if is_split_at_random(joined, graph.target) and not rule.get("static"):
             warnings += data_warnings.random_split_warnings(joined)
     return replace(graph, warnings=tuple(dict.fromkeys(map(str, warnings))))

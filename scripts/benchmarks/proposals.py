@@ -58,8 +58,9 @@ def scores(path: Path, metric: str, seeds: list[int], overrides: list[str]) -> l
     pairs = (override.split("=", 1) for override in overrides)
     keys = {key: yaml.safe_load(value) for key, value in pairs}
     keys |= {"tracking": "none", "data.cache_dir": str(path.with_name("cache"))}
+    graph = heddle.load_graph(path)
     runs = [
-        heddle.train(path, seed=seed, run_dir=f"{path.with_suffix('')}{seed}", **keys).summary
+        heddle.train(graph, seed=seed, run_dir=f"{path.with_suffix('')}{seed}", **keys).summary
         for seed in seeds
     ]
     return [statistics.fmean(run[split][metric] for run in runs) for split in ("valid", "test")]
@@ -73,9 +74,13 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=FORECASTS, default=TASKS)
     arguments, rows = parser.parse_intermixed_args(), []
     for task in arguments.tasks:
-        metric, overrides = FORECASTS[task].metric, [*FORECASTS[task].overrides, *arguments.overrides]
+        metric = FORECASTS[task].metric
+        overrides = [*FORECASTS[task].overrides, *arguments.overrides]
         with tempfile.TemporaryDirectory() as name:
-            paths = (write(arguments.data, task, Path(name)) for write in (propose, forecasts.write_graph))
+            paths = (
+                write(arguments.data, task, Path(name))
+                for write in (propose, forecasts.write_graph)
+            )
             sides = [scores(path, metric, arguments.seeds, overrides) for path in paths]
         figures = (f"{valid:.4f}, {test:.4f}" for valid, test in sides)
         rows.append([task, metric, *figures, f"{sides[0][1] - sides[1][1]:+.4f}"])

@@ -157,7 +157,7 @@ def test_each_key_joins_the_column_that_it_refers_to(database, declares, tmp_pat
         "INSERT INTO orders VALUES " + ", ".join(f"({number[i]}, {i % 5})" for i in who),
         "INSERT INTO visits VALUES " + ", ".join(f"({i}, {i % 5})" for i in who),
     )
-    found = Proposal(tmp_path / database.address, tmp_path / "graph.yaml")
+    found = Proposal(database.location, tmp_path / "graph.yaml")
     assert found.edges["orders"]["src"]["to"] == "number"
     ordered, visited = found.graph.edges.values()
     assert sorted(ordered.src) == sorted(visited.src)
@@ -376,7 +376,7 @@ def test_a_declared_key_of_several_columns(database, tmp_path):
         + ", ".join(f"({i // 4}, {i % 4}, {i % 2}, {i % 12 // 2})" for i in WHO),
         "INSERT INTO visits VALUES " + ", ".join(f"({i}, {i % 5})" for i in WHO),
     )
-    found = Proposal(tmp_path / database.address, tmp_path / "graph.yaml")
+    found = Proposal(database.location, tmp_path / "graph.yaml")
     assert found.nodes["rack"]["id"] == ["hall", "bay"]
     loans = [(src, dst) for src, name, dst in named_edges(found.graph) if name == "loans"]
     assert loans == sorted((str(i), f"{i % 2}|{i % 12 // 2}") for i in WHO)
@@ -393,3 +393,9 @@ def test_a_comment_or_headings_above_the_header_lose_no_row(propose, above):
     table = pd.DataFrame({"name": tagged("#", range(1001, 1001 + ROWS))} | orders())
     found = propose({"orders.csv": above + table.to_csv(index=False)})
     assert found.sizes == {("customer", "product"): ROWS}
+
+
+def test_undated_things_of_a_customer_are_pointed_out(propose):
+    devices = {"device_id": tagged("d", range(60)), "customer_id": tagged("c", draw(N, 60))}
+    found = propose({"customers.csv": CUSTOMERS, "devices.csv": devices, "orders.csv": orders()})
+    assert "device" in found.nodes and "devices.csv: it has no time" in found.said

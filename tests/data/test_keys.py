@@ -88,6 +88,8 @@ def test_columns_that_each_hold_an_id_pass():
     who = np.arange(60) % 12
     for columns in (
         {"user_id": who, "friend_id": (who + 1) % 12},
+        {"buyer": who + 10, "seller": who % 2 + 30},
+        {"buyer": who, "seller": (who + 1) % 2},
         {"lead": who % 2, "helper": np.where(who % 3, who, None)},
         {"star_1": who % 2, "star_2": who + 2},
     ):

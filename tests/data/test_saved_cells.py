@@ -57,7 +57,18 @@ def test_days_stay_and_a_users_own_time_is_local():
     assert clock.moment(clock.show([at(2024, 7, 1)])[0].as_py().isoformat()) == at(2024, 7, 1)
 
 
-@pytest.mark.parametrize("spelling", ["%y/%m/%d", "%d/%m/%y", "%m-%d-%y", "%y.%m.%d 10:30", "%y-%b-%d", "%d-%b-%y", "%y\u5e74%m\u6708%d\u65e5"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%y/%m/%d",
+        "%d/%m/%y",
+        "%m-%d-%y",
+        "%y.%m.%d 10:30",
+        "%y-%b-%d",
+        "%d-%b-%y",
+        "%y\u5e74%m\u6708%d\u65e5",
+    ],
+)
 @pytest.mark.parametrize(
     ("start", "count", "step"),
     [("2024-01-01", 240, "D"), ("2021-03-01", 150, "7D"), ("2003-01-01", 900, "9D")],

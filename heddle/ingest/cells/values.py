@@ -230,8 +230,8 @@ def rounded_ids(cells: Cells) -> pa.Array:
             return found.filter(lost)
     first = pc.unique(cells[:1000])
     long = first.filter(pc.match_substring_regex(first, r"^[1-9]\d{11,}$"))
-    six_digits = pc.all(pc.match_substring_regex(long, r"^\d{6}0+$")).as_py()
-    if len(long) >= 5 and six_digits and pc.any(pc.match_substring_regex(long, r"^\d{5}[1-9]")).as_py():
+    up_to_six, six = (pc.match_substring_regex(long, p) for p in (r"^\d{6}0+$", r"^\d{5}[1-9]"))
+    if len(long) >= 5 and pc.all(up_to_six).as_py() and pc.any(six).as_py():
         return long
     long = first.filter(pc.match_substring_regex(first, r"^[1-9]\d{15,}$"))
     padded = pc.match_substring_regex(long, r"^\d{15}0{1,4}$")

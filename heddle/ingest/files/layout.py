@@ -124,11 +124,7 @@ def find_layout(
         used = {i: sum(bool(cell.strip()) for cell in rows[i]) for i in full}
         most = max(used.values())
         at = next(i for i in full if 2 * used[i] > most or (width == 2 and not rows[i][0]))
-        below = [i for i in full if i > at]
-        # Headings that span several columns stand above the row that names each of them.
-        spans = not all(cell.strip() for cell in rows[at][1:]) and len(below) > 2
-        if spans and used[below[0]] == width and _is_names(rows[below[0]], [rows[i] for i in below[1:]]):
-            at = below[0]
+        at = _below_headings(rows, [i for i in full if i >= at])
     # Some programs end every data row with a delimiter, and some end only the header with one.
     named = max(i + 1 for i, name in enumerate(rows[at]) if name.strip())
     widths = {len(rows[i]) for i in filled if i > at}
@@ -136,8 +132,13 @@ def find_layout(
     return Layout(file, rows[at][:width], at + 1, width, at > filled[0])
 
 
-def _is_names(row: Sequence[str], data: Sequence[Sequence[str]]) -> bool:
-    return all(re.match(r"\s*[^\W\d][^\d]*$", cell) for cell in row) and stands_out(row, data)
+def _below_headings(rows: Sequence[list[str]], full: list[int]) -> int:
+    """Headings that span several columns leave gaps, above a row that names every column."""
+    if len(full) < 4 or all(cell.strip() for cell in rows[full[0]][1:]):
+        return full[0]
+    names, *data = (rows[i] for i in full[1:])
+    worded = all(re.match(r"\s*[^\W\d]\D*$", cell) for cell in names)
+    return full[1] if worded and stands_out(names, data) else full[0]
 
 
 def _below_padded_title(rows: Sequence[list[str]], filled: list[int]) -> int:

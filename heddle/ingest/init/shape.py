@@ -18,8 +18,13 @@ def settle_shapes(drafts: list[Draft], labels: list[Draft], notes: Notes) -> lis
     """Returns the tables that are part of the graph."""
     for draft in drafts:
         spare = draft.id and not links_to(draft, drafts + labels)
-        if draft.id and spare and (_is_a_pairing(draft) or _is_undated(draft, drafts)):
+        undated = spare and _is_undated(draft, drafts)
+        happens = undated and draft.noun not in names.ENTITIES
+        if draft.id and spare and (_is_a_pairing(draft) or happens):
             draft.id.left_out, draft.id = "only numbers the rows", None
+        elif undated:
+            fix = "Give it a `time`, or its edges `static: true` if its rows were always there"
+            notes.doubt(draft, None, f"it has no time, so it could give the future away. {fix}")
     kept = []
     for draft in drafts:
         if draft.links and _stands_apart(draft, drafts + labels):
@@ -76,9 +81,9 @@ def _is_a_pairing(draft: Draft) -> bool:
 def _is_undated(draft: Draft, drafts: list[Draft]) -> bool:
     """Whether its rows may be events without a time, such as reviews beside dated orders.
 
-    As nodes, every example would see them. As edges, training asks whether they are `static`.
+    Training asks whether they are `static`.
     """
-    if draft.time or draft.label or draft.noun in names.ENTITIES:
+    if draft.time or draft.label:
         return False
     busy = {link.type for other in drafts if other.is_event for link in other.links}
     return any(link.type in busy and not link.column.is_list for link in draft.links)

@@ -109,24 +109,6 @@ def shared_ids(joined: Joined) -> Iterator[str]:
         )
 
 
-def parts_of_one_key(joined: Joined) -> Iterator[str]:
-    """Ends whose several columns are too unlike to each hold ids of the same type."""
-    for name, edge in joined.spec.edges.items():
-        table = joined.edge_tables[name]
-        for end in (end for end in (edge.src, edge.dst) if len(end.columns) > 1):
-            if end.separator or any(values.is_list(table.columns[c].type) for c in end.columns):
-                continue
-            ids = [values.ids(table, column) for column in end.columns]
-            counts = [len(pc.unique(cells)) for cells in ids]
-            if 3 * min(counts) <= max(counts) and not any(cells.null_count for cells in ids):
-                columns = ", ".join(end.columns)
-                yield (
-                    f"edges.{name}: each of the columns {columns} is read as a separate "
-                    f"{end.type} id. If they make one id together, write `key: [{columns}]` in "
-                    "place of `column`."
-                )
-
-
 def _key_names(joined: Joined, node_type: str) -> set[str]:
     """The names such as `customer_id` that the columns of a type's ids have."""
     ends = [end for edge in joined.spec.edges.values() for end in (edge.src, edge.dst)]

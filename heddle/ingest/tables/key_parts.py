@@ -12,7 +12,7 @@ from heddle.runtime.errors import SuspectDataError
 
 
 def refuse_parts_of_one_key(joined: Joined) -> None:
-    """Else store 1 and customer 1 would be one node. A type's own table settles what its ids are."""
+    """Else store 1 and customer 1 would be one node. A type's own table settles its ids."""
     for name, edge in joined.spec.edges.items():
         table = joined.edge_tables[name]
         for end in (edge.src, edge.dst):
@@ -39,16 +39,25 @@ def _stem(column: str) -> str:
 def _unlike(a: values.Cells, b: values.Cells, one_names_type: bool) -> str:
     """Why two columns are not drawn from the same ids, if they are not."""
     rows = len(a)
-    if max(a.null_count, b.null_count) > rows / 20:  # A list may be short, but an id needs all parts.
+    if max(a.null_count, b.null_count) > rows / 20:  # An id would need all of its parts.
         return ""
     few, many = sorted((pc.unique(cells).drop_null() for cells in (a, b)), key=len)
     if rows < 10 or rows < 3 * len(few):
         return ""
-    if not pc.any(pc.is_in(few, many)).as_py():
-        return "share no value"
-    if 3 * len(few) <= len(many):
-        return f"have {len(few):,} and {len(many):,} different values"
+    if not _share_any(few, many):  # Buyers need not be sellers, but their ids look alike.
+        apart = one_names_type or not _share_any(_shapes(few), _shapes(many))
+        return "share no value" if apart else ""
+    # Two counters meet by chance, whereas nobody buys from themselves.
     same = pc.sum(pc.equal(a, b)).as_py() or 0
-    if one_names_type and same >= max(3, rows / len(many) / 2):  # About as often as by chance.
+    if (one_names_type or 3 * len(few) <= len(many)) and same >= max(2, rows / len(many) / 3):
         return f"have the same value in {same:,} rows"
     return ""
+
+
+def _shapes(cells: values.Cells) -> values.Cells:
+    """`a00` for u17."""
+    return pc.replace_substring_regex(pc.replace_substring_regex(cells, r"\pL+", "a"), r"\d", "0")
+
+
+def _share_any(a: values.Cells, b: values.Cells) -> bool:
+    return bool(pc.any(pc.is_in(a, b)).as_py())
