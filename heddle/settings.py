@@ -90,6 +90,7 @@ class TrainerSettings(Group):
         "are, and only for examples after the validation period.",
         choices=("auto", "none", "valid", "all"),
     )
+    backtest: int = setting(0, "Also fit afresh and test at so many earlier origins.", least=0)
     precision: str = setting(
         "fp32", "The type of the layers' arithmetic in training.", choices=("fp32", "bf16")
     )
@@ -125,6 +126,7 @@ class ReportSettings(Group):
     prefix: ClassVar[str] = "report."
     enabled: bool = setting(True, "Write report.html.")
     mlp: bool = setting(False, "Also train an MLP without the graph, to compare with.")
+    by: list[str] = setting([], "Also measure each value of these columns of the examples' table.")
     max_ablations: int = setting(
         12, "The most validation passes for weighing relations. Columns get twice as many.", least=1
     )
@@ -165,8 +167,10 @@ class Settings(Group):
                 f"this is for model=auto. Limit model={self.model.kind} with trainer.epochs or "
                 "trainer.max_steps.",
             )
-        if (rule := self.task.threshold).key and not self.trainer.evaluate:  # type: ignore[attr-defined]
+        if (rule := self.task.threshold).key and not self.trainer.evaluate:
             raise rule.error(rule.key, "validation chooses it, so set trainer.evaluate=true.")
+        if self.trainer.backtest and not self.trainer.evaluate:
+            raise self.trainer.error("backtest", "this measures, so set trainer.evaluate=true.")
         if self.model.trees not in ("auto", True, False):
             raise self.model.error("trees", "expected auto, true or false.")
         if not (self.model.trees or self.model.has_network):

@@ -88,6 +88,8 @@ ADDED_SETTINGS: dict[str, Any] = {
     "trainer.grad_clip": None,
     "trainer.accumulate": 1,
     "trainer.refit": "none",
+    "trainer.backtest": 0,
+    "report.by": [],
     "init_from": None,
     "accept": [],
 }

@@ -130,6 +130,5 @@ def carried_over(threshold: float, before: np.ndarray, after: np.ndarray) -> flo
     chance = int(math.sqrt(count) / 2)
     if abs(int((ascending > threshold).sum()) - count) <= chance:
         return threshold
-    return float(
-        np.clip(threshold, *(_flagging(ascending, count + way * chance) for way in (1, -1)))
-    )
+    low, high = (_flagging(ascending, count + more) for more in (chance, -chance))
+    return min(max(threshold, low), high)

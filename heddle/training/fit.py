@@ -1,5 +1,6 @@
 """One fit: a model that is trained on one data set's training rows, and kept in a folder."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,10 +17,16 @@ from heddle.settings import Settings
 from heddle.tasks.base import LOWER_IS_BETTER
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.outcomes import Metrics
+from heddle.tasks.thresholds import carried_over
+from heddle.training.baselines import Model
 from heddle.training.members import Members, uses_trees
 from heddle.training.resume import Resumer
 from heddle.training.stored_weights import load_weights, save_model
 from heddle.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+CARRYING_SCORES = 20_000  # From which a refit's threshold is matched to the first fit's.
 
 
 class Fit:
@@ -113,10 +120,17 @@ class Fit:
     def take_choices_of(self, other: "Fit") -> None:
         """For a fit that has no validation rows: the threshold and the blend of one that had."""
         ours, theirs = self.trainer.task, other.trainer.task
-        if isinstance(ours, LabelledTask) and isinstance(theirs, LabelledTask):
-            ours.labels.threshold.copy_(theirs.labels.threshold)
         if self.members and theirs.blend:
             self.members.fit_like(theirs.blend)
+        if isinstance(ours, LabelledTask) and isinstance(theirs, LabelledTask) and ours.threshold:
+            rows = theirs.examples.rows["train"]
+            rows = rows[:: 1 + len(rows) * ours.labels.in_channels // CARRYING_SCORES]
+            before, after = (
+                Model(task, fit.trainer.pipeline).scores(rows)
+                for task, fit in ((theirs, other), (ours, self))
+            )
+            threshold = carried_over(float(theirs.labels.threshold), before, after)
+            ours.labels.threshold.fill_(self.ranks.gather(threshold)[0])
 
     def measure(self, split: str) -> dict[str, Metrics]:
         """The metrics of the `model` on valid or test, and those of each of its members."""
@@ -150,6 +164,8 @@ class Fit:
         task, progress, pipeline = trainer.task, trainer.progress, trainer.pipeline
         valid, test = self.measure("valid"), tested.measure("test")
         tested.write_predictions()
+        for warning in (missed := self.settings.task.threshold.misses(valid["model"])):
+            log.warning("Warning: %s", warning)
         weights = self.members.weights if self.members else {"gnn": 1.0} if task.wants_trees else {}
         members = {
             name: {"weight": weight, "valid": valid[name], "test": test[name]}
@@ -161,7 +177,7 @@ class Fit:
             **({"members": members} if members else {}),
             "task": task.name,
             "protocol": task.protocol or None,
-            "warnings": list(pipeline.dataset.warnings),
+            "warnings": [*pipeline.dataset.warnings, *missed],
             "threshold": task.threshold,
             "metric": trainer.metric,
             "lower_is_better": trainer.metric in LOWER_IS_BETTER,

@@ -123,7 +123,7 @@ class LabelAnalysis:
                 self.pipeline.dataset, self.examples.time[self.rows].numpy()
             )
             record["by_date"] = breakdowns.by_group(groups, measures, self.metric)
-            record["weak_periods"] = weak_spots(self.outcomes(), groups, self.metric)
+            record["weak_periods"] = weak_spots(measures["model"], self.truth, groups, self.metric)
         if head.positive is not None:
             record["positive"] = head.positive
         if head.threshold_probability is not None and self.truth.any():

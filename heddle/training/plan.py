@@ -54,6 +54,7 @@ class FitPlan(ABC):
                 history=False,
                 label_input=False,
             ),
+            trainer=replace(settings.trainer, backtest=0),
             tracking=TrackingSettings(),
             report=ReportSettings(enabled=False),
             run_dir=str(chosen.folder / MLP),

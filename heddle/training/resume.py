@@ -48,7 +48,7 @@ _FREE = (
     "trainer.epochs", "trainer.max_steps", "trainer.patience", "trainer.log_every",
     "trainer.checkpoint_", "trainer.inference_memory_gb", "sampler.prefetch", "data.path",
     "data.cache_dir", "devices.", "tracking.", "report.", "run_dir", "resume", "accept",
-    "trainer.budget_minutes", "trainer.decay_steps", "sampler.batch_size",
+    "trainer.budget_minutes", "trainer.decay_steps", "trainer.backtest", "sampler.batch_size",
 )  # fmt: skip
 
 

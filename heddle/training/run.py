@@ -24,6 +24,7 @@ from heddle.settings import Settings
 from heddle.training import budget
 from heddle.training import folder as run_folder
 from heddle.training.analysis import analyse
+from heddle.training.backtest import backtest, origins_of
 from heddle.training.distributed import abandon_ranks, join_ranks
 from heddle.training.fit import Fit
 from heddle.training.plan import FitPlan, SingleFit
@@ -31,6 +32,7 @@ from heddle.training.refit import refit, undo_refit
 from heddle.training.resume import stored_defaults, stored_reading
 from heddle.training.search import Search
 from heddle.training.search_state import SearchState
+from heddle.training.segments import entries_with_columns, measure_segments, read_segments
 from heddle.training.setup import training_data
 from heddle.training.signals import hand_to_submitit
 from heddle.training.warm_start.old_run import keep_initial_weights
@@ -93,7 +95,17 @@ def open_job(
     settings = with_values(settings, defaults)
     if (defaults, reading) != found_here:
         dataset = training_data(settings, reader, reading)
+    _refuse_what_cannot_be_measured(settings, reader, dataset)
     return settings, dataset, ranks
+
+
+def _refuse_what_cannot_be_measured(settings: Settings, reader: Reader, dataset: Dataset) -> None:
+    """These are needed only after training, which would be too late to learn of a mistake."""
+    rule, examples = settings.task.threshold, dataset.examples
+    if rule.key and examples and not len(examples.rows["valid"]):
+        raise rule.error(rule.key, "validation chooses it, and this split has no valid rows.")
+    entries_with_columns(settings, reader, dataset)
+    origins_of(settings, reader, dataset)
 
 
 def carry_out(
@@ -138,6 +150,7 @@ def _fill_folder(
     ranks.lead(lambda: run_folder.write_graph(folder, graph))
     ranks.lead(lambda: keep_initial_weights(settings))
     ranks.lead(lambda: undo_refit(folder))
+    segments = read_segments(settings, reader, fit.trainer.pipeline.dataset)
     trackers = fit.open_trackers(replay=plan.replays and not is_finished(folder))
     # Trackers get the real exit status.
     with closing(trackers), memory_advice("training"), ExitStack() as stack:
@@ -153,12 +166,15 @@ def _fill_folder(
             stack.enter_context(tested.with_final_weights())
         trained = budget.clock()
         summary = fit.test(tested) | {"command": plan.command(settings, reader.recipe)}
+        summary["threshold"] = (again or fit).trainer.task.threshold  # That of the stored model.
+        summary |= measure_segments(tested.trainer, segments)
         if search := ranks.lead(lambda: SearchState.read(folder)):
             summary["search"] = search.summary()
         testing = {"test_and_predictions": budget.clock() - trained}
         fitting = {"trees": joined - stepped} if fit.members else {}
         fitting |= {"refit": trained - joined} if again else {}
         summary["time"] = plan.times(fit, chosen - started) | fitting | testing
+        backtest(fit, reader, summary, carry_out)
         summary["seconds"] = budget.clock() - started
         ranks.lead(lambda: run_folder.write_summary(folder, summary))
         reports = settings.trainer.evaluate and settings.report.enabled

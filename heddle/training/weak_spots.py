@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from heddle.tasks.base import LOWER_IS_BETTER
-from heddle.tasks.outcomes import Outcomes
+from heddle.tasks.outcomes import Measure
 from heddle.training.breakdowns import Groups
 from heddle.training.resampling import RESAMPLED_CELLS
 
@@ -25,25 +25,21 @@ def is_much_worse(metric: str, part: float, whole: float) -> bool:
     )
 
 
-def weak_spots(outcomes: Outcomes, groups: Groups, metric: str) -> list[dict[str, Any]]:
+def weak_spots(
+    measure: Measure, labels: np.ndarray, groups: Groups, metric: str
+) -> list[dict[str, Any]]:
     """The groups that do much worse, and worse than any of many random groups of their size."""
-    everything, found = np.arange(len(outcomes.degree)), []
-    whole, sign = outcomes.measure(everything)[metric], -1 if metric in LOWER_IS_BETTER else 1
+    everything, found = np.arange(len(labels)), []
+    whole, sign = measure(everything)[metric], -1 if metric in LOWER_IS_BETTER else 1
     for name, rows in groups:
-        if not is_much_worse(metric, value := outcomes.measure(rows)[metric], whole):
+        if not is_much_worse(metric, value := measure(rows)[metric], whole):
             continue
-        # Larger amounts have larger errors, so the model must also gain less on a constant there.
-        if (
-            sign < 0
-            and value * outcomes.baseline(everything)[metric]
-            < whole * outcomes.baseline(rows)[metric]
-        ):
+        # Larger amounts have larger errors, so the error must be larger for their size too.
+        if sign < 0 and value * np.abs(labels).mean() < 1.25 * whole * np.abs(labels[rows]).mean():
             continue
+        count = np.clip(RESAMPLED_CELLS // (4 * labels[rows].size), FEWEST_DRAWS, MOST_DRAWS)
         random = np.random.default_rng(0)
-        count = np.clip(
-            RESAMPLED_CELLS // (4 * outcomes.cost * len(rows)), FEWEST_DRAWS, MOST_DRAWS
-        )
         draws = (random.choice(everything, len(rows), replace=False) for _ in range(int(count)))
-        if not any(sign * outcomes.measure(draw)[metric] <= sign * value for draw in draws):
+        if not any(sign * measure(draw)[metric] <= sign * value for draw in draws):
             found.append({"name": name, "share": len(rows) / len(everything), "value": value})
     return found

@@ -57,7 +57,7 @@ def moves(run: heddle.Run, question: PredictionRequest, random: np.random.Genera
     task, embed = run._predictor(None, ())._unlabelled(question)
     effects = Effects(next(cases_of(task, embed, question)))
     inputs = Inputs(effects.case, effects.view)
-    variants = [[trial.change for trial in strongest(effects, inputs, 10)[:TOP]]]
+    variants = [[one for trial in strongest(effects, inputs, 10)[:TOP] for one in trial.variant]]
     for pool in (candidates(inputs, False), candidates(inputs, True)):
         draws = (random.permutation(len(pool))[:TOP] for _ in range(DRAWS))
         variants += [[pool[at] for at in drawn] for drawn in draws]

@@ -1,10 +1,12 @@
 """The report, in a real browser."""
 
 import math
+import re
 import shlex
 import shutil
 from copy import deepcopy
 
+import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
@@ -13,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 import heddle
 from heddle.config import compose
 from heddle.overrides import as_command
+from tests import tables
 from tests.helpers import settings_from, unavailable
 from tests.reporting.graphs import analysed, visits
 from tests.shop import SPEC, shop_frames, write_shop
@@ -98,7 +101,51 @@ def test_a_forecast_report(browser, tmp_path):
     threshold = page.inner_text(".threshold")
     assert f"{run.summary['threshold']:.3f}" in threshold
     assert f"flags {(test.prediction == '1').mean():.1%}" in threshold
-    assert "predicted probability" in page.locator("svg text").all_text_contents()
+    drawn = {
+        "predicted probability",
+        "precision",
+        "recall",
+        "strongest baseline",
+        f"{test.time.min():%F}",
+    }
+    assert drawn <= set(page.locator("svg text").all_text_contents())
+    assert page.locator("svg #threshold").count() == 1 and not page.locator(".weakness").count()
+
+
+def uneven_events(count=3000):
+    """The label follows from `size`, but for one kind of row and in the last days."""
+    random = np.random.default_rng(0)
+    rows = tables.noise(count, 50).assign(size=random.normal(size=count))
+    rows["at"] = pd.Timestamp("2024-01-01 00:00:07") + pd.to_timedelta(rows.t * 9001, "s")
+    rows["kind"] = np.where(random.random(count) < 0.25, MARKUP, "question")
+    is_blind = (rows.kind == MARKUP) | (rows.t >= 0.97 * count)
+    rows["y"] = np.where(is_blind, random.normal(size=count), rows["size"]) > 0.5
+    split = {"by": "time", "valid": "2024-06-15", "test": "2024-07-25"}
+    return {
+        "edges": {"e": tables.table(rows, time="at", features={"size": "numeric"})},
+        "predict": {"edge": "e", "column": "y", "split": split},
+    }
+
+
+@pytest.mark.slow
+def test_the_headline_names_a_weak_segment_and_a_weak_period(browser, tmp_path):
+    settings = {"report.by": ["kind"], "trainer.backtest": 1, "task.threshold.recall": 0.5}
+    run, _ = analysed(tmp_path, uneven_events(), model="trees", **settings)
+    page = opened(browser, run)
+    weakness, weak = page.inner_text(".weakness"), run.summary["segments"]["kind"][MARKUP]
+    assert f"where kind is \u201c{MARKUP}\u201d" in weakness
+    assert re.search(r"from 2024-\d\d-\d\d to 2024-11-08", weakness)
+    assert f"{weak['roc_auc']:.3f}" in page.inner_text(".verdict")
+    assert [MARKUP, str(weak["count"]), f"{weak['roc_auc']:.3f}"] in [
+        row[:3] for row in rows_under(page, "By kind")
+    ]
+    (origin,) = run.summary["backtest"]
+    assert rows_under(page, "Backtest")[1][::2] == [
+        origin["origin"],
+        f"{origin['test']['roc_auc']:.3f}",
+    ]
+    assert "a recall of 50%" in page.inner_text(".threshold")
+    assert not re.search(r"\d\d:\d\d", page.inner_text("body"))
 
 
 def test_warnings_come_first_and_a_far_relation_is_out_of_reach(browser, tmp_path):

@@ -108,3 +108,21 @@ def test_a_question_may_bring_its_own_threshold(budgeted):
     for threshold in (1.5, "0.2", True, float("nan")):
         with pytest.raises(HeddleError, match=r"threshold=.*from 0 to 1"):
             budgeted.predict(threshold=threshold)
+
+
+@pytest.mark.parametrize("refit", ["valid", "all"])
+def test_a_refit_keeps_the_budget(budgeted, tmp_path, refit):
+    """On the rows that both fits learned from, it flags about as many as the first fit did."""
+    settings = {"task.threshold.flag_rate": 0.1, "model.hidden_channels": 16}
+    run = train(heddle.load_graph(visits()), tmp_path, 2, **settings, **{"trainer.refit": refit})
+    first = pd.read_parquet(budgeted.run_dir / "predictions.parquet").query("split == 'train'")
+    again = run.predict(examples=first[["id", "time"]]).to_pandas()
+    assert list(again.prediction == "1") == list(again.probability > run.summary["threshold"])
+    flagged = (first.prediction == "1").sum()
+    assert abs((again.prediction == "1").sum() - flagged) <= flagged**0.5
+
+
+def test_a_precision_out_of_reach_is_a_warning():
+    assert not ThresholdRule(precision=0.5).misses({"precision": 0.5})
+    (warning,) = ThresholdRule(precision=0.9).misses({"precision": 0.5})
+    assert warning.startswith("task.threshold.precision=0.9: no threshold") and "0.500" in warning

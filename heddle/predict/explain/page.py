@@ -1,11 +1,13 @@
 """Explanations as one page that opens offline. The template escapes all text."""
 
+import re
 import textwrap
 from pathlib import Path
 
 from heddle.predict.explain.drawing import WIDTH, drawing_of
 from heddle.predict.explain.reasons import Explanation, Reason
 
+MINOR = 0.1  # A reason with less of the largest effect gets no sentence.
 START = '<!doctype html>\n<html lang="en">\n<meta name="generator" content="heddle-predict">\n'
 
 
@@ -16,7 +18,7 @@ def write_page(path: Path, explanations: list[Explanation]) -> None:
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     pages.filters |= {"drawing": drawing_of, "sentences": _sentences}
-    pages.filters |= {"number": _number, "score": _score}
+    pages.filters |= {"number": _number, "score": _score, "short": _short}
     page = pages.get_template("page.html.jinja").render(explanations=explanations, width=WIDTH)
     path.write_bytes((START + page).encode())
 
@@ -24,6 +26,13 @@ def write_page(path: Path, explanations: list[Explanation]) -> None:
 def _number(value: float, sign: str = "") -> str:
     text = f"{value:{sign},.0f}" if abs(value) >= 100 else f"{value:{sign}#.3g}"
     return text.replace("-", "\u2212", value < 0)
+
+
+def _short(value: str | None) -> str:
+    """A cell that is a long fraction or a timestamp, without the digits that say nothing."""
+    if re.fullmatch(r"-?\d{1,5}\.\d{9,}(e-?\d+)?", value := value or ""):
+        return f"{float(value):.6g}"
+    return re.sub(r"^([\d-]{10})(?: 00:00:00|( [\d:]{8}))\.0+$", r"\1\2", value)
 
 
 def _score(score: float, explanation: Explanation) -> str:
@@ -40,8 +49,10 @@ def _what(reason: Reason) -> str:
     if reason.kind == "edge":
         return edge
     if reason.is_history:
-        whose = f"{reason.src} with {reason.dst}" if reason.dst else reason.src
-        return f"\u201c{reason.column}\u201d in the {reason.relation} history of {whose}"
+        whose = f"the {reason.relation} history of {reason.src} with {reason.dst}"
+        return f"\u201c{reason.column}\u201d " + (
+            f"in {whose}" if reason.dst else f"for {reason.src}"
+        )
     return f"\u201c{reason.column}\u201d of {edge if reason.dst else reason.src}"
 
 
@@ -65,11 +76,12 @@ def _sentences(explanation: Explanation) -> list[str]:
     for raises in dict.fromkeys(reason.effect > 0 for reason in explanation.reasons):
         reason = next(reason for reason in explanation.reasons if (reason.effect > 0) == raises)
         text = f"What {'raises' if raises else 'lowers'} it most is {_what(reason)}"
-        if gist := reason.gist:
+        if gist := _short(reason.gist):
             gist = f"above all {gist}" if reason.words else gist
             text += f" ({textwrap.shorten(gist, 90, placeholder='…')})"
         without = _score(explanation.score_without(reason), explanation)
-        if without == score and len(found) > 1:
+        is_minor = abs(reason.effect) < MINOR * abs(explanation.reasons[0].effect)
+        if (without == score or is_minor) and len(found) > 1:
             break
         still = "still " * (without == score)
         instead = f"With a typical {reason.typical}" if reason.typical else "Without that"

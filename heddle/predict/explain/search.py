@@ -22,6 +22,7 @@ from heddle.predict.explain.changes import (
     PairCell,
     Statistics,
     Swap,
+    Variant,
 )
 from heddle.predict.explain.effects import Effects
 from heddle.predict.explain.inputs import Inputs
@@ -56,6 +57,10 @@ class Trial:
             return int(self.change.edges[0])
         assert isinstance(self.change, Swap)
         return self.change.edge
+
+    @property
+    def variant(self) -> Variant:
+        return self.change.changes if isinstance(self.change, Swap) else [self.change]
 
     def restates(self, other: "Trial") -> bool:
         """Whether this edge owes much of its effect to `other`, which says more."""
@@ -124,9 +129,7 @@ class _Search:
     def measure(self, trials: list[Trial], aside: list[Trial] | None = None) -> None:
         """Those `aside` get their effects, and are not kept."""
         both = trials + (aside or [])
-        effects = self.effects(
-            [t.change.changes if isinstance(t.change, Swap) else [t.change] for t in both]
-        )
+        effects = self.effects([trial.variant for trial in both])
         for trial, effect in zip(both, effects, strict=True):
             trial.effect = float(effect)
         self.found += [trial for trial in trials if trial.size == 1 and trial.effect]
