@@ -1,22 +1,32 @@
-"""Totals and the checks of newer data, on real tables.
+"""Totals, the checks of newer data and the cost of the audits, on real tables.
 
-python scripts/benchmarks/newer_data.py DATA [totals] [months]
+python scripts/benchmarks/newer_data.py DATA [totals] [months] [audits]
 
 `totals` compares predicted and true totals over the test rows of online-retail. `months` trains for
 one step on the first part of online-retail and of stack-travel, and scores each later month's
-export. A refusal ends it.
+export. A refusal ends it. `audits` times those of training, on one task of each data set.
 """
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import yaml
-from forecasts import FORECASTS, HERE
+from forecasts import FORECASTS, HERE, write_graph
 
 import heddle
+from heddle.dataset.raw_graph import graph_of
+from heddle.ingest.read_options import ReadOptions
+from heddle.ingest.spec.parse import load_spec
+from heddle.ingest.tables.entries import Entries
+from heddle.ingest.tables.joined import Joined
+from heddle.questions.audits import refuse_overlapping_files
+from heddle.questions.leak_audit import refuse_leaks
+from heddle.questions.question import describe_question
+from heddle.questions.stray_times import refuse_stray_times
 
 QUIET: dict[str, Any] = {"tracking": "none", "report.enabled": False}
 
@@ -88,11 +98,25 @@ def months(data: Path, folder: Path) -> None:
         print(f"{name}: trained up to {first:%Y-%m}, and {count} later months pass", flush=True)
 
 
+def audits(data: Path, folder: Path) -> None:
+    for task in ("badge", "top3", "buys_again", "football"):
+        spec = load_spec(write_graph(data, task, folder))
+        entries = Entries(spec, ReadOptions())
+        entries.readings["question"] = describe_question(spec, "auto")
+        joined = Joined(entries)
+        graph, started = graph_of(joined), time.process_time()
+        refuse_overlapping_files(joined)
+        refuse_stray_times(joined)
+        refuse_leaks(joined, graph)
+        print(f"{task}: the audits take {time.process_time() - started:.2f} CPU s", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="*", default=["totals", "months"])
+    parser.add_argument("parts", nargs="*", default=["totals", "months", "audits"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for part in arguments.parts:
-            {"totals": totals, "months": months}[part](arguments.data, Path(scratch))
+            parts = {"totals": totals, "months": months, "audits": audits}
+            parts[part](arguments.data, Path(scratch))
