@@ -118,6 +118,8 @@ def _end_before_strays(
     """
     if not (few := len(time) // _ROWS_PER_STRAY):
         return None
+    # Any number of rows may share a placeholder, such as 1970-01-01 or 9999-12-31.
+    few = min(few + int((time == time.max()).sum()) - 1, len(time) // 2)
     rest, latest = np.split(np.partition(time, -few - 1), [-few - 1])
     (latest, counts), span = np.unique(latest, return_counts=True), latest[0] - rest.min()
     following, long = (few + 1 - counts.cumsum())[:-1], season or span

@@ -77,6 +77,12 @@ def test_near_and_early_strays_are_refused_in_any_timed_question(predict, stray,
     read(shop(rows, predict, where={"day": bound}))
 
 
+@pytest.mark.parametrize("placeholder", ["1970-01-01", "9999-12-31"])
+def test_a_placeholder_is_refused_though_many_rows_have_it(placeholder):
+    with pytest.raises(HeddleError, match=rf"'{placeholder}' is long .*\(80 such rows"):
+        read(shop(sales([*DAYS, *[placeholder] * 80])))
+
+
 def test_a_stray_label_is_refused_but_a_node_may_have_always_existed():
     labels = sales([*DAYS, "2042-03-10"]).assign(y=np.arange(367) % 2)
     predict = {"node": "user", "file": labels, "id": "user", "time": "day", "column": "y"}
