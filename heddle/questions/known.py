@@ -193,13 +193,15 @@ class KnownTimes:
         np.fmax.at(found, rows, time)
         return np.where(np.isnan(found), np.inf, found)
 
-    def _of_edges(self, name: str, edges: Edges) -> np.ndarray | None:
+    def _of_edges(self, name: str, edges: Edges, into: int | None = None) -> np.ndarray | None:
+        """From when each is known. The end `into` (0 or 1) counts from its time as written."""
         spec, key = self.joined.spec.edges[name], f"edges.{name}"
         own = self.joined.row_times[name]
+        nodes = [self.joined.node_times if side == into else self.nodes for side in (0, 1)]
         sources: list[tuple[np.ndarray | None, Any]] = [
             (self._ends(key, None if own is None else own[edges.row]), slice(None)),
-            (self.nodes[spec.src.type], edges.src),
-            (self.nodes[spec.dst.type], edges.dst),
+            (nodes[0][spec.src.type], edges.src),
+            (nodes[1][spec.dst.type], edges.dst),
         ]
         parts = [time[which] for time, which in sources if time is not None]
         return np.maximum.reduce(parts) if parts else None
@@ -254,8 +256,9 @@ class KnownTimes:
         ]
 
     def _with_own_keys(self, name: str, edges: Edges) -> Edges:
-        """An edge that is part of a node's row reaches that node as soon as the node exists. No
-        other example gains by that, since it reaches the node only once the row is known."""
+        """An edge that is part of a node's row, or was known before it, reaches that node as soon
+        as the node exists. No other example gains by that, since it reaches the node only once the
+        row is known."""
         joined, known = self.joined, self._of_edges(name, edges)
         if known is None:
             return edges
@@ -266,6 +269,8 @@ class KnownTimes:
         if np.array_equal(known, written):
             return edges
         into = [known, known]
+        if joined.row_times[name] is not None:
+            into = [np.asarray(self._of_edges(name, edges, side)) for side in (0, 1)]
         for side, end in enumerate((spec.src, spec.dst)):
             inherits = isinstance(spec.time, TimeFrom) and spec.time.node_type == end.type
             is_part = own_keys(joined.spec, end.type).get(name) == side
@@ -273,7 +278,7 @@ class KnownTimes:
                 spec.static and exists[1 - side] is None
             )
             if is_part and (time := exists[side]) is not None:
-                into[side] = np.where(written <= time[ids[side]], written, known)
+                into[side] = np.where(written <= time[ids[side]], written, into[side])
         return replace(edges, known=np.stack(into[::-1], axis=1))
 
     def _node_parts(

@@ -165,7 +165,9 @@ def test_labels_that_only_the_future_tells_stay_at_chance(tmp_path):
 def test_label_tables_of_other_kinds(tmp_path, kind):
     sales = sales_table()
     labels = sales.drop_duplicates(["user", "day"], keep=False)[["user", "day", "shop"]]
-    labels = labels.assign(shop=labels.shop + ("|any" if kind == "tags" else ""))
+    labels = labels.assign(
+        day=labels.day + DAY, shop=labels.shop + ("|any" if kind == "tags" else "")
+    )
     predict = {"node": "user", "file": labels, "id": "user", "time": "day", "column": "shop"}
     run = train(graph_of(sales, predict | {"type": kind, "horizon": 0}), tmp_path, 12)
     frame = parquet.read_table(tmp_path / "predictions.parquet").to_pandas()
@@ -175,14 +177,14 @@ def test_label_tables_of_other_kinds(tmp_path, kind):
         else frame.label
     )
     assert shown.tolist() == labels.shop.tolist()
-    assert run.summary["test"]["macro_f1"] > 0.95  # The sale of that very day is the latest one.
+    assert run.summary["test"]["macro_f1"] > 0.95  # The sale of the day before is the latest one.
 
 
 def test_timed_nodes_count_with_history_in_place_of_degrees(tmp_path):
     sales = sales_table(users=1000, count=5000)
     users = pd.DataFrame({"id": sorted(set(sales.user))})
     users["joined"] = START + DAY * np.random.default_rng(0).integers(310, size=len(users))
-    so_far = sales.merge(users, left_on="user", right_on="id").query("day <= joined").user
+    so_far = sales.merge(users, left_on="user", right_on="id").query("day < joined").user
     users["y"] = (users.id.map(so_far.value_counts()).fillna(0) >= 2).astype(int)
     nodes = {"user": {"file": users, "id": "id", "time": "joined", "embedding": False}}
     predict = {"node": "user", "column": "y", "split": {"by": "time"}}
