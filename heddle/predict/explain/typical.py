@@ -45,6 +45,7 @@ class Typical:
         if not len(nodes := self._sample(number, self._is_example(node))[0]):
             return column
         features = node_features(self.dataset, number, nodes)
+        value: np.ndarray | float
         if has_degrees and features.dense is not None:
             value = features.dense[:, column.dense.start :].double().mean(0).numpy()
         else:
@@ -77,20 +78,22 @@ class Typical:
 
     @cached_property
     def _examples(self) -> tuple[np.ndarray, np.ndarray]:
-        """Some of the labelled nodes that the run stored, and their times."""
+        """Some of the labelled nodes that the run stored, and their times. Those of this very time
+        are left out, since an event does not know the others of its day."""
         stored = self.case.task.stored
         if stored is None or len(self.case.seeds) > 1:
             return np.empty(0, np.int64), np.empty(0)
         name, rows = stored.target["node_type"], np.arange(len(stored.ids))
         if stored.time is not None:
-            rows = rows[stored.time.numpy() <= self.now]
+            rows = rows[stored.time.numpy() < self.now]
         rows = rows[np.random.default_rng(0).choice(len(rows), min(len(rows), 2 * SAMPLE), False)]
         found = self.dataset.find(name, stored.ids.take(rows)).astype(np.int64)
         rows, nodes = rows[found >= 0], found[found >= 0] + self.graph.start_of(name)
         born = self.dataset.time_of(name, torch.from_numpy(nodes))
         own = born if stored.time is None else stored.time[rows]
         time = np.full(len(nodes), self.now) if own is None else own.numpy()
-        return nodes[time <= self.now], time[time <= self.now]
+        earlier = np.full(len(nodes), True) if own is None else time < self.now
+        return nodes[earlier], time[earlier]
 
     def _draw(self, number: int, of_examples: bool) -> tuple[np.ndarray, np.ndarray]:
         """Nodes, and the times at which to look at them. Those with the lowest keys are taken, so
