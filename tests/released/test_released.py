@@ -71,6 +71,26 @@ def with_static_edges(name, folder):
     return tables
 
 
+def assert_reasons(actual, released):
+    """CHANGELOG.md names the reasons that differ. Scores, paths and plain cells do not."""
+
+    def by(keys, table, column):
+        return dict(zip(zip(*map(table.get, keys), strict=True), table[column], strict=True))
+
+    case, reason = ("id", "target", "label"), ("kind", "column", "src", "relation", "dst", "value")
+    assert_holds(by(case, actual, "score"), by(case, released, "score"))
+    now, before = (by((*reason, *case), table, "effect") for table in (actual, released))
+    for key in before:
+        if key[0] == "path" or (key in now and key[1] in ("age", "region", "price", "quantity")):
+            assert_holds(now[key], before[key], str(key))
+
+
+def assert_answers(actual, released):
+    if "reasons" in released:
+        assert_reasons(actual["reasons"], released.pop("reasons"))
+    assert_holds(actual, released)
+
+
 @pytest.fixture
 def stored(name, tmp_path):
     shutil.unpack_archive(HERE / "runs" / f"{name}.zip", tmp_path / name)
@@ -105,7 +125,7 @@ def test_a_released_run_predicts_the_same(name, stored):
         run = heddle.Run(stored, open_reader(DataSettings("triples", path=str(TABLES / "triples"))))
     else:
         run = heddle.Run(stored, heddle.load_graph(cases.data_path(name, TABLES)))
-    assert_holds(cases.answers(run, name, TABLES), expected(name)["stored"])
+    assert_answers(cases.answers(run, name, TABLES), expected(name)["stored"])
 
 
 @pytest.mark.parametrize(
@@ -149,7 +169,9 @@ def assert_resumed(run, name):
             del released["curves"][f"valid/{baseline}"]
             if name == "link_forecast":
                 del released["summary"]["valid"][baseline]
-    assert_holds(cases.outcome(run, name, TABLES), released)
+    outcome = cases.outcome(run, name, TABLES)
+    assert_answers(outcome["answers"], released.pop("answers", {}))
+    assert_holds(outcome, released)
 
 
 def assert_restored(trainer, stored):

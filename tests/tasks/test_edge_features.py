@@ -121,7 +121,7 @@ def test_a_noise_label_that_is_an_edge_feature_stays_at_chance(tmp_path, how):
         settings = QUICK | {"model.history": True, "model.ages": True}
     if how == "some times":  # The users that their table lacks have always existed.
         nodes = BLANK | {"user": {"file": rows[::2][["s", "t"]], "id": "s", "time": "t"}}
-        nodes["user"]["embedding"], keys = False, {"dangling": "add"}
+        nodes["user"]["embedding"], keys = False, {"dangling": "add", "static": True}
     edges = {"e": table(rows, features={"y": "category"}, **keys)}
     graph = graph_of(edges, {"edge": "e", "column": "y"}, nodes)
     run = train(pyg_graph(SECRET, SECRET) if how == "edge_attr" else graph, tmp_path, 5, **settings)

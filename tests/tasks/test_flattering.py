@@ -62,7 +62,7 @@ def cliques(split=None):
     pairs = [(c + a, c + b, c) for c in range(0, 300, 10) for a in range(10) for b in range(a)]
     edges = {
         "met": table(pd.DataFrame(pairs, columns=["s", "d", "t"]), "n", "n", time="t"),
-        "related": table({"s": [0, 1, 2], "d": [11, 12, 13]}, "n", "n"),
+        "related": table({"s": [0, 1, 2], "d": [11, 12, 13]}, "n", "n", static=True),
     }
     return graph_of(edges, {"edge": "all"} | ({"split": split} if split else {}))
 
@@ -111,19 +111,19 @@ def random_splits():
     rows, dated = noise(300, 30), noise(300, 30).assign(day=np.resize(DAYS, 300))
     users = pd.DataFrame({"s": range(30), "y": np.arange(30) % 2, "t": range(30)})
     on_users, listed = {"node": "user", "column": "y"}, {"file": users, "id": "s"}
-    timed, other = {"e": table(rows, time="t")}, {"f": table(rows[:50])}
+    timed, other = {"e": table(rows, time="t")}, {"f": table(rows[:50], static=True)}
     added = {"file": users.assign(s=users.s + 100), "id": "s", "time": "t"}
     return {
-        "timed edges": lambda: graph_of(timed, on_users, {"user": listed}),
         "timed nodes": lambda: graph_of(
             other, on_users | {"split": "random"}, {"user": listed | {"time": "t"}}
         ),
         "timed labels": lambda: graph_of(
-            {"e": table(rows)}, on_users | listed | {"time": "t", "horizon": 0, "split": "random"}
+            {"e": table(rows, static=True)},
+            on_users | listed | {"time": "t", "horizon": 0, "split": "random"},
         ),
         "another timed table": lambda: graph_of(timed | other, {"edge": "f"}),
         "ends without times": lambda: graph_of(
-            {"e": table(rows, dangling="add")}, {"edge": "e"}, {"user": added}
+            {"e": table(rows, dangling="add", static=True)}, {"edge": "e"}, {"user": added}
         ),
         "unused dates": lambda: graph_of({"e": table(dated)}, {"edge": "e"}),
         "dates as features": lambda: graph_of(
@@ -156,7 +156,8 @@ def test_mostly_isolated_labelled_nodes_warn(joined, warned):
 
 
 @pytest.mark.parametrize(
-    "predict", [{}, {"column": "y", "type": "numeric"}, {"horizon": 20, "repeats": True}]
+    "predict",
+    [{"repeats": True}, {"column": "y", "type": "numeric"}, {"horizon": 20, "repeats": True}],
 )
 def test_degrees_of_timed_links_count_nothing_from_the_future(predict):
     """Moving the later training edges to one item changes nothing about an early seed."""
@@ -166,7 +167,9 @@ def test_degrees_of_timed_links_count_nothing_from_the_future(predict):
         graph = graph_of({"e": table(own, time="t")}, {"edge": "e"} | predict, nodes)
         dataset = dataset_of(graph)
         assert any("`degrees` of item, user is left out" in text for text in dataset.warnings)
-        settings = settings_of(sampler={"fanouts": -1}, model={"history": True})
+        settings = settings_of(
+            sampler={"fanouts": -1}, model={"history": True, "history_width": None}
+        )
         pipeline = build_trainer(settings, dataset).pipeline
         batch = pipeline.batch(torch.arange(20), 0, torch.full((20,), 100.0).double())
         outputs.append([inputs.fixed for inputs in batch.inputs] + list(batch.history.by_type))

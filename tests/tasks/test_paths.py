@@ -1,6 +1,7 @@
 """`model=paths`: what it computes, what it sees, and what it can learn."""
 
 import logging
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -113,7 +114,10 @@ def test_a_step_sees_no_edge_of_its_own_and_none_from_its_time_on(task, seed):
         _, kind, source, target = reference.path_edges(frontier.edges, before.rows, level.rows)
         ends = before.rows.nodes[source].long(), kind, level.rows.nodes[target].long()
         carried |= set(map(tuple, torch.stack(ends).T.tolist()))
-    assert carried and not carried & set(map(tuple, graph.with_reverses(own).T.tolist()))
+    assert carried
+    # An event sees its pair's earlier events, so only their times tell it from those.
+    if not (task == "edge_label" and examples.rolling and time.isfinite().all()):
+        assert not carried & set(map(tuple, graph.with_reverses(own).T.tolist()))
     assert time is None or (frontier.edges.until < time.clamp(min=-1)).all()
 
 
@@ -221,13 +225,17 @@ def test_noise_stays_at_chance():
     assert 0.03 < mrr < 0.085  # Chance among about 80 candidates is 0.062.
 
 
-def test_an_embedding_model_warns_of_unknown_entities(kin, tmp_path, caplog):
+def test_an_embedding_model_refuses_or_warns_of_unknown_entities(kin, tmp_path, caplog):
     old = kin[0].run_dir.parent / "old"
     run = heddle.train(**QUIET, **triples(old), trainer={"epochs": 1}, run_dir=tmp_path / "run")
+    with pytest.raises(HeddleError, match="only 0 of the 240 entity ids"):
+        run.predict(TriplesReader(kin[1]), top_k=1)
     for model, folder, warns in ((run, old, False), (run, kin[1], True), (kin[0], kin[1], False)):
         caplog.clear()
         with caplog.at_level(logging.WARNING, "heddle"):
-            heddle.Run(model.run_dir).predict(TriplesReader(folder), top_k=1)
+            heddle.Run(model.run_dir, accept=["ids"] * warns).predict(
+                TriplesReader(folder), top_k=1
+            )
         assert ("never seen most of the entity ids" in caplog.text) == warns
 
 
@@ -245,7 +253,10 @@ def test_a_timed_answer_ignores_all_that_came_later(task, seed, tmp_path):
     reasons = [run.explain(graph=own.graph(), pairs=pairs[:2], at=12) for own in (world, early)]
     assert len(reasons[0]) and reasons[0]["value"].equals(reasons[1]["value"])
     later = {name: world.tables[name].query("t > 12").to_dict("records") for name in timed}
-    laid_over = run.predict(early.graph(), pairs=pairs, at=20, rows=later).to_pandas()
+    laid_over = run.predict(
+        early.graph(), pairs=pairs, at=20, rows=later, accept=["history", "stale"]
+    )
+    laid_over = laid_over.to_pandas()
     pd.testing.assert_frame_equal(laid_over, run.predict(pairs=pairs, at=20).to_pandas(), atol=1e-5)
     assert not run.predict(pairs=pairs, at=20).to_pandas().equals(found[0])
 
@@ -259,14 +270,16 @@ def test_what_it_cannot_do_is_refused(kin, tmp_path):
         settings_of(model=PATHS | {"history": True})
 
 
-def test_the_strongest_path_is_the_rule_and_its_effect_is_real(kin):
+def test_the_strongest_path_is_the_rule_and_its_effect_is_real(kin, tmp_path):
     run, graph = kin[0], TriplesReader(kin[1])
     pairs = pd.DataFrame({"head": ["b7_2"], "relation": "grandparent", "tail": "b7_0"})
     first = run.explain(graph=graph, pairs=pairs).to_pylist()[0]
     assert (first["kind"], first["value"]) == ("path", "b7_2 -parent-> b7_1 -parent-> b7_0")
     assert first["score"] == pytest.approx(run.predict(graph, pairs=pairs)["score"][0].as_py())
-    rule = pd.DataFrame({"head": ["b7_2", "b7_1"], "relation": "parent", "tail": ["b7_1", "b7_0"]})
-    without = run.predict(graph, pairs=pd.concat([pairs, rule]))["score"][0].as_py()
+    edited = shutil.copytree(kin[1], tmp_path / "edited") / "train.txt"
+    rule = "b7_2\tparent\tb7_1\n", "b7_1\tparent\tb7_0\n"
+    edited.write_text("".join(r for r in edited.read_text().splitlines(True) if r not in rule))
+    without = run.predict(TriplesReader(edited.parent), pairs=pairs)["score"][0].as_py()
     assert first["effect"] > 1 and first["score_without"] == pytest.approx(without, abs=1e-4)
 
 

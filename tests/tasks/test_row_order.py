@@ -144,7 +144,7 @@ def test_an_isolated_node_changes_no_fixed_draw_of_an_untimed_task(tmp_path, set
     for keys in (world.predict, *world.nodes.values()):
         keys.pop("time", None)
         keys.pop("horizon", None)
-    world.predict["split"] = "random"
+    world.predict.update(split="random", static=True)
     newer = world.changed(
         lambda name, table: with_later_rows(name, table) if name in world.nodes else table
     )

@@ -111,6 +111,10 @@ def edge_rows(world):
         edge = (name if world.task == "edge_label" else relation) + " " + pair
         columns = {"table": name, "relation": relation, "symmetric": symmetric, "edge": edge}
         parts.append(table.assign(when=world.when(name), **columns))
+    if world.task == "node":  # An event's label is a loop at its node, known just after it.
+        users = world.tables["user"]
+        loops = {"s": users.id, "d": users.id, "when": np.nextafter(users.t, np.inf)}
+        parts.insert(1, pd.DataFrame(loops | {"table": "nodes.user@after"}))
     return pd.concat(parts, ignore_index=True)
 
 
@@ -183,7 +187,9 @@ def check_edges(watch):
 
     for items, _, seen in watch.steps():
         own = step_rows(watch, chosen, items)
-        watch.refuse(seen & rows.edge.isin(own.edge).to_numpy(), "A step's own edge")
+        # An event sees its pair's earlier events, so only their times tell it from those.
+        if not (world.task == "edge_label" and examples.rolling and np.isfinite(own.when).all()):
+            watch.refuse(seen & rows.edge.isin(own.edge).to_numpy(), "A step's own edge")
         if timed:  # The sources, the destinations, and then the negatives.
             limits = np.r_[own.when, own.when, [own.when.min()] * (len(seen) - 2 * len(own))]
             watch.refuse_later(seen, np.nextafter(limits, -np.inf))

@@ -175,7 +175,7 @@ def edited_table(folder):
 
 def edited_spec(folder):
     spec = yaml.safe_load((folder / "graph.yaml").read_text())
-    spec["edges"]["bought"]["where"] = {"day": {"above": 80}}
+    spec["edges"]["bought"]["where"] = {"day": {"above": 15}}
     (folder / "graph.yaml").write_text(yaml.safe_dump(spec))
 
 

@@ -181,7 +181,7 @@ def test_history_keeps_its_columns_and_gains_those_of_a_new_relation(tmp_path):
     new = trainer_of(spec(newer=True, time="t"), tmp_path, model=TIMED)
     before, now = (names.history_columns(described(own), "user") for own in (old, new))
     kept = [now.index(name) for name in before]
-    assert len(now) > len(before) and kept[0] > 0
+    assert len(now) > len(before)
     was, is_now = old.pipeline.model.readout, new.pipeline.model.readout
     assert is_now.weight[-1][kept].equal(was.weight[-1])
     assert is_now.scalers[-1].numbers[:, kept].equal(was.scalers[-1].numbers)

@@ -113,7 +113,7 @@ def test_a_new_text_column_keeps_the_old_token_vectors(old, tmp_path):
     ("before", "now"),
     [
         (["0", "1"], ["off", "on"]),
-        (["no", "yes"], ["no", "y"]),
+        (["no", "yes"], ["no", "sure"]),
         (["a", "b", "c"], ["x", "y", "z"]),
         ([["a"], ["a", "b"]], [["x"], ["x", "y"]]),
     ],
