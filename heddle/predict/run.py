@@ -20,7 +20,7 @@ from heddle.engine.checkpoint import BEST, Description, load_checkpoint
 from heddle.engine.out_of_memory import memory_advice
 from heddle.predict.explain.table import DEFAULT_TOP, as_table, explanations
 from heddle.predict.predictor import Predictor
-from heddle.predict.stored_graph import stored_graph
+from heddle.predict.stored_graph import needed_by, stored_graph
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import stamps
@@ -187,7 +187,12 @@ class Run:
 
             def opened() -> Reader:
                 stored = stored_graph(self.run_dir, path, description.settings.data.path)
-                return stored or open_reader(data, trusted=bool(path))
+                try:
+                    return stored or open_reader(data, trusted=bool(path))
+                except HeddleError as error:
+                    if any(map(Path.is_file, files)):
+                        raise
+                    raise HeddleError(f"{error}{needed_by(description.schema)}") from None
 
             reader = self._keep("reader", (data, stamps(files)), opened)
         elif isinstance(graph, str | os.PathLike):

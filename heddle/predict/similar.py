@@ -33,9 +33,12 @@ def type_of(task: Task, asked: PredictionRequest) -> str:
     if (predicted := task.stored and task.stored.target.get("node_type")) in best:
         return str(predicted)
     if len(best) > 1:
+        doubt = f"these ids could be of {' or '.join(best[:5])}. Name"
+        if not found[best[0]]:
+            doubt = "the graph has none of these ids. If they are new, name"
         raise HeddleError(
-            f"similar: these ids could be of {' or '.join(best[:5])}. Name the type: with "
-            "embeddings=TYPE in the command, and otherwise with node_type."
+            f"similar: {doubt} their type: with embeddings=TYPE in the command, and otherwise "
+            "with node_type."
         )
     return best[0]
 

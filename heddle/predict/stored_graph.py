@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from heddle.dataset.readers.tables import TablesReader
+from heddle.dataset.schema import GraphSchema
 from heddle.engine.checkpoint import GRAPH
 from heddle.ingest.databases.address import is_url, refuse_password
 from heddle.ingest.databases.connect import is_database
@@ -45,6 +46,21 @@ def stored_graph(run_dir: Path, named: str | None, trained: str | None) -> Table
     return TablesReader(spec)
 
 
+def needed_by(schema: GraphSchema) -> str:
+    """For a run that keeps no graph.yaml: a sentence on what it read, if it read tables."""
+    columns = {key: [*read] for key, read in schema.readings.get("columns", {}).items()}
+    columns.pop("predict", None)
+    encoders = {"nodes": schema.encoders, "edges": schema.readings.get("edge_encoders", {})}
+    for key, names in columns.items():
+        kind, _, name = key.partition(".")
+        names += [state["column"] for state in encoders[kind].get(name, ())]
+    return f" It read these entries and columns: {_listed(columns)}." if columns else ""
+
+
+def _listed(columns: dict[str, list[str]]) -> str:
+    return "; ".join(f"{name} ({', '.join(dict.fromkeys(c))})" for name, c in columns.items())
+
+
 def _is_database(file: Path) -> bool:
     return file.suffix.lower() not in (".yaml", ".yml") and is_database(file)
 
@@ -56,8 +72,7 @@ def _needs(stored: Path) -> str:
             name = f"{source.file} in {source.database}" if source.database else source.file
             columns.setdefault(name, []).extend(entry_columns(spec, entry))
             columns |= {f.file.name: [f"vectors of {f.column}"] for f in entry.features if f.file}
-    tables = "; ".join(f"{name} ({', '.join(dict.fromkeys(c))})" for name, c in columns.items())
     return (
-        f"The run needs these tables and columns: {tables}. Name their folder or database with "
-        f"data.path, or a graph.yaml like {stored}."
+        f"The run needs these tables and columns: {_listed(columns)}. Name their folder or "
+        f"database with data.path, or a graph.yaml like {stored}."
     )

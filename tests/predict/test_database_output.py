@@ -112,6 +112,12 @@ def test_a_failure_leaves_the_old_table_whole(database, mode):
     assert database.read("out") == {"id": ["old"]}
 
 
+def test_no_rows_make_an_empty_table(database):
+    database.run("CREATE TABLE out (id TEXT)", "INSERT INTO out VALUES ('old')")
+    DatabaseOutput(database.location, "out", "replace").write([pa.table({"id": ["a"]})[:0]])
+    assert database.read(query="SELECT count(*) AS n FROM out") == {"n": [0]}
+
+
 def test_ids_never_become_numbers(database):
     database.run("CREATE TABLE out (id INTEGER)", "INSERT INTO out VALUES (1)")
     rows = [pa.table({"id": ["007"]})]

@@ -45,6 +45,13 @@ def test_otherwise_the_message_lists_what_is_needed(handed_over, keys):
     assert "products.csv (product_id, title, tags, maker_id)" in errors and "data.path" in errors
 
 
+def test_a_run_without_a_copy_lists_what_it_read(handed_over, tmp_path):
+    shutil.copytree(handed_over / "run" / "checkpoints", tmp_path / "checkpoints")
+    errors = command("predict", f"run_dir={tmp_path}", status=2).stderr
+    assert "nodes.product (product_id, tags, title)" in errors
+    assert "edges.bought (customer_id, product_id)" in errors
+
+
 def test_a_database_takes_the_place_of_the_one_named(tmp_path):
     ends = {"src": {"type": "a", "column": "a"}, "dst": {"type": "b", "column": "b"}}
     spec = {"database": "/data/old/shop.db", "edges": {"e": {"table": "sales"} | ends}}

@@ -4,6 +4,8 @@ from functools import cache
 
 import pandas as pd
 import pytest
+import torch
+from torch_geometric.data import Data
 
 import heddle
 from heddle.runtime.errors import HeddleError
@@ -15,18 +17,21 @@ LINKS = {"edge": "bought"}
 CASES = {
     "node": (spec_of(SEGMENT), "rgcn"),
     "forecast": (spec_of(FORECAST, timed=True), "rgcn"),
+    "trees": (spec_of(FORECAST, timed=True), "trees"),
     "link": (spec_of(LINKS), "rgcn"),
     "paths": (spec_of(LINKS), "paths"),
     "timed link": (spec_of(LINKS, timed=True), "rgcn"),
     "link_forecast": (spec_of(LINKS | {"horizon": "14d"}, timed=True), "rgcn"),
 }
+RATING = LINKS | {"column": "rating", "type": "numeric"}
+EVENTS = {"events": (spec_of(RATING, timed=True), "rgcn")}
 
 
 @pytest.fixture(scope="module")
 def run_of(tmp_path_factory):
     @cache
     def train(name):
-        (spec, model), folder = CASES[name], tmp_path_factory.mktemp(name)
+        (spec, model), folder = (CASES | EVENTS)[name], tmp_path_factory.mktemp(name)
         write(folder / "data", spec, TABLES)
         keys = {"trainer.max_steps": 2, "model.hidden_channels": 8, "trainer.evaluate": False}
         return heddle.train(
@@ -71,8 +76,9 @@ def test_a_cold_node_is_one_that_has_neither_a_row_nor_an_edge(run_of, name, tmp
 def test_tables_of_examples_and_pairs_take_it_too(run_of):
     examples = pd.DataFrame({"id": ["new", KNOWN[0]], "time": ["2024-03-01", "2024-04-01"]})
     pairs = pd.DataFrame({"src": ["new", *KNOWN], "dst": [PRODUCT, "new", PRODUCT]})
-    for name, key, table in (("forecast", "examples", examples), ("link", "pairs", pairs)):
-        run = run_of(name)
+    events = pairs.assign(time="2024-04-01", amount=1, channel=None)
+    for name, table in (("forecast", examples), ("link", pairs), ("events", events)):
+        run, key = run_of(name), "examples" if table is examples else "pairs"
         last = run.predict(**{key: table[-1:]})
         assert_same(run.predict(**{key: table}, unknown="skip"), last)
         assert_same(run.predict(**{key: table}, unknown="cold")[len(table) - 1 :], last)
@@ -89,3 +95,10 @@ def test_embeddings_take_new_rows_and_cold_ids(run_of, tmp_path):
     assert run.embed("maker", ids=["cold"], unknown="cold")["id"].to_pylist() == ["cold"]
     with pytest.raises(HeddleError, match="unknown=drop: not allowed"):
         run.embed("customer", unknown="drop")
+
+
+def test_a_graph_without_tables_takes_cold_ids_too(tmp_path):
+    data = Data(torch.randn(30, 4), torch.randint(30, (2, 90)), y=torch.arange(30) % 2)
+    keys = {"trainer.max_steps": 1, "trainer.evaluate": False, "run_dir": tmp_path}
+    run = heddle.train(data, tracking="none", **keys)
+    assert run.predict(ids=[3, 99], unknown="cold")["id"].to_pylist() == ["3", "99"]

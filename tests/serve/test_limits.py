@@ -18,7 +18,7 @@ ONE = {"ids": ["user1"]}
 
 @pytest.fixture(scope="module")
 def client(run_of):
-    limits = {"body_bytes": 500, "ids": 3, "explained": 2, "targets": 30, "waiting": 2}
+    limits = {"body_bytes": 500, "ids": 3, "explained": 2, "targets": 30, "scored": 30, "waiting": 2}
     with serving(run_of("link_forecast"), **limits) as client:
         yield client
 
@@ -55,6 +55,7 @@ def test_a_large_body_is_refused_before_it_ends(client, header, start):
         ("/predict", {"ids": ["user1"] * 4}, "ids"),
         ("/predict", {"pairs": [["user1", "item1"]] * 4}, "pairs"),
         ("/predict", {"ids": ["user1"] * 3, "top_k": 11}, "top_k"),
+        ("/predict", {"ids": ["user1"] * 3, "candidates": ["item1"] * 11}, "candidates"),
         ("/explain", {"ids": ["user1"] * 3}, "ids"),
     ],
 )

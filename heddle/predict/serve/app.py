@@ -85,6 +85,11 @@ def _routes(service: Service, registry: CollectorRegistry) -> APIRouter:
         if body.top_k and count * body.top_k > limits.targets:
             detail = f"top_k: ids times top_k is more than the limit of {limits.targets:,}."
             raise HTTPException(413, detail)
+        for key in ("candidates", "exclude"):
+            listed = sum(not isinstance(item, dict) for item in getattr(body, key) or ())
+            if count * listed > limits.scored:
+                detail = f"{key}: ids times these is more than the limit of {limits.scored:,}."
+                raise HTTPException(413, detail)
 
         def predictions(model: Predictor) -> list[bytes]:
             if not count:
@@ -162,7 +167,8 @@ def _description(limits: Limits) -> str:
     return (
         f"Predictions of a trained run, and their reasons. A request may hold {limits.body_bytes:,}"
         f" bytes, and {limits.ids:,} ids to predict or {limits.explained:,} to explain. Ids times "
-        f"`top_k` may be {limits.targets:,}. Up to {limits.waiting:,} requests wait their turn. "
+        f"`top_k` may be {limits.targets:,}, and ids times `candidates` {limits.scored:,}. "
+        f"Up to {limits.waiting:,} requests wait their turn. "
         f"A request must arrive within {limits.request_seconds} seconds."
     )
 

@@ -18,6 +18,9 @@ class Limits(Group):
     ids: int = setting(10_000, "The most ids, pairs or examples to predict; 413 beyond.", least=1)
     explained: int = setting(100, "The most ids or pairs to explain; 413 beyond.", least=1)
     targets: int = setting(100_000, "The most that ids times top_k may be; 413 beyond.", least=1)
+    scored: int = setting(
+        10**6, "The most that ids times candidates, or excluded ids, may be; 413 beyond.", least=1
+    )
     waiting: int = setting(128, "The most requests that wait their turn; 503 beyond.", least=0)
     request_seconds: int = setting(20, "The time for a request to arrive whole.", least=1)
     stop_seconds: int = setting(60, "The time for finishing requests after SIGTERM.", least=1)
