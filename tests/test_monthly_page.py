@@ -30,7 +30,7 @@ def orders():
 
 @pytest.mark.slow
 def test_the_page_goes_from_a_database_to_monthly_scores(tmp_path):
-    (schema, to_call), (*first, refresh) = (
+    (schema, to_review), (*first, refresh) = (
         re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL) for language in ("sql", "sh")
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -46,9 +46,9 @@ def test_the_page_goes_from_a_database_to_monthly_scores(tmp_path):
             keys = {"cwd": tmp_path, "env": os.environ | {"PATH": path}, "text": True}
             result = subprocess.run(["sh", "-ec", commands], capture_output=True, **keys)
             assert result.returncode == 0, result.stderr
-            called = [row[0] for row in shop.execute(to_call)]
-            assert 0 < len(called) <= 24 and all(re.fullmatch(r"0\d{3}", id_) for id_ in called)
-        months = shop.execute("SELECT DISTINCT time FROM churn ORDER BY 1").fetchall()
+            flagged = [row[0] for row in shop.execute(to_review)]
+            assert 0 < len(flagged) <= 24 and all(re.fullmatch(r"0\d{3}", id_) for id_ in flagged)
+        months = shop.execute("SELECT DISTINCT time FROM scores ORDER BY 1").fetchall()
     assert len(months) == 2
     summary = json.loads((tmp_path / "runs" / "december" / "summary.json").read_text())
     assert len(summary["backtest"]) == 2

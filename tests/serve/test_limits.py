@@ -18,7 +18,14 @@ ONE = {"ids": ["user1"]}
 
 @pytest.fixture(scope="module")
 def client(run_of):
-    limits = {"body_bytes": 500, "ids": 3, "explained": 2, "targets": 30, "scored": 30, "waiting": 2}
+    limits = {
+        "body_bytes": 500,
+        "ids": 3,
+        "explained": 2,
+        "targets": 30,
+        "scored": 30,
+        "waiting": 2,
+    }
     with serving(run_of("link_forecast"), **limits) as client:
         yield client
 
