@@ -70,7 +70,8 @@ def precision_recall(found: dict[str, Any]) -> str:
     recall, precision = zip(*found["curve"], strict=True)
 
     def draw(figure: Any) -> None:
-        axes = figure.add_subplot(xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.03))
+        axes = figure.add_subplot(xlabel="recall", ylabel="precision", xlim=(0, 1))
+        axes.set_ylim(0, min(1.03, 1.3 * max(*precision, found["precision"])))
         axes.plot([*recall, 0], [*precision, precision[-1]], color=ACCENT)
         axes.axhline(found["chance"], color=INK, linestyle=":", linewidth=1, label="at random")
         point = {"color": ALERT, "clip_on": False, "zorder": 3, "gid": "threshold"}
@@ -97,7 +98,9 @@ def over_time(rows: list[tuple[str, dict[str, Any]]], metric: str, weak: Collect
         starts = [name.partition(" to ")[0].replace(" ", "\n") for name, _ in rows]
         ticks = range(0, len(rows), math.ceil(len(rows) / 8))
         axes.set_xticks(ticks, [starts[at] for at in ticks])
-        axes.margins(y=0.15)
+        low, high = axes.get_ylim()
+        room = max(0.1 * (high - low), (0.2 * abs(high) - (high - low)) / 2)
+        axes.set_ylim(low - room, high + room)  # So that a small change looks small.
         if len(axes.lines) > 1:
             figure.legend(loc="outside upper right", ncols=3, frameon=False)
 

@@ -53,32 +53,31 @@ def _results_plots(summary: dict[str, Any], analysis: dict[str, Any]) -> dict[st
 
 def _weakness(summary: dict[str, Any], analysis: dict[str, Any]) -> tuple[str, str] | None:
     """Where the model does much worse than on the whole, in a sentence; and the figures."""
-    spots = [
-        (
-            f"where {spot['column']} is \u201c{spot['name']}\u201d"
-            if "column" in spot
-            else f"in the backtest from {spot['name']}",
-            spot,
-        )
-        for spot in summary.get("weak_spots", ())
-    ]
+    spots = [(_place(spot), spot) for spot in summary.get("weak_spots", ())]
     for spot in analysis.get("weak_periods", ()):
         spots.append((f"{'from' if ' to ' in spot['name'] else 'on'} {spot['name']}", spot))
     if not spots:
         return None
-    spots.sort(key=lambda entry: entry[1]["value"], reverse=analysis["lower_is_better"])
+    whole = analysis["model"]
+    spots.sort(
+        key=lambda entry: entry[1]["value"] / (abs(whole[entry[1]["metric"]]) or 1),
+        reverse=analysis["lower_is_better"],
+    )
     shown, more = spots[:MAX_SPOTS], len(spots) - MAX_SPOTS
     places = [where for where, _ in shown] + [f"in {more} more marked below"] * (more > 0)
     figures = [
-        _number(spot["value"])
-        + (f" (on {spot['share']:.0%} of the {analysis['unit']})" if "share" in spot else "")
+        (f"On those {spot['share']:.0%} of the {analysis['unit']}" if "share" in spot else "There")
+        + f" its {spot['metric']} is {_number(spot['value'])}, against "
+        + f"{_number(whole[spot['metric']])} overall."
         for _, spot in shown
     ]
-    whole = _number(analysis["model"][metric := analysis["metric"]])
-    return (
-        f"The model does much worse {', and '.join(places)}.",
-        f"There its {metric} is {' and '.join(figures)}, against {whole} overall.",
-    )
+    return f"The model does much worse {', and '.join(places)}.", " ".join(figures)
+
+
+def _place(spot: dict[str, Any]) -> str:
+    if "column" in spot:
+        return f"where {spot['column']} is \u201c{spot['name']}\u201d"
+    return f"in the backtest from {spot['name']}"
 
 
 def _number(value: Any, sign: str = "") -> str:

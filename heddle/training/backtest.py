@@ -175,7 +175,8 @@ def backtest(
         metric = chosen.trainer.item_metric
         value = found["test"].get(metric)
         if value is not None and is_much_worse(metric, value, summary["test"][metric]):
-            summary.setdefault("weak_spots", []).append({"name": name, "value": value})
+            spot = {"name": name, "metric": metric, "value": value}
+            summary.setdefault("weak_spots", []).append(spot)
     summary["time"]["backtest"] = budget.clock() - started
 
 

@@ -141,11 +141,15 @@ def measure_segments(trainer: Trainer, segments: Segments) -> dict[str, Any]:
     task, found, weak = cast(LabelledTask, trainer.task), {}, []
     rows = task.examples.rows[split := task.splits[-1]].numpy()
     measure = task.outcomes(open_inference(trainer.pipeline), split).measure
+    # ROC AUC may look well on a segment in which few of the flagged cases are right.
+    also = ["average_precision"] if task.labels.positive is not None else []
     for column, (names, codes) in segments.items():
         parts = (np.flatnonzero(codes[rows] == at) for at in range(len(names)))
         groups = [(name, part) for name, part in zip(names, parts, strict=True) if len(part)]
         found[column] = {name: measure(part) | {"count": len(part)} for name, part in groups}
         large = [(name, part) for name, part in groups if len(part) >= LARGE * len(rows)]
-        spots = weak_spots(measure, task.values.numpy()[rows], large, trainer.item_metric)
-        weak += [{"column": column} | spot for spot in spots]
+        for metric in dict.fromkeys([trainer.item_metric, *also]):
+            spots = weak_spots(measure, task.values.numpy()[rows], large, metric)
+            large = [group for group in large if all(spot["name"] != group[0] for spot in spots)]
+            weak += [{"column": column} | spot for spot in spots]
     return {"segments": found, "weak_spots": weak}

@@ -34,6 +34,9 @@ def weak_spots(
     for name, rows in groups:
         if not is_much_worse(metric, value := measure(rows)[metric], whole):
             continue
+        # A ranking also gains from telling the groups apart, so all of them may be below the whole.
+        if not is_much_worse(metric, value, measure(np.delete(everything, rows))[metric]):
+            continue
         # Larger amounts have larger errors, so the error must be larger for their size too.
         if sign < 0 and value * np.abs(labels).mean() < 1.25 * whole * np.abs(labels[rows]).mean():
             continue
@@ -41,5 +44,6 @@ def weak_spots(
         random = np.random.default_rng(0)
         draws = (random.choice(everything, len(rows), replace=False) for _ in range(int(count)))
         if not any(sign * measure(draw)[metric] <= sign * value for draw in draws):
-            found.append({"name": name, "share": len(rows) / len(everything), "value": value})
+            share = len(rows) / len(everything)
+            found.append({"name": name, "share": share, "metric": metric, "value": value})
     return found

@@ -105,3 +105,14 @@ def test_larger_errors_on_larger_amounts_are_no_weakness():
     size, chance = np.repeat([1, 1, 1, 10], 500), random.normal(size=2000)
     assert not weak_groups("regression", size * (10 + chance), 10.0 * size, "mae", 500)
     assert weak_groups("regression", 50 + size * chance, np.full(2000, 50.0), "mae", 500) == [3]
+
+
+def test_a_segment_with_few_right_flags_is_weak_whatever_its_roc_auc(tmp_path):
+    random, rows = np.random.default_rng(0), noise(4000, 20)
+    rows["kind"] = random.choice(["common", "rare"], len(rows))
+    rows["y"] = random.random(len(rows)) < np.where(rows.kind == "rare", 0.02, 0.3)
+    rows["size"] = random.normal(size=len(rows)) + 1.2 * rows.y
+    predict = {"edge": "e", "column": "y", "split": {"by": "time", "valid": 1500, "test": 2000}}
+    graph = graph_of({"e": table(rows, time="t", features={"size": "numeric"})}, predict)
+    (spot,) = train(graph, tmp_path, model="trees", **{"report.by": ["kind"]}).summary["weak_spots"]
+    assert (spot["name"], spot["metric"]) == ("rare", "average_precision")

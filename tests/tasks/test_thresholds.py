@@ -11,8 +11,11 @@ from heddle.config import compose
 from heddle.overrides import as_command
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.thresholds import ThresholdRule, carried_over
+from tests.commands import command
 from tests.helpers import settings_from
 from tests.reporting.graphs import visits
+from tests.serving import serving
+from tests.shop import SPEC, shop_frames, write_shop
 from tests.tables import train
 
 
@@ -126,3 +129,24 @@ def test_a_precision_out_of_reach_is_a_warning():
     assert not ThresholdRule(precision=0.5).misses({"precision": 0.5})
     (warning,) = ThresholdRule(precision=0.9).misses({"precision": 0.5})
     assert warning.startswith("task.threshold.precision=0.9: no threshold") and "0.500" in warning
+
+
+def test_the_command_and_the_server_take_a_threshold(tmp_path):
+    frames = shop_frames()
+    frames["customers.csv"]["segment"] = frames["customers.csv"].segment == "sport"
+    run = train(write_shop(tmp_path, frames, SPEC), tmp_path / "run", 1)
+    ids, keys = (
+        run.predict()["id"].to_pylist()[:5],
+        (f"run_dir={run.run_dir}", f"output={tmp_path}/o.csv"),
+    )
+    with serving(run.run_dir) as client:
+        for threshold, flagged in ((0, True), (1, False)):
+            command("predict", *keys, f"threshold={threshold}")
+            assert set(pd.read_csv(tmp_path / "o.csv").prediction) == {flagged}
+            answer = client.post("/predict", json={"ids": ids, "threshold": threshold}).json()
+            assert {row["prediction"].lower() for row in answer["predictions"]} == {
+                str(flagged).lower()
+            }
+        refused = client.post("/predict", json={"ids": ids, "threshold": 2})
+    assert refused.status_code == 422 and refused.json()["detail"].startswith("threshold")
+    assert "threshold=2.0: must be" in command("predict", *keys, "threshold=2", status=2).stderr

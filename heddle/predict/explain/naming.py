@@ -69,7 +69,10 @@ class Namer:
             other = link.dst if self.view.edges.src[trial.edge] == trial.node else link.src
             return replace(reason, typical=other.type) if isinstance(change, Swap) else reason
         if isinstance(change, Statistics):
-            return self._statistic(change.of, trial.leading, trial.effect)
+            reason = self._statistic(change.of, trial.leading, trial.effect)
+            if change.typical is None or np.isnan(usual := change.typical[trial.leading]):
+                return reason
+            return replace(reason, usual=self._number(change.of, trial.leading, float(usual)))
         if isinstance(change, NodeCell):
             node = self.view.nodes[change.node]
             reason = Reason("feature", trial.effect, node_named(self.dataset, node), route=route)
@@ -128,13 +131,16 @@ class Namer:
                 parts.append(f"{column.name}={cell}")
         return ", ".join(filter(None, parts)) or None
 
+    def _number(self, of: int, position: int, number: float) -> str:
+        columns, _, unit = self.inputs.histories[of]
+        if columns[position].is_duration:
+            return HistoryNames(self.dataset, unit).duration(number)
+        return f"{number:.6g}" if abs(number) < 1e5 else f"{number:.0f}"
+
     def _statistic(self, of: int, position: int, effect: float) -> Reason:
         columns, values, unit = self.inputs.histories[of]
-        column, number = columns[position], float(values[position])
+        column, value = columns[position], self._number(of, position, float(values[position]))
         names = HistoryNames(self.dataset, unit)
-        value = f"{number:.6g}" if abs(number) < 1e5 else f"{number:.0f}"
-        if column.is_duration:
-            value = names.duration(number)
         if of == PAIR:
             name = column.name_with(names.duration)
             return Reason("feature", effect, *self._pair(), name, value, is_history=True)

@@ -78,6 +78,7 @@ def _sentences(explanation: Explanation) -> list[str]:
         text = f"What {'raises' if raises else 'lowers'} it most is {_what(reason)}"
         if gist := _short(reason.gist):
             gist = f"above all {gist}" if reason.words else gist
+            gist += f", {reason.note}" if reason.usual else ""
             text += f" ({textwrap.shorten(gist, 90, placeholder='…')})"
         without = _score(explanation.score_without(reason), explanation)
         is_minor = abs(reason.effect) < MINOR * abs(explanation.reasons[0].effect)

@@ -38,11 +38,14 @@ class Reason:
     route: tuple[NamedEdge, ...] = ()  # From a seed to the reason, with the reason's own edge.
     is_history: bool = False
     words: tuple[str, ...] = ()  # Of a text, those that matter, the strongest first.
+    usual: str | None = None  # Of a column of history: the value that stands in for it.
     age: str | None = None  # Of a date: how long before or after the prediction it lies.
     typical: str | None = None  # Of an edge: the type of the neighbour that a typical one replaces.
 
     @property
     def note(self) -> str | None:
+        if self.usual:
+            return f"typically {self.usual}"
         return f"against a typical {self.typical}" if self.typical else self.age
 
     @property

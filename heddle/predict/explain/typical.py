@@ -105,16 +105,14 @@ class Typical:
         ranks, size = torch.as_tensor(keys_), SAMPLE
         while True:
             lowest = start + ranks.topk(min(size, len(ranks)), largest=False).indices
-            nodes = lowest.numpy()[self._exist(number, lowest)][:SAMPLE]
+            nodes = lowest.numpy()[self._exist(lowest)][:SAMPLE]
             if len(nodes) == SAMPLE or size >= len(ranks):
                 return nodes, np.full(len(nodes), self.now)
             size *= 8
 
-    def _exist(self, number: int, nodes: torch.Tensor) -> np.ndarray:
-        """A node without a time of its own counts from its first edge."""
+    def _exist(self, nodes: torch.Tensor) -> np.ndarray:
+        """A node counts from its first edge, whose time says from when both are known."""
         graph = self.graph
-        if (born := self.dataset.time_of(graph.node_types[number], nodes)) is not None:
-            return born.numpy() <= self.now
         if graph.time is None:
             return np.ones(len(nodes), bool)
         runs, ptr = select_segments(graph.run_ptr, nodes)
