@@ -16,7 +16,25 @@ QUESTIONS = {
     "edge event": {"edge": "visits", "column": "y"},
     "links": {"edge": "visits"},
     "link forecast": {"edge": "visits", "horizon": "4d", "repeats": True},
+    "range forecast": {
+        "node": "customer", "horizon": "3d", "gap": "1d", "quantiles": [0.1, 0.9],
+        "forecast": {"of": "visits", "aggregate": "sum", "column": "size"},
+        "for": {"is_large": True}, "weight": "size",
+    },
+    "path forecast": {
+        "node": "customer", "horizon": "4d",
+        "forecast": {"of": ["visits", "made_by"], "aggregate": "count_distinct", "column": "brand"},
+    },
+    "computed edge event": {"edge": "visits", "column": "outcome", "weight": "size"},
 }  # fmt: skip
+COMPUTING = ("range forecast", "path forecast", "computed edge event")
+# Nothing says that `mixed` is as late as `late`, or that the feature `y` is as late as the label.
+COMPUTE = {
+    "size": "1 + abs(x)",
+    "is_large": "size > 1.2",
+    "mixed": "x + ascii(late)",
+    "outcome": "y > 0",
+}
 TIMED = ("customer", "order", "visits", "reviews")
 KEYS = {"customer": 30, "product": 12}
 
@@ -27,6 +45,7 @@ class Shop:
     def __init__(self, question, seed):
         self.question, self.random = question, np.random.default_rng([seed, len(question)])
         random = self.random
+        self.events = ("order" if "node" in question else "visits") if "event" in question else None
         self.by_day = {name: random.random() < 0.5 for name in (*TIMED, "labels", "done")}
         self.known = {name: random.choice(["after", "36h", "done"]) for name in (*TIMED, "y")}
         self.tables = {name: self._rows(name, 260) for name in (*TIMED[1:], "labels")}
@@ -60,7 +79,11 @@ class Shop:
 
         def entry(name):
             late = {"type": "category", "known": self.known[name]}
-            return {"file": tables[name], "time": "at", "features": {"x": "numeric", "late": late}}
+            features = {"x": "numeric", "late": late}
+            if self.question not in COMPUTING:
+                return {"file": tables[name], "time": "at", "features": features}
+            features |= {"mixed": "numeric"} | ({"y": "numeric"} if name == self.events else {})
+            return {"file": tables[name], "time": "at", "features": features, "compute": COMPUTE}
 
         def ends(src, dst, src_column=None):
             src = {"type": src, "column": src_column or src}
@@ -95,7 +118,7 @@ class Shop:
     def changed_after(self, now, asked=()):
         """The tables, with every cell changed that is not known at `now`. The rows `asked` of the
         events' table are examples, which see their own keys and at-once columns."""
-        events = {"node event": "order", "edge event": "visits"}.get(self.question)
+        events = self.events
         tables = {name: table.copy() for name, table in self.tables.items()}
         for name in TIMED:
             table, other = tables[name], pd.DataFrame(self._cells(len(tables[name])))

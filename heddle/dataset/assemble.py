@@ -54,6 +54,9 @@ def assemble(
         if examples.input_rows is not None:
             known = known[examples.input_rows - starts[examples.relations[0]]]
         examples = with_known_labels(examples, known, notes)
+    if examples and examples.input_rows is not None and target and target.weight is not None:
+        rows = examples.input_rows - starts[examples.relations[0]]
+        examples = replace(examples, weight=target.weight[rows])
     by_type = dict(sorted(audits.without_future_degrees(examples, raw, warnings).items()))
     edges: dict[Relation, Edges] = {}
     for relation, pairs in placed.items():

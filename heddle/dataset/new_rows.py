@@ -19,6 +19,7 @@ from heddle.ingest.cells.origin import Source, fold, same_table
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.read_options import ReadOptions
 from heddle.ingest.sources import read_tables
+from heddle.ingest.spec.computed import stored_columns
 from heddle.ingest.spec.fields import parts_of
 from heddle.ingest.spec.known import as_known
 from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, NodeSpec, TimeFrom
@@ -26,6 +27,7 @@ from heddle.ingest.tables.entries import Entries, entry_columns, with_columns, w
 from heddle.ingest.tables.joined import Joined
 from heddle.ingest.tables.row_cells import ExtendedTable, Row, Spelling, extended, merged, read_rows
 from heddle.ingest.tables.vectors import vectors
+from heddle.questions.population import asked_rows
 from heddle.runtime.errors import HeddleError, suggest
 
 # The new rows of each source that has any.
@@ -115,12 +117,14 @@ class RowReader:
             is_amount = self.dataset.readings["label"]["type"] == "numeric"
             cells = values.without_missing_marks(cells) if is_amount else cells
         is_open = as_mask(cells.is_null())
+        is_open &= asked_rows(joined, f"edges.{name}", table)
         if added and isinstance(table, ExtendedTable):
             is_open &= table.are_new()
         if not (chosen := is_open[edges.rows]).any():
             raise HeddleError(
-                f"Every {'new ' * bool(added)}row of edges.{name} has its '{label}' already, so "
-                "there is none to predict. Add rows that leave it empty, or give pairs=FILE."
+                f"Every {'new ' * bool(added)}row of edges.{name} has its '{label}' already"
+                f"{' or does not meet predict.for' * bool(spec.asked_for)}, so there is none to "
+                "predict. Add rows that leave it empty, or give pairs=FILE."
             )
         edges, time = edges.take(chosen), joined.edge_times(name)
         assert time is not None
@@ -239,7 +243,7 @@ class RowReader:
         late = [table.name for table in self.dataset.edge_tables if table.entry == key]
         stored = [encoders.get(name, []), *(readings["edge_encoders"][part] for part in late)]
         states = {fold(state["column"]): state for part in stored for state in part}
-        for feature in entry.features:
+        for feature in (f for f in entry.features if f.column in found):  # Not a computed one.
             spelling, state = found[feature.column], states.get(fold(feature.column), {})
             if feature.type == "vector":
                 spelling = Spelling(is_vector=True)
@@ -248,7 +252,8 @@ class RowReader:
                 spelling = replace(spelling, separator=feature.separator or "|", categories=known)
             found[feature.column] = spelling
         if isinstance(entry, EdgeSpec):
-            found |= {c: replace(found[c], separator=entry.separator or "|") for c in entry.explode}
+            for column in found.keys() & entry.explode:
+                found[column] = replace(found[column], separator=entry.separator or "|")
         return found
 
 
@@ -266,6 +271,7 @@ def _for_rows(spec: GraphSpec) -> GraphSpec:
 def _key_columns(entry: NodeSpec | EdgeSpec) -> list[str]:
     """Those without which a row would silently add nothing."""
     if isinstance(entry, NodeSpec):
-        return [*parts_of(entry.id), *entry.where]
+        return stored_columns([*parts_of(entry.id), *entry.where], entry.compute)
     ends = [end.columns[0] for end in (entry.src, entry.dst) if len(end.columns) == 1]
-    return [*(part for end in ends for part in parts_of(end)), *entry.where]
+    named = [*(part for end in ends for part in parts_of(end)), *entry.where]
+    return stored_columns(named, entry.compute)

@@ -46,8 +46,8 @@ def in_id_order(raw: RawGraph) -> tuple[RawGraph, dict[str, Tensor]]:
     if isinstance(target, NodeTarget) and (order := orders[target.node_type]) is not None:
         if target.nodes is None:
             labels = replace(target.labels, values=target.labels.values[order])
-            known = None if target.known_at is None else target.known_at[order]
-            target = replace(target, labels=labels, split=target.split[order], known_at=known)
+            columns = {k: v[order] for k, v in vars(target).items() if isinstance(v, Tensor)}
+            target = replace(target, labels=labels, **columns)  # type: ignore[arg-type]
         else:
             target = replace(target, nodes=numbers[target.node_type][target.nodes])
     return replace(raw, nodes=nodes, edges=edges, target=target), numbers

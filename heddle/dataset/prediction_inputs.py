@@ -27,6 +27,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.files.frames import cell_text
 from heddle.ingest.sources import read_table
 from heddle.ingest.spec.spec import FeatureSpec
+from heddle.ingest.tables.computed import as_computed_in_training
 from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.entries import with_columns
 from heddle.ingest.tables.keys import key_name, with_key
@@ -234,11 +235,16 @@ def _clock(readings: Readings) -> Clock:
 def _open(file: Any, name: str, readings: Readings) -> Table:
     if isinstance(file, Table):
         return file
-    missing = tuple(readings.get("question", {}).get("missing", ()))
+    question = readings.get("question", {})
+    missing = tuple(question.get("missing", ()))
     source = Source(Path(), name, frame=file, missing=missing)
     if isinstance(file, str | os.PathLike):
         source = replace(source, file=str(file), frame=None)
     table = read_table(source, None, [])
+    if computed := readings.get("compute", {}).get(question.get("entry")):
+        keys = [part for key in (*question["ids"], *question["times"]) for part in key.split("|")]
+        if name == "pairs" or computed.keys() & set(map(fold, keys)):
+            table = as_computed_in_training(table, computed, readings["columns"][question["entry"]])
     header = {fold(name): name for name in table.columns.column_names}
     for key in readings.get("keys", {}).values():  # Ids of several columns, named as in training.
         for parts in key["columns"]:

@@ -179,7 +179,7 @@ class Joins:
         if not self.follows:
             return []
         used = [r for r in self._by_type[node_type][:MAX_RELATIONS] if self._summary(r).edges]
-        return sorted(used, key=lambda relation: -self._summary(relation).edges)[:MAX_BRANCHES]
+        return sorted(used, key=lambda r: (-self._summary(r).edges, r))[:MAX_BRANCHES]
 
     def timed(self, node_type: str) -> list[Relation]:
         return list(filter(self.is_timed, self.into(node_type)))

@@ -10,8 +10,9 @@ from heddle.ingest.spec.spec import PredictSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.labels import read_labels
 from heddle.questions.link_forecast import link_forecast_rule
+from heddle.questions.population import only_asked_labels
 from heddle.questions.splits import split_by_column
-from heddle.questions.timing import duration, split_rule, step
+from heddle.questions.timing import label_horizon, split_rule, step
 
 
 def row_labels(joined: Joined, predict: PredictSpec, name: str) -> tuple[Labels | None, np.ndarray]:
@@ -23,6 +24,7 @@ def row_labels(joined: Joined, predict: PredictSpec, name: str) -> tuple[Labels 
             raise explain(joined.spec.origin, second_copy(name, other))
     labels, usable = None, np.ones(len(table), bool)
     if predict.column and entries.options.task != "link_prediction":
+        table = only_asked_labels(joined, f"edges.{name}", table, predict.column)
         labels, usable = read_labels(entries, table, predict)
     if column := predict.split_column(table.source):
         return labels, split_by_column(entries, table, column, usable)
@@ -36,7 +38,7 @@ def edge_target(
     specs = [spec for name, spec in joined.spec.edges.items() if name in predict.edges]
     last = specs[-1]
     columns = last.src.columns[0], last.dst.columns[0], last.relation, last.time_column
-    if horizon := duration(entries, "horizon"):
+    if horizon := label_horizon(entries, predict):
         rule, every = link_forecast_rule(joined, predict, horizon), step(entries, horizon)
         return EdgeTarget(relations, rule, labels, columns, horizon, every, predict.repeats)
     rule = SplitRule("random") if predict.split == "random" else split_rule(entries)

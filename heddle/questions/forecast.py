@@ -1,34 +1,46 @@
 """The labels of a `forecast`. For a node at a time t, the amount is
 
-    SELECT AGGREGATE(COLUMN) FROM edges
-    WHERE node = NODE AND t < time AND time <= t + horizon AND CONDITIONS
+    SELECT AGGREGATE(COLUMN) FROM events
+    WHERE node = NODE AND t + gap < time AND time <= t + gap + horizon AND CONDITIONS
 
 and `above`, `below`, `any` or `none` makes two classes of it. A node is an example at each t by
-which it exists and has a matching edge, within `active_within` if that is set. The times t are
-steps of `every` whose whole windows lie within the data.
+which it exists and has a matching event, within `active_within` if that is set, if it meets `for`.
+The times t are steps of `every` whose whole windows lie within the data.
 """
 
+from dataclasses import replace
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from heddle.data.dataset import Labels
-from heddle.ingest.cells.months import later
-from heddle.ingest.cells.numbers import numbers
-from heddle.ingest.cells.table import Table
-from heddle.ingest.spec.spec import ForecastSpec
+from heddle.ingest.cells import values
+from heddle.ingest.cells.months import gap_and_horizon, later
+from heddle.ingest.cells.numbers import is_number, numbers, parse_numbers
+from heddle.ingest.cells.origin import fold
+from heddle.ingest.spec.spec import PICKS, ForecastSpec, PredictSpec
 from heddle.ingest.tables.joined import Joined
-from heddle.ingest.tables.where import matching
+from heddle.questions.events import forecast_events, table_of
+from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows
+from heddle.questions.population import asked_nodes
 from heddle.questions.timing import duration, end_of_data, last_window, show, split_rule, step
 from heddle.questions.windows import SortedEvents, forecast_times
 from heddle.runtime.errors import SuspectDataError
 
 
 def forecast_rows(
-    joined: Joined, forecast: ForecastSpec, node_type: str, horizon: float
+    joined: Joined, predict: PredictSpec, node_type: str, horizon: float
 ) -> LabelledRows:
-    entries = joined.entries
-    events, dated = _events(joined, forecast, node_type)
+    entries, forecast = joined.entries, predict.forecast
+    assert forecast is not None
+    picks_class = _picks_a_class(joined, predict, forecast)
+    cells = _cells(joined, forecast, picks_class or forecast.aggregate == "count_distinct")
+    found = forecast_events(joined, forecast, node_type, cells)
+    asked, dated = asked_nodes(joined, node_type)[found.nodes], found.dated
+    events = SortedEvents.of(found.nodes[asked], found.time[asked], found.values[asked])
     first, last = dated.min(), end_of_data(entries, dated, horizon)
     rule = split_rule(entries)
     anchors = rule.test, rule.valid, last_window(entries, last, horizon)
@@ -38,7 +50,8 @@ def forecast_rows(
     nodes, windows = events.active(
         later(times, active_within, -1) if active_within else None, times
     )
-    amounts = events.aggregate(forecast.aggregate, nodes, windows, times, later(times, horizon))
+    starts, ends = later(times, gap_and_horizon(horizon)[0]), later(times, horizon)
+    amounts = events.aggregate(forecast.aggregate, nodes, windows, starts, ends)
     time = times[windows]
     exists = joined.node_times[node_type]
     kept = np.isfinite(amounts) & (exists is None or exists[nodes] <= time)
@@ -54,6 +67,11 @@ def forecast_rows(
         f"The forecast has {kept.sum():,} examples at {len(np.unique(time[kept])):,} times."
         + (f" It skips {skipped:,} windows that have no value." if skipped else "")
     )
+    if picks_class and cells is not None:  # Each label is read from a row that has its value.
+        rows = cells.argsort()[np.sort(cells).searchsorted(amounts[kept])]
+        table = table_of(joined, str(forecast.column)).take(rows)
+        label = predict.model_copy(update={"column": forecast.column, "type": "category"})
+        return LabelledRows(nodes[kept], time[kept], *read_labels(entries, table, label))
     if not (amounts[kept].any() or entries.trained or entries.options.accepts_suspect):
         _refuse_empty_windows(joined, forecast, events, exists)
     labels = _labels(amounts[kept], forecast)
@@ -69,52 +87,46 @@ def _refuse_empty_windows(
     """Say why every amount is 0. `exists` has the times of the nodes that are asked about."""
     problem = "every label is 0 before any threshold. Change `horizon`, `column` or `where`."
     if exists is not None and (events.time <= exists[events.subjects]).all():
+        key = f"edges.{forecast.path[-1]}"
         problem = (
-            f"no row of edges.{forecast.of} is later than the node that it is about, so there is "
-            f"nothing to forecast. Name the rows' own date as `time` under edges.{forecast.of}, "
+            f"no row of {key} is later than the node that it is about, so there is "
+            f"nothing to forecast. Name the rows' own date as `time` under {key}, "
             "with a `time_unit` if it is a number."
         )
     raise SuspectDataError(f"{joined.spec.origin}: predict.forecast: {problem}")
 
 
-def _events(
-    joined: Joined, forecast: ForecastSpec, node_type: str
-) -> tuple[SortedEvents, np.ndarray]:
-    """The edges that the forecast is about, and all the times of their table."""
-    entries, key = joined.entries, f"edges.{forecast.of}"
-    spec, edges = joined.spec.edges[forecast.of], joined.edges[forecast.of]
-    time = joined.edge_times(forecast.of)
-    if time is None or not np.isfinite(time).any():
-        raise entries.error("predict.forecast.of", f"{key} has no edge with a time.")
-    from_src = spec.src.type == node_type
-    nodes, others = (edges.src, edges.dst) if from_src else (edges.dst, edges.src)
+def _picks_a_class(joined: Joined, predict: PredictSpec, forecast: ForecastSpec) -> bool:
+    """Whether a `first` or `last` is of a category, and not of an amount."""
+    if forecast.aggregate not in PICKS or (forecast.above, forecast.below) != (None, None):
+        return False
+    entries, column = joined.entries, str(forecast.column)
+    if entries.options.readings is not None:  # Only classes are stored.
+        return "label" in entries.readings
+    features = joined.spec.entries[entries.forecast_entries[column][1]].features
+    declared = [predict.type, *(f.type for f in features if fold(f.column) == fold(column))]
+    if kind := next(filter(None, declared), None):
+        return kind != "numeric"
+    if predict.positive:
+        return True
+    table = table_of(joined, column)
+    if is_number(stored := table.columns[column].type):
+        return bool(pa.types.is_boolean(stored))
+    cells = values.without_missing_marks(values.text(table, column)).drop_null()
+    is_flag = pc.all(pc.match_substring_regex(cells, "(?i)^(true|false)$")).as_py()
+    return bool(is_flag or 2 * np.isnan(parse_numbers(table, column, cells)).sum() > len(cells))
 
-    def table_of(column: str) -> Table:
-        if entries.forecast_entries[column] == key:
-            return joined.edge_tables[forecast.of]
-        return joined.node_tables[(spec.dst if from_src else spec.src).type].table
 
-    def by_edge(column: str, cells: np.ndarray, absent: float) -> np.ndarray:
-        rows = edges.rows if entries.forecast_entries[column] == key else others
-        return np.append(cells, cells.dtype.type(absent))[np.minimum(rows, len(cells))]
-
-    cells = np.zeros(len(time))
-    if column := forecast.column:
-        cells = by_edge(column, numbers(table_of(column), column)[0], np.nan)
-    kept = np.ones(len(time), bool)
-    for column, condition in forecast.where.items():
-        meets = matching(table_of(column), {column: condition}, entries.warnings)
-        kept &= by_edge(column, meets, False)
-    nodes, others, moments, cells = nodes[kept], others[kept], time[kept], cells[kept]
-    if spec.symmetric:  # Each pair once for each of its ends, as the graph holds it.
-        ways = np.c_[np.r_[nodes, others], np.r_[others, nodes], np.tile(moments, 2)]
-        cells = np.tile(cells, 2)
-        order = cells.argsort()  # Of copies that differ, the least value counts in any row order.
-        ways, first = np.unique(ways[order], axis=0, return_index=True)
-        nodes, moments, cells = ways[:, 0], ways[:, 2], cells[order][first]
-    elif spec.src.type == spec.dst.type:
-        entries.notes.append(f"The forecast counts each edge of {key} for its `src`.")
-    return SortedEvents.of(nodes, moments, cells), time[np.isfinite(time)]
+def _cells(joined: Joined, forecast: ForecastSpec, as_codes: bool) -> np.ndarray | None:
+    """The forecast's column as numbers, or as the ranks of its distinct values."""
+    if not (column := forecast.column):
+        return None
+    table = table_of(joined, column)
+    if not as_codes:
+        return numbers(table, column)[0]
+    cells = values.ids(replace(table, readings={column: {"literal_ids": True}}), column)
+    codes = values.codes(cells, values.distinct(cells))
+    return np.where(codes < 0, np.nan, codes)
 
 
 def _labels(amounts: np.ndarray, forecast: ForecastSpec) -> Labels:

@@ -65,7 +65,7 @@ class KnownTimes:
         joined, predict = self.joined, self.joined.spec.predict
         if not (predict and predict.horizon and (predict.forecast or predict.edges)):
             return None
-        names = [predict.forecast.of] if predict.forecast else predict.edges
+        names = predict.forecast.path if predict.forecast else predict.edges
         rows = ((joined.row_times[name], joined.edge_times(name)) for name in names)
         parts = [of_edges if own is None else own for own, of_edges in rows]
         time = np.concatenate([part for part in parts if part is not None])

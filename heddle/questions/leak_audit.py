@@ -18,6 +18,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.known import own_keys
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables import leaks
+from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.splits import strata_of
 from heddle.runtime.errors import SuspectDataError
@@ -37,6 +38,8 @@ def refuse_leaks(joined: Joined, graph: RawGraph) -> None:
         if feature := audit.undeclared[key].get(column):
             where = f"{key}.features.{column}"
             fix = f"write `{column}: {{type: {feature.type}, known: at_once}}`"
+        if column in joined.spec.entries[key].asked_for:
+            where, fix = f"predict.for.{column}", f"{fix} under {key}.features"
         lines.setdefault((key, column), f"- {where}: {why}. If it is known in advance, {fix}.")
     if lines:
         raise SuspectDataError(
@@ -59,13 +62,25 @@ class _Audit:
             exempt = [fold(name) for name in (label, entry.time_column) if name]
             self.undeclared[key] = {
                 f.column: f
-                for f in entry.features
+                for f in (*entry.features, *self._of_population(key))
                 if f.known is None and f.type != "vector" and fold(f.column) not in exempt
             }
         self.suspects = {
             key: {name: f for name, f in features.items() if _is_plain(f)}
             for key, features in self.undeclared.items()
         }
+
+    def _of_population(self, key: str) -> Iterator[FeatureSpec]:
+        """A column of `predict.for` chooses the examples, so it must be as early as a feature."""
+        entry = self.spec.entries[key]
+        listed = {fold(feature.column) for feature in entry.features}
+        for column in (name for name in entry.asked_for if fold(name) not in listed):
+            rule, kind = entry.asked_for[column], "category"
+            while rule.unlike and not (rule.above or rule.below):
+                rule = rule.unlike
+            if rule.above or rule.below:
+                kind = "date" if looks_like_dates(self._table(key), column) else "numeric"
+            yield FeatureSpec.model_construct(column=column, type=kind)
 
     @cached_property
     def _node_examples(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -240,9 +255,12 @@ class _Audit:
     def _cells(self, key: str, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Some rows of the columns that a total could sum or count by. Other nodes are empty."""
         names = [f.column for f in self.spec.entries[key].features if _is_plain(f)]
+        names += self.suspects[key]
         forecast = (predict := self.joined.entries.predict) and predict.forecast
-        if forecast and self.joined.entries.forecast_entries.get(forecast.column or "") == key:
-            names.append(str(forecast.column))
+        if forecast and forecast.column and forecast.aggregate in ("sum", "mean", "min", "max"):
+            names += [forecast.column] * (
+                self.joined.entries.forecast_entries[forecast.column][1] == key
+            )
         found = {}
         for name in names:
             cells = self._column(key, name)
@@ -252,7 +270,8 @@ class _Audit:
 
     def _column(self, key: str, name: str) -> np.ndarray:
         if (key, name) not in self._columns:
-            table, features = self._table(key), self.spec.entries[key].features
+            table = self._table(key)
+            features = *self.spec.entries[key].features, *self.undeclared[key].values()
             kind = next((f.type for f in features if f.column == name), "numeric")
             if kind in ("text", "tags") and values.is_list(table.columns[name].type):
                 rows = values.lists(table, name, None)[0]

@@ -1,7 +1,7 @@
 """The examples of a link forecast. At each time t they are
 
     SELECT DISTINCT src, relation, dst FROM edges
-    WHERE t < time AND time <= t + horizon
+    WHERE t + gap < time AND time <= t + gap + horizon
 
 without loops, and, unless `repeats` is set, without the pairs that have an edge up to t. There is
 one t for the test and one for validation. Those for training step back from that by `every`.
@@ -14,7 +14,7 @@ import torch
 
 from heddle.data.dataset import TEST, TRAIN, VALID, EdgeTarget, Examples, SplitRule
 from heddle.data.graph import Edges, Relation
-from heddle.ingest.cells.months import Months, later
+from heddle.ingest.cells.months import Months, gap_and_horizon, later
 from heddle.ingest.spec.spec import PredictSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.splits import first_empty
@@ -37,9 +37,12 @@ def link_forecast_rule(joined: Joined, predict: PredictSpec, horizon: float) -> 
     if test is None:
         test = last_window(entries, last, horizon)
         test = test if rule.valid is None else max(test, later(rule.valid, horizon))
-    valid = later(test, horizon, -1) if rule.valid is None else rule.valid
+    valid = rule.valid
+    if valid is None:
+        valid = last_window(entries, test, horizon) if predict.gap else later(test, horizon, -1)
     if later(valid, horizon) > test + _ROUNDING * horizon:
-        raise entries.error("predict.split", "`test` must be at least one `horizon` after `valid`.")
+        apart = "one `horizon` and its `gap`" if predict.gap else "one `horizon`"
+        raise entries.error("predict.split", f"`test` must be at least {apart} after `valid`.")
     if later(test, horizon) > last + _ROUNDING * horizon:
         entries.warnings.append(
             f"predict.split: the test's window ends after the data does, at {show(entries, last)}, "
@@ -61,11 +64,13 @@ def link_examples(
     shape = len(relations), int(src.max(initial=0)) + 1, int(dst.max(initial=0)) + 1
     pairs, pair = np.unique(np.ravel_multi_index((number, src, dst), shape), return_inverse=True)
     starts, ends, parts = _windows(target, time)
-    if not target.repeats:  # A link is new only at its first event.
+    opens = later(starts, gap_and_horizon(target.horizon or 0)[0])
+    linked, windows = SortedEvents.of(pair, time).active(opens, ends)
+    if not target.repeats:
         first = np.full(len(pairs), np.inf)
         np.minimum.at(first, pair, time)
-        pair, time = np.arange(len(pairs)), first
-    linked, windows = SortedEvents.of(pair, time).active(starts, ends)
+        is_new = first[linked] > starts[windows]
+        linked, windows = linked[is_new], windows[is_new]
     by_time = windows.argsort(kind="stable")
     linked, windows = linked[by_time], windows[by_time]
     kind = "" if target.repeats else "new "

@@ -13,13 +13,15 @@ from heddle.ingest.tables.joined import Joined
 from heddle.questions.forecast import forecast_rows
 from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows, split_nodes
+from heddle.questions.population import asked_nodes, only_asked_labels
 from heddle.questions.timing import label_horizon
+from heddle.questions.weights import read_example_weights
 
 
 def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTarget:
     horizon = label_horizon(joined.entries, predict)
     if predict.forecast and horizon:
-        rows = forecast_rows(joined, predict.forecast, node_type, horizon)
+        rows = forecast_rows(joined, predict, node_type, horizon)
     else:
         rows = _listed(joined, predict, node_type)
     split, protocol, at_random = split_nodes(joined, predict, node_type, rows, horizon)
@@ -30,6 +32,10 @@ def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTar
         protocol=protocol,
         split_at_random=at_random,
     )
+    if predict.weight:
+        table = joined.node_tables[node_type].table if rows.table is None else rows.table
+        of_table = rows.nodes if rows.table is None else np.arange(len(split))
+        target = replace(target, weight=read_example_weights(predict, table, of_table, split > 0))
     if predict.source or predict.forecast:
         time = None if rows.time is None else torch.from_numpy(rows.time)
         return replace(
@@ -42,13 +48,15 @@ def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTar
         return torch.cat([column, column.new_zeros(unlisted, *column.shape[1:])])
 
     labels = replace(rows.labels, values=padded(rows.labels.values))
-    return replace(target, labels=labels, split=padded(target.split))
+    weight = None if target.weight is None else padded(target.weight)
+    return replace(target, labels=labels, split=padded(target.split), weight=weight)
 
 
 def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> LabelledRows:
     entries = joined.entries
     if predict.id is None:
         table = joined.node_tables[node_type].table
+        table = only_asked_labels(joined, f"nodes.{node_type}", table, str(predict.column))
         return LabelledRows(
             np.arange(len(table)), None, *read_labels(entries, table, predict), table
         )
@@ -64,7 +72,9 @@ def _listed(joined: Joined, predict: PredictSpec, node_type: str) -> LabelledRow
             "rows). Correct the id, or set `dangling: drop` under predict.",
         )
     joined.note_dropped("predict", "rows", nodes)
-    table, nodes = table.take(np.flatnonzero(nodes >= 0)), nodes[nodes >= 0]
+    kept = (nodes >= 0) & asked_nodes(joined, node_type)[nodes.clip(min=0)]
+    table, nodes = table.take(np.flatnonzero(kept)), nodes[kept]
+    entries.tables["predict"] = table  # From here on, its rows are the examples.
     time = entries.clock.read(table, predict.time) if predict.time else None
     rows = LabelledRows(nodes, time, *read_labels(entries, table, predict), table)
     keys = rows.keys(joined.ids[node_type])[rows.labelled]
@@ -86,6 +96,7 @@ def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool) -> Examples:
         time = nodes.time[rows]
     if sort and listed:
         keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
+        keys = keys if target.weight is None else [target.weight.numpy(), *keys]
         order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
     return Examples(
         rows[None],
@@ -98,4 +109,5 @@ def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool) -> Examples:
         target.split_at_random,
         target.node_type,
         listed,
+        weight=target.weight,
     )

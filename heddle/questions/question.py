@@ -7,7 +7,7 @@ any target, once the nodes are in their final order, and gives the `Examples`.
 | `predict` asks for | the label is made in | the split is made in |
 |---|---|---|
 | a column of the nodes, or of a table of labels | nodes.py, labels.py | node_splits.py |
-| a `forecast` | forecast.py | node_splits.py |
+| a `forecast` | forecast.py, events.py | node_splits.py |
 | edges, or a column of theirs | edges.py, labels.py | holdout.py |
 | edges within a `horizon` | link_forecast.py | link_forecast.py |
 """
@@ -28,8 +28,10 @@ from heddle.questions.edges import edge_target, row_labels
 from heddle.questions.holdout import hold_out
 from heddle.questions.link_forecast import link_examples
 from heddle.questions.nodes import node_examples, node_target
+from heddle.questions.population import asked_ids
 from heddle.questions.splits import time_split
 from heddle.questions.timing import known_at
+from heddle.questions.weights import read_example_weights
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def read_question(
 
     The edges to predict are replaced in `edges` by ones that have their label and split.
     """
+    joined.keys |= asked_ids(joined)  # Prediction reads no labels, and still needs these.
     if (predict := joined.entries.predict) is None:
         return None, Seen()
     if predict.node:
@@ -61,6 +64,10 @@ def read_question(
             edges[relation] = replace(edges[relation], label=label, split=splits[name][rows])
     chosen = tuple(relation for name in splits for relation in relations[name])
     target = edge_target(joined, predict, chosen, labels)
+    if labels and predict.weight:
+        ((name, split),) = splits.items()
+        table, rows = joined.edge_tables[name], np.arange(len(split))
+        target = replace(target, weight=read_example_weights(predict, table, rows, split > 0))
     has_features = any(entry.features for entry in joined.spec.entries.values())
     return target, _seen_of_edges(joined, target, splits) if has_features else Seen()
 
@@ -102,9 +109,10 @@ def describe_question(spec: GraphSpec, task: str) -> dict[str, Any]:
         if not predict.recipe:
             times.append(spec.nodes[predict.node].time_column)
     if predict.forecast:
-        key, edge = f"edges.{predict.forecast.of}", spec.edges[predict.forecast.of]
+        first, last = (predict.forecast.path[at] for at in (0, -1))
+        key, edge = f"edges.{first}", spec.edges[first]
         ids.append((edge.src if edge.src.type == predict.node else edge.dst).columns[0])
-        times += ["time", "date", edge.time_column]
+        times += ["time", "date", edge.time_column, spec.edges[last].time_column]
     entry = spec.entries.get(key)
     ends = (entry.src, entry.dst) if isinstance(entry, EdgeSpec) else ()
     to = {column: end.to for end in ends for column in end.columns} | {predict.id: predict.to}

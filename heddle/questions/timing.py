@@ -7,7 +7,15 @@ import numpy as np
 
 from heddle.data.dataset import SplitRule
 from heddle.ingest.cells.dates import date_cells
-from heddle.ingest.cells.months import Months, are_monthly, end_of_whole_months, later, month_start
+from heddle.ingest.cells.months import (
+    Months,
+    Reach,
+    are_monthly,
+    end_of_whole_months,
+    gap_and_horizon,
+    later,
+    month_start,
+)
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.spec.spec import PredictSpec, TimeSplit
@@ -40,6 +48,7 @@ def duration(entries: Entries, key: str) -> float | None:
 
 def step(entries: Entries, horizon: float) -> float:
     """The time from one example of a forecast to the next."""
+    horizon = gap_and_horizon(horizon)[1]
     every = duration(entries, "every") or horizon
     if isinstance(horizon, Months) and not isinstance(every, Months):
         problem = "with a `horizon` in months, examples are asked as a month begins."
@@ -49,7 +58,7 @@ def step(entries: Entries, horizon: float) -> float:
 
 def end_of_data(entries: Entries, times: np.ndarray, horizon: float) -> float:
     """Up to when rows with these times fill a forecast's windows."""
-    last = float(times.max(initial=-np.inf))
+    last, horizon = float(times.max(initial=-np.inf)), gap_and_horizon(horizon)[1]
     if not (isinstance(horizon, Months) and np.isfinite(last)):
         return last
     months = {"zone": horizon.zone, "monthly": are_monthly(times, horizon.zone)}
@@ -57,7 +66,10 @@ def end_of_data(entries: Entries, times: np.ndarray, horizon: float) -> float:
 
 
 def label_horizon(entries: Entries, predict: PredictSpec) -> float | None:
-    """How long after its example a label is known. None if that is at once, or has no time."""
+    """How long after its example a label is known. None if that is at once, or has no time.
+
+    With a `gap` it is a `Reach`, so whatever keeps labels from later splits allows for both.
+    """
     if predict.time and re.fullmatch(r"(0+\.?0*|\.0+)\s*[a-z]*", predict.horizon or ""):
         return None
     if predict.time and not (predict.horizon or predict.known or keeps_its_split(entries)):
@@ -68,7 +80,8 @@ def label_horizon(entries: Entries, predict: PredictSpec) -> float | None:
             f"outcome. Add `horizon: {example}`, or however long after its time a label is known. "
             "If it is known at once, add `horizon: 0`.",
         )
-    return duration(entries, "horizon")
+    horizon, gap = duration(entries, "horizon"), duration(entries, "gap")
+    return Reach(gap, horizon) if gap and horizon else horizon
 
 
 def keeps_its_split(entries: Entries) -> bool:
@@ -91,11 +104,12 @@ def split_rule(entries: Entries) -> SplitRule:
 
 
 def last_window(entries: Entries, last: float, horizon: float) -> float:
-    """When the data's last whole window begins. A window of whole days begins at midnight."""
-    if isinstance(horizon, Months):
-        return float(later(last, horizon, -1))
-    in_days = entries.clock.is_calendar and horizon % DAY == 0
-    return float((last - horizon) // DAY * DAY if in_days else last - horizon)
+    """When the data's last whole window is asked. For one of whole days, that is a midnight."""
+    asked, (gap, length) = float(later(last, horizon, -1)), gap_and_horizon(horizon)
+    if isinstance(length, Months):
+        return month_start(asked, length.zone) if gap else asked
+    in_days = entries.clock.is_calendar and length % DAY == 0
+    return asked // DAY * DAY if in_days else asked
 
 
 def show(entries: Entries, time: float) -> str:

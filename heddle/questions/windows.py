@@ -11,6 +11,7 @@ from heddle.runtime.host import memory_limit
 MAX_TIMES = 100_000
 _BYTES_PER_EXAMPLE = 128  # While they are made and split.
 _REDUCERS = {"sum": np.add, "mean": np.add, "min": np.fmin, "max": np.fmax}
+_OF_VALUES = ("count_distinct", "first", "last")
 
 
 def forecast_times(
@@ -60,12 +61,22 @@ class SortedEvents:
         starts: np.ndarray,
         ends: np.ndarray,
     ) -> np.ndarray:
-        """The sum, mean, min or max of each (subject, window), or else its number of events.
+        """A forecast's aggregate of the values of each (subject, window), or its number of events.
 
-        A mean, min or max of no values is NaN.
+        Empty cells are skipped. A mean, min, max, first or last of no values is NaN. Of events at
+        one time, the least value is the first.
         """
+        if how in _OF_VALUES and np.isnan(self.values).any():
+            kept = ~np.isnan(self.values)
+            filled_only = SortedEvents(self.subjects[kept], self.time[kept], self.values[kept])
+            return filled_only.aggregate(how, subjects, windows, starts, ends)
         wanted = subjects * (len(ends) + 1) + windows
         low, high = (self._places(at).searchsorted(wanted, side="right") for at in (starts, ends))
+        if how == "count_distinct":
+            return self._distinct(wanted, starts, ends)
+        if how in ("first", "last"):
+            at = np.where(high > low, low if how == "first" else high - 1, -1)
+            return np.append(self.values, np.nan)[at]
         if how not in _REDUCERS:
             return (high - low).astype(np.float64)
         filled = np.r_[0, np.isfinite(self.values).cumsum()]
@@ -75,6 +86,20 @@ class SortedEvents:
         found = _REDUCERS[how].reduceat(cells, np.stack([low, high], axis=1).ravel())[::2]
         found = np.where(counts > 0, found, 0 if how == "sum" else np.nan)
         return found / counts.clip(min=1) if how == "mean" else found
+
+    def _distinct(self, wanted: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """An event counts in the windows that hold it, but no earlier event of its value."""
+        order = np.lexsort((self.values, self.subjects))
+        subjects, values, stop = (
+            self.subjects[order],
+            self.values[order],
+            self._places(starts)[order],
+        )
+        repeats = np.r_[False, (subjects[1:] == subjects[:-1]) & (values[1:] == values[:-1])]
+        start = np.maximum(self._places(ends)[order], np.roll(stop, 1) * repeats[: len(stop)])
+        start, stop = np.sort(start[start < stop]), np.sort(stop[start < stop])
+        counts = start.searchsorted(wanted, side="right") - stop.searchsorted(wanted, side="right")
+        return counts.astype(np.float64)
 
     def _places(self, bounds: np.ndarray) -> np.ndarray:
         """Each event's subject and the first bound that is no earlier, as one ascending number."""

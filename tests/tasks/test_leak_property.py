@@ -26,18 +26,19 @@ def answers(shop, run, folder, now, asked):
         return [run.predict(pairs=pd.DataFrame(pairs, columns=["src", "dst"]).assign(time=now))]
     written = parquet.read_table(folder / "predictions.parquet").to_pandas()
     written = written[written.time <= now]
-    if shop.question == "edge event":
+    if "edge event" in shop.question:
         pairs = shop.tables["visits"].iloc[asked].drop(columns=["y", "late", "done"])
         earlier = written[written.time < now.normalize()]
         return [earlier, run.predict(pairs=pairs), run.explain(pairs=pairs[:1])]
     if shop.question == "node event":
         own = written[(written.time < now.normalize()) | written.id.astype(int).isin(asked)]
         return [own, run.predict(ids=asked[:1]), run.explain(ids=asked[:1])]
+    ids = [written.id.iloc[0]]
     return [
         written,
         run.predict(at=now),
-        run.predict(ids=[3], at=now),
-        run.explain(ids=[3], at=now),
+        run.predict(ids=ids, at=now),
+        run.explain(ids=ids, at=now),
     ]
 
 

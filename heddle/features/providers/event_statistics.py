@@ -43,7 +43,7 @@ class EventStatistics(Provider):
 
     @classmethod
     def fit(cls, joins: Joins, node_type: str) -> list[Provider]:
-        own = sorted(timed_relations(joins.dataset.graph, node_type)[:MAX_RELATIONS])
+        own = sorted(timed_relations(joins.dataset.graph, node_type, joins.until)[:MAX_RELATIONS])
         found = [cls.along(joins, (relation,), MAX_COLUMNS // len(own)) for relation in own]
         return [*found, *cls.joined(joins, node_type)]
 
@@ -181,16 +181,19 @@ class EventStatistics(Provider):
         return Events(ptr, time, self.cells(dataset, edges), self.unit, self.windows, repeats)
 
 
-def timed_relations(graph: Graph, node_type: str) -> list[Relation]:
-    """Those that reach the type by an edge with a time. The one with the most comes first."""
+def timed_relations(graph: Graph, node_type: str, until: float = np.inf) -> list[Relation]:
+    """Those that reach the type by an edge with a time. The one with the most up to `until` comes
+    first, so that no later edge moves a column."""
     if graph.time is None:
         return []
     number = graph.node_types.index(node_type)
     first, stop = (graph.run_ptr[node] for node in graph.type_starts[number : number + 2])
     ptr = graph.edge_ptr[first : stop + 1]
     relation = graph.run_relation[first:stop].repeat_interleave(ptr.diff())
-    counts = relation[graph.time[ptr[0] : ptr[-1]].isfinite()].bincount()
-    order = counts.argsort(descending=True, stable=True).tolist()
+    time = graph.time[ptr[0] : ptr[-1]]
+    counts = relation[time.isfinite()].bincount()
+    early = relation[time.isfinite() & (time <= until)].bincount(minlength=len(counts))
+    order = early.argsort(descending=True, stable=True).tolist()
     return [graph.relations[number] for number in order if counts[number]]
 
 

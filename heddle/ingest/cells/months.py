@@ -24,11 +24,33 @@ class Months(float):
         return self.count, self.zone
 
 
+class Reach(float):
+    """From an example to the end of its window: a `gap`, and then a `horizon`."""
+
+    gap: float
+    horizon: float
+
+    def __new__(cls, gap: float, horizon: float) -> Self:
+        reach = super().__new__(cls, gap + horizon)
+        reach.gap, reach.horizon = gap, horizon
+        return reach
+
+    def __getnewargs__(self) -> Any:
+        return self.gap, self.horizon
+
+
+def gap_and_horizon(reach: float) -> tuple[float, float]:
+    return (reach.gap, reach.horizon) if isinstance(reach, Reach) else (0.0, reach)
+
+
 def later(time: Any, length: float, steps: Any = 1) -> Any:
     """`time + steps * length`, for numbers or arrays.
 
     In months, the day and hour stay as they are, except that a month's last day gives a last day.
     """
+    if isinstance(length, Reach):  # It is taken once, forwards or back.
+        first, second = (length.gap, length.horizon)[::steps]
+        return later(later(time, first, steps), second, steps)
     if not isinstance(length, Months):
         return time + steps * length
     time, steps = np.broadcast_arrays(np.asarray(time, np.float64), np.asarray(steps, np.int64))

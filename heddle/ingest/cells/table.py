@@ -48,6 +48,11 @@ class Table:
         positions = rows if self.positions is None else self.positions[rows]
         return replace(self, columns=self.columns.take(rows), positions=positions)
 
+    def with_column(self, name: str, cells: pa.Array | pa.ChunkedArray) -> "Table":
+        """In place of any that has the name."""
+        columns = dict(zip(self.columns.column_names, self.columns.columns, strict=True))
+        return replace(self, columns=pa.table(columns | {name: cells}))
+
     def reading(self, column: str) -> dict[str, Any]:
         """The column's entry of `readings`. What the source declares replaces what was there."""
         reading = self.readings.setdefault(column, {})

@@ -3,25 +3,32 @@
 from collections.abc import Iterator
 
 from heddle.ingest.cells.origin import Source, fold, same_table
-from heddle.ingest.spec.fields import SpecError, parts_of
-from heddle.ingest.spec.spec import EdgeSpec, GraphSpec, PredictSpec, TimeSplit
+from heddle.ingest.spec.computed import with_inputs
+from heddle.ingest.spec.fields import SpecError
+from heddle.ingest.spec.spec import PICKS, EdgeSpec, GraphSpec, PredictSpec, TimeSplit
 from heddle.runtime.errors import suggest
 
-_LABEL = ("column", "type", "separator", "positive", "literal_classes")
+_CLASSES = ("type", "positive", "literal_classes")
+_ASKING = ("asked_for", "weight", "quantiles")
+_LABEL = ("column", "separator", *_CLASSES)
+_SPELT = {"source": "file", "asked_for": "for"}
 # For each kind of question: the keys that it needs, and the others that it takes beside `split`.
 _QUESTIONS = {
-    "a forecast": (("node", "forecast", "horizon"), ("every", "active_within")),
+    "a forecast": (
+        ("node", "forecast", "horizon"),
+        ("every", "active_within", "gap", *_ASKING, *_CLASSES),
+    ),
     "a table of labels": (
         ("node", "source", "id", "column"),
-        (*_LABEL, "to", "dangling", "static"),
+        (*_LABEL, *_ASKING, "compute", "to", "dangling", "static"),
     ),
     "a table of timed labels": (
         ("node", "source", "id", "column", "time"),
-        (*_LABEL, "to", "dangling", "horizon", "known"),
+        (*_LABEL, *_ASKING, "compute", "to", "dangling", "horizon", "known"),
     ),
-    "a label in a node's own table": (("node", "column"), (*_LABEL, "known", "static")),
-    "a link forecast": (("edges", "horizon"), ("every", "repeats")),
-    "a label on edges": (("edges", "column"), (*_LABEL, "known", "static")),
+    "a label in a node's own table": (("node", "column"), (*_LABEL, *_ASKING, "known", "static")),
+    "a link forecast": (("edges", "horizon"), ("every", "repeats", "gap")),
+    "a label on edges": (("edges", "column"), (*_LABEL, *_ASKING, "known", "static")),
     "links without a `horizon`": (("edges",), ("static", "repeats")),
 }
 _KEYS = {key: None for keys in _QUESTIONS.values() for key in (*keys[0], *keys[1])}
@@ -35,7 +42,7 @@ def check_predict(spec: GraphSpec) -> None:
     question = _question(predict)
     needed, taken = _QUESTIONS[question]
     for key in _KEYS:
-        shown = f"predict.{'file' if key == 'source' else key}"
+        shown = f"predict.{_SPELT.get(key, key)}"
         if key in predict.model_fields_set and key not in (*needed, *taken):
             raise SpecError(shown, f"this key does not go with {question}.")
         if key not in predict.model_fields_set and key in needed:
@@ -44,6 +51,29 @@ def check_predict(spec: GraphSpec) -> None:
         _check_nodes(spec, predict, predict.node)
     else:
         _check_edges(spec, predict)
+    _check_asking(spec, predict)
+
+
+def _check_asking(spec: GraphSpec, predict: PredictSpec) -> None:
+    forecast = predict.forecast
+    is_two_classes = forecast and (
+        forecast.aggregate in ("any", "none") or (forecast.above, forecast.below) != (None, None)
+    )
+    if forecast and (is_two_classes or forecast.aggregate not in PICKS):
+        for key in predict.model_fields_set & set(_CLASSES):
+            problem = "in a forecast, this key goes with `first` or `last`, without a threshold."
+            raise SpecError(f"predict.{key}", problem)
+    if forecast and predict.type == "tags":
+        raise SpecError("predict.type", "a forecast gives a `category` or is `numeric`.")
+    if predict.quantiles:
+        if is_two_classes or predict.positive or predict.type not in (None, "numeric"):
+            raise SpecError("predict.quantiles", "this key goes with an amount, and not classes.")
+        predict.type = "numeric"
+    needs = {"for": predict.asked_for, "weight": forecast and predict.weight}
+    for key, given in needs.items():
+        if given and not spec.entries[predict.asked_entry].source:
+            problem = f"this names columns of {predict.asked_entry}, which needs a `file`."
+            raise SpecError(f"predict.{key}", problem)
 
 
 def _question(predict: PredictSpec) -> str:
@@ -91,7 +121,7 @@ def _check_nodes(spec: GraphSpec, predict: PredictSpec, name: str) -> None:
         time = f"nodes.{name}.time" if in_own_table else "predict.time"
         raise SpecError("predict.split", f"a split of nodes by time needs {time}, and no `per`.")
     if predict.forecast:
-        _check_forecast(spec, predict.forecast.of, name)
+        _check_forecast(spec, predict.forecast.path, name)
         if isinstance(split, str) and split != "random":
             raise SpecError("predict.split", "a forecast has no such column. Use `{by: time}`.")
     source = predict.source or node.source
@@ -101,12 +131,15 @@ def _check_nodes(spec: GraphSpec, predict: PredictSpec, name: str) -> None:
         _refuse_label_as_input(spec, predict.column, source, f"nodes.{name}")
 
 
-def _check_forecast(spec: GraphSpec, of: str, node_type: str) -> None:
-    touching = [name for name, e in spec.edges.items() if node_type in (e.src.type, e.dst.type)]
-    if of not in touching:
-        problem = f"'{of}' is not a table of edges that touch a {node_type}."
-        raise SpecError("predict.forecast.of", f"{problem} {suggest(of, touching)}")
-    if not spec.is_timed(of):
+def _check_forecast(spec: GraphSpec, path: list[str], node_type: str) -> None:
+    for of in path:
+        touching = [name for name, e in spec.edges.items() if node_type in (e.src.type, e.dst.type)]
+        if of not in touching:
+            problem = f"'{of}' is not a table of edges that touch a {node_type}."
+            raise SpecError("predict.forecast.of", f"{problem} {suggest(of, touching)}")
+        src, dst = spec.edges[of].src.type, spec.edges[of].dst.type
+        node_type = dst if src == node_type else src
+    if not any(map(spec.is_timed, path)):
         problem = f"a forecast needs a `time` on edges.{of}, or on the nodes at its other end."
         raise SpecError("predict.forecast.of", problem)
 
@@ -158,8 +191,14 @@ def _refuse_label_as_input(spec: GraphSpec, label: str, source: Source, predicte
         if isinstance(entry, EdgeSpec):
             values = [] if key == predicted else [entry.relation, entry.weight]
             uses += [(key, column) for column in (*entry.src.columns, *entry.dst.columns, *values)]
+    compute = {
+        name: sql
+        for e in spec.entries.values()
+        if e.source and same_table(e.source, source)
+        for name, sql in e.compute.items()
+    }
     for key, column in uses:
-        if column and fold(label) in map(fold, parts_of(column)):
+        if column and fold(label) in with_inputs(column, compute):
             raise SpecError(
                 key,
                 f"the column '{label}' of {source.file} is the label, so the model would "

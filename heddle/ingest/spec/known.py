@@ -10,6 +10,7 @@ from heddle.ingest.cells.origin import fold, same_table
 from heddle.ingest.spec.spec import (
     AFTER,
     AT_ONCE,
+    Condition,
     EdgeSpec,
     FeatureSpec,
     GraphSpec,
@@ -63,11 +64,13 @@ def describe_known(spec: GraphSpec, task: str) -> dict[str, Any]:
 
 
 def as_known(spec: GraphSpec, readings: dict[str, Any]) -> GraphSpec:
-    """The spec without its hidden columns, and with the label of an event as a late feature.
+    """The spec without its hidden columns, with the label of an event as a late feature, and with
+    `predict.for` on the entry whose columns it names.
 
     Where the reading `known` is None, every cell is known at its row's time as that is written.
     """
     rule = readings.get("known")
+    asked_entry, asked_for = _population(spec, readings)
 
     def features(key: str, given: tuple[FeatureSpec, ...]) -> list[FeatureSpec]:
         if rule is None:
@@ -86,13 +89,29 @@ def as_known(spec: GraphSpec, readings: dict[str, Any]) -> GraphSpec:
 
     def entries(kind: str, group: dict[str, NodeSpec] | dict[str, EdgeSpec]) -> dict[str, Any]:
         return {
-            name: e.model_copy(update={"features": tuple(features(f"{kind}.{name}", e.features))})
-            for name, e in group.items()
+            name: entry.model_copy(
+                update={
+                    "features": tuple(features(f"{kind}.{name}", entry.features)),
+                    "asked_for": asked_for if f"{kind}.{name}" == asked_entry else {},
+                }
+            )
+            for name, entry in group.items()
         }
 
     return spec.model_copy(
         update={"nodes": entries("nodes", spec.nodes), "edges": entries("edges", spec.edges)}
     )
+
+
+def _population(spec: GraphSpec, readings: dict[str, Any]) -> tuple[str, dict[str, Condition]]:
+    """The entry that `predict.for` is about, and its conditions. Newer data may lack `predict`."""
+    if spec.predict:
+        return spec.predict.asked_entry, spec.predict.asked_for
+    keys = readings.get("question", {}).get("predict", {}).get("keys", {})
+    if "for" not in keys:
+        return "", {}
+    entry = f"nodes.{keys['node']}" if "node" in keys else f"edges.{keys['edge'][0]}"
+    return entry, {column: Condition.model_validate(rule) for column, rule in keys["for"].items()}
 
 
 def own_keys(spec: GraphSpec, node_type: str) -> dict[str, int]:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.spec.check_predict import check_predict
+from heddle.ingest.spec.computed import settle_known, share_computed
 from heddle.ingest.spec.fields import SpecError, explain, parts_of
 from heddle.ingest.spec.spec import (
     EdgeSpec,
@@ -42,7 +43,9 @@ def parse_spec(value: Any, origin: str, folder: Path) -> GraphSpec:
         _locate_tables(spec, folder)
         _add_types_of_edges(spec)
         _check_inherited_times(spec)
+        share_computed(spec)
         check_predict(spec)
+        settle_known(spec)
         _check_keys(spec)
     except (ValidationError, SpecError) as error:
         raise explain(origin, error) from None  # The error itself may show a database's URL.

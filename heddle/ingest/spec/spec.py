@@ -1,11 +1,13 @@
 """What a `graph.yaml` says. docs/graph-yaml.md is its reference."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
@@ -13,7 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from heddle.ingest.cells.origin import SPLIT_COLUMN, Source
+from heddle.ingest.cells.clock import Clock
+from heddle.ingest.cells.expressions import parse
+from heddle.ingest.cells.months import Months
+from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, fold
 from heddle.ingest.spec.fields import (
     Count,
     Flag,
@@ -32,10 +37,13 @@ from heddle.ingest.spec.fields import (
     text,
 )
 from heddle.ingest.spec.table_spec import SPLIT_NAMES, TableSpec
+from heddle.runtime.errors import HeddleError
 
 FEATURE_TYPES = ("numeric", "category", "date", "text", "tags", "vector")
 LABEL_TYPES = ("category", "tags", "numeric")
-OF_A_COLUMN = ("sum", "mean", "min", "max")
+PICKS = ("first", "last")  # The aggregates that give one event's own cell, which may be a class.
+OF_A_COLUMN = ("sum", "mean", "min", "max", "count_distinct", *PICKS)
+MAX_QUANTILES = 19
 AT_ONCE, AFTER = "at_once", "after"
 
 
@@ -135,15 +143,32 @@ def _unique(value: Any) -> tuple[str, ...]:
     return () if str(value).lower() == "false" else tuple(map(text, listed(value)))
 
 
+def _sql(value: Any) -> str:
+    parse(sql := text(value).strip())
+    return sql
+
+
+def _folded(compute: dict[str, str]) -> dict[str, str]:
+    if len(folded := {fold(name): sql for name, sql in compute.items()}) < len(compute):
+        raise ValueError("two names differ only in letter case or spaces. Rename one.")
+    return folded
+
+
+# The SQL of each computed column, under its folded name.
+Computed = Annotated[dict[Name, Annotated[str, PlainValidator(_sql)]], AfterValidator(_folded)]
+
+
 class EntrySpec(TableSpec):
     """What nodes and edges share."""
 
+    compute: Computed = Field(default_factory=dict)
     features: Annotated[tuple[FeatureSpec, ...], PlainValidator(_features)] = ()
     time: Annotated[str | TimeFrom | None, PlainValidator(_time)] = None
     time_of_day: Text | None = None
     # Rows that repeat these columns count once. Without columns, all repeats are real.
     unique: Annotated[tuple[str, ...] | None, PlainValidator(_unique)] = None
     where: dict[Name, Condition] = Field(default_factory=dict)
+    asked_for: dict[Name, Condition] = Field(default_factory=dict, exclude=True)  # `predict.for`
 
     @model_validator(mode="after")
     def _the_hour_has_a_day(self) -> Self:
@@ -248,8 +273,31 @@ def _split(value: Any) -> str | TimeSplit:
     return TimeSplit.model_validate(value) if isinstance(value, Mapping) else text(value)
 
 
+def _path(value: Any) -> str | list[str]:
+    names = [text(name) for name in listed(value)]
+    return names if len(names) > 1 else names[0]
+
+
+def _gap(value: Any) -> str | None:
+    if re.fullmatch(r"(0+\.?0*|\.0+)\s*[a-z]*", gap := text(value).strip()):
+        return None
+    try:
+        Clock().duration(gap)
+    except HeddleError as error:
+        raise ValueError(str(error)) from None
+    return gap
+
+
+def _quantiles(levels: tuple[float, ...]) -> tuple[float, ...]:
+    if not all(0 < level < 1 for level in levels):
+        raise ValueError("expected numbers strictly between 0 and 1, such as [0.1, 0.9].")
+    if len(set(levels)) < len(levels) or len(levels) > MAX_QUANTILES:
+        raise ValueError(f"expected up to {MAX_QUANTILES} levels, each of them once.")
+    return tuple(sorted(levels))
+
+
 class ForecastSpec(Section):
-    of: Text
+    of: Annotated[str | list[str], PlainValidator(_path)]
     aggregate: Annotated[str, one_of("any", "none", "count", *OF_A_COLUMN)]
     column: Text | None = None
     where: dict[Name, Condition] = Field(default_factory=dict)
@@ -263,6 +311,11 @@ class ForecastSpec(Section):
         if self.aggregate in ("any", "none") and (self.above, self.below) != (None, None):
             raise ValueError("`above` and `below` go with an amount, such as a count or a sum.")
         return self
+
+    @property
+    def path(self) -> list[str]:
+        """The edge tables, from the node that is asked about on."""
+        return listed(self.of)
 
 
 class PredictSpec(TableSpec):
@@ -288,6 +341,34 @@ class PredictSpec(TableSpec):
     repeats: Flag = False
     known: Known | None = None  # Of the label. None is `after`.
     static: Flag = False  # The label has no time, and never changes.
+    compute: Computed = Field(default_factory=dict)  # Of a table of labels.
+    asked_for: dict[Name, Condition] = Field(default_factory=dict, alias="for")
+    gap: Annotated[str | None, PlainValidator(_gap)] = None
+    weight: Text | None = None
+    quantiles: Annotated[
+        tuple[Number, ...], BeforeValidator(listed), AfterValidator(_quantiles)
+    ] = ()
+
+    @model_validator(mode="after")
+    def _gap_suits_the_horizon(self) -> Self:
+        with suppress(HeddleError):  # The horizon is checked once the times are known.
+            if self.gap and self.horizon:
+                gap, horizon = map(Clock().duration, (self.gap, self.horizon))
+                if isinstance(gap, Months) and not isinstance(horizon, Months):
+                    raise SpecError(
+                        "gap", "months go with a `horizon` in months. Write it in days."
+                    )
+        return self
+
+    @property
+    def asked_entry(self) -> str:
+        """The key of the entry whose columns `for` names."""
+        return f"nodes.{self.node}" if self.node else f"edges.{self.edges[0]}"
+
+    @property
+    def weighted_entry(self) -> str:
+        """The key of the entry that has the column `weight`."""
+        return "predict" if self.source else self.asked_entry
 
     @property
     def recipe(self) -> str | None:
@@ -351,6 +432,14 @@ class GraphSpec(Section):
         split = self.predict.split
         rolls = self.asks_events and not (isinstance(split, TimeSplit) and split.per)
         return "event" if rolls else self.predict.recipe
+
+    def steps(self, forecast: ForecastSpec, start: str) -> Iterator[tuple[str, str, str]]:
+        """Each edge table of a forecast's path, with the types that it leads from and to."""
+        for name in forecast.path:
+            edge = self.edges[name]
+            end = (edge.dst if edge.src.type == start else edge.src).type
+            yield name, start, end
+            start = end
 
     def is_timed(self, table: str) -> bool:
         """Whether a table's edges have times, of their own or from their ends."""

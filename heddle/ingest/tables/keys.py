@@ -87,7 +87,7 @@ def with_key(table: Table, parts: Sequence[str], readings: Sequence[Mapping[str,
             ids = pc.replace_substring_regex(ids, r"([|\\])", r"\\\1")
         cells.append(ids)
     joined = pc.binary_join_element_wise(*cells, pa.scalar("|", values.TEXT))
-    return _with_column(table, "|".join(parts), joined)
+    return table.with_column("|".join(parts), joined)
 
 
 def ids_by_key(table: Table, id_column: str, to: str) -> tuple[pa.Array, pa.Array]:
@@ -121,7 +121,7 @@ def with_split(table: Table, masks: Masks) -> Table:
         table.refuse(marked & (chosen >= 0), column, "this row is in two splits. Keep it in one.")
         chosen[marked] = at
     names = pa.array(masks.splits, values.TEXT).take(pa.array(chosen, mask=chosen < 0))
-    return _with_column(table, masks, names)
+    return table.with_column(masks, names)
 
 
 def exploded(table: Table, columns: Sequence[str], separator: str | None) -> Table:
@@ -139,16 +139,11 @@ def exploded(table: Table, columns: Sequence[str], separator: str | None) -> Tab
             )
     table = replace(table, columns=table.columns.drop_columns(list(lists)))
     rows = np.repeat(np.arange(len(lengths)), lengths)
-    table = _with_column(table, columns[0], pa.nulls(len(lengths))).take(rows)
+    table = table.with_column(columns[0], pa.nulls(len(lengths))).take(rows)
     for column, cells in lists.items():
-        table = _with_column(table, column, pc.list_flatten(cells))
+        table = table.with_column(column, pc.list_flatten(cells))
     return table
 
 
 def _read_as(table: Table, column: str, reading: Mapping[str, Any]) -> Table:
     return replace(table, readings={column: dict(reading)})
-
-
-def _with_column(table: Table, name: str, cells: values.Cells) -> Table:
-    columns = dict(zip(table.columns.column_names, table.columns.columns, strict=True))
-    return replace(table, columns=pa.table(columns | {name: cells}))

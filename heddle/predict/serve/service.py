@@ -175,7 +175,8 @@ def _rehearse(predictor: Predictor) -> None:
     _ = predictor.cells._tables
     node_type = stored.target.get("node_type") or task.dataset.graph.node_types[0]
     node_type = task.relations[0].src if isinstance(task, PairTask) else node_type
-    asked = PredictionRequest(ids_column(task.dataset, task.dataset.graph.nodes_of(node_type)[:1]))
+    nodes = task.dataset.graph.nodes_of(node_type)
+    asked = PredictionRequest(ids_column(task.dataset, nodes[task.dataset.is_asked(nodes)][:1]))
     if not stored.name.startswith(("edge_", "unsupervised")):
         list(predictor.answer(asked))
     elif task.embeds_nodes and task.job.has_network:  # Pairs would need columns of their own.
