@@ -27,6 +27,7 @@ from heddle.ops.cpu.sampling import offsets
 
 LIVES = (1 / 8, 1 / 2, 2, 12)  # In units of time, before they are rounded.
 MOST_NAMED = 4
+FANOUTS = 48, 128  # Of a walk. The second is for forecasts, which have far fewer queries.
 QUERIES_A_THREAD = 32
 
 
@@ -41,7 +42,7 @@ class PairFeatures:
     relations: tuple[Relation, ...]  # Those that are asked about, in each direction that is.
     named: tuple[Relation, ...]  # Others between the same types, which get columns of their own.
     repeats: bool  # Whether a target that the source is linked to may be a candidate.
-    fanout: int = 48
+    fanout: int
     popular_among: int = 1 << 16
 
     @staticmethod
@@ -52,12 +53,11 @@ class PairFeatures:
         ends, own = {(r.src, r.dst) for r in relations}, {r.name for r in relations}
         named = [r for r in graph.relations if (r.src, r.dst) in ends and r.name not in own]
         named = [r for r in named if LATE not in r.name]
-        if not (dataset.examples and dataset.examples.horizon):
-            unit = round_duration(unit, is_calendar)
+        is_forecast = bool(dataset.examples and dataset.examples.horizon)
+        unit = unit if is_forecast else round_duration(unit, is_calendar)
         lives = tuple(round_duration(share * unit, is_calendar) for share in LIVES)
-        return PairFeatures(
-            unit, lives, is_calendar, tuple(relations), tuple(named[:MOST_NAMED]), repeats
-        )
+        columns = tuple(relations), tuple(named[:MOST_NAMED])
+        return PairFeatures(unit, lives, is_calendar, *columns, repeats, FANOUTS[is_forecast])
 
     @cached_property
     def columns(self) -> list[ColumnRecord]:
@@ -199,7 +199,7 @@ class PairReader:
         return replace(self, rules=self.rules._replace(known_from=known))
 
     def numbers_of(self, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each copy of one of `[3, edges]`, that one's position and its own number in the log."""
+        """For each copy of one of `[3, edges]`: that one's position, and its number in the log."""
         lists = self.lists.by_source
         pair, places = edges_between(lists, edges[0], edges[2])
         is_copy = lists.relation[places] == edges[1, pair]
@@ -221,8 +221,9 @@ class PairReader:
         )
         if hidden:  # The queries that hide any come last, in the order of their pairs.
             hidden = Ragged(offsets(np.diff(hidden.ptr)[first]), hidden.values)
+        source, relation = edges[:2, first]
         given, anything = Ragged.of(query, edges[2], len(first)), np.full(len(first), np.nan)
-        found = self.candidates(*edges[:2, first], time[first], 0, anything, given, hidden)
+        found = self.candidates(source, relation, time[first], 0, anything, given, hidden)
         nodes = len(self.log.keys)
         rows = (found.query * nodes + found.target).searchsorted(query * nodes + edges[2])
         return found.columns[rows]
@@ -240,19 +241,22 @@ class PairReader:
         """`wanted` targets for each query, and those of the `given` that may be candidates. A
         query's result does not depend on the other queries."""
         count, width = len(source), len(self.provider.columns)
-        lists = [part or Ragged.nothing(count) for part in (given, hidden)]
+        given, hidden = given or Ragged.nothing(count), hidden or Ragged.nothing(count)
         wanted = min(wanted, int(np.diff(self.rules.targets[relation]).max(initial=0)))
 
         def run(start: int, stop: int) -> Candidates:
-            queries = (part[start:stop].copy() for part in (source, relation, time, exists_by))
-            asked = Asked(*queries, *lists[0].part(start, stop), *lists[1].part(start, stop))
-            columns = np.zeros((wanted * (stop - start) + len(asked.given), width), np.float32)
-            ptr, targets, found = kernels.describe_pairs(
-                *self.lists, self.rules, self.tables, asked, wanted, columns
+            # Copies of fixed types, since the kernel would be compiled again for any other.
+            asked = Asked._make(
+                [part[start:stop].astype(np.int64) for part in (source, relation)]
+                + [part[start:stop].astype(np.float64) for part in (time, exists_by)]
+                + [part.astype(np.int64) for of in (given, hidden) for part in of.part(start, stop)]
+            )
+            ptr, found, targets, columns = kernels.describe_pairs(
+                self.lists, self.rules, self.tables, asked, wanted, width
             )
             query = np.arange(stop - start).repeat(np.diff(ptr))
             is_found = np.arange(len(query)) - ptr[query] < found[query]
-            return Candidates(query + start, targets, columns[: len(targets)], is_found)
+            return Candidates(query + start, targets, columns, is_found)
 
         if (threads := min(torch.get_num_threads(), count // QUERIES_A_THREAD)) <= 1:
             return run(0, count)

@@ -5,6 +5,7 @@ number of the latest edges. So its cost does not follow the number of possible t
 tests/features/pair_reference.py computes the same columns plainly.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,11 +92,40 @@ class Asked(NamedTuple):
 class _Met(NamedTuple):
     """The nodes that one query has met, in that order."""
 
-    count: Any  # int64 [1]
+    size: Any  # int64 [1]
     nodes: Any
     place: Any  # int64 [nodes], one more than each node's position in `nodes`, or 0
     values: Any  # float32 [nodes, _IS_READ + 1]
-    row: Any  # int64 [nodes], of the output, or -1
+    row: Any  # int64 [nodes], among the query's rows, or -1
+
+
+class _Query(NamedTuple):
+    source: int
+    relation: int
+    now: float
+    exists_by: float
+    hidden: Any
+
+
+class _Work(NamedTuple):
+    """Room that one query after another uses."""
+
+    strengths: Any  # For each node that was met,
+    allowed: Any  # and whether it may be a candidate.
+    best: Any  # For each way to find candidates: its best nodes,
+    kept: Any
+    sizes: Any  # how many it has,
+    cursors: Any  # and how many were taken.
+    taken: Any  # The weights and the target of each edge of a step.
+    weights: Any  # As `_weigh` fills them.
+    of_source: Any  # The columns that all of a query's rows share.
+
+
+class Described(NamedTuple):
+    ptr: Any  # Each query's rows.
+    found: Any  # How many of them were found, and not only given.
+    targets: Any
+    columns: Any
 
 
 @Kernel
@@ -132,6 +162,8 @@ def decayed_counts(lists: np.ndarray, time: np.ndarray, lives: np.ndarray) -> np
 
 @helper
 def _is_hidden(hidden: np.ndarray, edge: int) -> bool:
+    if not len(hidden):
+        return False
     at = count_below(hidden, edge, np.int64(0), len(hidden), np.bool_(False))
     return at < len(hidden) and hidden[at] == edge
 
@@ -196,8 +228,8 @@ def _tally(
 @helper
 def _meet(met: _Met, node: int) -> int:
     if not met.place[node]:
-        at = met.count[0]
-        met.count[0] = met.place[node] = at + 1
+        at = met.size[0]
+        met.size[0] = met.place[node] = at + 1
         met.nodes[at], met.row[at] = node, -1
         for column in range(met.values.shape[1]):
             met.values[at, column] = 0
@@ -223,7 +255,7 @@ def _step(
     of_short, of_long, of_order = 1.0, 1.0, 1.0
     while edge > low and count < rules.fanout:
         edge -= 1
-        if len(hidden) and _is_hidden(hidden, edges.edge[edge]):
+        if _is_hidden(hidden, edges.edge[edge]):
             continue
         if now - edges.time[edge] != age:
             age = now - edges.time[edge]
@@ -251,7 +283,7 @@ def _spread_items(
         if row < 0 or not items.relations[edges.relation[edge]]:
             continue
         at = met.place[edges.target[edge]] - 1
-        if (len(hidden) and _is_hidden(hidden, edges.edge[edge])) or met.values[at, _IS_READ]:
+        if _is_hidden(hidden, edges.edge[edge]) or met.values[at, _IS_READ]:
             continue
         met.values[at, _IS_READ] = 1
         slow, fast = _decay(float(count), ITEM_LIVES[1]), _decay(float(count), ITEM_LIVES[2])
@@ -286,13 +318,12 @@ def _largest(values: np.ndarray, names: np.ndarray, out: np.ndarray, kept: np.nd
 
 
 @helper
-def _is_candidate(met: _Met, node: int, asked: Asked, query: int, rules: Rules) -> bool:
-    relation = asked.relation[query]
-    if not rules.targets[relation, 0] <= node < rules.targets[relation, 1]:
+def _is_candidate(met: _Met, node: int, query: _Query, rules: Rules) -> bool:
+    if not rules.targets[query.relation, 0] <= node < rules.targets[query.relation, 1]:
         return False
     is_linked = met.place[node] > 0 and met.values[met.place[node] - 1, _OWN] > 0
-    exists = rules.known_from[node] <= asked.exists_by[query]
-    return exists and node != asked.source[query] and (rules.repeats or not is_linked)
+    exists = rules.known_from[node] <= query.exists_by
+    return exists and node != query.source and (rules.repeats or not is_linked)
 
 
 @helper
@@ -323,19 +354,151 @@ def _popular(
     for edge in range(high - 1, max(low, high - rules.popular_among) - 1, -1):
         at = _meet(met, edges.target[edge])
         met.values[at, 0] += 1.0 if edges.time[edge] > now - rules.unit else 1 / 16
-    _strengths(met, np.int64(0), np.int64(1), strengths[: met.count[0]])
-    return met.count[0]
+    _strengths(met, np.int64(0), np.int64(1), strengths[: met.size[0]])
+    return met.size[0]
 
 
 @helper
 def _forget(met: _Met) -> None:
-    for at in range(met.count[0]):
+    for at in range(met.size[0]):
         met.place[met.nodes[at]] = 0
-    met.count[0] = 0
+    met.size[0] = 0
 
 
-@Kernel
-def describe_pairs(
+@helper
+def _read_source(
+    edges: EdgeLists, span: tuple[int, int], query: _Query, rules: Rules, met: _Met, work: _Work
+) -> None:
+    """Tally the source's edges, and meet their targets."""
+    weights, out, last = work.weights, work.of_source, np.nan
+    for column in range(len(out)):
+        out[column] = 0
+    for edge in range(span[0], span[1]):
+        if _is_hidden(query.hidden, edges.edge[edge]):
+            continue
+        _weigh(query.now - edges.time[edge], rules.lives, weights)
+        _count(weights, out, np.int64(SOURCE_ALL))
+        at, is_own = _meet(met, edges.target[edge]), edges.relation[edge] == query.relation
+        met.values[at, _OWN if is_own else _OTHER] += weights[1] + weights[2] + weights[3] + 0.01
+        if is_own:
+            _count(weights, out, np.int64(SOURCE_OWN))
+            out[SOURCE_TIMES] += edges.time[edge] != last
+            last = edges.time[edge]
+
+
+@helper
+def _walk(edges: EdgeLists, query: _Query, rules: Rules, met: _Met, work: _Work) -> None:
+    """Three steps from the source. Each leaves from the nodes that the last one reached most."""
+    origin, count, nodes = _meet(met, query.source), np.int64(1), work.best[0]
+    nodes[0] = query.source
+    for step in range(3):
+        if step:
+            strengths = work.strengths[: met.size[0]]
+            _strengths(met, _STEPS + (step - 1) * WALKS, np.int64(WALKS), strengths)
+            strengths[origin] = 0
+            count = _largest(strengths, met.nodes, nodes[: rules.fanout], work.kept)
+        for place in range(count):
+            at = met.place[nodes[place]] - 1
+            _step(edges, met, at, step, query.now, rules, query.hidden, work.taken)
+
+
+@helper
+def _choose(query: _Query, rules: Rules, met: _Met, work: _Work, out: np.ndarray) -> int:
+    """List candidates until `out` is full. The ways to find them take turns. Returns how many."""
+    strengths, count = work.strengths[: met.size[0]], np.int64(0)
+    for at in range(len(strengths)):
+        work.allowed[at] = _is_candidate(met, met.nodes[at], query, rules)
+    for way in range(_POPULAR):
+        _strengths(met, _WAYS[way][0], _WAYS[way][1], strengths)
+        for at in range(len(strengths)):
+            strengths[at] *= work.allowed[at]
+        work.sizes[way] = _largest(strengths, met.nodes, work.best[way][: len(out)], work.kept)
+    for way in range(len(work.cursors)):
+        work.cursors[way] = 0
+    for turn in range(4 * len(out) * len(_TURNS)):
+        way = _TURNS[turn % len(_TURNS)]
+        if count == len(out):
+            break
+        if work.cursors[way] < work.sizes[way]:
+            node = work.best[way, work.cursors[way]]
+            work.cursors[way] += 1
+            if _is_candidate(met, node, query, rules):
+                count = _list(met, node, out, count)
+    for node in range(rules.targets[query.relation, 0], rules.targets[query.relation, 1]):
+        if count == len(out):  # Where too few were found, any others fill up.
+            break
+        if _is_candidate(met, node, query, rules):
+            count = _list(met, node, out, count)
+    return count
+
+
+@helper
+def _tally_pairs(
+    edges: EdgeLists,
+    span: tuple[int, int],
+    query: _Query,
+    rules: Rules,
+    met: _Met,
+    weights: np.ndarray,
+    columns: np.ndarray,
+) -> None:
+    """Add each of the source's edges to a channel of its target's row."""
+    for edge in range(span[0], span[1]):
+        if _is_hidden(query.hidden, edges.edge[edge]):
+            continue
+        row, other = met.row[met.place[edges.target[edge]] - 1], edges.relation[edge]
+        if row >= 0:
+            channel = 1 if other == rules.reverses[query.relation] else rules.channels[other]
+            _weigh(query.now - edges.time[edge], rules.lives, weights)
+            _count(weights, columns[row], CHANNELS + TALLY * channel * (other != query.relation))
+
+
+@helper
+def _tally_target(
+    by_source: EdgeLists,
+    by_target: EdgeLists,
+    node: int,
+    query: _Query,
+    rules: Rules,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    span = by_source.ptr[node], by_source.ptr[node + 1]
+    _tally(by_source, span, query.now, rules, query.hidden, weights, out[TARGET_ALL:])
+    first, stop = by_target.ptr[node], by_target.ptr[node + 1]
+    span = (
+        count_below(by_target.relation, query.relation, first, stop, np.bool_(False)),
+        count_below(by_target.relation, query.relation, first, stop, np.bool_(True)),
+    )
+    lately = _tally(by_target, span, query.now, rules, query.hidden, weights, out[TARGET_OWN:])
+    out[TARGET_LATELY], out[RELATION] = lately, query.relation
+
+
+@helper
+def _finish(of_source: np.ndarray, gathered: np.ndarray, unit: float, out: np.ndarray) -> None:
+    """Complete a row that has its target's and its pair's tallies."""
+    for column in range(TARGET_ALL):
+        out[column] = of_source[column]
+    out[SOURCE_TIMES] = of_source[SOURCE_TIMES]
+    out[SHARES] = out[CHANNELS] / (1 + out[SOURCE_TIMES])
+    for life in range(1, LIVES + 1):
+        out[SHARES + life] = out[CHANNELS + life] / (1 + out[SOURCE_OWN + life])
+    for walk in range(WALKS):
+        degree = out[TARGET_ALL + (2, LIVES, 0)[walk]]
+        for step in range(2):
+            reached = gathered[_STEPS + (step + 1) * WALKS + walk]
+            out[TWO_STEPS + step * WALKS + walk] = reached / np.sqrt(1 + degree)
+    for column in range(len(ITEM_LIVES)):
+        out[ITEMS + column] = gathered[_ITEMS + column]
+    for first, stop in ((0, SOURCE_TIMES), (CHANNELS, len(out))):
+        for tally in range(first, stop, TALLY):
+            has_times = out[tally + LIVES] > 0 or out[tally + FIRST] > 0
+            for age in range(tally + LAST, tally + TALLY):
+                out[age] = out[age] / unit if has_times else np.nan
+
+
+@helper
+def _describe(
     by_source: EdgeLists,
     by_target: EdgeLists,
     by_relation: EdgeLists,
@@ -343,128 +506,75 @@ def describe_pairs(
     items: ItemTables,
     asked: Asked,
     wanted: int,
-    columns: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Find `wanted` candidates for each query, add its given ones, and fill a row of the zeroed
-    `columns` for each. Sort the queries by time and relation, and they share the popular targets.
+    met: _Met,
+    work: _Work,
+    out: Described,
+) -> None:
+    for at in range(len(asked.source)):
+        source, relation, now = asked.source[at], asked.relation[at], asked.time[at]
+        hidden = asked.hidden[asked.hidden_ptr[at] : asked.hidden_ptr[at + 1]]
+        query = _Query(source, relation, now, asked.exists_by[at], hidden)
+        if wanted and not (at and relation == asked.relation[at - 1] and now == asked.time[at - 1]):
+            count = _popular(by_relation, relation, now, rules, met, work.strengths)
+            best = work.best[_POPULAR][: 4 * wanted]
+            work.sizes[_POPULAR] = _largest(work.strengths[:count], met.nodes, best, work.kept)
+            _forget(met)
+        low = by_source.ptr[source]
+        span = low, _known(by_source, low, by_source.ptr[source + 1], now)
+        _read_source(by_source, span, query, rules, met, work)
+        _walk(by_source, query, rules, met, work)
+        _spread_items(by_source, span, items, hidden, met)
 
-    Returns the queries' `ptr`, each row's target, and how many of each query's rows were found.
+        targets, columns = out.targets[out.ptr[at] :], out.columns[out.ptr[at] :]
+        out.found[at] = rows = _choose(query, rules, met, work, targets[:wanted]) if wanted else 0
+        for entry in range(asked.given_ptr[at], asked.given_ptr[at + 1]):
+            node = asked.given[entry]
+            if np.isnan(query.exists_by) or _is_candidate(met, node, query, rules):
+                rows = _list(met, node, targets, rows)
+        out.ptr[at + 1] = out.ptr[at] + rows
+        _tally_pairs(by_source, span, query, rules, met, work.weights, columns)
+        for row in range(rows):
+            node = targets[row]
+            _tally_target(by_source, by_target, node, query, rules, work.weights, columns[row])
+            _finish(work.of_source, met.values[met.place[node] - 1], rules.unit, columns[row])
+        _forget(met)
+
+
+@Kernel
+def _describe_all(arguments: tuple) -> None:
+    """All the work is in helpers. They count no references, and so compile far sooner."""
+    _describe(*arguments)
+
+
+def describe_pairs(
+    lists: tuple[EdgeLists, EdgeLists, EdgeLists],
+    rules: Rules,
+    items: ItemTables,
+    asked: Asked,
+    wanted: int,
+    width: int,
+) -> Described:
+    """Find `wanted` candidates for each query, add its given ones, and fill a row for each.
+
+    `lists` go by source, by target and by relation. Sort the queries by time and relation, and
+    they share the popular targets.
     """
     nodes, queries = len(rules.known_from), len(asked.source)
-    ptr, found = np.zeros(queries + 1, np.int64), np.zeros(queries, np.int64)
-    targets = np.empty(len(columns), np.int64)
+    rows, most = wanted * queries + len(asked.given), max(4 * wanted, rules.fanout)
+    integers, floats = partial(np.zeros, dtype=np.int64), partial(np.zeros, dtype=np.float32)
     values = np.empty((nodes, _IS_READ + 1), np.float32)
-    met = _Met(
-        np.zeros(1, np.int64),
-        np.empty(nodes, np.int64),
-        np.zeros(nodes, np.int64),
-        values,
-        np.empty(nodes, np.int64),
+    met = _Met(integers(1), integers(nodes), integers(nodes), values, integers(nodes))
+    work = _Work(
+        floats(nodes),
+        np.zeros(nodes, bool),
+        integers((_POPULAR + 1, most)),
+        floats(most),
+        integers(_POPULAR + 1),
+        integers(_POPULAR + 1),
+        np.zeros((rules.fanout, WALKS + 1)),
+        np.full(LIVES + 1, np.nan),
+        floats(TARGET_LATELY),
     )
-    strengths, allowed = np.empty(nodes, np.float32), np.empty(nodes, np.bool_)
-    most = max(4 * wanted, rules.fanout)
-    best, kept = np.empty((_POPULAR + 1, most), np.int64), np.empty(most, np.float32)
-    sizes, cursors = np.zeros(len(best), np.int64), np.zeros(len(best), np.int64)
-    taken, weights = np.empty((rules.fanout, WALKS + 1)), np.full(LIVES + 1, np.nan)
-    of_source = np.empty(TARGET_LATELY, np.float32)
-    rows = np.int64(0)
-    for query in range(queries):
-        source, relation, now = asked.source[query], asked.relation[query], asked.time[query]
-        hidden = asked.hidden[asked.hidden_ptr[query] : asked.hidden_ptr[query + 1]]
-        is_like = query and relation == asked.relation[query - 1] and now == asked.time[query - 1]
-        if wanted and not is_like:
-            count = _popular(by_relation, relation, now, rules, met, strengths)
-            sizes[-1] = _largest(strengths[:count], met.nodes, best[-1, : 4 * wanted], kept)
-            _forget(met)
-
-        of_source[:] = 0
-        low, last = by_source.ptr[source], np.nan
-        high = _known(by_source, low, by_source.ptr[source + 1], now)
-        _tally(by_source, (low, high), now, rules, hidden, weights, of_source)
-        for edge in range(low, high):
-            if len(hidden) and _is_hidden(hidden, by_source.edge[edge]):
-                continue
-            _weigh(now - by_source.time[edge], rules.lives, weights)
-            at, is_own = _meet(met, by_source.target[edge]), by_source.relation[edge] == relation
-            values[at, _OWN if is_own else _OTHER] += weights[1] + weights[2] + weights[3] + 0.01
-            if is_own:
-                _count(weights, of_source, np.int64(SOURCE_OWN))
-                of_source[SOURCE_TIMES] += by_source.time[edge] != last
-                last = by_source.time[edge]
-
-        origin = _meet(met, source)
-        _step(by_source, met, origin, np.int64(0), now, rules, hidden, taken)
-        for step in range(1, 3):
-            count = met.count[0]
-            _strengths(met, _STEPS + (step - 1) * WALKS, np.int64(WALKS), strengths[:count])
-            strengths[origin] = 0
-            count = _largest(strengths[:count], met.nodes, best[0, : rules.fanout], kept)
-            for node in best[0, :count]:
-                _step(by_source, met, met.place[node] - 1, step, now, rules, hidden, taken)
-        _spread_items(by_source, (low, high), items, hidden, met)
-
-        if wanted:
-            count = met.count[0]
-            for at in range(count):
-                allowed[at] = _is_candidate(met, met.nodes[at], asked, query, rules)
-            for way, (column, width) in enumerate(_WAYS):
-                _strengths(met, column, width, strengths[:count])
-                for at in range(count):
-                    strengths[at] *= allowed[at]
-                sizes[way] = _largest(strengths[:count], met.nodes, best[way, :wanted], kept)
-            cursors[:], stop = 0, rows + wanted
-            for _ in range(4 * wanted):
-                for way in _TURNS:
-                    if cursors[way] < sizes[way] and rows < stop:
-                        node = best[way, cursors[way]]
-                        cursors[way] += 1
-                        if _is_candidate(met, node, asked, query, rules):
-                            rows = _list(met, node, targets, rows)
-            for node in range(rules.targets[relation, 0], rules.targets[relation, 1]):
-                if rows == stop:  # Where too few were found, any others fill up.
-                    break
-                if _is_candidate(met, node, asked, query, rules):
-                    rows = _list(met, node, targets, rows)
-        found[query] = rows - ptr[query]
-        for entry in range(asked.given_ptr[query], asked.given_ptr[query + 1]):
-            node = asked.given[entry]
-            if np.isnan(asked.exists_by[query]) or _is_candidate(met, node, asked, query, rules):
-                rows = _list(met, node, targets, rows)
-        ptr[query + 1] = rows
-
-        for edge in range(low, high):
-            at, other = met.place[by_source.target[edge]] - 1, by_source.relation[edge]
-            if (len(hidden) and _is_hidden(hidden, by_source.edge[edge])) or met.row[at] < 0:
-                continue
-            channel = 1 if other == rules.reverses[relation] else rules.channels[other]
-            _weigh(now - by_source.time[edge], rules.lives, weights)
-            _count(weights, columns[met.row[at]], CHANNELS + TALLY * channel * (other != relation))
-        for row in range(ptr[query], rows):
-            out, node = columns[row], targets[row]
-            for column in range(TARGET_LATELY):
-                out[column] = of_source[column]
-            span = by_source.ptr[node], by_source.ptr[node + 1]
-            _tally(by_source, span, now, rules, hidden, weights, out[TARGET_ALL:])
-            first, stop = by_target.ptr[node], by_target.ptr[node + 1]
-            span = (
-                count_below(by_target.relation, relation, first, stop, np.bool_(False)),
-                count_below(by_target.relation, relation, first, stop, np.bool_(True)),
-            )
-            lately = _tally(by_target, span, now, rules, hidden, weights, out[TARGET_OWN:])
-            out[TARGET_LATELY], out[RELATION] = lately, relation
-            out[SHARES] = out[CHANNELS] / (1 + out[SOURCE_TIMES])
-            for life in range(1, LIVES + 1):
-                out[SHARES + life] = out[CHANNELS + life] / (1 + out[SOURCE_OWN + life])
-            for walk in range(WALKS):
-                degree = out[TARGET_ALL + (2, LIVES, 0)[walk]]
-                for step in range(2):
-                    reached = values[met.place[node] - 1, _STEPS + (step + 1) * WALKS + walk]
-                    out[TWO_STEPS + step * WALKS + walk] = reached / np.sqrt(1 + degree)
-            for column in range(len(ITEM_LIVES)):
-                out[ITEMS + column] = values[met.place[node] - 1, _ITEMS + column]
-            for first, stop in ((0, SOURCE_TIMES), (CHANNELS, len(out))):
-                for tally in range(first, stop, TALLY):
-                    for age in range(tally + LAST, tally + TALLY):
-                        out[age] = out[age] / rules.unit if out[tally] else np.nan
-        _forget(met)
-    return ptr, targets[:rows], found
+    out = Described(integers(queries + 1), integers(queries), integers(rows), floats((rows, width)))
+    _describe_all((*lists, rules, items, asked, wanted, met, work, out))
+    return out._replace(targets=out.targets[: out.ptr[-1]], columns=out.columns[: out.ptr[-1]])
