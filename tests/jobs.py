@@ -69,6 +69,12 @@ MODELS |= {
         "model": TIMED | {"kind": "graphsage"},
     },
     "edge_classification-own-features": {"rich": True, "model": {"kind": "graphsage"}},
+    "link_forecast-whole": {
+        "timed": True,
+        "rich": True,
+        "model": TIMED | {"pair_features": False},
+        "task": {"num_negatives": 5},
+    },
     "link_prediction-history": {
         "timed": True,
         "rich": True,

@@ -68,7 +68,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.layer_options": {},
     "model.trees": False,
     "model.pair_features": False,
-    "task.num_candidates": 100,
+    "task.num_candidates": None,
     "task.max_queries": 16_000,
     "task.threshold.flag_rate": None,
     "task.threshold.precision": None,

@@ -74,7 +74,7 @@ def test_only_the_counts_of_a_ranking_come_back(sampled, monkeypatch):
 
 
 @needs_the_log
-@pytest.mark.parametrize("job", ["link_prediction", "link_forecast"])
+@pytest.mark.parametrize("job", ["link_prediction", "link_forecast-whole"])
 def test_only_the_best_targets_come_back(job):
     def best(trainer):
         question = PredictionRequest(ids=list(range(FIRST_ID, FIRST_ID + USERS)), top_k=3)

@@ -283,10 +283,14 @@ def test_a_link_forecast_is_set_beside_its_best_baseline(tmp_path):
     spec = visits()
     spec["predict"] = {"edge": "bought", "horizon": "30d", "repeats": True}
     run, analysis = analysed(tmp_path, spec, **{"task.k": 3})
-    test, (baseline,) = run.summary["test"], analysis["baselines"]
-    best = max(test["popularity_recall@3"], test["own_history_recall@3"])
-    assert baseline["metrics"]["recall@3"] == best and baseline["name"].lower() in headline(run)[1]
-    assert baseline["interval"][0] < test["recall@3"] - best < baseline["interval"][1]
+    test, names = run.summary["test"], {"Recurrence": "own_history", "Popularity": "popularity"}
+    names["Item-to-item"] = "item_to_item"
+    assert {baseline["name"] for baseline in analysis["baselines"]} == names.keys()
+    assert analysis["baselines"][0]["name"].lower() in headline(run)[1].lower()
+    for baseline in analysis["baselines"]:
+        value = test[f"{names[baseline['name']]}_recall@3"]
+        assert baseline["metrics"]["recall@3"] == value
+        assert baseline["interval"][0] <= test["recall@3"] - value <= baseline["interval"][1]
 
 
 def test_the_headline_follows_the_interval(tmp_path):

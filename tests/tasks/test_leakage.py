@@ -12,6 +12,8 @@ from torch_geometric.datasets import KarateClub
 
 import heddle
 from heddle.data.dataset import TEST, TRAIN, UNUSED, VALID
+from heddle.dataset.load import load_dataset
+from heddle.dataset.readers.registry import DataSettings
 from heddle.dataset.readers.triples import TriplesReader
 from heddle.engine.assembly import job_of
 from heddle.runtime.errors import HeddleError
@@ -77,7 +79,8 @@ def test_a_batch_never_samples_its_own_edges(predict):
 
 @pytest.mark.parametrize("predict", [{}, {"column": "y", "type": "numeric"}])
 def test_a_timed_link_sees_nothing_from_its_own_time_on(predict):
-    dataset = dataset_of(graph_of({"e": table(noise(300, 20), time="t")}, {"edge": "e"} | predict))
+    predict = {"edge": "e"} | (predict or {"repeats": True})
+    dataset = dataset_of(graph_of({"e": table(noise(300, 20), time="t")}, predict))
     task = build_task(dataset, job_of(settings_of()))
     request = task.request(torch.arange(100, 110), 0)
     own = torch.arange(100.0, 110, dtype=torch.float64)  # The times are 0 to 299.
@@ -97,7 +100,8 @@ def test_history_is_frozen_across_all_timed_relations(split, expected, kept):
     rated = {"s": ["u"] * 10 + ["v"] * 10, "d": range(20), "t": range(20)}
     tagged = {"s": ["u", "u", "v"], "d": [0, 1, 2], "t": [3, 8, 18]}
     edges = {"rated": table(rated, time="t"), "tagged": table(tagged, time="t")}
-    dataset = dataset_of(graph_of(edges, {"edge": "rated", "split": split}))
+    graph = graph_of(edges, {"edge": "rated", "split": split})
+    dataset = load_dataset(graph, DataSettings(frozen_history="per" not in split))
     counts = dict(zip(map(str, dataset.graph.relations), dataset.graph.edge_counts, strict=True))
     assert dataset.examples.split.tolist() == expected
     assert (counts["user -rated-> item"], counts["user -tagged-> item"]) == (
@@ -147,7 +151,7 @@ def test_links_that_are_noise_stay_at_chance(tmp_path, keys):
     summary = train(graph, tmp_path, 6, **SMALL | {"sampler.batch_size": 512}).summary
     chance = np.mean(1 / np.arange(1, 121))  # About 120 candidates are left after filtering.
     assert 0.6 * chance < summary["test"]["mrr"] < 1.4 * chance
-    assert "held-out edges carry no messages" in summary["protocol"]
+    assert ("rolling" if "time" in keys else "carry no messages") in summary["protocol"]
 
 
 def test_ratings_that_are_noise_stay_at_chance_as_relation_and_weight(tmp_path):

@@ -99,7 +99,11 @@ def test_pairs_and_candidates_score_as_the_dense_model_does(seed, layers):
 @pytest.mark.parametrize("task", ["link", "edge_label"])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_step_sees_no_edge_of_its_own_and_none_from_its_time_on(task, seed):
-    settings = settings_of(model=PATHS | {"num_layers": 3}, sampler={"batch_size": 12})
+    model, data = (
+        PATHS | {"num_layers": 3, "pair_features": False},
+        {"frozen_history": task == "link"},
+    )
+    settings = settings_of(model=model, data=data, sampler={"batch_size": 12})
     trainer = build_trainer(settings, training_data(settings, make_world(task, seed).graph()))
     graph, examples = trainer.pipeline.dataset.graph, trainer.task.examples
     items = trainer.loader.items(0)

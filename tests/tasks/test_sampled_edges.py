@@ -31,14 +31,15 @@ class LeakError(AssertionError):
 class Watch:
     """A trainer on a world, with a record of all that its samplers draw."""
 
-    def __init__(self, world, seed, monkeypatch):
+    def __init__(self, world, seed, monkeypatch, pair_features):
         self.world, self.rows = world, edge_rows(world)
         self.when = self.rows.when.to_numpy()
         self.has_times = np.isfinite(self.when).any()
         timed_model = bool(self.has_times and ((seed + seed // 4) % 2 or "forecast" in world.task))
         strategy = ["uniform", "weighted", "recent" if self.has_times else "uniform"][seed % 3]
         settings = settings_of(
-            model={"hidden_channels": 2, "ages": timed_model},
+            model={"hidden_channels": 2, "ages": timed_model, "pair_features": pair_features},
+            data={"frozen_history": world.task == "link" and not pair_features},
             sampler={"fanouts": 4 if seed % 3 else -1, "strategy": strategy, "batch_size": 16},
             devices={"compute": "cpu"},
         )
@@ -219,6 +220,35 @@ def check_rolling(watch, chosen):
         watch.refuse_later(seen, np.nextafter(np.tile(own.when, 2), -np.inf))
 
 
+def check_candidates(watch):
+    """Of the tasks that read pair features. No seed of a query sees one of its answers."""
+    task, rows, is_forecast = watch.task, watch.rows, watch.world.task == "link_forecast"
+    for items, step, seen in watch.steps():
+        queries = task.lists.queries[task.steps.order[np.sort(items.numpy())]]
+        time, (pairs,) = step.batch.sample.seed_time.numpy(), (t.pairs for t in step.targets)
+        assert (time[: len(queries)] == queries.time).all()
+        assert (time[pairs.target.numpy()] <= queries.time[pairs.source.numpy()]).all()
+        watch.refuse_later(seen, time)
+        for query, answer in zip(queries.owners, queries.answers.values, strict=True):
+            s, d = watch.names[[queries.source[query], answer]]
+            own = rows.when[(rows.s == s) & (rows.d == d) | (rows.s == d) & (rows.d == s)]
+            ahead = own[own > queries.time[query]]
+            assert len(ahead)
+            if is_forecast:
+                assert ahead.min() <= min(queries.time[query] + HORIZON, VALID_AT)
+    for split in SPLITS[2:]:
+        seen = watch.evaluation(split)[1]
+        time = np.concatenate([sample.seed_time for sample in watch.samples])
+        watch.refuse_later(seen, time)
+        if is_forecast or watch.examples.rolling:
+            assert set(time) <= set(task.queries.held_out[split].time)
+    if task.queries.is_frozen:
+        held = rows[rows.table.isin(watch.world.predict["edge"])][
+            watch.examples.split.numpy() > TRAIN
+        ]
+        watch.refuse(rows.index.isin(watch.drawn & set(held.index)), "A held-out edge")
+
+
 def step_rows(watch, chosen, items):
     """A row of the tables for each of a step's edges."""
     if watch.world.task == "edge_label":
@@ -235,8 +265,14 @@ def step_rows(watch, chosen, items):
 
 
 def check(task, seed, monkeypatch):
+    if task.startswith("link"):
+        with monkeypatch.context() as patch:
+            watch = Watch(make_world(task, seed), seed, patch, pair_features=True)
+            if watch.task.pair_reader:
+                check_candidates(watch)
+                assert len(watch.drawn) >= 20
     with monkeypatch.context() as patch:
-        watch = Watch(make_world(task, seed), seed, patch)
+        watch = Watch(make_world(task, seed), seed, patch, pair_features=False)
         on_nodes = check_link_forecast if task == "link_forecast" else check_nodes
         (check_edges if task in ("link", "edge_label") else on_nodes)(watch)
     assert len(watch.drawn) >= 20

@@ -59,16 +59,16 @@ class PathScorer(PairScorer):
         each = [grid.candidates for grid in grids for _ in grid.sources]
         query = torch.repeat_interleave(torch.tensor(list(map(len, each))))
         relations = torch.full_like(anchors, relation)
-        return self.request_lists(anchors, relations, until, query, torch.cat(each), targets)
+        return self.request_lists(targets, anchors, relations, until, query, torch.cat(each))
 
     def request_lists(
         self,
+        targets: tuple[Any, ...],
         anchors: Tensor,
         relations: Tensor,
         until: Tensor,
         query: Tensor,
         nodes: Tensor,
-        targets: tuple[Any, ...],
     ) -> Request:
         """A step with a row for each of `nodes`, which ascend within each `query`."""
         reach = self.paths.reach(self.paths.seen(len(anchors), until), anchors)

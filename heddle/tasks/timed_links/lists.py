@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,9 +55,8 @@ class TrainingLists:
 
         asked = [part.queries for part in parts]
         answers = Ragged(offsets(join(asked, "sizes")), join([q.answers for q in asked], "values"))
-        queries = LinkQueries(
-            *(join(asked, key) for key in ("source", "relation", "time")), answers
-        )
+        source, relation, time = (join(asked, key) for key in ("source", "relation", "time"))
+        queries = LinkQueries(source, relation, time, answers)
         ptr = offsets(np.concatenate([np.diff(part.ptr) for part in parts]))
         rows = (join(parts, key) for key in ("target", "columns", "label", "weight"))
         return TrainingLists(queries, ptr, *rows)
@@ -81,7 +81,7 @@ class TrainingLists:
         useful = (np.diff(offsets(self.label)[self.ptr]) > 0) | (not self.label.any())
         rows = np.flatnonzero(useful.repeat(sizes))
         weights = self.weight * self.queries.sizes.repeat(sizes) ** -0.5
-        matrix = self.columns[np.ix_(rows, columns)]
+        matrix = self.columns[rows[:, None], columns]
         return Rows(matrix, self.label[rows].astype(np.float32), weights[rows])
 
 
@@ -139,14 +139,15 @@ class ListSteps:
                 *map(torch.from_numpy, (ends[0], relation, ends[1], lists.columns[rows]))
             )
             cells = torch.from_numpy(np.stack([query, rows - lists.ptr[own][query]]))
-            weights = map(torch.from_numpy, (np.log(lists.weight[rows]), lists.shares[rows]))
-            return (ListStep(pairs, cells, (len(own), int(sizes.max(initial=1))), *weights, drawn),)
+            shift, shares = map(torch.from_numpy, (np.log(lists.weight[rows]), lists.shares[rows]))
+            shape = len(own), int(sizes.max(initial=1))
+            return (ListStep(pairs, cells, shape, shift, shares, drawn),)
 
         if isinstance(self.scorer, PathScorer):
-            asked = map(
+            asked: Any = map(
                 torch.from_numpy, (queries.source, queries.relation, queries.time, query, target)
             )
-            return self.scorer.request_lists(*asked, targets(*[np.arange(len(rows))] * 2))
+            return self.scorer.request_lists(targets(*[np.arange(len(rows))] * 2), *asked)
 
         runs = periods(everyone.time, self.most)
         starts, nodes = everyone.time[[run[0] for run in runs]], len(self.reader.log.keys)

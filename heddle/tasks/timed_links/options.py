@@ -8,8 +8,10 @@ from heddle.tasks.base import TaskOptions
 
 @dataclass
 class CandidateOptions(TaskOptions):
-    num_candidates: int = setting(
-        100, "Links with times: the targets that pair features propose for each query.", least=1
+    num_candidates: int | None = setting(
+        None,
+        "Links with times: the targets to score for a query; null for 100, and 200 in a forecast.",
+        least=1,
     )
     max_queries: int = setting(
         16_000, "Links with times: train on at most this many queries, mostly late ones.", least=8

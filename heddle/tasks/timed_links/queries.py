@@ -9,13 +9,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from heddle.data.dataset import SPLITS, TRAIN, Examples
+from heddle.data.dataset import SPLITS, TRAIN, Dataset, Examples
 from heddle.data.graph import Graph
 from heddle.data.merged_runs import spans
+from heddle.features.durations import round_duration
 from heddle.features.pairs.provider import Ragged
+from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.months import later
 from heddle.ops.cpu.sampling import offsets
 from heddle.ops.keys import stream_key
@@ -111,9 +114,11 @@ class FirstLinks:
 class LinkSplits:
     """The queries of each split. `asked` flags the relations that they may have."""
 
-    def __init__(self, examples: Examples, graph: Graph, asked: np.ndarray) -> None:
+    def __init__(self, dataset: Dataset, examples: Examples) -> None:
+        self.examples, self.graph = examples, (graph := dataset.graph)
         assert examples.time is not None and graph.time is not None
-        self.examples, self.graph, self.asked = examples, graph, asked
+        self.asked = asked = asked_relations(graph, examples)
+        self.is_calendar = Clock(dataset.readings.get("clock")).is_calendar
         self.is_frozen = not (examples.rolling or examples.horizon)
         edges, time, split = examples.edges, examples.time.numpy(), examples.split.numpy()
         if not examples.horizon:
@@ -147,14 +152,19 @@ class LinkSplits:
         time = self.time[(self.split == TRAIN) & np.isfinite(self.time)]
         return self.examples.horizon or float(np.ptp(time)) / UNITS_IN_TRAINING or 1.0
 
-    @cached_property
-    def first_links(self) -> FirstLinks:
+    @property
+    def _links(self) -> tuple[np.ndarray, np.ndarray]:
+        """The graph's edges of the asked relations, and their times."""
         edges, time = self.graph.edge_list().numpy(), self.graph.time.numpy()  # type: ignore[union-attr]
         own = self.asked[edges[1]]
-        return FirstLinks(edges[:, own], time[own], self.graph)
+        return edges[:, own], time[own]
+
+    @cached_property
+    def first_links(self) -> FirstLinks:
+        return FirstLinks(*self._links, self.graph)
 
     def filtered(self, name: str) -> FirstLinks:
-        """The other splits' edges. Where history is frozen, the graph cannot rule all of them out."""
+        """The other splits' edges. Where history is frozen, the graph lacks some of them."""
         others = (self.split >= TRAIN) & (self.split != SPLITS.index(name))
         return FirstLinks(self.edges[:, others], np.full(others.sum(), -np.inf), self.graph)
 
@@ -176,8 +186,8 @@ class LinkSplits:
         )
         if len(rows) and not len(found):
             raise HeddleError(
-                f"predict: every {name} edge joins a pair that was linked before, so there is no new "
-                "link to rank. To count those too, add `repeats: true`."
+                f"predict: every {name} edge joins a pair that was linked before, so there is no "
+                "new link to rank. To count those too, add `repeats: true`."
             )
         return found
 
@@ -189,6 +199,8 @@ class LinkSplits:
             groups = [self._cut_at(rows, share, most // len(CUTS), seed) for share in CUTS]
         else:  # The later queries are most like those to come.
             queries = self._queries(rows)
+            if self.examples.horizon and 2 * len(queries) < most:
+                queries = self._with_more_dates(rows)
             queries = queries[np.arange(len(queries))[-max(most, len(queries) // 4) :]]
             parts = map(
                 (queries := queries.sample(most, seed)).__getitem__, periods(queries.time, PERIODS)
@@ -199,6 +211,22 @@ class LinkSplits:
         if not (groups := [group for group in groups if len(group[0])]):
             raise HeddleError("predict: no training edge has a time, or none is a new link.")
         return groups
+
+    def _with_more_dates(self, rows: np.ndarray) -> LinkQueries:
+        """A forecast's training queries, and those of some dates between theirs. Their windows
+        overlap, but still show the model more of the same period."""
+        horizon, (edges, time) = self.examples.horizon or 0, self._links
+        step, dates = round_duration(horizon / 3, self.is_calendar), np.unique(self.time[rows])
+        found, moments = [(self.edges[:, rows], self.time[rows])], np.unique(time)
+        for before, after in pairwise(dates):
+            for date in np.arange(before + step, after - step / 2 - step / 100, step)[:2]:
+                passed = moments.searchsorted([date - step, date], "right")
+                if passed[0] < passed[1]:  # Otherwise it would repeat the date before it.
+                    links = edges[:, (time > date) & (time <= later(date, horizon))]
+                    is_new = self.examples.repeats or self.first_links(links) > date
+                    links = links[:, (links[0] != links[2]) & is_new]
+                    found.append((links, np.full(links.shape[1], date)))
+        return LinkQueries.of(*(np.concatenate(part, axis=-1) for part in zip(*found, strict=True)))
 
     def _cut_at(
         self, rows: np.ndarray, share: float, most: int, seed: int
@@ -224,6 +252,6 @@ def asked_relations(graph: Graph, examples: Examples) -> np.ndarray:
 
 
 def _has_reverse(graph: Graph) -> np.ndarray:
-    """A relation between two types may lack one, where the data brings its own under another name."""
+    """A relation between two types lacks one if the data has its own, under another name."""
     reverses = (graph.relations[number] for number in graph.reverses.tolist())
     return np.array([r.dst == back.src for r, back in zip(graph.relations, reverses, strict=True)])

@@ -39,7 +39,7 @@ from heddle.tasks.pairs import Pairs, PairTask
 from heddle.tasks.timed_links.evaluation import RankedSplit, baseline_places
 from heddle.tasks.timed_links.head import CandidateHead
 from heddle.tasks.timed_links.lists import ListSteps, TrainingLists
-from heddle.tasks.timed_links.queries import LinkQueries, LinkSplits, asked_relations, periods
+from heddle.tasks.timed_links.queries import LinkQueries, LinkSplits, periods
 from heddle.tasks.timed_links.scoring import (
     POOL,
     Ranked,
@@ -51,6 +51,7 @@ from heddle.tasks.timed_links.scoring import (
 )
 from heddle.tasks.top_k import shortlist_of, sources_to_rank, top_k_of
 
+CANDIDATES = 100, 200  # The second is for forecasts, which have far fewer queries.
 FEW_QUERIES = 1500  # So many pick the checkpoint, end the boosting and weigh the relations.
 # Evaluation embeds the candidates again for each time. Beyond these limits, it does so only as
 # each of fewer periods begins. Sources and pair features always have the query's own time.
@@ -65,12 +66,12 @@ class TimedLinkTask(PairTask):
     head: CandidateHead
     names_relations = True
     shuffle_window = 1
-    has_trees = True  # type: ignore[assignment]
+    has_trees = True
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
         self.is_forecast, self.k = name == "link_forecast", job.options.k
-        self.wanted = max(job.options.num_candidates, 2 * self.k)
+        self.wanted = max(job.options.num_candidates or CANDIDATES[self.is_forecast], 2 * self.k)
         self._most_queries: int | None = None
         self._kept: dict[Any, Any] = {}  # Copies with another blend share it.
         if state:
@@ -125,8 +126,7 @@ class TimedLinkTask(PairTask):
     @property
     def queries(self) -> LinkSplits:
         if "queries" not in self._kept:
-            asked = asked_relations(self.dataset.graph, self.examples)
-            self._kept["queries"] = LinkSplits(self.examples, self.dataset.graph, asked)
+            self._kept["queries"] = LinkSplits(self.dataset, self.examples)
         return self._kept["queries"]
 
     def on(self, overlay: Overlay) -> Self:
@@ -348,8 +348,8 @@ class TimedLinkTask(PairTask):
         width, of_source = len(self.head.provider.columns), pairs.time.expand(2, -1)[0]
         spans: Any = ((span,) for span in table_spans(len(of_source), width))
         if uses_gnn(self.blend):
-            time = pairs.time if self.embeds_nodes else of_source
-            spans = self.scorer.ends(embed, pairs.edges, time, width)
+            until = pairs.time if self.embeds_nodes else of_source
+            spans = self.scorer.ends(embed, pairs.edges, until, width)
         for span, *ends in spans:
             edges, time = pairs.edges[:, span], of_source[span].contiguous().numpy()
             yield span, self._scores(ends, edges, time, self.pair_columns(edges.numpy(), time))
