@@ -20,8 +20,9 @@ from heddle.ingest.tables.joined import Joined
 from heddle.questions.splits import first_empty
 from heddle.questions.timing import end_of_data, last_window, show, split_rule
 from heddle.questions.windows import SortedEvents, forecast_times
-from heddle.runtime.errors import HeddleError
+from heddle.runtime.errors import HeddleError, Misleading
 
+_LEAST_COVERED = 0.75  # Of the test's window. A shorter one measures another horizon.
 _ROUNDING = 1e-9  # As a share of the horizon: 0.7 - 0.1 + 0.1 need not be 0.7.
 
 
@@ -44,10 +45,14 @@ def link_forecast_rule(joined: Joined, predict: PredictSpec, horizon: float) -> 
         apart = "one `horizon` and its `gap`" if predict.gap else "one `horizon`"
         raise entries.error("predict.split", f"`test` must be at least {apart} after `valid`.")
     if later(test, horizon) > last + _ROUNDING * horizon:
-        entries.warnings.append(
+        problem = (
             f"predict.split: the test's window ends after the data does, at {show(entries, last)}, "
             "so it lacks some of its links."
         )
+        if last - test < _LEAST_COVERED * horizon:
+            latest = show(entries, last_window(entries, last, horizon))
+            problem = Misleading(f"{problem} Move `test` to {latest} or earlier.")
+        entries.warnings.append(problem)
     return SplitRule("time", False, valid, test)
 
 

@@ -161,3 +161,10 @@ def test_times_that_count_different_things_are_refused_in_a_question_with_times(
     assert "lie far apart" in read({"edges": edges}).warnings[0]
     with pytest.raises(HeddleError, match=r"lie far apart.*time_unit"):
         read({"edges": edges, "predict": {"edge": "bought"}})
+
+
+def test_a_link_forecast_is_not_tested_on_a_part_of_its_window():
+    predict = {"edge": "bought", "horizon": "30d"}
+    with pytest.raises(HeddleError, match="Move `test` to 2024-07-28"):
+        read(shop(predict=predict | {"split": {"by": "time", "test": "2024-08-20"}}))
+    assert read(shop(predict=predict | {"split": {"by": "time", "test": "2024-07-30"}})).warnings
