@@ -29,18 +29,20 @@ class Blend:
     # when all of those labels were known, so that no example is scored by a fit that saw it.
     refitted: tuple[Trees, ...] = ()
     since: float = 0.0
+    forests: int = 1  # The trees are so many fits in a row, whose outputs are averaged.
 
     def raw_scores(self, matrix: np.ndarray, time: np.ndarray | None = None) -> np.ndarray:
         """`[rows, outputs]` of the trees, for examples with these columns and times."""
 
         def through(trees: tuple[Trees, ...], rows: np.ndarray) -> np.ndarray:
-            return np.concatenate([part(rows) for part in trees], axis=1)
+            outputs = np.concatenate([part(rows) for part in trees], axis=1)
+            return np.mean(np.split(outputs, self.forests, axis=1), axis=0)
 
         if time is None or not self.refitted or not (late := time >= self.since).any():
             return through(self.trees, matrix)
         if late.all():
             return through(self.refitted, matrix)
-        out = np.empty((len(matrix), sum(part.outputs for part in self.trees)))
+        out = np.empty((len(matrix), sum(part.outputs for part in self.trees) // self.forests))
         out[late] = through(self.refitted, matrix[late])
         out[~late] = through(self.trees, matrix[~late])
         return out

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset
+from heddle.models.trees import Trees
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Job, Task, TaskState, table_spans
 from heddle.tasks.blend import Blend, MemberScores
-from heddle.tasks.epochs import Epoch
+from heddle.tasks.epochs import Epoch, recency
 from heddle.tasks.label_kinds import RegressionHead, TotalHead, label_head
 from heddle.tasks.labels import LabelHead, LabelOptions
 from heddle.tasks.metrics import calibration, calibration_error
@@ -28,8 +29,15 @@ from heddle.tasks.tree_inputs import Subjects, TreeInputs
 ScoreSpans = Iterable[tuple[slice, Tensor]]
 MAX_TARGETS = 32  # Boosting grows a tree for each class or tag in every round.
 TREE_ROWS = 200_000  # Times the classes or tags. Of more, trees learn from a sample.
-COMMON_ROWS = 8  # For each row of a rare class, trees learn from about so many of the other.
-WATCHED_RARE_ROWS = 600
+COMMON_ROWS = 3  # For each row of a rare class, trees learn from about so many of the other.
+WATCHED_RARE_ROWS = 600  # A sample of validation keeps about so many rows of the rarer class.
+# On few rows, which kind of trees does best is too noisy to choose, so these are averaged.
+FORESTS: tuple[dict[str, Any], ...] = (
+    {"num_leaves": 15},
+    {"num_leaves": 4, "learning_rate": 0.08},
+    {"num_leaves": 6, "learning_rate": 0.08, "extra_trees": True},
+)
+MOST_ROWS_FOR_FORESTS = 50_000
 FEW_ROWS = 20_000  # No sample is smaller than this.
 SKEWED = 0.2  # Amounts are totals if their median misses their mean by this share of their size.
 
@@ -130,28 +138,38 @@ class LabelledTask(Task):
             valid = held, self.values[rows].numpy(), held_weights
         rounds = [math.ceil(1.2 * trees.rounds) for trees in like.trees] if like else []
         metric, seed = self.job.metric or self.metric_names[0], self.job.seed % 2**31
-        return Blend(
-            head.fit_trees(matrix, labels, weights, valid, metric, rounds, seed=seed), inputs
-        )
+        are_few = len(self.training_rows) * head.in_channels**2 <= MOST_ROWS_FOR_FORESTS
+        kinds = FORESTS[: like.forests if like else None if are_few else 1]
+        trees: list[Trees] = []
+        for kind, sizes in zip(kinds, np.reshape(rounds, (len(kinds), -1)).tolist(), strict=True):
+            trees += head.fit_trees(
+                matrix, labels, weights, valid, metric, sizes, seed=seed, **kind
+            )
+        return Blend(tuple(trees), inputs, forests=len(kinds))
 
     def _tree_sample(
         self, splits: tuple[str, ...], thins: bool = True
     ) -> tuple[Tensor, np.ndarray]:
-        """Rows, and how many each stands for. With `thins`, a common class gives up most."""
+        """Rows, and how much each stands for. With `thins`, a common class gives up most of its
+        rows, and later rows count for more, as in an epoch."""
         rows = torch.cat([self.examples.rows[split] for split in splits])
         if (time := self.examples.time) is not None and time[rows].isfinite().any():
             rows = rows[time[rows].isfinite()]  # Any other is in its own history.
         most = max(FEW_ROWS, TREE_ROWS // self.labels.in_channels)
-        chance = np.full(len(rows), min(1.0, most / len(rows)))
-        if thins and self.labels.positive is not None:
-            labels = self.values[rows].numpy()
-            counts = np.bincount(labels, minlength=2).clip(min=1)
-            most_of_each = np.clip(COMMON_ROWS * counts.min(), FEW_ROWS, most // 2)
-            chance = np.minimum(1.0, most_of_each / counts)[labels]
+        labels = self.values[rows].numpy() if thins and self.labels.positive is not None else None
+        weights, groups = np.ones(len(rows)), np.zeros(len(rows), int) if labels is None else labels
+        if thins and time is not None:
+            weights = recency(time[rows].numpy(), labels, self.job.epoch_size)
+        if labels is not None:
+            most = min(
+                most // 2, max(FEW_ROWS, COMMON_ROWS * np.bincount(labels, minlength=2).min())
+            )
+        sizes, sums = np.bincount(groups)[groups], np.bincount(groups, weights)[groups]
+        chance = np.where(sizes <= most, 1.0, np.minimum(1.0, most * weights / sums))
         kept = np.random.default_rng(self.job.seed).random(len(rows)) < chance
-        weights = (
-            1 / chance[kept] * (1 if self.weights is None else self.weights[rows].numpy()[kept])
-        )
+        weights = (weights / chance * (1 if self.weights is None else self.weights[rows].numpy()))[
+            kept
+        ]
         return rows[torch.from_numpy(kept)], weights / weights.mean()
 
     def member_scores(self, embed: Embed, blend: Blend, split: str) -> MemberScores:
@@ -166,7 +184,7 @@ class LabelledTask(Task):
         """A model that reads labels hides them by item, so each of its items keeps its row."""
         size = None if self.job.label_input else self.job.epoch_size
         classes = None if self.labels.positive is None else self.values
-        return Epoch.of(self.training_rows, size, classes, self.job.seed)
+        return Epoch.of(self.training_rows, size, classes, self.examples.time, self.job.seed)
 
     @property
     def num_items(self) -> int:
