@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 MAX_OFFERED = 3000  # Columns that are ranked for one node type. The nearest come first.
 MAX_PROVIDERS = 16  # For one node type, since each costs time at every prediction.
 RANKED_ROWS = 12_000
+FEW_COLUMNS, COLUMNS_PER_ROOT = 32, 0.5  # Of the number of training rows.
 MAX_TARGETS = 4  # Of many classes or tags, the commonest.
 ROUNDS = 120
 SHUFFLED = 40
@@ -64,7 +65,8 @@ def fit_history(
             fresh = (_only(p, [column not in known for column in p.columns]) for p in unseen)
             candidates = list(filter(None, fresh))
         if sample and candidates:
-            room = max(model.history_width - len(known), model.history_width // 4)
+            width = min(model.history_width, sample.most_columns)
+            room = max(width - len(known), width // 4)
             candidates = _best(dataset, name, candidates, sample, room, task.head.reads_rates)
         by_type.append((*kept, *candidates))
     return HistoryLayout(unit, tuple(by_type))
@@ -96,6 +98,7 @@ class _Sample:
     seeds: np.ndarray  # [ends, rows], global ids
     time: np.ndarray  # [rows]
     targets: np.ndarray  # [rows, targets], standardised
+    most_columns: int  # Few rows cannot tell many columns apart from noise.
 
     @staticmethod
     def of(dataset: Dataset, task: Task) -> "_Sample":
@@ -122,7 +125,8 @@ class _Sample:
         else:
             time = request.time.numpy()[rows]
         targets = (targets - targets.mean(0)) / targets.std(0)
-        return _Sample(seeds[:, rows].astype(np.int64), time, targets)
+        most = max(FEW_COLUMNS, int(COLUMNS_PER_ROOT * len(task.examples.rows["train"]) ** 0.5))
+        return _Sample(seeds[:, rows].astype(np.int64), time, targets, most)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
