@@ -31,6 +31,8 @@ from heddle.runtime.host import memory_limit
 from heddle.tasks.base import table_spans
 
 CHUNK_EDGES = 1 << 19
+# A chunk of timed seeds joins up to so many batches, if together they draw only so many edges.
+MOST_BATCHES, SEED_CHUNK_EDGES = 8, 1 << 16
 ROW_COST = 8  # A destination's own rows take about as much memory as this many edges.
 FEW_NODES = 0.02  # Up to this share of the graph, a question uses the remembered rows.
 OUTPUTS_HELD = 2  # A layer's and the one it reads, or embeddings and a copy to rank against.
@@ -136,6 +138,11 @@ class Inference:
         size = self.pipeline.settings.sampler.batch_size
         if not self.pipeline.known:  # With labels as input, a chunk's seeds hide each other's.
             most = seeds_at_once(self._sampler_of(depth), self.pipeline.costs, size)
+            if len(nodes) > 2 * MOST_BATCHES * most:
+                # That bound is far too high for most graphs, so some of the seeds are tried.
+                some = torch.arange(size) * (len(nodes) // size)
+                edges = self._sampler_of(depth).sample(nodes[some], -1, time[some]).num_edges
+                most = max(most, size * min(MOST_BATCHES, SEED_CHUNK_EDGES // max(1, edges)))
             size = max(size, min(most, len(nodes) // self.ranks.size + 1))
         chunks = list(zip(nodes.split(size), time.split(size), strict=True))
         parts = self.ranks.map(lambda chunk: self._timed_rows(*chunk, depth, hidden), chunks)
