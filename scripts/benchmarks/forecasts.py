@@ -159,7 +159,7 @@ def write_graph(data: Path, task: str, folder: Path) -> Path:
 
 
 def run_task(data: Path, task: str, seed: int, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """What the command prints, and its seconds. The graph is built afresh."""
+    """The run's summary, and the command's seconds. The graph is built afresh."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         keys = {"data.path": write_graph(data, task, folder), "data.cache_dir": folder / "cache"}
@@ -170,9 +170,10 @@ def run_task(data: Path, task: str, seed: int, overrides: Sequence[str] = ()) ->
         started, before = time.perf_counter(), os.times()
         job = subprocess.run(command, capture_output=True, text=True)
         seconds, cpu = time.perf_counter() - started, sum(os.times()[2:4]) - sum(before[2:4])
-    if job.returncode:
-        sys.exit(job.stderr)
-    return json.loads(job.stdout) | {"seconds": seconds, "cpu_seconds": cpu}
+        if job.returncode:
+            sys.exit(job.stderr)
+        summary = json.loads((folder / "run" / "summary.json").read_text())
+    return summary | {"seconds": seconds, "cpu_seconds": cpu}
 
 
 def row(task: str, runs: list[dict[str, Any]]) -> list[str]:
