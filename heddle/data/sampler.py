@@ -281,8 +281,8 @@ class SamplerSettings(Group):
     strategy: str = setting("uniform", "How neighbours are drawn.", choices=STRATEGIES)
     epoch_size: int | None = setting(
         None,
-        "Labels: an epoch draws at most so many rows, favouring the rarer of two classes, and is "
-        "validated on about half as many. null takes all.",
+        "Labels: an epoch draws at most so many rows, favouring later ones and the rarer of two "
+        "classes, and is validated on about half as many. null takes all.",
         least=4,
     )
     prefetch: int | None = setting(
