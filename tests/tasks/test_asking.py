@@ -10,7 +10,7 @@ import heddle
 from heddle import HeddleError
 from heddle.tasks.label_kinds import label_head
 from tests.serving import serving
-from tests.tables import train
+from tests.tables import dataset_of, train
 
 START, USERS = pd.Timestamp("2024-01-01"), 500
 ENDS = {"src": {"type": "user", "column": "user"}, "dst": {"type": "item", "column": "item"}}
@@ -242,3 +242,63 @@ def test_a_total_of_later_rows_cannot_choose_who_is_asked(shop):
     spec["nodes"]["user"]["file"] = pd.read_csv(shop / "users.csv").assign(orders=orders)
     with pytest.raises(HeddleError, match=r"predict\.for\.orders: it follows from"):
         train(heddle.load_graph(spec), shop / "refused")
+
+
+@pytest.mark.slow
+def test_the_keys_hold_through_a_backtest_and_a_refit(shop):
+    settings = {"model": "trees", "trainer.backtest": 1, "trainer.refit": "valid"}
+    graph = heddle.load_graph(spec_of(shop, QUESTION))
+    run = train(graph, shop / "backtest", **settings, **{"report.by": ["home"]})
+    assert 0.7 < run.summary["backtest"][0]["test"]["coverage"] < 0.9
+    assert 0.7 < run.summary["test"]["coverage"] < 0.9
+
+
+@pytest.mark.slow
+def test_the_first_of_a_category_is_a_class(shop):
+    forecast = {"of": "buys", "aggregate": "first", "column": "kind"}
+    spec = spec_of(shop, {"node": "user", "forecast": forecast, "horizon": "30d"})
+    spec["edges"]["buys"]["compute"]["kind"] = "if(price > 1, 'dear', 'cheap')"
+    run = train(heddle.load_graph(spec), shop / "first", model="trees")
+    assert run.summary["test"]["roc_auc"] > 0.8
+    assert run.evaluate(heddle.load_graph(spec))["test"] == pytest.approx(run.summary["test"])
+    assert set(run.predict()["prediction"].to_pylist()) == {"cheap", "dear"}
+
+
+@pytest.mark.slow
+def test_an_event_is_open_until_its_labels_inputs_are_there(tmp_path):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({key: random.integers(20, size=600) for key in ("user", "item")})
+    rows["ordered"] = START + pd.to_timedelta(np.arange(600) * 8, "h")
+    for name in ("promised", "delivered"):
+        rows[name] = rows.ordered + pd.to_timedelta(random.integers(1, 6, 600), "D")
+    features = {"promised": {"type": "date", "known": "at_once"}, "days": "numeric"}
+    compute = {"late": "delivered > promised", "days": "delivered - ordered"}
+    edges = {"file": rows, "time": "ordered", "compute": compute, "features": features} | ENDS
+    predict = {"edge": "sent", "column": "late", "known": "delivered", "for": {"item": {"not": 0}}}
+    run = train(heddle.load_graph({"edges": {"sent": edges}, "predict": predict}), tmp_path, 2)
+    assert run.summary["test"]["roc_auc"] < 0.97  # `days` with `promised` would give it away.
+    new = {"user": 1, "ordered": "2024-07-20", "promised": "2024-07-22"}
+    done = new | {"item": 2, "delivered": "2024-07-21"}
+    found = run.predict(rows={"sent": [new | {"item": 0}, new | {"item": 1}, done]})
+    assert found["dst"].to_pylist() == ["1"]
+
+
+def test_nodes_without_times_take_the_keys_too(tmp_path):
+    users = pd.DataFrame({"user": range(199, -1, -1), "item": np.arange(200) % 4})
+    compute = {"y": "user % 7", "w": "user + 1", "even": "user % 2 = 0"}
+    predict = {
+        "node": "user",
+        "column": "y",
+        "for": {"even": True},
+        "weight": "w",
+        "quantiles": 0.5,
+    }
+    nodes = {"user": {"file": users, "id": "user", "compute": compute}}
+    spec = {"nodes": nodes, "edges": {"has": {"file": users} | ENDS}, "predict": predict}
+    dataset = dataset_of(graph := heddle.load_graph(spec))
+    used = dataset.examples.split > 0
+    ids = np.array(dataset.ids_at(dataset.examples.nodes[0, used]).to_pylist(), int)
+    assert sorted(ids) == list(range(0, 200, 2))
+    assert (dataset.examples.weight[used].numpy() == ids + 1).all()
+    found = train(graph, tmp_path, 1, **SMALL).predict()
+    assert len(found) == 100 and "q0.5" in found.column_names

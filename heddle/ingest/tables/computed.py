@@ -5,9 +5,12 @@ date. Training settles the SQL type of each and stores it, so one new row gives 
 given among all the others.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, combinations, islice
+from itertools import combinations_with_replacement as with_repeats
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -36,7 +39,7 @@ _TYPES = {
 }
 _WIDER = {"BIGINT": "DOUBLE", "DATE": "TIMESTAMP"}  # For newer rows with a fraction or an hour.
 _SAMPLE = 1000
-_MOST_TRIALS = 200
+_MOST_TRIALS = 500
 
 
 @dataclass
@@ -91,19 +94,28 @@ class Computer:
                 f"`{sql}`. The model takes it to mean the same."
             )
         options = {
-            column: ("TEXT",) if column in expression.as_text else self._options(table, column)
+            column: ("TEXT",)
+            if column in expression.as_text
+            else self._narrowest_first(table, column)
             for column in expression.columns
         }
         types = _first_that_binds(table, name, sql, options)
-        for column, kind in types.items():
-            narrow = next((narrow for narrow, wide in _WIDER.items() if wide == kind), None)
-            if narrow and not _misfits(self._read(table, column, kind), narrow).any():
-                types[column] = narrow
         self.stored[fold(name)] = {"sql": sql, "types": {fold(c): t for c, t in types.items()}}
         return types
 
     def _feature(self, column: str) -> FeatureSpec | None:
         return next((f for f in self.features if fold(f.column) == fold(column)), None)
+
+    def _narrowest_first(self, table: Table, column: str) -> tuple[str, ...]:
+        """The options, with BIGINT before DOUBLE and DATE before TIMESTAMP if all cells fit."""
+        options = self._options(table, column)
+        for narrow in (narrow for narrow, wide in _WIDER.items() if wide in options):
+            scratch, at = replace(table, readings={}), options.index(_WIDER[narrow])
+            with suppress(HeddleError):  # A bad cell is refused once this type is chosen.
+                if _misfits(self._read(scratch, column, options[at]), narrow).any():
+                    continue
+            options = (*options[:at], narrow, *options[at:])
+        return options
 
     def _options(self, table: Table, column: str) -> tuple[str, ...]:
         """The type that most of its cells have, and the one to try if the expression refuses it."""
@@ -179,15 +191,19 @@ def _finite(cells: values.Cells) -> values.Cells:
 def _first_that_binds(
     table: Table, name: str, sql: str, options: dict[str, tuple[str, ...]]
 ) -> dict[str, str]:
-    """With as few second choices as DuckDB accepts. A number may be whole, and a time a date."""
+    """Of each input's options, the earliest that DuckDB accepts together."""
     import duckdb
 
     open_ = [column for column, kinds in options.items() if len(kinds) > 1]
-    trials = chain.from_iterable(combinations(open_, size) for size in range(len(open_) + 1))
-    narrower, errors = {wide: narrow for narrow, wide in _WIDER.items()}, []
-    for second in islice(trials, _MOST_TRIALS):
-        types = {column: kinds[column in second] for column, kinds in options.items()}
-        empty = {c: pa.nulls(1, _TYPES[narrower.get(kind, kind)]) for c, kind in types.items()}
+    trials = (
+        Counter(moved) for size in range(2 * len(open_) + 1) for moved in with_repeats(open_, size)
+    )
+    errors = []
+    for steps in islice(trials, _MOST_TRIALS):
+        if any(steps[column] >= len(options[column]) for column in steps):
+            continue
+        types = {column: kinds[steps[column]] for column, kinds in options.items()}
+        empty = {column: pa.nulls(1, _TYPES[kind]) for column, kind in types.items()}
         try:
             evaluate(sql, empty, 1)
             return types
