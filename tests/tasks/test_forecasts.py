@@ -130,7 +130,7 @@ def test_no_row_after_a_time_changes_a_prediction_at_it(tmp_path, seed, settings
 
 QUICK = {"model.num_layers": 1, "sampler.batch_size": 64}
 RULES = {
-    "an event in the last 30 days": lambda ages: (ages < 30 * DAY).any(),
+    "an event in the last 30 days": lambda ages: (ages <= 30 * DAY).any(),
     "at least three events": lambda ages: len(ages) >= 3,
 }
 
@@ -144,7 +144,7 @@ def test_counting_and_recency_are_learned(tmp_path, rule, model, horizon):
     when = START + DAY * random.integers(30, 310, size=3000)
     labels = pd.DataFrame({"user": random.choice(list(days), 3000), "when": when})
     labels["y"] = [
-        int(RULES[rule](t - days[user][days[user] <= t])) for user, t in labels.itertuples(False)
+        int(RULES[rule](t - days[user][days[user] < t])) for user, t in labels.itertuples(False)
     ]
     predict = {"node": "user", "file": labels, "id": "user", "time": "when", "column": "y"}
     run = train(

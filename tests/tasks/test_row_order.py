@@ -77,7 +77,8 @@ def test_shuffled_rows_give_the_same_run(tmp_path, task, setup, seed):
 
     found, tables = outputs[1], shuffled.tables
     if task in ("node", "labels"):
-        listed = tables["user" if task == "node" else "labels"].id.tolist()
+        rows = tables["user" if task == "node" else "labels"]
+        listed = rows.id[world.born(rows.id) <= rows.t].tolist()  # None comes before its node.
         assert found.id.tolist()[: len(listed)] == listed
     elif task in ("link", "edge_label"):
         rows = pd.concat(tables[name] for name in world.predict["edge"])
@@ -126,6 +127,7 @@ def test_later_rows_change_no_earlier_prediction(tmp_path, task, setup, seed):
         pairs = world.tables["main"].rename(columns={"s": "src", "d": "dst", "t": "time"})
         questions.append({"pairs": pairs.assign(relation=relation_names(world, "main"))})
     for question in questions:
+        question["accept"] = ["stale"]  # Some tables end long before the later rows.
         before, after = (run.predict(w.graph(), **question).to_pandas() for w in (world, newer))
         assert len(before) >= 10
         columns = [name for name in before if name != "rank"]  # Equal scores may swap.

@@ -42,22 +42,22 @@ class Killed(BaseException):
 def staged(*candidates, step=1.0, validation=1.0, on_step=lambda trainer: None):
     """Search among these candidates, with so many seconds for a step and for a validation."""
     stage = SimpleNamespace(seconds=0.0, splits=[])
-    train_step, evaluate = Trainer.train_step, LabelledTask.evaluate
+    train_step, evaluate = Trainer.train_step, LabelledTask.evaluate_scores
 
     def timed_step(trainer, batch):
         stage.seconds += step(trainer) if callable(step) else step
         on_step(trainer)
         return train_step(trainer, batch)
 
-    def timed_evaluation(task, embed, split):
+    def timed_evaluation(task, spans, split, *rows):
         stage.seconds += validation
         stage.splits.append(split)
-        return evaluate(task, embed, split)
+        return evaluate(task, spans, split, *rows)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(budget, "clock", lambda: stage.seconds)
         patch.setattr(Trainer, "train_step", timed_step)
-        patch.setattr(LabelledTask, "evaluate", timed_evaluation)
+        patch.setattr(LabelledTask, "evaluate_scores", timed_evaluation)
         if candidates:
             patch.setattr(search, "candidates_for", lambda *_: list(candidates))
         yield stage
