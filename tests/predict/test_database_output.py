@@ -9,7 +9,10 @@ import pytest
 import yaml
 
 import heddle
+from heddle.ingest.databases.connect import with_writer
+from heddle.ingest.databases.in_use import reader_of
 from heddle.ingest.databases.snapshot import identifier
+from heddle.ingest.databases.writing import try_out
 from heddle.predict.database_output import DatabaseOutput
 from heddle.predict.predictor import Predictor
 from heddle.runtime.errors import HeddleError
@@ -151,6 +154,29 @@ def test_the_graphs_tables_are_refused(run_dir, database, source, no_slow_work):
     assert "is a view" in predict(run_dir, database, "table=allowed", status=2).stderr
     assert "mode=append" in predict(run_dir, database, "table=scores", status=2).stderr
     assert len(database.read("allowed")["u"]) == 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+def test_postgres_tells_what_lies_behind_its_objects(database, monkeypatch):
+    """The graph reads as another user, who may not write."""
+    monkeypatch.setenv("PGPASSWORD", PASSWORD)
+    database.run(
+        *(f"CREATE TABLE {name} (x INT)" for name in ("cached", "called", "free")),
+        "CREATE MATERIALIZED VIEW cache AS SELECT * FROM cached",
+        "CREATE FUNCTION rows() RETURNS SETOF called LANGUAGE plpgsql "
+        "AS 'BEGIN RETURN QUERY SELECT * FROM called; END'",
+        "CREATE TABLE whole (x INT) PARTITION BY LIST (x)",
+        "CREATE TABLE part PARTITION OF whole DEFAULT",
+    )
+    reader = Database("postgres", database.folder, database.address.replace("postgres@", "reader@"))
+    sources = [reader.source("cache"), reader.source(query="SELECT * FROM rows()")]
+    sources.append(reader.source("part"))
+    for name, expected in zip(("cached", "called", "whole", "free"), [*sources, None], strict=True):
+        table = with_writer(database.location, try_out, name, "append")
+        assert reader_of(table, database.location, sources) == expected
+    with pytest.raises(HeddleError, match="permission denied"):
+        with_writer(reader.location, try_out, "scores", "create")
 
 
 def test_the_database_of_training_is_kept_too(run_dir, tmp_path, no_slow_work):

@@ -29,7 +29,7 @@ def reader_of(
         if source.database and is_url(source.database):
             by_url[source.database].append(source)
     for url, named in by_url.items():  # Each URL's user has a search path of its own.
-        is_same = len({with_snapshot(each, _identity) for each in {url, location}}) == 1
+        is_same = url == location or len({with_snapshot(u, _identity) for u in (url, location)}) < 2
         if is_same and (found := with_snapshot(url, _locking, table, named)):
             return found
     return None
