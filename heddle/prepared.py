@@ -121,6 +121,7 @@ def _refuse_other_loops(settings: Settings) -> None:
     for is_asked, key in (
         (kind == "auto" or not settings.model.has_network, f"model={kind}"),
         (settings.resume, "resume=true"),
+        (trainer.backtest > 0, f"trainer.backtest={trainer.backtest}"),
         (trainer.refit in ("valid", "all"), f"trainer.refit={trainer.refit}"),
     ):
         if is_asked:

@@ -136,3 +136,8 @@ def test_a_bad_value_is_refused_before_training(tmp_path, settings, message):
 def test_it_needs_times(tmp_path):
     with pytest.raises(HeddleError, match=r"trainer.backtest=2: .* has times"):
         backtested(graph_of({"e": table(noise(300))}, {"edge": "e"}), tmp_path)
+
+
+def test_a_loop_of_ones_own_has_none():
+    with pytest.raises(HeddleError, match=r"trainer\.backtest=1 is for heddle\.train"):
+        heddle.prepare(heddle.load_graph(visits()), **{"trainer.backtest": 1})
