@@ -57,7 +57,8 @@ def main() -> None:
     print(machine(), table("a step, ms|the trainer|own loop|ratio", rows), sep="\n\n")
     with tempfile.TemporaryDirectory() as folder:
         trained = heddle.train(run_dir=folder, **QUIET).summary
-    job, _ = own_loop({}, trained["best_step"])
+    epoch = len(heddle.prepare(**QUIET).loader("train"))
+    job, _ = own_loop({}, round(trained["best_epoch"] * epoch))
     ours, theirs = job.evaluate("test")["accuracy"], trained["test"]["accuracy"]
     print(f"Test accuracy on the bundled graph: the trainer {theirs:.4f}, own loop {ours:.4f}")
 
