@@ -57,10 +57,9 @@ class Optimizer(torch.optim.Optimizer):
             "lr": settings.embedding_lr or settings.lr,
             "weight_decay": settings.embedding_weight_decay,
         }
+        groups: list[dict[str, Any]] = [{"params": self._weights}, of_tables]
         rates = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-        super().__init__(
-            [{"params": self._weights}, of_tables], rates | {"betas": dense_adam.BETAS}
-        )
+        super().__init__(groups, {**rates, "betas": dense_adam.BETAS})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]
