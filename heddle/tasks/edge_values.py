@@ -3,20 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 from heddle.data.batch import Fetched, fetch_bags
 from heddle.data.dataset import Dataset, Examples, Features, InputShape
+from heddle.data.overlay import Overlay
 from heddle.data.placement import HOST, Placement
 from heddle.data.transfer import map_tensors
+from heddle.features.pairs.provider import PairFeatures, PairReader, Ragged
 from heddle.models.inputs import InputEncoder
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.base import Embed, Head, Job, Request, TaskState
 from heddle.tasks.edges import edge_columns, just_before, under_all
+from heddle.tasks.event_pairs import EventPairs, provider_for
 from heddle.tasks.label_kinds import label_head
 from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.labels import LabelHead
@@ -70,6 +74,30 @@ class EdgeValueTask(PairTask, LabelledTask):
             inputs = InputShape.of(self.examples.inputs) if self.examples.inputs else None
             self.head = EdgeHead(self.fitted_labels(), job.channels, inputs)
         self.labels = self.head.labels
+        if not state and job.pair_features and job.timed_model and not job.paths:
+            provider = provider_for(dataset, self.examples)
+            self.target["pair_features"] = provider and provider.describe()
+        stored = self.target.get("pair_features")
+        self._pairs = EventPairs(PairFeatures.restore(stored), dataset) if stored else None
+
+    def on(self, overlay: Overlay) -> Self:
+        other = super().on(overlay)
+        other._pairs = self._pairs and EventPairs(self._pairs.provider, overlay, self._pairs)
+        return other
+
+    @property
+    def pair_reader(self) -> PairReader | None:  # type: ignore[override]
+        """Only the trees read pair features."""
+        return self._pairs.reader if self._pairs and self.blend and self.blend.weight else None
+
+    def pair_columns(self, edges: np.ndarray, time: np.ndarray, cut: Ragged) -> np.ndarray:
+        assert self._pairs
+        return self._pairs.reader(edges, time, cut)
+
+    def _pair_features(self, dataset: Dataset, ends: Tensor, time: np.ndarray) -> np.ndarray:
+        assert self._pairs
+        edges = self.query_edges(ends[[0, 0, 1]])
+        return self._pairs.reader_on(dataset)(edges.numpy(), time)
 
     @staticmethod
     def fits(name: str, examples: Examples) -> bool:
@@ -142,7 +170,8 @@ class EdgeValueTask(PairTask, LabelledTask):
 
     def _subjects(self, pairs: Pairs) -> Subjects:
         own = self._own_features(pairs.inputs)
-        return Subjects(pairs.edges[::2], pairs.time, own, pairs.rows)
+        of_pairs = self._pair_features if self._pairs else None
+        return Subjects(pairs.edges[::2], pairs.time, own, pairs.rows, of_pairs)
 
     def pair_outputs(self, embed: Embed, pairs: Pairs) -> Iterator[tuple[slice, Tensor]]:
         """As scores."""

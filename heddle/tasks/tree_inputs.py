@@ -1,6 +1,7 @@
 """What trees read of labelled examples: each end's history and own columns, and a pair's own."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from heddle.data.dataset import Dataset, Features, TokenBags
 from heddle.data.overlay import node_features
 from heddle.data.stacked import rows_of
 from heddle.features.history import HistoryLayout
+from heddle.tasks.event_pairs import about_the_pair
 
 MAX_DENSE = 1024  # Of one table's fixed values.
 MAX_TOKENS = 256
@@ -24,6 +26,8 @@ class Subjects(NamedTuple):
     time: Tensor | None  # [count], or like `ends`: up to when each may see
     own: Features | None = None  # Pairs' own features,
     rows: Tensor | None = None  # and each pair's row of them.
+    # From a data set, `[2, pairs]` and their times to their pair features.
+    of_pairs: Callable[[Dataset, Tensor, np.ndarray], np.ndarray] | None = None
 
     def tree_inputs(self, embed: Any, span: slice = slice(None)) -> "TreeInputs":
         pipeline, ends, history = embed.pipeline, self.ends[:, span], None
@@ -32,7 +36,10 @@ class Subjects(NamedTuple):
         if (time := pipeline.seed_time(seeds, time)) is not None and pipeline.history:
             history = pipeline.history(seeds.contiguous(), time.contiguous())
         own = None if self.rows is None else self.own and rows_of(self.own, self.rows[span])
-        return TreeInputs.of(pipeline.dataset, ends, time, history, pipeline.shape.history, own)
+        found = TreeInputs.of(pipeline.dataset, ends, time, history, pipeline.shape.history, own)
+        if self.of_pairs is None or found.time is None:
+            return found
+        return found.with_pair_features(self.of_pairs(pipeline.dataset, ends, found.time))
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,9 @@ class TreeInputs:
         tables = [node_features(dataset, *end) for end in zip(types, nodes, strict=True)]
         now = None if time is None else time.numpy()[: nodes.shape[1]]
         return cls(histories, [*tables, *filter(None, [own])], now, nodes.shape[1])
+
+    def with_pair_features(self, columns: np.ndarray) -> Self:
+        return replace(self, histories=[*self.histories, about_the_pair(columns)])
 
     def matrix(self, tokens: list[list[int]]) -> np.ndarray:
         """float32 `[examples, columns]`. `tokens` are those of each table that get a column."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -76,8 +75,11 @@ class Effects:
             ends = whole.model(around.batch(pipeline, history)).split(len(variants))
             return without_rounding(case.task.variant_outputs(case, ends, inputs, past).cpu())
 
-        ends = seeds.view(-1, len(variants))
-        of_trees = partial(TreeInputs.of, dataset, ends, time, history, whole.shape.history, inputs)
+        def of_trees() -> TreeInputs:
+            ends = seeds.view(-1, len(variants))
+            found = TreeInputs.of(dataset, ends, time, history, whole.shape.history, inputs)
+            return found.with_pair_features(past) if isinstance(past, np.ndarray) else found
+
         return case.task.variant_scores(of_gnn, of_trees)
 
 
