@@ -119,7 +119,11 @@ class _Search:
         self._visited: set[int] = set()
         self._untried = np.ones(len(self.view.edges.src), bool)
         self.typical, seeds = Typical(inputs.case), inputs.case.seeds.tolist()
-        usual = {of: self.typical.history(seeds[of]) for of in inputs.histories if of != PAIR}
+        usual = {
+            of: self.typical.history(seeds[of], row.values)
+            for of, row in inputs.histories.items()
+            if of != PAIR
+        }
         self.statistics = [replace(s, typical=usual.get(s.of)) for s in inputs.statistics()]
 
     def reasons(self) -> list[Trial]:

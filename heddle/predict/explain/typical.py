@@ -61,17 +61,18 @@ class Typical:
             found = found - born[1:] + born[0]
         return float(found.nanmedian())
 
-    def history(self, seed: int) -> np.ndarray | None:
-        """The median of each column, or NaN where most have none."""
+    def history(self, seed: int, own: np.ndarray) -> np.ndarray | None:
+        """The median of each column, or NaN where most have none. Where the seed's `own` value is
+        the median and yet a third of all lie to one side of it, it is set against those."""
         history, number = self.case.embed.pipeline.history, self.graph.type_of(seed)
         nodes, time = self._sample(number, self._is_example(seed))
         if not (history and len(nodes)):
             return None
         rows = np.sort(history.of_type(number, nodes - self.graph.type_starts[number], time), 0)
         defined = (~np.isnan(rows)).sum(0)
-        return np.where(
-            2 * defined > len(rows), rows[defined // 2, np.arange(len(defined))], np.nan
-        )
+        low, median, high = rows[(np.outer((2, 3, 4), defined) // 6), np.arange(len(defined))]
+        other = np.where(median - low > high - median, low, high)
+        return np.where(2 * defined > len(rows), np.where(own == median, other, median), np.nan)
 
     def _is_example(self, node: int) -> bool:
         return node == int(self.case.seeds[0]) and len(self._examples[0]) > 0
