@@ -134,10 +134,11 @@ def test_it_reaches_the_report(trained):
 
 
 def test_it_reaches_explanations(run):
-    reasons = run.explain(ids=["1"], at=AT, top=100).to_pylist()
+    reasons = run.explain(ids=["2"], at=AT, top=100).to_pylist()  # The typical value is 6.
     column = next(reason for reason in reasons if reason["kind"] == "feature")
     assert column["column"] == f"{TITLE}, last 20 days"
-    assert (column["relation"], column["value"]) == ("bought", "6") and column["effect"] > 0
+    assert (column["relation"], column["value"]) == ("bought", "2") and column["effect"] < 0
+    reasons = run.explain(ids=["1"], at=AT, top=100).to_pylist()
     # User 1 bought item 3 once, so without that edge the provider counts five.
     edge = next(reason for reason in reasons if reason["kind"] == "edge" and reason["dst"] == "3")
     spec = shop()
