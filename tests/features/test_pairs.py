@@ -81,6 +81,17 @@ def test_candidates_are_allowed_distinct_and_independent_of_other_queries(repeat
         assert reader.candidates(*one, wanted, time[at : at + 1]).target.tolist() == targets
 
 
+def test_later_item_scores_serve_only_the_queries_from_their_time_on():
+    graph, reader, random = opened(2)
+    items = ItemScores.fit(reader.log, reader.tables.relations, np.full(23, 12.0))
+    source, relation, time = queries(graph, random, 40)
+    edges = np.stack([source, relation, random.integers(*reader.rules.targets[relation].T)])
+    early, late = reader(edges, time), reader.with_items(items)(edges, time)
+    assert not np.array_equal(early[time < 12], late[time < 12], equal_nan=True)
+    found = reader.with_later_items(12.0, items)(edges, time)
+    np.testing.assert_array_equal(found, np.where(time[:, None] >= 12, late, early))
+
+
 def test_item_scores_are_ridge_regressions_on_the_edges_known_by_then():
     _, reader, _ = opened(0)
     log, tables = reader.log, reader.tables

@@ -157,6 +157,7 @@ class PairReader:
     lists: Lists
     rules: Rules
     tables: ItemTables
+    later: tuple[float, ItemTables] | None = None  # These serve the queries from that time on.
 
     @staticmethod
     def of(
@@ -190,6 +191,9 @@ class PairReader:
     def with_items(self, items: ItemScores) -> "PairReader":
         return replace(self, tables=items.tables(self.log.keys, self.tables.relations))
 
+    def with_later_items(self, since: float, items: ItemScores) -> "PairReader":
+        return replace(self, later=(since, items.tables(self.log.keys, self.tables.relations)))
+
     def only_met(self) -> "PairReader":
         """Its candidates are the nodes that have a time or a timed edge by then. That any other is
         in the graph at all may be owed to a later link."""
@@ -217,7 +221,7 @@ class PairReader:
             own = np.arange(1, len(time) + 1) * (np.diff(hidden.ptr) > 0)
         moments = np.unique(time, return_inverse=True)[1]
         _, first, query = np.unique(
-            np.stack([own, edges[0], edges[1], moments]), True, True, axis=1
+            np.stack([own, moments, edges[0], edges[1]]), True, True, axis=1
         )
         if hidden:  # The queries that hide any come last, in the order of their pairs.
             hidden = Ragged(offsets(np.diff(hidden.ptr)[first]), hidden.values)
@@ -244,6 +248,8 @@ class PairReader:
         given, hidden = given or Ragged.nothing(count), hidden or Ragged.nothing(count)
         wanted = min(wanted, int(np.diff(self.rules.targets[relation]).max(initial=0)))
 
+        is_late = time >= (self.later[0] if self.later else np.inf)
+
         def run(start: int, stop: int) -> Candidates:
             # Copies of fixed types, since the kernel would be compiled again for any other.
             asked = Asked._make(
@@ -251,16 +257,19 @@ class PairReader:
                 + [part[start:stop].astype(np.float64) for part in (time, exists_by)]
                 + [part.astype(np.int64) for of in (given, hidden) for part in of.part(start, stop)]
             )
+            tables = self.later[1] if self.later and is_late[start:stop].any() else self.tables
             ptr, found, targets, columns = kernels.describe_pairs(
-                self.lists, self.rules, self.tables, asked, wanted, width
+                self.lists, self.rules, tables, asked, wanted, width
             )
             query = np.arange(stop - start).repeat(np.diff(ptr))
             is_found = np.arange(len(query)) - ptr[query] < found[query]
             return Candidates(query + start, targets, columns, is_found)
 
-        if (threads := min(torch.get_num_threads(), count // QUERIES_A_THREAD)) <= 1:
+        threads = max(1, min(torch.get_num_threads(), count // QUERIES_A_THREAD))
+        shares = np.linspace(0, count, threads + 1).astype(int)
+        bounds = np.union1d(shares, np.flatnonzero(np.diff(is_late)) + 1).tolist()
+        if len(bounds) <= 2:
             return run(0, count)
-        bounds = np.linspace(0, count, threads + 1).astype(int).tolist()
         with ThreadPoolExecutor(threads) as pool:
             parts = list(pool.map(run, bounds, bounds[1:]))
         return Candidates(*map(np.concatenate, zip(*parts, strict=True)))

@@ -39,6 +39,13 @@ class ListStep:
     drawn: tuple[Tensor, Tensor, Tensor] | None
 
 
+def _holding(items: ItemScores) -> nn.Module:
+    module = nn.Module()
+    for name, tensor in items._asdict().items():
+        module.register_buffer(name, tensor)
+    return module
+
+
 class CandidateHead(Head):
     """A small network on a pair's features and both ends, plus a multiple of the `link` score.
 
@@ -49,7 +56,9 @@ class CandidateHead(Head):
     mean: Tensor
     gain: Tensor
     scale: Tensor
-    fitted_afresh = tuple(f"items.{name}" for name in ItemScores._fields)
+    fitted_afresh = tuple(
+        f"{of}.{name}" for of in ("items", "later") for name in ItemScores._fields
+    )
 
     def __init__(
         self, link: Any, provider: PairFeatures, relations: int, items: ItemScores
@@ -59,9 +68,7 @@ class CandidateHead(Head):
         width = len(provider.columns)
         for name in ("scale", "mean", "gain"):
             self.register_buffer(name, torch.ones(width))
-        self.items = nn.Module()
-        for name, tensor in items._asdict().items():
-            self.items.register_buffer(name, tensor)
+        self.items, self.later, self.since = _holding(items), _holding(ItemScores.empty()), 0.0
         self.features, self.ends = nn.Linear(width, WIDTH), nn.Linear(self.in_channels, 2 * WIDTH)
         nn.init.zeros_(self.ends.weight)  # It begins as a function of the features alone.
         self.relation = nn.Parameter(torch.zeros(relations, WIDTH))
@@ -72,11 +79,21 @@ class CandidateHead(Head):
 
     def describe(self) -> dict[str, Any]:
         sizes = {"relations": len(self.relation), "items": len(self.item_scores.keys)}
-        return sizes | {"link": self.link.describe(), "provider": self.provider.describe()}
+        sizes |= {"later": len(self.later_scores.keys)}
+        parts = {"link": self.link.describe(), "provider": self.provider.describe()}
+        return sizes | parts | {"since": self.since}
 
     @property
     def item_scores(self) -> ItemScores:
         return ItemScores(*(tensor.cpu() for tensor in self.items.buffers()))
+
+    @property
+    def later_scores(self) -> ItemScores:
+        return ItemScores(*(tensor.cpu() for tensor in self.later.buffers()))
+
+    def add_later_scores(self, since: float, items: ItemScores) -> None:
+        """Fitted on the edges up to `since`, for the queries from then on."""
+        self.since, self.later = since, _holding(items)
 
     def fit_scaler(self, rows: np.ndarray) -> None:
         """A column becomes its logarithm from a tenth of its usual size on, and is standardised."""

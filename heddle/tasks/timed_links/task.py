@@ -77,6 +77,7 @@ class TimedLinkTask(PairTask):
         if state:
             provider = PairFeatures.restore(state.head["provider"])
             self.head = self._head(provider, ItemScores.empty(state.head["items"]), state.head)
+            self.head.add_later_scores(state.head["since"], ItemScores.empty(state.head["later"]))
         else:
             self._prepare_training()
         top = f"recall@{self.k}", f"ndcg@{self.k}"
@@ -112,6 +113,8 @@ class TimedLinkTask(PairTask):
     # Pair features
 
     def _open(self, reader: PairReader) -> PairReader:
+        if len((items := self.head.later_scores).keys):
+            reader = reader.with_later_items(self.head.since, items)
         return reader.only_met() if self.is_forecast else reader
 
     @property
@@ -145,7 +148,8 @@ class TimedLinkTask(PairTask):
             provider = replace(PairFeatures.restore(job.pair_provider), relations=asked)
         else:
             provider = PairFeatures.fit(dataset, asked, queries.unit, examples.repeats)
-        reader = self._open(provider.open(dataset))
+        reader = provider.open(dataset)
+        reader = reader.only_met() if self.is_forecast else reader
 
         def items(until: np.ndarray) -> ItemScores:
             return ItemScores.fit(reader.log, queries.asked, until)
@@ -157,8 +161,11 @@ class TimedLinkTask(PairTask):
             ]
         )
         fitted = items(np.full(dataset.graph.num_nodes, queries.training_ends))
-        self._kept["reader"] = reader = reader.with_items(fitted)
         self.head, rows = self._head(provider, fitted, None), self.lists.columns
+        if self.is_forecast and len(valid := queries.held_out["valid"]):
+            since = float(later(valid.time[-1], examples.horizon or 0))
+            self.head.add_later_scores(since, items(np.full(dataset.graph.num_nodes, since)))
+        self._kept["reader"] = reader = self._open(reader.with_items(fitted))
         self.head.fit_scaler(rows[:: len(rows) // SCALER_ROWS + 1])
         self.steps = ListSteps(self.lists, reader, self.scorer, job, 4 if self.is_forecast else 1)
 
