@@ -25,13 +25,13 @@ class ItemScores(NamedTuple):
     """These are fitted, and stored with the weights. They know a node by its key."""
 
     keys: Tensor  # int64 [items]
-    columns: Tensor  # int16 [2, items, entries]
+    columns: Tensor  # int32 [2, items, entries]. Ranks cannot send int16.
     weights: Tensor  # float16 [2, items, entries]
 
     @staticmethod
     def empty(items: int = 0) -> "ItemScores":
         shape = 2, items, min(items, ENTRIES)
-        columns, weights = (torch.zeros(shape, dtype=t) for t in (torch.int16, torch.float16))
+        columns, weights = (torch.zeros(shape, dtype=t) for t in (torch.int32, torch.float16))
         return ItemScores(torch.zeros(items, dtype=torch.int64), columns, weights)
 
     @staticmethod
@@ -59,7 +59,7 @@ class ItemScores(NamedTuple):
         tables.diagonal(dim1=1, dim2=2).zero_()
         columns = tables.abs().topk(min(size, ENTRIES)).indices
         weights = tables.gather(2, columns).half()
-        return ItemScores(torch.from_numpy(log.keys[items]), columns.short(), weights)
+        return ItemScores(torch.from_numpy(log.keys[items]), columns.int(), weights)
 
     def tables(self, keys: np.ndarray, relations: np.ndarray) -> ItemTables:
         """For the graph whose nodes have these keys."""
