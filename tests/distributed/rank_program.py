@@ -19,6 +19,9 @@ GLOBAL_BATCH = 16  # 33 training nodes then leave a last step of one, and a rank
 
 def outcome(job, ranks):
     groups = {"model": {"dropout": 0.0, "input_dropout": 0.0}}
+    if job == "link_prediction-history":
+        # Under its softmax some gradients all but cancel, and Adam would scale up their rounding.
+        groups["trainer"] = {"optimizer": "sgd"}
     trainer = trainer_for(job, ranks, sampler={"batch_size": GLOBAL_BATCH // ranks.size}, **groups)
     weights = weights_after(trainer, 4)
     return weights, trainer.task.evaluate(open_inference(trainer.pipeline), "valid")

@@ -40,6 +40,7 @@ QUESTIONS = {
 }
 QUICK = {"tracking": "none", "trainer": {"max_steps": 1, "evaluate": False}}
 QUICK |= {"model.hidden_channels": 8, "sampler.batch_size": 256}
+QUICK |= {"model.history_width": None}  # So that graphs of all sizes get the same columns.
 
 
 def write_graph(folder, question="node", others=0):

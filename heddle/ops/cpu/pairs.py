@@ -5,6 +5,7 @@ number of the latest edges. So its cost does not follow the number of possible t
 tests/features/pair_reference.py computes the same columns plainly.
 """
 
+import threading
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -546,6 +547,22 @@ def _describe_all(arguments: tuple) -> None:
     _describe(*arguments)
 
 
+_room = threading.local()
+
+
+def _room_for(nodes: int) -> tuple[_Met, np.ndarray, np.ndarray]:
+    """The arrays with a place for each node. A thread keeps them, since a query leaves them clean,
+    so that one question's cost does not follow the size of the graph."""
+    if getattr(_room, "nodes", -1) < nodes:
+        size, met, place, row = (np.zeros(count, np.int64) for count in (1, nodes, nodes, nodes))
+        whole = _Met(size, met, place, np.empty((nodes, _IS_READ + 1), np.float32), row)
+        _room.parts, _room.nodes = (
+            (whole, np.zeros(nodes, np.float32), np.zeros(nodes, bool)),
+            nodes,
+        )
+    return _room.parts
+
+
 def describe_pairs(
     lists: tuple[EdgeLists, EdgeLists, EdgeLists],
     rules: Rules,
@@ -562,11 +579,10 @@ def describe_pairs(
     nodes, queries = len(rules.known_from), len(asked.source)
     rows, most = wanted * queries + len(asked.given), max(4 * wanted, rules.fanout)
     integers, floats = partial(np.zeros, dtype=np.int64), partial(np.zeros, dtype=np.float32)
-    values = np.empty((nodes, _IS_READ + 1), np.float32)
-    met = _Met(integers(1), integers(nodes), integers(nodes), values, integers(nodes))
+    met, strengths, allowed = _room_for(nodes)
     work = _Work(
-        floats(nodes),
-        np.zeros(nodes, bool),
+        strengths,
+        allowed,
         integers((_POPULAR + 1, most)),
         floats(most),
         integers(_POPULAR + 1),
