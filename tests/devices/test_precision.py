@@ -41,7 +41,7 @@ def as_on_a_gpu(device, enabled):
 @pytest.mark.parametrize("job", TASKS | MODELS)
 def test_a_step_of_every_task_and_model(job, autocast, monkeypatch):
     if autocast:
-        monkeypatch.setattr("heddle.training.trainer.bfloat16_products", as_on_a_gpu)
+        monkeypatch.setattr("heddle.training.network.bfloat16_products", as_on_a_gpu)
 
     def update(precision):
         trainer = trainer_for(job, trainer={"precision": precision}, devices={"compute": DEVICE})

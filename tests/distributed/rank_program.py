@@ -10,6 +10,7 @@ import torch
 from heddle import cli
 from heddle.engine.layerwise import Inference
 from heddle.engine.paths import open_inference
+from heddle.tasks.timed_links.head import CandidateHead
 from heddle.training.distributed import join_ranks
 from heddle.training.trainer import Trainer
 from tests.jobs import JOBS, trainer_for, weights_after
@@ -19,10 +20,10 @@ GLOBAL_BATCH = 16  # 33 training nodes then leave a last step of one, and a rank
 
 def outcome(job, ranks):
     groups = {"model": {"dropout": 0.0, "input_dropout": 0.0}}
-    if job == "link_prediction-history":
-        # Under its softmax some gradients all but cancel, and Adam would scale up their rounding.
-        groups["trainer"] = {"optimizer": "sgd"}
     trainer = trainer_for(job, ranks, sampler={"batch_size": GLOBAL_BATCH // ranks.size}, **groups)
+    if isinstance(head := trainer.task.head, CandidateHead):
+        # Among the many candidates' inputs of a ReLU, rounding would now and then flip one's sign.
+        head.out[0] = head.out[2] = torch.nn.Softplus()
     weights = weights_after(trainer, 4)
     return weights, trainer.task.evaluate(open_inference(trainer.pipeline), "valid")
 

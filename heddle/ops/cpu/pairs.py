@@ -406,7 +406,8 @@ def _walk(edges: EdgeLists, query: _Query, rules: Rules, met: _Met, work: _Work)
 @helper
 def _choose(query: _Query, rules: Rules, met: _Met, work: _Work, out: np.ndarray) -> int:
     """List candidates until `out` is full. The ways to find them take turns. Returns how many."""
-    strengths, count = work.strengths[: met.size[0]], np.int64(0)
+    strengths = work.strengths[: met.size[0]]
+    count: Any = np.int64(0)
     for at in range(len(strengths)):
         work.allowed[at] = _is_candidate(met, met.nodes[at], query, rules)
     for way in range(_POPULAR):
