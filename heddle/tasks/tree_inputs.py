@@ -11,7 +11,8 @@ from heddle.data.batch import SeedHistory
 from heddle.data.dataset import Dataset, Features, TokenBags
 from heddle.data.overlay import node_features
 from heddle.data.stacked import rows_of
-from heddle.features.history import HistoryLayout
+from heddle.models.base import ModelShape
+from heddle.models.readout import Rates
 from heddle.tasks.event_pairs import about_the_pair
 
 MAX_DENSE = 1024  # Of one table's fixed values.
@@ -36,7 +37,7 @@ class Subjects(NamedTuple):
         if (time := pipeline.seed_time(seeds, time)) is not None and pipeline.history:
             history = pipeline.history(seeds.contiguous(), time.contiguous())
         own = None if self.rows is None else self.own and rows_of(self.own, self.rows[span])
-        found = TreeInputs.of(pipeline.dataset, ends, time, history, pipeline.shape.history, own)
+        found = TreeInputs.of(pipeline.dataset, ends, time, history, pipeline.shape, own)
         if self.of_pairs is None or found.time is None:
             return found
         return found.with_pair_features(self.of_pairs(pipeline.dataset, ends, found.time))
@@ -58,7 +59,7 @@ class TreeInputs:
         ends: Tensor,
         time: Tensor | None,
         history: SeedHistory | None,
-        layout: HistoryLayout | None,
+        shape: ModelShape,
         own: Features | None = None,
     ) -> Self:
         """`ends` is `[1 or 2, examples]` of global ids, and `history` that of `ends.flatten()`.
@@ -69,8 +70,11 @@ class TreeInputs:
             starts = np.cumsum([0, *map(len, history.by_type)])
             places = zip(types, history.rows.numpy().reshape(nodes.shape), strict=True)
             histories = [history.by_type[t].numpy()[rows - starts[t]] for t, rows in places]
-        if layout and len(histories) == 2:
+        if (layout := shape.history) and len(histories) == 2:
             histories.append(layout.of_pairs(types[0], types[1], *histories))
+        if layout and history and shape.rates:
+            for end, node_type in enumerate(types):
+                histories[end] = Rates(layout.columns[node_type])(histories[end])
         tables = [node_features(dataset, *end) for end in zip(types, nodes, strict=True)]
         now = None if time is None else time.numpy()[: nodes.shape[1]]
         return cls(histories, [*tables, *filter(None, [own])], now, nodes.shape[1])

@@ -77,7 +77,7 @@ class Effects:
 
         def of_trees() -> TreeInputs:
             ends = seeds.view(-1, len(variants))
-            found = TreeInputs.of(dataset, ends, time, history, whole.shape.history, inputs)
+            found = TreeInputs.of(dataset, ends, time, history, whole.shape, inputs)
             return found.with_pair_features(past) if isinstance(past, np.ndarray) else found
 
         return case.task.variant_scores(of_gnn, of_trees)
