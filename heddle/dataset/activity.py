@@ -27,7 +27,7 @@ def with_activity(raw: RawGraph, readings: dict[str, Any] | None) -> RawGraph:
     nodes at its `ends`, a few of their `ids`, and whether it `shares` any of the earlier run's.
     """
     earlier, tables = (readings or {}).get("activity", {}), {}
-    for key, relations, rows, time in _tables(raw):
+    for key, relations, rows, time in tables_of(raw):
         before, found = earlier.get(key, {}), {"rows": rows}
         if time is not None and len(time := np.sort(time[np.isfinite(time)])):
             found |= _of_times(time, rows, before.get("cuts", []))
@@ -37,8 +37,9 @@ def with_activity(raw: RawGraph, readings: dict[str, Any] | None) -> RawGraph:
     return replace(raw, readings=raw.readings | {"activity": tables})
 
 
-def _tables(raw: RawGraph) -> Iterator[tuple[str, list[Relation], int, np.ndarray | None]]:
-    """A reader of another format than tables gives all of its edges as one."""
+def tables_of(raw: RawGraph) -> Iterator[tuple[str, list[Relation], int, np.ndarray | None]]:
+    """Each one's key, relations, number of rows and times. A reader of another format than tables
+    gives all of its edges as one."""
     for name, nodes in raw.nodes.items():
         if nodes.time is not None:
             yield f"nodes.{name}", [], nodes.count, nodes.time.numpy()

@@ -77,11 +77,14 @@ class RefusedTimes(NamedTuple):
     start: float
     stop: float
     problem: str
+    table: str = ""  # The one whose new rows could mend it, in one of two ways:
+    lacking: int = 0  # so many more up to `start`,
+    pause: float = 0.0  # or enough that it never pauses for longer than this.
 
 
 def refuse_times(times: np.ndarray, readings: Readings) -> np.ndarray:
     """Returns the times, unless the reading `refused_times` covers one."""
-    for start, stop, problem in readings.get("refused_times", ()):
+    for start, stop, problem, *_ in readings.get("refused_times", ()):
         if ((start <= times) & (times < stop)).any():
             raise HeddleError(problem)
     return times

@@ -7,12 +7,13 @@ made when each graph was built.
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from heddle.data.dataset import Dataset
+from heddle.data.dataset import Dataset, RawGraph
 from heddle.data.graph import Relation
-from heddle.dataset.activity import Activity
+from heddle.dataset.activity import Activity, tables_of
 from heddle.dataset.assemble import goes_by
 from heddle.dataset.prediction_inputs import RefusedTimes, refuse_times, show_times
 from heddle.engine.checkpoint import Description
@@ -72,6 +73,36 @@ def checked(
     ]
     # Each request with new rows copies the readings, so the activity is left behind.
     return replace(dataset, readings=dataset.readings | {"refused_times": refused, "activity": {}})
+
+
+def readings_with_rows(dataset: Dataset, new: RawGraph) -> dict[str, Any]:
+    """Those of a data set that was `checked`, without the refusals that some `new` rows mend."""
+    spans, times = dataset.readings.get("refused_times", ()), {}
+    for key, _, _, time in tables_of(new):
+        if time is not None and any(span.table == key for span in spans):
+            if key.startswith("nodes."):  # They include the old nodes that new edges name.
+                name = key.partition(".")[2]
+                time = time[dataset.find(name, new.nodes[name].ids) < 0]
+            times[key] = np.sort(time)
+    left = [
+        part
+        for span in spans
+        for part in (_unmended(span, times[span.table]) if span.table in times else [span])
+    ]
+    return dataset.readings | {"refused_times": left}
+
+
+def _unmended(span: RefusedTimes, times: np.ndarray) -> list[RefusedTimes]:
+    span = span._replace(problem=f"The new rows are not enough. Without them, {span.problem}")
+    if span.lacking:
+        return [span] if (times <= span.start).sum() < span.lacking else []
+    limits = times + span.pause  # Each row serves the times up to its limit.
+    limits = np.r_[span.start, limits[(span.start < limits) & (limits < span.stop)], span.stop]
+    return [
+        span._replace(start=math.nextafter(limits[at], math.inf) if at else span.start, stop=stop)
+        for at, stop in enumerate(limits[1:].tolist())
+        if stop - limits[at] > span.pause
+    ]
 
 
 def refuse_time(dataset: Dataset, time: float | None) -> None:
@@ -155,7 +186,8 @@ def _missing_history(
         for cut, end, had, has in zip(old["cuts"], ends, old["counts"], kept, strict=True):
             if had >= MIN_ROWS and has < LEAST_KEPT * had:
                 problem = f"{key} has {has:,} rows up to {_shown(cut, dataset)}, and had {had:,}"
-                yield RefusedTimes(cut, end, f"{problem} in training.")
+                lacking = math.ceil(LEAST_KEPT * had) - has
+                yield RefusedTimes(cut, end, f"{problem} in training.", key, lacking)
     # Without a count of the rows, the examples' times still show how far back the data went.
     firsts = {key: table["first"] for key, table in now.items() if "first" in table}
     if firsts and not before.keys() & firsts.keys() and trained.task.time is not None:
@@ -191,14 +223,14 @@ def _stale(
                 f"{key} stops at {_shown(new['last'], dataset)}, long before the time asked. "
                 f"It was busy until then, so it serves times up to {_shown(limit, dataset)}."
             )
-            yield RefusedTimes(math.nextafter(limit, math.inf), math.inf, problem)
+            yield RefusedTimes(math.nextafter(limit, math.inf), math.inf, problem, key, 0, allowed)
             if new.get("resumes") is not None and new["pause"] > allowed:
                 start, stop = new["resumes"] - new["pause"], new["resumes"]
                 problem = (
                     f"{key} has no rows between {_shown(start, dataset)} and "
                     f"{_shown(stop, dataset)}, shortly before the time asked. It was busy before."
                 )
-                yield RefusedTimes(start + allowed, stop + allowed, problem)
+                yield RefusedTimes(start + allowed, stop + allowed, problem, key, 0, allowed)
 
 
 def _allowed_pause(unit: float | None, is_calendar: bool) -> float:

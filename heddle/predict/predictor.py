@@ -14,6 +14,7 @@ from torch import Tensor
 from heddle.data.dataset import Dataset, RawGraph
 from heddle.data.ids import IdIndex
 from heddle.data.placement import DeviceSettings
+from heddle.dataset.activity import with_activity
 from heddle.dataset.assemble import with_feature_dtype
 from heddle.dataset.cold_nodes import ColdIds, marked, with_cold_nodes
 from heddle.dataset.load import load_aligned
@@ -25,7 +26,7 @@ from heddle.dataset.schema import align
 from heddle.engine import migrate
 from heddle.engine.assembly import assemble_pipeline, job_of
 from heddle.engine.checkpoint import Description
-from heddle.engine.newer_data import checked, last_example_time, refuse_time
+from heddle.engine.newer_data import checked, last_example_time, readings_with_rows, refuse_time
 from heddle.engine.paths import open_inference
 from heddle.engine.trained_rows import without_trained_rows
 from heddle.features.text.model import encoding_on
@@ -131,12 +132,15 @@ class Predictor:
         if is_empty and self._asks_edge_events:
             asked = PredictionRequest(pairs=self._row_reader.open_events(new))
         if not (new or cold):
+            _refuse_default_time(task.dataset, asked)
             return task, embed, asked
         if self._takes_overlays:
             with suppress(ChangesOldRows):
                 part = self._row_reader.part(new) if new else NewPart(RawGraph({}, {}, None), {})
+                readings = readings_with_rows(task.dataset, part.graph)
                 part = replace(part, graph=with_cold_nodes(part.graph, cold, task.dataset))
                 overlay = marked(overlay_of(task.dataset, part, self._embedded), cold)
+                overlay = replace(overlay, readings=readings)
                 _refuse_default_time(overlay, asked)
                 return task.on(overlay), embed.on(overlay), asked
         if not isinstance(self.reader, TablesReader):
@@ -189,8 +193,11 @@ class Predictor:
         return {name: IdIndex(known) for name, known in ids.items() if known is not None}
 
     def _whole(self, rows: NewRows, cold: ColdIds) -> Dataset:
-        raw = with_cold_nodes(self._row_reader.whole(rows), cold, self._task.dataset)
-        dataset = marked(align(raw, self.description.schema, []), cold)
+        raw, schema = self._row_reader.whole(rows), self.description.schema
+        raw = with_cold_nodes(with_activity(raw, schema.readings), cold, self._task.dataset)
+        dataset = marked(align(raw, schema, []), cold)
+        # The rows may fill a gap. The ids were judged without the cold ones.
+        dataset = checked(self.description, dataset, {*self.accept, "ids"}, self.drop)
         return with_feature_dtype(dataset, self.settings.data.feature_dtype)
 
     def evaluate(self, threshold: float | None = None) -> dict[str, Metrics]:
@@ -217,7 +224,6 @@ class Predictor:
                     None  # So that its memory is free for the new one.
                 )
                 self._loaded, self._digest = self._load(with_labels=False), digest
-        _refuse_default_time(self._loaded[0].dataset, asked)
         return self._loaded
 
     def _load(self, with_labels: bool) -> tuple[Task, LoadedInference]:

@@ -113,6 +113,20 @@ def test_the_time_asked_decides(run):
         run.predict(accept=["stail"])
 
 
+@pytest.mark.parametrize("overlays", [True, False])
+@pytest.mark.parametrize(("check", "kept"), [("stale", slice(1400)), ("history", slice(900, None))])
+def test_rows_that_fill_a_gap_lift_its_refusal(run, monkeypatch, overlays, check, kept):
+    monkeypatch.setattr("heddle.predict.predictor.Predictor._takes_overlays", overlays)
+    short = heddle.Run(run.run_dir, shop(views=VIEWS[kept]))
+    missing = VIEWS.drop(VIEWS.index[kept])[["user", "item", "day"]].astype(str).to_dict("records")
+    for asked in ({}, {"at": "2024-08-20"}):
+        found = short.predict(ids=[1], rows={"views": missing}, **asked).to_pandas()
+        pd.testing.assert_frame_equal(found, run.predict(ids=[1], **asked).to_pandas(), atol=1e-5)
+        for few in (missing[:8], missing[-8:], []):
+            with pytest.raises(HeddleError, match=rf"edges.views.*accept=\[{check}\]"):
+                short.predict(ids=[1], rows={"views": few}, **asked)
+
+
 @pytest.mark.parametrize("cell", [lambda paid: paid * 100, lambda paid: paid / 100])
 def test_a_changed_scale_is_refused_from_when_it_changes(run, cell):
     graph = shop(ORDERS.assign(paid=ORDERS.paid.mask(ORDERS.day > "2024-01-31", cell)))

@@ -257,10 +257,7 @@ def test_a_timed_answer_ignores_all_that_came_later(task, seed, tmp_path):
     reasons = [run.explain(graph=own.graph(), pairs=pairs[:2], at=12) for own in (world, early)]
     assert len(reasons[0]) and reasons[0]["value"].equals(reasons[1]["value"])
     later = {name: world.tables[name].query("t > 12").to_dict("records") for name in timed}
-    laid_over = run.predict(
-        early.graph(), pairs=pairs, at=20, rows=later, accept=["history", "stale"]
-    )
-    laid_over = laid_over.to_pandas()
+    laid_over = run.predict(early.graph(), pairs=pairs, at=20, rows=later).to_pandas()
     pd.testing.assert_frame_equal(laid_over, run.predict(pairs=pairs, at=20).to_pandas(), atol=1e-5)
     assert not run.predict(pairs=pairs, at=20).to_pandas().equals(found[0])
 

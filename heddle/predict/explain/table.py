@@ -34,7 +34,7 @@ def explanations(predictor: Predictor, asked: PredictionRequest, top: int) -> It
     """Each id or pair is worked on only when it is asked for, so a caller can pause or stop."""
     if not isinstance(top, int) or top < 1:
         raise HeddleError(f"top={top}: must be a whole number, at least 1.")
-    task, embed = predictor._unlabelled(asked)
+    task, embed, _ = predictor._edited(asked, None, {})
     return (_explain(case, predictor.cells, top) for case in cases_of(task, embed, asked))
 
 
