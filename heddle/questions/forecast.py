@@ -26,7 +26,15 @@ from heddle.questions.events import forecast_events, table_of
 from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows
 from heddle.questions.population import asked_nodes
-from heddle.questions.timing import duration, end_of_data, last_window, show, split_rule, step
+from heddle.questions.timing import (
+    duration,
+    end_of_data,
+    last_window,
+    show,
+    split_rule,
+    step,
+    until_settled,
+)
 from heddle.questions.windows import SortedEvents, forecast_times
 from heddle.runtime.errors import SuspectDataError
 
@@ -46,6 +54,7 @@ def forecast_rows(
     anchors = rule.test, rule.valid, last_window(entries, last, horizon)
     anchor = next(time for time in anchors if time is not None)
     times = forecast_times(first, last, anchor, horizon, step(entries, horizon))
+    times = times[later(times, until_settled(entries, horizon)) <= last]
     active_within = duration(entries, "active_within")
     nodes, windows = events.active(
         later(times, active_within, -1) if active_within else None, times
@@ -60,7 +69,7 @@ def forecast_rows(
             "predict.forecast",
             f"this gives no examples. The data runs from {show(entries, first)} to "
             f"{show(entries, last)}, and an example needs a matching row up to its time and a "
-            "whole `horizon` after it.",
+            "whole `horizon` after it, with any delay until its columns are `known`.",
         )
     skipped = np.isnan(amounts).sum()
     entries.notes.append(

@@ -149,7 +149,7 @@ def _without_overlaps(
             raise entries.error(
                 "predict.split",
                 f"every window of the {SPLITS[part]} split ends after the next split begins. "
-                "Put the splits at least one `horizon` apart.",
+                "Put the splits at least one `horizon` apart, plus any delay of `known`.",
             )
         else:
             late |= overlaps

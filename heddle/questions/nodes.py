@@ -14,17 +14,18 @@ from heddle.questions.forecast import forecast_rows
 from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows, split_nodes
 from heddle.questions.population import asked_nodes, only_asked_labels
-from heddle.questions.timing import label_horizon
+from heddle.questions.timing import known_at, label_horizon, until_settled
 from heddle.questions.weights import read_example_weights
 
 
 def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTarget:
     horizon = label_horizon(joined.entries, predict)
+    settled = horizon and until_settled(joined.entries, horizon)
     if predict.forecast and horizon:
         rows = forecast_rows(joined, predict, node_type, horizon)
     else:
         rows = _listed(joined, predict, node_type)
-    split, protocol, at_random = split_nodes(joined, predict, node_type, rows, horizon)
+    split, protocol, at_random = split_nodes(joined, predict, node_type, rows, settled)
     target = NodeTarget(
         node_type,
         rows.labels,
@@ -32,6 +33,8 @@ def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTar
         protocol=protocol,
         split_at_random=at_random,
     )
+    if rows.time is not None and settled != horizon:
+        target = replace(target, known_at=torch.from_numpy(known_at(rows.time, settled)))
     if predict.weight:
         table = joined.node_tables[node_type].table if rows.table is None else rows.table
         of_table = rows.nodes if rows.table is None else np.arange(len(split))

@@ -16,9 +16,11 @@ from heddle.ingest.cells.months import (
     later,
     month_start,
 )
+from heddle.ingest.cells.origin import fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import DAY
-from heddle.ingest.spec.spec import PredictSpec, TimeSplit
+from heddle.ingest.spec.computed import with_inputs
+from heddle.ingest.spec.spec import AFTER, PredictSpec, TimeSplit, known_column
 from heddle.ingest.tables.entries import Entries
 from heddle.runtime.errors import HeddleError
 
@@ -82,6 +84,23 @@ def label_horizon(entries: Entries, predict: PredictSpec) -> float | None:
         )
     horizon, gap = duration(entries, "horizon"), duration(entries, "gap")
     return Reach(gap, horizon) if gap and horizon else horizon
+
+
+def until_settled(entries: Entries, horizon: float) -> float:
+    """From an example to when its label is known. A forecast's waits beyond the `horizon` for the
+    columns that it is made from, if their `known` is a delay."""
+    delays = [0.0]
+    for column, (_, key) in entries.forecast_entries.items():
+        entry = entries.spec.entries[key]
+        inputs = with_inputs(column, entry.compute)
+        late = (f for f in entry.features if f.is_late and fold(f.column) in inputs)
+        for known in (str(feature.known) for feature in late):
+            if known != AFTER and not known_column(known) and re.search("[1-9]", known):
+                try:
+                    delays.append(entries.clock.duration(known))
+                except HeddleError as error:
+                    raise entries.error(key, f"known: {error}") from error
+    return Reach(horizon, max(delays)) if max(delays) else horizon
 
 
 def keeps_its_split(entries: Entries) -> bool:

@@ -117,6 +117,25 @@ def test_a_table_of_labels_may_say_when_each_is_known():
     assert examples.time[examples.split == UNUSED].tolist() == [*range(155, 160), *range(175, 180)]
 
 
+@pytest.mark.parametrize(
+    "forecast",
+    [
+        {"aggregate": "sum", "column": "y"},
+        {"aggregate": "sum", "column": "twice"},
+        {"aggregate": "count", "where": {"y": 2}},
+    ],
+)
+def test_a_forecast_waits_for_its_late_columns(forecast):
+    features = {"y": {"type": "numeric", "known": 30}}
+    events = table(noise(400, 20), time="t", features=features, compute={"twice": "2 * y"})
+    predict = FORECAST | {"forecast": {"of": "e"} | forecast}
+    examples = dataset_of(graph_of({"e": events}, predict)).examples
+    assert examples.known_at.equal(examples.time + 50)
+    train, valid, test = (examples.time[examples.rows[s]] for s in ("train", "valid", "test"))
+    assert train.max() + 50 <= valid.min() and valid.max() + 50 <= test.min()
+    assert test.max() + 50 <= 399
+
+
 @pytest.mark.parametrize("stamp", ["last", "checked"])
 def test_a_column_known_from_its_nodes_last_row_is_left_out(stamp):
     """That it is known at all would tell that no row follows."""
