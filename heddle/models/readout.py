@@ -14,11 +14,12 @@ from heddle.ops.dropout import dropout
 from heddle.ops.keys import stream_key
 
 MOST_DEVIATIONS = 5
-FIRST_AGE, MOST_AGE = "time since the first", 3.0  # A statistic, and its cap in units of time.
+FIRST_AGE, MOST_AGE = "time since the first", 1.0  # A statistic, and its cap in units of time.
 
 
 class Rates:
-    """Divides counts and sums by how long the node has had events, and caps that age.
+    """Divides counts and sums by how long the node has had events, and caps that age. It blanks
+    the ages of the 3rd latest event and the like, which a short past cuts off.
 
     Otherwise they grow with the calendar, and so do predicted totals, even where nothing changes.
     Of no `columns`, it leaves rows as they are.
@@ -28,17 +29,19 @@ class Rates:
         ages = {c.events: at for at, c in enumerate(columns) if c.statistic == FIRST_AGE}
         grow = [c.events in ages and not (c.centred or c.is_duration) for c in columns]
         self.ages, self.grow = list(ages.values()), np.flatnonzero(grow).tolist()
+        self.gaps = [at for at, column in enumerate(columns) if column.group == "gaps"]
         self.age_of = [ages[columns[at].events] for at in self.grow]
         self.windows = np.array([columns[at].window or np.inf for at in self.grow], np.float32)
 
     def __call__(self, rows: Any) -> Any:
         """Of an array or a tensor."""
-        if not self.grow:
+        if not (self.ages or self.gaps):
             return rows
         given = torch.as_tensor(rows)
         rates, windows = given.clone(), torch.as_tensor(self.windows, device=given.device)
         rates[:, self.grow] /= (given[:, self.age_of].nan_to_num(0) + 1).minimum(windows)
         rates[:, self.ages] = given[:, self.ages].clamp(max=MOST_AGE)
+        rates[:, self.gaps] = 0
         return rates if isinstance(rows, Tensor) else rates.numpy()
 
 
