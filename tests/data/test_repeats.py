@@ -83,7 +83,8 @@ def test_a_table_of_nodes_takes_unique_too(exported):
 def test_a_request_s_row_that_the_table_has_counts_once(exported, tmp_path_factory):
     question = {"node": "user", "forecast": {"of": "bought", "aggregate": "count"}, "horizon": 10}
     graph = heddle.load_graph(exported(ORDERS, unique="order") | {"predict": question})
-    run, row = train(graph, tmp_path_factory.mktemp("run"), 1), ORDERS.iloc[-1].to_dict()
+    alone = {"model.trees": False}  # One more row need not move the answer of trees.
+    run, row = train(graph, tmp_path_factory.mktemp("run"), 1, **alone), ORDERS.iloc[-1].to_dict()
     before, again, new = (
         run.predict(ids=[row["user"]], rows=rows)["prediction"][0].as_py()
         for rows in (None, {"bought": [row]}, {"bought": [row | {"order": 5000}]})

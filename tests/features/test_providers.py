@@ -133,7 +133,8 @@ def test_it_reaches_the_report(trained):
     assert f"The best single column, “{TITLE}, last 20 days”" in html.unescape(page)
 
 
-def test_it_reaches_explanations(run):
+def test_it_reaches_explanations(run, monkeypatch):
+    monkeypatch.setattr("heddle.predict.explain.table.NEGLIGIBLE", 0)
     reasons = run.explain(ids=["2"], at=AT, top=100).to_pylist()  # The typical value is 6.
     column = next(reason for reason in reasons if reason["kind"] == "feature")
     assert column["column"] == f"{TITLE}, last 20 days"

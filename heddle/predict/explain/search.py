@@ -166,15 +166,20 @@ class _Search:
         named = int(self.view.nodes[node])
         return [NodeCell(node, self.typical.column(named, c)) for c in self.inputs.of_node(node)]
 
+    def _edges_into(self, node: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Their numbers and their relations, for each of the view's lists."""
+        lists, numbers = self.view.lists, self.view.numbers
+        spans = [slice(*edges.dst.searchsorted([node, node + 1])) for edges in lists]
+        relations = [edges.relation[span] for edges, span in zip(lists, spans, strict=True)]
+        return [own[span] for own, span in zip(numbers, spans, strict=True)], relations
+
     def around(self, node: int, route: tuple[int, ...], groups: int) -> list[Trial]:
         """A node's columns, the edges that bring it messages, and those that only history sees."""
         if node in self._visited:
             return []
         self._visited.add(node)
         trials = [Trial(cell, route, node) for cell in self._cells(node)]
-        spans = [slice(*edges.dst.searchsorted([node, node + 1])) for edges in self.view.lists]
-        *drawn, events = (n[span] for n, span in zip(self.view.numbers, spans, strict=True))
-        relations = [e.relation[span] for e, span in zip(self.view.lists, spans, strict=True)]
+        (*drawn, events), relations = self._edges_into(node)
         usual = self._usual(
             node, route, np.concatenate([*drawn, events]), np.concatenate(relations)
         )
@@ -208,11 +213,15 @@ class _Search:
         return trials
 
     def _swap(self, edge: int, node: int, relation: int) -> Swap:
-        """The neighbour gets typical cells and a typical history, and keeps its other edges."""
+        """The neighbour gets typical cells and a typical history. In a model without history its
+        other edges say who it is, so it loses those."""
         other, step = self._other_end(edge, node), self.inputs.dataset.graph.relations[relation]
         changes: list[Change] = []
         if other != node:  # A loop carries a node's own late columns, and has no neighbour.
             changes += [*self._cells(other), NodeCell(other, IDENTITY)]
+            others = np.setdiff1d(np.concatenate(self._edges_into(other)[0]), [edge])
+            if len(others) and not self.inputs.histories:
+                changes.append(Cut(others))
         for group in list(self.statistics):
             column = self.inputs.histories[group.of].columns[group.positions[0]]
             if group.of == PAIR or self.view.seeds[group.of] != node or column.path[-1:] != (step,):
