@@ -292,7 +292,7 @@ def test_a_released_run_is_grouped_with_a_new_one_of_its_settings(name, stored, 
     config = stored / "config.yaml"
     as_before = migrate.settings_as_before(yaml.safe_load(config.read_text()))
     tables = with_static_edges(name, tmp_path / "declared")
-    new = cases.train(name, tables, tmp_path / "new", **as_before).run_dir
+    new = cases.train(name, tables, tmp_path / "new", recipe="none", **as_before).run_dir
     config.write_text(config.read_text().replace("/tmp/released/tables", str(tables.resolve())))
     (row,) = command("heddle-compare", stored, new).splitlines()[1:]
     assert row.split()[:3] == ["(all", "alike)", "2"]
@@ -320,7 +320,11 @@ def test_released_keys_keep_their_defaults_and_can_be_set(command, name):
 @pytest.mark.parametrize("option", INTERFACE["options"])
 def test_a_released_option_sets_what_it_did(command, option):
     settings = INTERFACE["train"] | INTERFACE["options"][option]
-    assert settings_printed(command, "heddle-train", settings, option) == settings
+    keys = []
+    if option == "recipe=forecast":  # It has changed, and the changelog has the way back.
+        page = (ROOT / "CHANGELOG.md").read_text()
+        keys = page.split("To come close to the old model, set `")[1].split("`")[0].split()
+    assert settings_printed(command, "heddle-train", settings, option, *keys) == settings
 
 
 def test_the_changelog_gives_the_keys_that_resume_a_first_fb15k237_run():
