@@ -77,7 +77,7 @@ def test_the_blends_interval_holds_four_labels_in_five(run):
 def test_so_does_that_of_each_member(shop, settings):
     small = {} if "model" in settings else SMALL
     graph = heddle.load_graph(spec_of(shop, QUESTION))
-    check_interval(train(graph, shop / next(iter(settings)), 3, **small | settings))
+    check_interval(train(graph, shop / next(iter(settings)), 6, **small | settings))
 
 
 @pytest.mark.slow

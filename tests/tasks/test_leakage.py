@@ -190,7 +190,9 @@ def test_a_card_blocked_after_a_fraud_is_not_seen(tmp_path, strategy, delay, low
     assert low <= run.summary["test"]["roc_auc"] <= high
     frame = run.predict().to_pandas()
     assert frame.split.tolist() == ["train"] * 1200 + ["valid"] * 150 + ["test"] * 150
-    assert (frame.probability_true.std() < 1e-6) == (delay > 0)
+    # Trees that were refitted with the valid rows score the test rows, and have another mean.
+    spread = frame.probability_true.groupby(frame.split == "test").std()
+    assert (spread.max() < 1e-6) == (delay > 0)
     assert len(run.embed("payment")) == count
     nodes["card"]["degrees"] = True
     with pytest.raises(HeddleError, match="its future"):
