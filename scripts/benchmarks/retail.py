@@ -67,6 +67,7 @@ def jobs(data: Path, folder: Path, epochs: int) -> str:
     """Heddle runs before each of the peer's two set-ups. The quicker run of each side counts."""
     run_task(data, TASK, 0, [*NO_REPORT, "trainer.max_steps=2"])  # This compiles the kernels.
     keys = [*NO_REPORT, f"trainer.epochs={epochs}", "trainer.patience=null"]
+    keys += ["model.trees=false", "model.history_width=null", "sampler.epoch_size=null"]  # As PyG.
     runs = [(run_task(data, TASK, 0, keys), peer_job(data, folder, epochs, n)) for n in (0, 1)]
     ours, theirs = (min(side, key=lambda run: run["seconds"]) for side in zip(*runs, strict=True))
     rows = [

@@ -173,7 +173,12 @@ def test_encoders_scalers_and_heads_are_the_old_ones(tmp_path, predict):
     assert new.pipeline.shape == old.pipeline.shape
     encoders = [own.pipeline.dataset.readings["edge_encoders"] for own in (old, new)]
     assert encoders[0] == encoders[1]
-    torch.testing.assert_close(new.module.state_dict(), old.module.state_dict(), rtol=0, atol=0)
+    afresh = {f"head.{name}" for name in new.task.head.fitted_afresh}  # Item-to-item scores.
+    now, before = (
+        {name: value for name, value in own.module.state_dict().items() if name not in afresh}
+        for own in (new, old)
+    )
+    torch.testing.assert_close(now, before, rtol=0, atol=0)
 
 
 def test_history_keeps_its_columns_and_gains_those_of_a_new_relation(tmp_path):

@@ -60,7 +60,8 @@ def export(trainer: Trainer, path: Path) -> None:
 def main(graph: Path, mode: str) -> None:
     tune_process()
     data = {"data": "tables", "data.path": graph, "data.cache_dir": graph.parent / "cache"}
-    settings = compose(data | {"recipe": "forecast", "devices": "cpu"})
+    alike = {"model.history_width": None, "sampler.epoch_size": None}  # As on the side of PyG.
+    settings = compose(data | alike | {"recipe": "forecast", "devices": "cpu"})
     trainer = build_trainer(settings, training_data(settings, open_reader(settings.data)))
     if mode == "export":
         export(trainer, graph.with_name("arrays.npz"))
