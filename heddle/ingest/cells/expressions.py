@@ -125,8 +125,9 @@ def _columns(node: Any, bound: frozenset[str]) -> Iterator[tuple[str, bool]]:
         return
     if kind == "FUNCTION":
         _check_call(node)
-    elif kind == "LAMBDA":  # Or else the arrow of JSON.
-        if node.get("syntax_type") == "LAMBDA_KEYWORD":
+    elif kind == "LAMBDA":  # Or else the arrow of JSON, which DuckDB 1.5 marks no differently.
+        syntax = node.get("syntax_type")
+        if syntax == "LAMBDA_KEYWORD" or (not syntax and node["expr"]["class"] != "CONSTANT"):
             bound |= {name.lower() for name, _ in _columns(node["lhs"], bound)}
     elif kind and kind not in (*_PLAIN, "COLLATE"):
         raise ValueError(f"this has {_REFUSED.get(kind, 'a column without a name')}. {_ONE_ROW}")
