@@ -139,8 +139,8 @@ class Predictor:
                 part = self._row_reader.part(new) if new else NewPart(RawGraph({}, {}, None), {})
                 readings = readings_with_rows(task.dataset, part.graph)
                 part = replace(part, graph=with_cold_nodes(part.graph, cold, task.dataset))
-                overlay = marked(overlay_of(task.dataset, part, self._embedded), cold)
-                overlay = replace(overlay, readings=readings)
+                overlay = overlay_of(task.dataset, part, self._embedded)
+                overlay = marked(replace(overlay, readings=readings), cold)
                 _refuse_default_time(overlay, asked)
                 return task.on(overlay), embed.on(overlay), asked
         if not isinstance(self.reader, TablesReader):
