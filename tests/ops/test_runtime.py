@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import numba
+import numpy as np
 import pytest
 import torch
 
-from heddle.ops import segment_reduce
 from heddle.ops.cpu import cache
-from heddle.ops.cpu.runtime import on_one_thread
+from heddle.ops.cpu.runtime import ParallelKernel, on_one_thread
 from heddle.runtime.files import cache_root
 from tests.helpers import ROOT, python
 
@@ -41,15 +41,25 @@ def test_kernels_compile_once_outside_the_package_and_survive_a_damaged_cache(tm
     assert [compiles(), compiles()] == [1, 0]
 
 
-def test_small_work_stays_on_one_thread():
-    def threads_used():
-        assert segment_reduce(torch.ones(4000, 32), torch.arange(0, 4001, 4)).sum() == 128_000
-        return numba.get_num_threads()
+def note_thread(task, tasks, visits, threads):
+    visits[task] += tasks
+    threads[task] = numba.get_thread_id()
 
-    usual = threads_used()
+
+def test_each_task_runs_once_and_small_work_stays_on_one_thread(empty_cache):
+    kernel = ParallelKernel(note_thread)
+
+    def threads_used(tasks):
+        visits, threads = np.zeros((2, tasks + 1), np.int64)
+        kernel(tasks, visits, threads)
+        assert visits.tolist() == [tasks] * tasks + [0]
+        return len(set(threads[:tasks]))
+
+    usual = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    assert [threads_used(tasks) for tasks in (0, 1, 2 * usual + 1)] == [0, 1, usual]
     with on_one_thread():
-        assert threads_used() == 1
-    assert threads_used() == usual
+        assert threads_used(5) == 1
+    assert threads_used(usual) == usual
 
 
 def doubled(x):

@@ -1,11 +1,10 @@
 """Adam on some rows of a table, in place and in one pass."""
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import prefetch_row, share
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, task_count
 
 
 @helper
@@ -33,18 +32,18 @@ def _update_rows(
             table[row, column] -= step * m / (np.sqrt(v) + eps)
 
 
-@Kernel
+@ParallelKernel
 def _update(
+    task: int,
+    tasks: int,
     table: np.ndarray,
     mean: np.ndarray,
     square: np.ndarray,
     rows: np.ndarray,
     grad: np.ndarray,
     constants: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _update_rows((table, mean, square), rows, grad, constants, share(len(rows), task, tasks))
+    _update_rows((table, mean, square), rows, grad, constants, share(len(rows), task, tasks))
 
 
 def adam_rows(
@@ -62,4 +61,4 @@ def adam_rows(
     """Update distinct `rows` of a contiguous table and its two moments, as `SparseAdam` does."""
     constants = table.new_tensor([step_size, 1 - betas[0], 1 - betas[1], eps, weight_decay])
     arrays = [as_array(t) for t in (table, mean, square, rows, grad, constants)]
-    _update(*arrays, task_count(grad.numel()))
+    _update(task_count(grad.numel()), *arrays)

@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import share_segments
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, task_count
 
 
 @helper
@@ -28,21 +27,21 @@ def _add_ages(
                 out[bag, column * len(scales) + at] = total
 
 
-@Kernel
+@ParallelKernel
 def _age_sums(
+    task: int,
+    tasks: int,
     times: np.ndarray,
     ptr: np.ndarray,
     now: np.ndarray,
     scales: np.ndarray,
     out: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _add_ages(times, ptr, now, scales, out, share_segments(ptr, task, tasks))
+    _add_ages(times, ptr, now, scales, out, share_segments(ptr, task, tasks))
 
 
 def age_sums(times: Tensor, ptr: Tensor, now: Tensor, scales: Tensor) -> Tensor:
     out = torch.empty(len(now), times.shape[1] * len(scales))
     arrays = map(as_array, (times, ptr, now, scales, out))
-    _age_sums(*arrays, task_count(times.numel() * len(scales) * 4))
+    _age_sums(task_count(times.numel() * len(scales) * 4), *arrays)
     return out

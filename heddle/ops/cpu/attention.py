@@ -65,9 +65,8 @@ def forward(
             room = _room(source, 3)
             # A source type often reaches only some of the destinations, so it takes more ranges.
             ranges = 2 * range_count(source.dst.shape[0], source.value.shape[1], len(room[1]))
-            attend_term(
-                *_described(source, its_scores), *state, ranges, *room, state[0].dtype.type(slope)
-            )
+            given = *_described(source, its_scores), *state, ranges
+            attend_term(len(room[1]), *given, *room, state[0].dtype.type(slope))
     out /= totals[:, :heads, None].clamp(min=1)  # A node's largest weight is 1, if it has an edge.
     return out, largest.add_(totals.log_()), scores
 
@@ -114,17 +113,18 @@ def backward(
             *map(address, transposed),
         )
         given = *_described(source, scores), outputs, units[first:last], *arrays
-        attention_gradients(*given, *_room(source, 5), arrays[0].dtype.type(slope))
+        room = _room(source, 5)
+        attention_gradients(len(room[1]), *given, *room, arrays[0].dtype.type(slope))
         entries, tasks = slice(bag_ptr[0], bag_ptr[-1]), task_count(shares.numel() * width)
         if of_rows is not None:
             index = source.index[entries].numpy()
             spread_vectors(
-                vectors.numpy(), 0, bag_ptr, index, shares.numpy(), of_rows.numpy(), tasks
+                tasks, vectors.numpy(), 0, bag_ptr, index, shares.numpy(), of_rows.numpy()
             )
         if of_edges is not None:
             each, k = np.arange(len(shares), dtype=np.int32), source.rows.shape[1]
             target = of_edges[entries].numpy()
-            spread_vectors(vectors.numpy(), k, bag_ptr, each, shares.numpy(), target, tasks)
+            spread_vectors(tasks, vectors.numpy(), k, bag_ptr, each, shares.numpy(), target)
 
     by_segment = torch.from_numpy(units[:, 0].searchsorted(np.arange(segments + 1)))
     in_order = torch.arange(len(units), dtype=torch.int32)

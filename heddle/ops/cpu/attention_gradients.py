@@ -7,7 +7,6 @@ A task takes a unit at a time, and sums that unit's part of the weights' gradien
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.attention_blocks import (
     PIECE,
@@ -24,7 +23,7 @@ from heddle.ops.cpu.prefetch import ONE
 from heddle.ops.cpu.primitives import prefetch_row, share, take_ticket
 from heddle.ops.cpu.reduce import AHEAD
 from heddle.ops.cpu.rows import address_of, dot, scale_values, values_at
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import ParallelKernel, helper
 from heddle.ops.cpu.term_blocks import (
     WIDTH,
     block_end,
@@ -204,8 +203,10 @@ def _units_gradients(
         unit = take_ticket(tickets)
 
 
-@Kernel
+@ParallelKernel
 def attention_gradients(
+    task: int,
+    tasks: int,
     terms: np.ndarray,
     heads: Heads,
     of: Outputs,
@@ -221,10 +222,9 @@ def attention_gradients(
     numbers: np.ndarray,
     slope: Any,
 ) -> None:
-    for task in prange(len(floats)):
-        room = floats[task], quads[task], (lists[task, 0], lists[task, 1]), numbers
-        state = queries, logs, means, grad
-        _units_gradients(terms[0], heads, of, units, state, tickets, room, slope)
+    room = floats[task], quads[task], (lists[task, 0], lists[task, 1]), numbers
+    state = queries, logs, means, grad
+    _units_gradients(terms[0], heads, of, units, state, tickets, room, slope)
 
 
 @helper
@@ -250,16 +250,16 @@ def _spread_rows(
                     scale_values(target, source, out.shape[1], shares[entry, own], True)
 
 
-@Kernel
+@ParallelKernel
 def spread_vectors(
+    task: int,
+    tasks: int,
     vectors: np.ndarray,
     column: int,
     ptr: np.ndarray,
     index: np.ndarray,
     shares: np.ndarray,
     out: np.ndarray,
-    tasks: int,
 ) -> None:
     """`out[index[e]] += shares[e] @ vectors[bag of e]`, of the columns from `column`."""
-    for task in prange(tasks):
-        _spread_rows(vectors, column, ptr, index, shares, out, share(len(out), task, tasks))
+    _spread_rows(vectors, column, ptr, index, shares, out, share(len(out), task, tasks))

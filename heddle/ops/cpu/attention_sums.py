@@ -8,7 +8,6 @@ takes a range of destinations at a time, so the number of threads changes no bit
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.attention_blocks import (
     PIECE,
@@ -24,7 +23,7 @@ from heddle.ops.cpu.attention_simd import QUAD, activate, exponentiate
 from heddle.ops.cpu.prefetch import ONE
 from heddle.ops.cpu.primitives import share, take_ticket
 from heddle.ops.cpu.rows import address_of, dot, scale_values, values_at
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import ParallelKernel, helper
 from heddle.ops.cpu.term_blocks import (
     DST,
     SEGMENTS,
@@ -136,8 +135,10 @@ def _attend_ranges(
         ticket = take_ticket(tickets)
 
 
-@Kernel
+@ParallelKernel
 def attend_term(
+    task: int,
+    tasks: int,
     terms: np.ndarray,
     heads: Heads,
     queries: np.ndarray,
@@ -152,6 +153,5 @@ def attend_term(
     numbers: np.ndarray,
     slope: Any,
 ) -> None:
-    for task in prange(len(floats)):
-        room = floats[task], quads[task], (lists[task, 0], lists[task, 1]), numbers
-        _attend_ranges(terms, heads, (queries, largest, totals, out), ranges, tickets, room, slope)
+    room = floats[task], quads[task], (lists[task, 0], lists[task, 1]), numbers
+    _attend_ranges(terms, heads, (queries, largest, totals, out), ranges, tickets, room, slope)

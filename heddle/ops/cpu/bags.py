@@ -9,12 +9,11 @@ the number of parts changes nothing.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 from numpy import uint64 as u  # An unsigned index saves Numba's test for a negative one.
 
 from heddle.ops.cpu.draws import choose
 from heddle.ops.cpu.primitives import lowest_bit, mix, prefetch, share_segments, take_ticket
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import Kernel, ParallelKernel, helper
 from heddle.ops.sampling_types import Csc, Numbering, SampledBags
 
 AHEAD = 4  # Rows between two reads of which the second depends on the first.
@@ -159,8 +158,10 @@ def _list_part(
         entry = end
 
 
-@Kernel
+@ParallelKernel
 def list_by_row(
+    task: int,
+    tasks: int,
     csc: Csc,
     nodes: np.ndarray,
     picks: Picks,
@@ -170,11 +171,10 @@ def list_by_row(
     tickets: np.ndarray,
 ) -> None:
     """`scratch` is zeros: `[tasks, 3, 2 * WAITING + the most picks of a row]`."""
-    for task in prange(len(scratch)):
+    part = take_ticket(tickets)
+    while part < len(out.totals):
+        _list_part(csc, nodes, picks, segment_of, out, scratch[task], part)
         part = take_ticket(tickets)
-        while part < len(out.totals):
-            _list_part(csc, nodes, picks, segment_of, out, scratch[task], part)
-            part = take_ticket(tickets)
 
 
 @Kernel
@@ -217,17 +217,17 @@ def _place_part(
             entry, own = entry + length, own + 1
 
 
-@Kernel
+@ParallelKernel
 def place(
+    task: int,
+    tasks: int,
     ptr: np.ndarray,
     listed: ByRow,
     shifts: np.ndarray,
     out: SampledBags,
-    tasks: int,
     tickets: np.ndarray,
 ) -> None:
-    for _ in prange(tasks):
+    part = take_ticket(tickets)
+    while part < len(listed.totals):
+        _place_part(ptr, listed, shifts, out, part)
         part = take_ticket(tickets)
-        while part < len(listed.totals):
-            _place_part(ptr, listed, shifts, out, part)
-            part = take_ticket(tickets)

@@ -5,10 +5,9 @@ of one relation. A node's draw depends only on the key and the node.
 """
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.primitives import lowest_bit, mix, prefetch, share
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import ParallelKernel, helper
 from heddle.ops.sampling_types import Csc
 
 # Up to this many positions, a draw marks its picks in 64 words of 64 bits.
@@ -116,9 +115,8 @@ def _count_nodes(
             degree[i] += min(fanout, csc.edge_ptr[run + stride] - csc.edge_ptr[run])
 
 
-@Kernel
+@ParallelKernel
 def count(
-    csc: Csc, nodes: np.ndarray, fanout: int, each: bool, degree: np.ndarray, tasks: int
+    task: int, tasks: int, csc: Csc, nodes: np.ndarray, fanout: int, each: bool, degree: np.ndarray
 ) -> None:
-    for task in prange(tasks):
-        _count_nodes(csc, nodes, fanout, each, degree, share(len(nodes), task, tasks))
+    _count_nodes(csc, nodes, fanout, each, degree, share(len(nodes), task, tasks))

@@ -1,11 +1,10 @@
 """Dropout from a counter-based hash, fused with ReLU."""
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import share
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, in_float32, task_count
 
 
 @helper
@@ -24,15 +23,16 @@ def _mask_range(
         out[i] = zero if dropped | ((signs[i] <= zero) & ~ungated) else x[i] * scale
 
 
-@Kernel
-def _mask(x: np.ndarray, gate: np.ndarray, p: float, key: int, out: np.ndarray, tasks: int) -> None:
-    for task in prange(tasks):
-        _mask_range(x, gate, p, key, out, share(len(x), task, tasks))
+@ParallelKernel
+def _mask(
+    task: int, tasks: int, x: np.ndarray, gate: np.ndarray, p: float, key: int, out: np.ndarray
+) -> None:
+    _mask_range(x, gate, p, key, out, share(len(x), task, tasks))
 
 
 @in_float32
 def mask(inputs: Tensor, gate: Tensor | None, p: float, key: int) -> Tensor:
     out = inputs.new_empty(inputs.shape)
     flat_gate = as_array(inputs.new_empty(0) if gate is None else gate).ravel()
-    _mask(as_array(inputs).ravel(), flat_gate, p, key, out.numpy().ravel(), task_count(out.numel()))
+    _mask(task_count(out.numel()), as_array(inputs).ravel(), flat_gate, p, key, out.numpy().ravel())
     return out

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
-from heddle.ops.cpu.runtime import Kernel, helper, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, helper, task_count
 
 BLOCK_ROWS = 64  # These stay in the cache while one tree after another is walked.
 
@@ -40,16 +39,17 @@ def _walk(forest: Forest, matrix: np.ndarray, out: np.ndarray, at: np.ndarray, s
             out[start + row, output] += forest.value[at[row]]
 
 
-@Kernel
-def _sums(forest: Forest, matrix: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
-    for task in prange(len(scratch)):
-        for start in range(task * BLOCK_ROWS, len(matrix), len(scratch) * BLOCK_ROWS):
-            _walk(forest, matrix, out, scratch[task], start)
+@ParallelKernel
+def _sums(
+    task: int, tasks: int, forest: Forest, matrix: np.ndarray, out: np.ndarray, scratch: np.ndarray
+) -> None:
+    for start in range(task * BLOCK_ROWS, len(matrix), tasks * BLOCK_ROWS):
+        _walk(forest, matrix, out, scratch[task], start)
 
 
 def leaf_sums(forest: Forest, matrix: np.ndarray, outputs: int) -> np.ndarray:
     """float64 `[rows, outputs]`."""
     out = np.zeros((len(matrix), outputs))
     scratch = np.empty((task_count(len(matrix) * len(forest.roots)), BLOCK_ROWS), np.uint32)
-    _sums(forest, np.require(matrix, np.float32, ["C", "W"]), out, scratch)
+    _sums(len(scratch), forest, np.require(matrix, np.float32, ["C", "W"]), out, scratch)
     return out

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.edge_stream import (
@@ -16,7 +15,7 @@ from heddle.ops.cpu.edge_stream import (
     walk_cost,
 )
 from heddle.ops.cpu.primitives import count_below, lowest_bit
-from heddle.ops.cpu.runtime import Kernel, as_array, helper
+from heddle.ops.cpu.runtime import Kernel, ParallelKernel, as_array, helper
 from heddle.ops.path_types import Adjacency, QueryRows, SeenEdges
 from heddle.ops.segments import offsets
 
@@ -127,8 +126,10 @@ def _reach_query(
     return end
 
 
-@Kernel
+@ParallelKernel
 def _reach(
+    task: int,
+    tasks: int,
     side: Any,
     anchors: np.ndarray,
     until: np.ndarray,
@@ -142,21 +143,20 @@ def _reach(
     hops: np.ndarray,
     counts: np.ndarray,
 ) -> None:
-    for task in prange(len(slots)):
-        for q in range(np.int64(task), len(anchors), len(slots)):
-            counts[q] = _reach_query(
-                side,
-                anchors[q],
-                until[q],
-                caps,
-                slots[task],
-                chunks[task],
-                flags[task],
-                found[task],
-                chances[task],
-                nodes[q],
-                hops[q],
-            )
+    for q in range(task, len(anchors), tasks):
+        counts[q] = _reach_query(
+            side,
+            anchors[q],
+            until[q],
+            caps,
+            slots[task],
+            chunks[task],
+            flags[task],
+            found[task],
+            chances[task],
+            nodes[q],
+            hops[q],
+        )
 
 
 def reach(edges: SeenEdges, anchors: Tensor, caps: list[int]) -> tuple[QueryRows, Tensor]:
@@ -172,6 +172,7 @@ def reach(edges: SeenEdges, anchors: Tensor, caps: list[int]) -> tuple[QueryRows
     nodes, hops = np.empty(shape, np.uint32), np.empty(shape, np.int8)
     counts = np.empty(len(anchors), np.int64)
     _reach(
+        tasks,
         *(side_arrays(edges.outgoing), as_array(anchors), as_array(edges.until)),
         *(np.array(caps, np.int64), slots, chunks),
         np.zeros((tasks, total // 64 + 1), np.uint64),
@@ -215,8 +216,10 @@ def _match_query(
     set_slots(slots, others, query, False)
 
 
-@Kernel
+@ParallelKernel
 def _match(
+    task: int,
+    tasks: int,
     incoming: Any,
     outgoing: Any,
     until: np.ndarray,
@@ -227,10 +230,9 @@ def _match(
     same: np.ndarray,
     used: np.ndarray,
 ) -> None:
-    for task in prange(len(slots)):
-        for query in range(np.int64(task), len(until), len(slots)):
-            slot, chunk, at = slots[task], chunks[task], until[query]
-            _match_query(query, incoming, outgoing, sources, targets, at, slot, chunk, same, used)
+    for query in range(task, len(until), tasks):
+        slot, chunk, at = slots[task], chunks[task], until[query]
+        _match_query(query, incoming, outgoing, sources, targets, at, slot, chunk, same, used)
 
 
 def match_rows(
@@ -239,7 +241,8 @@ def match_rows(
     """For each target, the source row of the same node, or -1. With `find_used`, also a flag for
     each source that has an edge to a target."""
     same, used = np.empty(len(targets), np.int64), np.zeros(len(sources) * find_used, np.bool_)
-    _match(*walk_arrays(edges, sources, targets), same, used)
+    walk = walk_arrays(edges, sources, targets)
+    _match(len(walk[-1]), *walk, same, used)
     return same, used
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import share
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, in_float32, task_count
 from heddle.ops.cpu.tile import TILE_ROWS, multiply_tile, tile_columns
 from heddle.ops.cpu.transpose import transpose
 
@@ -66,18 +65,18 @@ def _product_rows(
             multiply(left, weight, result, (count, m, k), len(bias) > 0, count * k)
 
 
-@Kernel
+@ParallelKernel
 def _product(
+    task: int,
+    tasks: int,
     x: np.ndarray,
     ptr: np.ndarray,
     weights: np.ndarray,
     scratch: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _product_rows(x, ptr, weights, scratch, bias, out, np.int64(task), tasks)
+    _product_rows(x, ptr, weights, scratch, bias, out, task, tasks)
 
 
 @helper
@@ -109,16 +108,11 @@ def _outer_tiles(
             multiply(left, right, result, (bottom - top, m, count), row > start, count * k)
 
 
-@Kernel
+@ParallelKernel
 def _outer(
-    x: np.ndarray,
-    y: np.ndarray,
-    ptr: np.ndarray,
-    out: np.ndarray,
-    tasks: int,
+    task: int, tasks: int, x: np.ndarray, y: np.ndarray, ptr: np.ndarray, out: np.ndarray
 ) -> None:
-    for task in prange(tasks):
-        _outer_tiles(x, y, ptr, out, np.int64(task), tasks)
+    _outer_tiles(x, y, ptr, out, task, tasks)
 
 
 @in_float32
@@ -130,13 +124,13 @@ def product(inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None) -> 
     transposed = not other.is_contiguous() and other.mT.is_contiguous()
     x = as_array(inputs)
     _product(
+        tasks,
         x,
         as_array(ptr),
         as_array(other.mT if transposed else other),
         np.empty((tasks if transposed else 0, k, m), x.dtype),
         np.empty((0, m), x.dtype) if bias is None else as_array(bias),
         out.numpy(),
-        tasks,
     )
     return out
 
@@ -146,5 +140,5 @@ def outer(left: Tensor, right: Tensor, ptr: Tensor) -> Tensor:
     """`left[segment].T @ right[segment]` for each segment."""
     out = torch.empty(ptr.shape[0] - 1, left.shape[1], right.shape[1], dtype=left.dtype)
     tasks = task_count(left.shape[0] * sum(out.shape[1:]) + out.numel())
-    _outer(as_array(left), as_array(right), as_array(ptr), out.numpy(), tasks)
+    _outer(tasks, as_array(left), as_array(right), as_array(ptr), out.numpy())
     return out

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
 from heddle.ops.cpu.edge_stream import next_edges, set_slots, walk_arrays, walk_cost
-from heddle.ops.cpu.runtime import Kernel, as_array, helper
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper
 from heddle.ops.cpu.vectors import Vectors, geometry
 from heddle.ops.path_types import QueryRows, SeenEdges
 
@@ -85,8 +85,10 @@ def _walk_query(
     set_slots(slots, others, query, False)
 
 
-@Kernel
+@ParallelKernel
 def _walk(
+    task: int,
+    tasks: int,
     incoming: Any,
     outgoing: Any,
     until: np.ndarray,
@@ -97,19 +99,17 @@ def _walk(
     tables: Any,
     backward: bool,
 ) -> None:
-    for task in prange(len(slots)):
-        for query in range(np.int64(task), len(until), len(slots)):
-            slot, chunk, at = slots[task], chunks[task], until[query]
-            _walk_query(
-                query, incoming, outgoing, sources, targets, at, slot, chunk, tables, backward
-            )
+    for query in range(task, len(until), tasks):
+        slot, chunk, at = slots[task], chunks[task], until[query]
+        _walk_query(query, incoming, outgoing, sources, targets, at, slot, chunk, tables, backward)
 
 
 def _run(
     tables: list[Tensor], edges: SeenEdges, sources: QueryRows, targets: QueryRows, backward: bool
 ) -> None:
     arrays = tuple(as_array(table.flatten(0, -2)) for table in tables)
-    _walk(*walk_arrays(edges, sources, targets), arrays, backward)
+    walk = walk_arrays(edges, sources, targets)
+    _walk(len(walk[-1]), *walk, arrays, backward)
 
 
 def path_sums(

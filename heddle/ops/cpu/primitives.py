@@ -102,8 +102,7 @@ def mix(key: np.uint64, counter: int) -> np.uint64:
 @helper
 def share(total: int, task: int, tasks: int) -> tuple[int, int]:
     """The range of `total` items that falls to one task."""
-    number: Any = np.int64(task)  # `prange` counts in unsigned integers.
-    return total * number // tasks, total * (number + 1) // tasks
+    return total * task // tasks, total * (task + 1) // tasks
 
 
 @helper

@@ -6,11 +6,10 @@ empty `weights` array stands for weights of one.
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import prefetch_row, share, share_segments
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, in_float32, task_count
 from heddle.ops.cpu.vectors import scale_row, widen
 
 # How many entries ahead a row is asked for.
@@ -40,18 +39,18 @@ def _sum_bags(
             scale_row(out, bag, x, index[entry], weight, entry > start)
 
 
-@Kernel
+@ParallelKernel
 def _sum(
+    task: int,
+    tasks: int,
     x: np.ndarray,
     ptr: np.ndarray,
     index: np.ndarray,
     weights: np.ndarray,
     mean: bool,
     out: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _sum_bags(x, ptr, index, weights, mean, out, share_segments(ptr, task, tasks))
+    _sum_bags(x, ptr, index, weights, mean, out, share_segments(ptr, task, tasks))
 
 
 @helper
@@ -87,8 +86,10 @@ def _spread_rows(
                 out[row, column] = 0
 
 
-@Kernel
+@ParallelKernel
 def _spread(
+    task: int,
+    tasks: int,
     grad: np.ndarray,
     ptr: np.ndarray,
     index: np.ndarray,
@@ -96,10 +97,8 @@ def _spread(
     mean: bool,
     written: np.ndarray,
     out: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _spread_rows(grad, ptr, index, weights, mean, written, out, share(len(out), task, tasks))
+    _spread_rows(grad, ptr, index, weights, mean, written, out, share(len(out), task, tasks))
 
 
 @helper
@@ -118,10 +117,11 @@ def _max_bags(
                 out[bag, column] = value if (value > best) | (value != value) else best
 
 
-@Kernel
-def _max(x: np.ndarray, ptr: np.ndarray, index: np.ndarray, out: np.ndarray, tasks: int) -> None:
-    for task in prange(tasks):
-        _max_bags(x, ptr, index, out, share_segments(ptr, task, tasks))
+@ParallelKernel
+def _max(
+    task: int, tasks: int, x: np.ndarray, ptr: np.ndarray, index: np.ndarray, out: np.ndarray
+) -> None:
+    _max_bags(x, ptr, index, out, share_segments(ptr, task, tasks))
 
 
 @helper
@@ -161,8 +161,23 @@ def _spread_to_maxima(
                     out[row, column] += part if won else x.dtype.type(0)
 
 
-@Kernel
+@ParallelKernel
+def _ties(
+    task: int,
+    tasks: int,
+    x: np.ndarray,
+    ptr: np.ndarray,
+    index: np.ndarray,
+    best: np.ndarray,
+    ties: np.ndarray,
+) -> None:
+    _count_ties(x, ptr, index, best, ties, share_segments(ptr, task, tasks))
+
+
+@ParallelKernel
 def _spread_max(
+    task: int,
+    tasks: int,
     grad: np.ndarray,
     x: np.ndarray,
     ptr: np.ndarray,
@@ -170,12 +185,8 @@ def _spread_max(
     best: np.ndarray,
     ties: np.ndarray,
     out: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _count_ties(x, ptr, index, best, ties, share_segments(ptr, task, tasks))
-    for task in prange(tasks):
-        _spread_to_maxima(grad, x, ptr, index, best, ties, out, share(len(out), task, tasks))
+    _spread_to_maxima(grad, x, ptr, index, best, ties, out, share(len(out), task, tasks))
 
 
 def as_entries(index: Tensor, rows: int) -> np.ndarray:
@@ -203,9 +214,9 @@ def reduce_into(
     tasks = task_count(index.shape[0] * x.shape[1])
     bags = x.view(np.uint16) if x.itemsize == 2 else x, as_array(ptr), as_entries(index, len(x))
     if reduce == "max":
-        _max(*bags, out.numpy(), tasks)
+        _max(tasks, *bags, out.numpy())
     else:
-        _sum(*bags, _weights(weights, out), reduce == "mean", out.numpy(), tasks)
+        _sum(tasks, *bags, _weights(weights, out), reduce == "mean", out.numpy())
     return out
 
 
@@ -216,6 +227,7 @@ def spread(
     """The input gradient of a sum or mean: each bag's row, added to the rows in the bag."""
     out = grad.new_empty(rows, grad.shape[1])
     _spread(
+        task_count((len(index) + rows) * grad.shape[1]),
         as_array(grad),
         as_array(ptr),
         as_entries(index, rows),
@@ -223,7 +235,6 @@ def spread(
         mean,
         np.zeros(rows, np.bool_),
         out.numpy(),
-        task_count((len(index) + rows) * grad.shape[1]),
     )
     return out
 
@@ -232,14 +243,8 @@ def spread(
 def spread_max(grad: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, best: Tensor) -> Tensor:
     """The input gradient of a maximum, shared evenly among the entries that reach it."""
     out = inputs.new_zeros(inputs.shape)
-    _spread_max(
-        as_array(grad),
-        as_array(inputs),
-        as_array(ptr),
-        as_entries(index, len(inputs)),
-        as_array(best),
-        best.new_zeros(best.shape).numpy(),
-        out.numpy(),
-        task_count(len(index) * grad.shape[1]),
-    )
+    tasks, ties = task_count(len(index) * grad.shape[1]), best.new_zeros(best.shape).numpy()
+    bags = as_array(inputs), as_array(ptr), as_entries(index, len(inputs)), as_array(best), ties
+    _ties(tasks, *bags)
+    _spread_max(tasks, as_array(grad), *bags, out.numpy())
     return out

@@ -5,11 +5,10 @@ excluded ones. Draws are edge positions, written in ascending order.
 """
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.draws import choose, prefetch_runs, uniform
 from heddle.ops.cpu.primitives import count_below, mix, share, share_segments
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import Kernel, ParallelKernel, helper
 from heddle.ops.sampling_types import RECENT, UNIFORM, WEIGHTED, Csc, Rules
 
 
@@ -81,18 +80,18 @@ def _count_rows(
                 degree[row] += min(fanout, _allowed(csc, rules, (run, run + stride), row, gaps))
 
 
-@Kernel
+@ParallelKernel
 def count(
+    task: int,
+    tasks: int,
     csc: Csc,
     rules: Rules,
     nodes: np.ndarray,
     fanout: int,
     each: bool,
     degree: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        _count_rows(csc, rules, nodes, fanout, each, degree, share(len(nodes), task, tasks))
+    _count_rows(csc, rules, nodes, fanout, each, degree, share(len(nodes), task, tasks))
 
 
 @helper
@@ -274,8 +273,10 @@ def _draw_rows(
             at = end
 
 
-@Kernel
+@ParallelKernel
 def draw(
+    task: int,
+    tasks: int,
     csc: Csc,
     rules: Rules,
     nodes: np.ndarray,
@@ -286,11 +287,9 @@ def draw(
     picked: np.ndarray,
     scratch: np.ndarray,
     scores: np.ndarray,
-    tasks: int,
 ) -> None:
-    for task in prange(tasks):
-        rows = share_segments(ptr, task, tasks)
-        _draw_rows(csc, rules, nodes, fanout, each, key, ptr, picked, scratch[task], scores, rows)
+    rows = share_segments(ptr, task, tasks)
+    _draw_rows(csc, rules, nodes, fanout, each, key, ptr, picked, scratch[task], scores, rows)
 
 
 @Kernel

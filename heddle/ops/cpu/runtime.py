@@ -15,8 +15,12 @@ import torch
 from numba.core import event
 
 from heddle.ops.cpu.cache import keep_on_disk, kernel_folder
+from heddle.ops.cpu.launch import launcher
+from heddle.ops.cpu.linking import helper as helper
 
 log = logging.getLogger(__name__)
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def task_count(work: int) -> int:
@@ -102,43 +106,44 @@ def _start_threads() -> None:
 
 
 class Kernel:
-    """A function that is compiled on first use, cached on disk and run without the GIL.
-
-    An error inside `prange` is swallowed, so kernels neither allocate nor raise there.
-    """
+    """A function that is compiled on first use, cached on disk and run without the GIL."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._parallel = "prange" in function.__code__.co_names
-        self._compiled: dict[bool, Any] = {}
+        self._compiled: Any = None
 
     def __call__(self, *args: Any) -> Any:
-        parallel = self._parallel and not _State.forked
-        compiled = self._compiled.get(parallel) or self._prepare(parallel)
-        if not parallel:
-            return compiled(*args)
-        threads = 1 if getattr(_State.per_thread, "alone", False) else torch.get_num_threads()
-        if getattr(_State.per_thread, "count", None) != threads:  # The count holds per thread.
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-            _State.per_thread.count = threads
-        if _State.layer != "workqueue":
-            return compiled(*args)
-        with _State.lock:  # That layer aborts the process when two threads are in kernels at once.
-            return compiled(*args)
+        return (self._compiled or self._prepare())(*args)
 
-    def _prepare(self, parallel: bool) -> Any:
+    def _prepare(self) -> Any:
         with _State.lock:
-            if parallel and _State.layer is None:
-                _start_threads()
-            compiled = numba.njit(
-                self._function, parallel=parallel, nogil=True, error_model="numpy"
-            )
-            keep_on_disk(compiled, self._function.__name__ + ("" if parallel else "-serial"))
-            self._compiled[parallel] = compiled
-            return compiled
+            if self._compiled is None:
+                compiled = self._dispatcher()
+                keep_on_disk(compiled, self._function.__name__)
+                self._compiled = compiled
+            return self._compiled
+
+    def _dispatcher(self) -> Any:
+        return numba.njit(self._function, **_OPTIONS)
 
 
-def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call."""
-    # Helpers never allocate, so they can do without the atomic counting of array references.
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, _nrt=False)
+class ParallelKernel(Kernel):
+    """`kernel(tasks, *args)` runs `function(task, tasks, *args)` for each task, on torch's number
+    of threads. The function can neither allocate, raise nor return a value."""
+
+    def __call__(self, tasks: int, *args: Any) -> None:
+        compiled = self._compiled or self._prepare()
+        if tasks == 1 or _State.forked or getattr(_State.per_thread, "alone", False):
+            compiled(1, tasks, *args)
+            return
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        if _State.layer != "workqueue":
+            compiled(threads, tasks, *args)
+            return
+        with _State.lock:  # That layer aborts the process when two threads are in kernels at once.
+            compiled(threads, tasks, *args)
+
+    def _dispatcher(self) -> Any:
+        if _State.layer is None:
+            _start_threads()
+        return numba.njit(launcher(self._function), _nrt=False, **_OPTIONS)

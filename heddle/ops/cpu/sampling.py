@@ -49,7 +49,7 @@ def draw_edges(
         ptr = np.arange(len(ids) + 1) * fanout
     else:
         degree = np.empty(len(ids), np.int64)
-        draws.count(_arrays(csc), ids, fanout, each, degree, task_count(len(ids) * 64))
+        draws.count(task_count(len(ids) * 64), _arrays(csc), ids, fanout, each, degree)
         ptr = offsets(degree)
     return bags.Picks(ptr, _NONE, fanout, each, np.uint64(key))
 
@@ -61,7 +61,7 @@ def _given(ptr: np.ndarray, positions: np.ndarray) -> bags.Picks:
 def count_positions(csc: Csc, ids: np.ndarray, fanout: int, each: bool, rules: Rules) -> np.ndarray:
     """On NumPy arrays: how many edges each node draws."""
     degree = np.empty(len(ids), np.int64)
-    restricted.count(csc, rules, ids, fanout, each, degree, task_count(len(ids) * 64))
+    restricted.count(task_count(len(ids) * 64), csc, rules, ids, fanout, each, degree)
     return degree
 
 
@@ -76,7 +76,7 @@ def draw_positions(
     room = 0 if fanout >= csc.source.shape[0] else degree.max(initial=0)
     # Spare numbers keep the tasks off each other's cache lines.
     scratch = np.zeros((tasks, 64 + room + 32), np.int64), np.empty(ptr[-1])
-    restricted.draw(*shared, np.uint64(key), ptr, picked, *scratch, tasks)
+    restricted.draw(tasks, *shared, np.uint64(key), ptr, picked, *scratch)
     return ptr, picked
 
 
@@ -103,7 +103,9 @@ def group_into_bags(
     )
     most = 0 if picks.fanout >= len(csc.source) else (picks.ptr[1:] - picks.ptr[:-1]).max(initial=0)
     scratch = np.zeros((tasks, 3, 2 * bags.WAITING + most), np.int64)
-    bags.list_by_row(csc, ids, picks, numbering.segment_of, listed, scratch, np.zeros(1, np.int64))
+    bags.list_by_row(
+        tasks, csc, ids, picks, numbering.segment_of, listed, scratch, np.zeros(1, np.int64)
+    )
 
     dst_ptr, edges = offsets(listed.bags), listed.degree.sum()
     out = SampledBags(
@@ -118,7 +120,7 @@ def group_into_bags(
     )
     shifts = np.empty((segments, 3), np.int64)
     bags.lay_out(listed, numbering, out, shifts)
-    bags.place(picks.ptr, listed, shifts, out, tasks, np.zeros(1, np.int64))
+    bags.place(tasks, picks.ptr, listed, shifts, out, np.zeros(1, np.int64))
     return SampledBags(*map(torch.from_numpy, out))
 
 

@@ -1,11 +1,10 @@
 """The softmax of each segment of rows, column by column."""
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from heddle.ops.cpu.primitives import share_segments
-from heddle.ops.cpu.runtime import Kernel, as_array, helper, in_float32, task_count
+from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, in_float32, task_count
 
 
 @helper
@@ -31,14 +30,13 @@ def _softmax_segments(
             _normalise(scores, out, ptr[segment], ptr[segment + 1], column)
 
 
-@Kernel
-def _softmax(scores: np.ndarray, ptr: np.ndarray, out: np.ndarray, tasks: int) -> None:
-    for task in prange(tasks):
-        _softmax_segments(scores, ptr, out, share_segments(ptr, task, tasks))
+@ParallelKernel
+def _softmax(task: int, tasks: int, scores: np.ndarray, ptr: np.ndarray, out: np.ndarray) -> None:
+    _softmax_segments(scores, ptr, out, share_segments(ptr, task, tasks))
 
 
 @in_float32
 def softmax(scores: Tensor, ptr: Tensor) -> Tensor:
     out = scores.new_empty(scores.shape)
-    _softmax(as_array(scores), as_array(ptr), out.numpy(), task_count(16 * scores.numel()))
+    _softmax(task_count(16 * scores.numel()), as_array(scores), as_array(ptr), out.numpy())
     return out

@@ -1,11 +1,10 @@
 """The statistics of a node's timed events: first their tallies, then what a model reads."""
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.primitives import count_below, share
 from heddle.ops.cpu.ranges import BlockSums, sum_suffixes
-from heddle.ops.cpu.runtime import Kernel, helper, task_count
+from heddle.ops.cpu.runtime import Kernel, ParallelKernel, helper, task_count
 
 
 @Kernel
@@ -55,12 +54,11 @@ def _sum_queries(
         sum_suffixes(blocks, lows[i], end[i], out[i])
 
 
-@Kernel
+@ParallelKernel
 def _sum_ranges(
-    blocks: BlockSums, lows: np.ndarray, end: np.ndarray, out: np.ndarray, tasks: int
+    task: int, tasks: int, blocks: BlockSums, lows: np.ndarray, end: np.ndarray, out: np.ndarray
 ) -> None:
-    for task in prange(tasks):
-        _sum_queries(blocks, lows, end, out, share(len(end), task, tasks))
+    _sum_queries(blocks, lows, end, out, share(len(end), task, tasks))
 
 
 def tally(
@@ -84,7 +82,7 @@ def tally(
     )
     sums = np.zeros((*lows.shape, *blocks.sums.shape[1:]))
     if sums.size:
-        _sum_ranges(blocks, lows, end, sums, task_count(sums.size * 4))
+        _sum_ranges(task_count(sums.size * 4), blocks, lows, end, sums)
     return *found, sums
 
 

@@ -8,12 +8,11 @@ order.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.prefetch import ONE, enqueue
 from heddle.ops.cpu.primitives import take_ticket
 from heddle.ops.cpu.rows import address_of, matrix_at, scale_values, sum_rows
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import Kernel, ParallelKernel, helper
 from heddle.ops.cpu.term_blocks import (
     DEGREE,
     KEPT,
@@ -42,8 +41,8 @@ from heddle.ops.cpu.transpose import transpose
 TERM, SEGMENT, START, STOP, PART = range(5)
 
 
-@helper
-def _plan(terms: np.ndarray, length: int, units: np.ndarray, parts: np.ndarray, m: int) -> int:
+@Kernel
+def plan_units(terms: np.ndarray, length: int, units: np.ndarray, parts: np.ndarray, m: int) -> int:
     """A segment's first unit writes the gradient itself. An empty segment has one too."""
     count = spare = 0
     for number in range(len(terms)):
@@ -149,8 +148,8 @@ def _units_gradients(
             scale_values(target + bag * k * size, target + bag * k * size, k, scale, False)
 
 
-@helper
-def _add_parts(terms: np.ndarray, units: np.ndarray, of_bias: np.ndarray) -> None:
+@Kernel
+def add_parts(terms: np.ndarray, units: np.ndarray, of_bias: np.ndarray) -> None:
     m, one = of_bias.shape[1], of_bias.dtype.type(1)
     for number in range(len(units)):
         unit, term = units[number], terms[units[number, TERM]]
@@ -162,13 +161,13 @@ def _add_parts(terms: np.ndarray, units: np.ndarray, of_bias: np.ndarray) -> Non
             scale_values(term[OF_BIAS], address_of(of_bias[number]), m, one, adds)
 
 
-@Kernel
+@ParallelKernel
 def term_gradients(
+    task: int,
+    tasks: int,
     terms: np.ndarray,
     grad: np.ndarray,
-    length: int,
     units: np.ndarray,
-    parts: np.ndarray,
     of_bias: np.ndarray,
     tickets: np.ndarray,
     floats: np.ndarray,
@@ -177,8 +176,5 @@ def term_gradients(
     zeros: np.ndarray,
     paired: bool,
 ) -> None:
-    planned = units[: _plan(terms, length, units, parts, grad.shape[1])]
-    for task in prange(len(floats)):
-        room = floats[task], lists[task], numbers, zeros
-        _units_gradients(terms, planned, grad, of_bias, tickets, room, paired)
-    _add_parts(terms, planned, of_bias)
+    room = floats[task], lists[task], numbers, zeros
+    _units_gradients(terms, units, grad, of_bias, tickets, room, paired)

@@ -7,12 +7,11 @@ number of threads changes no bit. While it multiplies one block of bags, it pref
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from heddle.ops.cpu.prefetch import ONE, enqueue
 from heddle.ops.cpu.primitives import share, take_ticket
 from heddle.ops.cpu.rows import address_of, scale_values
-from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.runtime import ParallelKernel, helper
 from heddle.ops.cpu.term_blocks import (
     BAGS,
     BIAS,
@@ -95,8 +94,10 @@ def _add_ranges(
         ticket = take_ticket(tickets)
 
 
-@Kernel
+@ParallelKernel
 def add_terms(
+    task: int,
+    tasks: int,
     terms: np.ndarray,
     out: np.ndarray,
     ranges: int,
@@ -107,7 +108,4 @@ def add_terms(
     zeros: np.ndarray,
     paired: bool,
 ) -> None:
-    for task in prange(len(floats)):
-        _add_ranges(
-            terms, out, ranges, tickets, (floats[task], lists[task], numbers, zeros), paired
-        )
+    _add_ranges(terms, out, ranges, tickets, (floats[task], lists[task], numbers, zeros), paired)

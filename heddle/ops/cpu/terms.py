@@ -17,7 +17,7 @@ from torch import Tensor
 from heddle.ops.cpu import term_blocks as columns
 from heddle.ops.cpu.prefetch import QUEUE_LENGTH
 from heddle.ops.cpu.runtime import task_count
-from heddle.ops.cpu.term_gradients import term_gradients
+from heddle.ops.cpu.term_gradients import add_parts, plan_units, term_gradients
 from heddle.ops.cpu.term_sums import add_terms
 from heddle.ops.cpu.vectors import multiplies_pairs
 from heddle.ops.term_types import Gradients, Optionals, Term, Terms
@@ -105,7 +105,7 @@ def forward(terms: Terms, out: Tensor, keep: bool) -> Optionals:
     table = _Table(terms, kept)
     room = table.room(out, 3, terms.low)
     ranges = range_count(table.bags, table.segments, len(room[1]))
-    add_terms(table.array, out.numpy(), ranges, *room, _is_paired(terms, out))
+    add_terms(len(room[1]), table.array, out.numpy(), ranges, *room, _is_paired(terms, out))
     for term in terms.messages:
         if term.weight is None and term.dst is not None:
             out.index_add_(0, term.dst.long(), _shares(terms, term.rows, term.dst))
@@ -126,11 +126,11 @@ def backward(terms: Terms, kept: Optionals, grad: Tensor, wanted: Sequence[bool]
     table, m = _Table(terms, kept, of), grad.shape[1]
     length = unit_length(table.bags)
     spare = table.bags // length
-    term_gradients(
-        *(table.array, grad.numpy(), length, np.empty((table.segments + spare, 5), np.int64)),
-        grad.new_empty(spare, table.width * m).numpy(),
-        grad.new_empty(table.segments + spare, m).numpy(),
-        *table.room(grad, 5, True),
-        _is_paired(terms, grad),
-    )
+    units = np.empty((table.segments + spare, 5), np.int64)
+    parts = grad.new_empty(spare, table.width * m).numpy()
+    units = units[: plan_units(table.array, length, units, parts, m)]
+    of_bias, room = grad.new_empty(len(units), m).numpy(), table.room(grad, 5, True)
+    paired = _is_paired(terms, grad)
+    term_gradients(len(room[1]), table.array, grad.numpy(), units, of_bias, *room, paired)
+    add_parts(table.array, units, of_bias)
     return of
