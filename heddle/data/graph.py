@@ -1,7 +1,7 @@
 """The graph: one CSC over global node ids."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from heddle.ops import segments
 from heddle.ops.cpu.sampling import offsets
 from heddle.ops.path_types import Adjacency
 from heddle.ops.sampling_types import Csc
+from heddle.runtime import pieces
 
 LATE = "@"  # In `shipped@delivered`: the columns of `shipped` that are known at `delivered`.
 
@@ -66,7 +67,8 @@ class Edges:
         return self if self.known is None else replace(self, time=self.known[:, 0], known=None)
 
     def take(self, rows: np.ndarray) -> "Edges":
-        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+        parts = {k: pieces.take(v, rows) for k, v in vars(self).items() if v is not None}
+        return replace(self, **parts)
 
 
 class InEdges(NamedTuple):
@@ -157,11 +159,20 @@ class Graph:
 
     def only(self, relations: Tensor) -> "Graph":
         """The same nodes and numbering, with only the edges of the flagged relations."""
-        return self.keeping(relations[self.run_relation].repeat_interleave(self.edge_ptr.diff()))
+        runs = relations[self.run_relation]
+        edges = np.repeat(runs.numpy(), self.edge_ptr.diff().numpy())
+        return self._with_edges(edges, self.edge_ptr.diff() * runs)
 
     def keeping(self, edges: Tensor) -> "Graph":
         """The same nodes and numbering, with only the flagged edges."""
-        lengths = segments.offsets(edges)[self.edge_ptr].diff()
+        return self._with_edges(edges.numpy(), segments.offsets(edges)[self.edge_ptr].diff())
+
+    def _with_edges(self, edges: np.ndarray, lengths: Tensor) -> "Graph":
+        """`lengths` says how many of each run's `edges` are flagged."""
+
+        def kept(values: Tensor) -> Tensor:
+            return torch.from_numpy(pieces.take(values.numpy(), edges))
+
         runs, sums = lengths > 0, self.weight_sums
         counts = lengths.new_zeros(len(self.relations)).index_add_(0, self.run_relation, lengths)
         return replace(
@@ -170,12 +181,12 @@ class Graph:
             run_ptr=segments.offsets(runs)[self.run_ptr],
             run_relation=self.run_relation[runs],
             edge_ptr=segments.offsets(lengths[runs]),
-            source=self.source[edges],
-            time=None if self.time is None else self.time[edges],
+            source=kept(self.source),
+            time=None if self.time is None else kept(self.time),
             weight_sums=None
             if sums is None
-            else torch.cat([sums[:1], sums.diff()[edges].cumsum(0)]),
-            edge_id=None if self.edge_id is None else self.edge_id[edges],
+            else torch.cat([sums[:1], kept(sums.diff()).cumsum(0)]),
+            edge_id=None if self.edge_id is None else kept(self.edge_id),
         )
 
     def edges_of(self, relation: int, nodes: Tensor) -> tuple[Tensor, Tensor]:
@@ -241,9 +252,7 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
     starts = dict(zip(node_types, offsets(np.array(counts)).tolist(), strict=False))
     num_nodes = sum(counts)
     dtype = np.int32 if num_nodes < 2**31 else np.int64
-    runs = [_sorted_runs(edges[r], starts[r.src], starts[r.dst], dtype) for r in relations]
-
-    run_ptr, next_edge = _node_offsets(runs, num_nodes)
+    run_ptr, next_edge = _node_offsets(edges, starts, num_nodes)
     next_run = run_ptr[:-1].copy()
     run_relation = np.empty(run_ptr[-1], np.int32)
     edge_ptr = np.full(run_ptr[-1] + 1, next_edge[-1])
@@ -256,7 +265,11 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
     if rows := [pairs.row for pairs in edges.values() if pairs.row is not None]:
         fits = max(int(row.max(initial=0)) for row in rows) < 2**31
         edge_id = np.full(len(source), -1, np.int32 if fits else np.int64)
-    for number, (nodes, lengths, ordered) in enumerate(runs):
+    for number, (nodes, lengths, ordered) in (
+        (number, _runs(part, starts[r.src], starts[r.dst], dtype))
+        for number, r in enumerate(relations)
+        for part in _in_order(edges[r])
+    ):
         run_relation[next_run[nodes]] = number
         edge_ptr[next_run[nodes]] = next_edge[nodes]
         slots = np.repeat(next_edge[nodes] - offsets(lengths)[:-1], lengths)
@@ -287,38 +300,41 @@ def build_graph(node_counts: Mapping[str, int], edges: Mapping[Relation, Edges])
 
 
 class _RelationRuns(NamedTuple):
-    """One relation's edges, in the CSC's order."""
+    """One relation's edges into some nodes, in the CSC's order."""
 
     nodes: np.ndarray  # The destinations, by global id.
     lengths: np.ndarray
     edges: Edges  # With global sources, and without destinations.
 
 
-def _sorted_runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> _RelationRuns:
-    if edges.time is None and edges.weight is None:  # A plain sort is several times faster.
-        span = int(edges.src.max(initial=0)) + 1
-        dst = edges.dst.astype(np.int64) * span
-        dst += edges.src
-        if edges.row is None:
-            dst.sort()
-        else:
-            dst, order = (part.numpy() for part in torch.from_numpy(dst).sort(stable=True))
-            edges = replace(edges, row=edges.row[order])
-        src = dst % span
-        dst //= span
-    else:
-        keys = [k for k in (edges.weight, edges.src, edges.time, edges.dst) if k is not None]
-        edges = edges.take(np.lexsort(keys))
-        src, dst = edges.src, edges.dst.astype(np.int64)
+def _in_order(edges: Edges) -> Iterator[Edges]:
+    """By destination, time and source. All edges into one node are in the same piece."""
+    if edges.time is None and edges.weight is None and edges.row is None:
+        span = int(edges.src.max(initial=0)) + 1  # A plain sort is several times faster.
+        pairs = edges.dst.astype(np.int64) * span
+        pairs += edges.src
+        pairs.sort()
+        yield Edges(pairs % span, np.floor_divide(pairs, span, out=pairs))
+        return
+    keys = [k for k in (edges.weight, edges.src, edges.time, edges.dst) if k is not None]
+    yield from map(replace(edges, split=None, label=None).take, pieces.sorted_pieces(keys))
+
+
+def _runs(edges: Edges, src_start: int, dst_start: int, dtype: type) -> _RelationRuns:
+    dst = edges.dst.astype(np.int64, copy=False)
     firsts = np.flatnonzero(np.diff(dst, prepend=-1))
-    ordered = replace(edges, src=src.astype(dtype) + src_start, dst=np.empty(0))
+    ordered = replace(edges, src=edges.src.astype(dtype) + src_start, dst=np.empty(0))
     return _RelationRuns(dst[firsts] + dst_start, np.diff(firsts, append=len(dst)), ordered)
 
 
-def _node_offsets(runs: Sequence[_RelationRuns], num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+def _node_offsets(
+    edges: Mapping[Relation, Edges], starts: Mapping[str, int], num_nodes: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Where each node's runs start, and where its edges do."""
     run_counts, degrees = np.zeros((2, num_nodes), np.int64)
-    for nodes, lengths, _ in runs:
+    for relation, pairs in edges.items():
+        nodes, lengths = np.unique(pairs.dst, return_counts=True)
+        nodes = nodes.astype(np.int64) + starts[relation.dst]
         run_counts[nodes] += 1
         degrees[nodes] += lengths
     return offsets(run_counts), offsets(degrees)

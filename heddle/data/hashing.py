@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from heddle.data.mapped import row_blocks
+from heddle.runtime import pieces
 
 _IDS_AT_ONCE = 1 << 14
 
@@ -36,8 +37,8 @@ def row_keys(values: np.ndarray) -> np.ndarray:
     """A uint64 hash of each number of a vector, or of each row of a matrix."""
     matrix = values[:, None] if values.ndim == 1 else values
     places = mix(np.arange(matrix.shape[1], dtype=np.uint64))
-    parts = [
+    parts = (
         mix(np.nan_to_num(block.astype(np.float64), nan=1e300).view(np.uint64) ^ places).sum(1)
         for block in row_blocks(matrix)
-    ]
-    return np.concatenate([places[:0], *parts])
+    )
+    return pieces.joined(parts)

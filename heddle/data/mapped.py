@@ -3,7 +3,6 @@
 Maps are read-only, so ranks share their pages and no memory limit counts them as allocated.
 """
 
-import tempfile
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,7 @@ import torch
 from torch import Tensor
 
 from heddle.data.huge_pages import with_huge_pages
-from heddle.runtime.errors import HeddleError
-from heddle.runtime.files import cache_root
+from heddle.runtime import pieces
 from heddle.runtime.host import memory_limit
 
 BLOCK_BYTES = 1 << 24
@@ -101,19 +99,13 @@ class RowWriter:
             spills = self.count * rows[:1].nbytes > self.budget
             shape = 0 if spills else self.count, rows.shape[1]
             self.matrix = with_huge_pages(torch.empty(shape, dtype=rows.dtype, device="cpu"))
-            if spills:  # Not to the system's temporary folder, which is often held in memory.
-                self.file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
+            self.file = pieces.scratch_file() if spills else None
         if self.file is None:
             self.matrix[self.filled : self.filled + len(rows)] = rows
         else:
-            try:  # An ordinary write: under a memory map, a full disk would kill the process.
+            with pieces.writing():
                 self.file.write(rows.cpu().contiguous().numpy().data)
                 self.file.flush()
-            except OSError as error:
-                raise HeddleError(
-                    f"A table too large for memory cannot be written to {cache_root()}: {error}. "
-                    "Free some space, or choose another folder with HEDDLE_CACHE_DIR."
-                ) from error
         self.filled += len(rows)
 
     def finish(self) -> Tensor:

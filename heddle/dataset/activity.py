@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from heddle.data.dataset import RawGraph, RawNodes
 from heddle.data.graph import Relation
+from heddle.runtime import pieces
 
 PERIODS = 32
 SAMPLED_IDS = 32
@@ -49,7 +50,7 @@ def tables_of(raw: RawGraph) -> Iterator[tuple[str, list[Relation], int, np.ndar
         if "@" not in name:  # Those repeat a table's rows, for its columns that are known late.
             present = [r for r in relations if r in raw.edges]
             times = [time for r in present if (time := raw.edge_times(r)) is not None]
-            yield f"edges.{name}", present, rows, np.concatenate(times) if times else None
+            yield f"edges.{name}", present, rows, pieces.joined(times) if times else None
 
 
 def _of_times(time: np.ndarray, rows: int, earlier_cuts: list[float]) -> Activity:

@@ -23,6 +23,7 @@ from heddle.ops.segments import segment_ids
 from heddle.questions import audits
 from heddle.questions.known import with_known_labels
 from heddle.questions.question import make_examples
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError, suggest
 
 
@@ -153,9 +154,10 @@ def _placed(raw: RawGraph, relation: Relation, first_id: int | None) -> Edges:
     """A relation's edges with their ids, and the times from which they exist."""
     edges = raw.edges[relation]
     if edges.row is not None:
-        row = None if first_id is None else edges.row.astype(np.int64) + first_id
+        row = None if first_id is None else pieces.spilled(edges.row.astype(np.int64) + first_id)
         edges = replace(edges, row=row)
-    return replace(edges, time=raw.edge_times(relation))
+    time = raw.edge_times(relation)
+    return replace(edges, time=None if time is None else pieces.spilled(time))
 
 
 def goes_by(relation: Relation, name: str) -> bool:

@@ -18,8 +18,10 @@ from heddle.dataset.assemble import assemble, with_feature_dtype
 from heddle.dataset.readers.base import Reader, ReaderSettings
 from heddle.dataset.schema import GraphSchema, align
 from heddle.ingest.read_options import ReadOptions
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import cache_root, stamps
+from heddle.runtime.host import release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +99,10 @@ def _through_cache(
     named = getattr(settings, "path", None)
     places = named and Path(named).resolve(), files and commonpath([*map(abspath, files)])
     source = vars(settings) | {"path": places}, options, about
-    return store.cached(folder, store.cache_key(source, description, files), build)
+    dataset = store.cached(folder, store.cache_key(source, description, files), build)
+    if pieces.is_long(len(dataset.graph.source)):  # It is mapped by now.
+        release_freed_memory()
+    return dataset
 
 
 def _for_task(raw: RawGraph, options: ReadOptions) -> RawGraph:

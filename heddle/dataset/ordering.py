@@ -24,6 +24,7 @@ from heddle.data.hashing import id_keys, mix, row_keys
 from heddle.data.mapped import as_tensor, take_rows
 from heddle.ops.keys import stream_key
 from heddle.ops.segments import segment_ids, select_segments
+from heddle.runtime import pieces
 
 
 def in_id_order(raw: RawGraph) -> tuple[RawGraph, dict[str, Tensor]]:
@@ -32,7 +33,9 @@ def in_id_order(raw: RawGraph) -> tuple[RawGraph, dict[str, Tensor]]:
     numbers = {name: order.argsort() for name, order in orders.items() if order is not None}
 
     def renumbered(node_type: str, ids: np.ndarray) -> np.ndarray:
-        return numbers[node_type].numpy().astype(ids.dtype)[ids] if node_type in numbers else ids
+        if node_type not in numbers:
+            return ids
+        return pieces.take(numbers[node_type].numpy().astype(ids.dtype), ids)
 
     nodes = {name: _reordered(part, orders[name]) for name, part in raw.nodes.items()}
     edges = {
@@ -115,7 +118,7 @@ def content_keys(table: RawEdgeTable | Features, count: int) -> np.ndarray | Non
         return None
     keys = np.zeros(count, np.uint64)
     for matrix in matrices:
-        keys = mix(keys) + row_keys(matrix.numpy())
+        keys = pieces.rowwise(lambda old, new: mix(old) + new, keys, row_keys(matrix.numpy()))
     if bags := table.tokens:
         rows = segment_ids(bags.ptr, len(bags.tokens)).numpy()
         np.add.at(keys, rows, mix(bags.tokens.numpy().astype(np.uint64)))
@@ -124,4 +127,6 @@ def content_keys(table: RawEdgeTable | Features, count: int) -> np.ndarray | Non
 
 def _by_content(edges: Edges, keys: np.ndarray) -> Edges:
     """Copies of one edge at one time keep this order in the graph."""
-    return edges if edges.row is None else edges.take(keys[edges.row].argsort(kind="stable"))
+    if edges.row is None:
+        return edges
+    return edges.take(pieces.joined(pieces.sorted_pieces([pieces.take(keys, edges.row)])))

@@ -41,6 +41,7 @@ FORMAT = 4
 Stored = dict[str, Any]
 _REFIT = "refit_as_format_3"  # A reading of a run or a search that stored no encoders.
 _NO_TOTALS = {"totals": False}  # Sums and counts had the loss of any other amount.
+_ALL_EXAMPLES = {"all_examples": True}  # A forecast keeps them all, however many they are.
 _AS_WRITTEN = {"known": None}  # Every cell is known at its row's time, and no label is history.
 _LOOSE_SPLIT = {"loose_split": True}  # Timed nodes are split at random, and a split may mix times.
 # The readings under which a column's cells mean what they did up to format 3.
@@ -117,7 +118,9 @@ def settings_as_before(stored: Stored) -> Stored:
 
 def search(stored: Stored) -> Stored:
     """The contents of search.json, which had no `readings` in format 3."""
-    return {"readings": {_REFIT: True} | _NO_TOTALS | _AS_WRITTEN | _LOOSE_SPLIT} | stored
+    return {
+        "readings": {_REFIT: True} | _NO_TOTALS | _AS_WRITTEN | _LOOSE_SPLIT | _ALL_EXAMPLES
+    } | stored
 
 
 def needs_digest(version: int) -> bool:
@@ -159,7 +162,7 @@ def _model_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     meta["readings"].pop("legacy", None)
     _keep_old_cells(meta["readings"])
-    meta["readings"] |= _node_order(meta) | _NO_TOTALS | _AS_WRITTEN | _LOOSE_SPLIT
+    meta["readings"] |= _node_order(meta) | _NO_TOTALS | _AS_WRITTEN | _LOOSE_SPLIT | _ALL_EXAMPLES
     if "facts" in meta["readings"]:
         meta["readings"]["history_columns"] = meta["readings"].pop("facts")
     _add_providers(meta)
@@ -233,7 +236,9 @@ def _state_from_format_3(stored: Stored, meta: Stored) -> None:
     """Format 2 has the same contents."""
     # Its encoders may have been fitted on other rows than today's are, so it keeps its model's.
     # These readings serve until it has one.
-    meta["readings"] = _node_order(meta) | _NO_TOTALS | _AS_WRITTEN | _LOOSE_SPLIT | {_REFIT: True}
+    meta["readings"] = (
+        _node_order(meta) | _NO_TOTALS | _AS_WRITTEN | _LOOSE_SPLIT | _ALL_EXAMPLES | {_REFIT: True}
+    )
     meta["providers"] = None
 
 

@@ -24,6 +24,7 @@ from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables.vectors import vectors
 from heddle.ops.cpu.sampling import offsets
+from heddle.runtime import pieces
 
 MAX_ONE_HOT = 32  # A category with more values gets a learned vector for each instead.
 MAX_VOCABULARY = 200_000
@@ -63,12 +64,14 @@ class FeatureColumn:
         read, what = (dates, "dates") if self.spec.type == "date" else (numbers, "finite numbers")
         cells, invalid = read(self.table, self.spec.column, self.spec.invalid == "missing")
         self.note(invalid, f"cells are not {what}, and count as missing")
-        return cells
+        return pieces.spilled(cells)
 
     @cached_property
     def filled(self) -> np.ndarray:
         """The row of each value, once the column is encoded. An empty cell has none."""
-        return np.flatnonzero(~np.isnan(self.amounts)) if self.rows is None else self.rows
+        if self.rows is not None:
+            return self.rows
+        return pieces.spilled(np.flatnonzero(~np.isnan(self.amounts)).astype(np.int32))
 
     def fitted(self, key: str, fit: Callable[[], Any]) -> Any:
         if key not in self.state:
@@ -137,19 +140,24 @@ def _scaled(column: FeatureColumn, cells: np.ndarray) -> np.ndarray:
         if len(seen) == 0:
             return [0.0, 1.0]
         low, median, high = np.quantile(seen, [0.25, 0.5, 0.75])
-        others = np.abs(seen[seen != median] - median)
         # In a column of mostly one value, the typical other value sets the scale.
+        others = np.abs(seen[seen != median] - median) if low == high else ()
         scale = (high - low) / 1.35 or (np.median(others) if len(others) else 1.0)
         return [float(median), float(scale)]
 
     centre, scale = column.fitted("scale", fit)
-    with np.errstate(over="ignore"):
-        return np.nan_to_num(np.arcsinh((cells - centre) / scale).clip(-8, 8))[:, None]
+
+    def scaled(part: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            found = np.nan_to_num(np.arcsinh((part - centre) / scale).clip(-8, 8))
+        return found.astype(np.float32)[:, None]
+
+    return pieces.rowwise(scaled, cells)
 
 
 def _numeric(column: FeatureColumn) -> np.ndarray:
     cells = column.amounts
-    return np.hstack([_scaled(column, cells), _marker(column, np.isnan(cells))])
+    return pieces.spilled(np.hstack([_scaled(column, cells), _marker(column, np.isnan(cells))]))
 
 
 def _date(column: FeatureColumn) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from heddle.data.dataset import Columns, Features, RawEdgeTable, RawNodes
+from heddle.data.mapped import as_tensor
 from heddle.features.drift.compare import MIN_ROWS, drift_warnings, profile_columns
 from heddle.features.encoders import FeatureColumn, encode
 from heddle.features.history_columns import choose_history_columns, read_history_columns
@@ -16,6 +17,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.known import TablePart
 from heddle.questions.question import Seen
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 
 
@@ -60,7 +62,7 @@ class EntryEncoder:
         for edges in part.edges.values() if part.features else ():
             fit_rows[edges.row] = True
         if part.features and part.time is not None:
-            row_time = np.where(fit_rows, part.time, np.nan)
+            row_time = pieces.spilled(np.where(fit_rows, part.time, np.nan))
             is_asked = key == self._asked and self.joined.spec.is_timed(part.name)
             fit_rows &= (self._written(part) if is_asked else row_time) <= self.seen.until
         fit_rows &= self.seen.rows.get(key, True)
@@ -115,8 +117,12 @@ class EntryEncoder:
         if readings.get("relative_dates") and dated:
             matrix = np.full((count, len(dated)), np.nan)
             matrix[: len(dated[0].table)] = np.stack([column.amounts for column in dated], axis=1)
-            dates = Columns(tuple(column.name for column in dated), torch.from_numpy(matrix))
+            dates = Columns(
+                tuple(column.name for column in dated), as_tensor(pieces.spilled(matrix))
+            )
         dense, tokens = encode([c for c in columns if not dates or c.spec.type != "date"], count)
+        if dense is not None and key.startswith("edges."):  # The graph is built beside it.
+            dense = as_tensor(pieces.spilled(dense.numpy()))
         if readings.get("history"):  # Last, since it needs the fitted vocabularies.
             summed = read_history_columns(columns, readings["history_columns"][key], count)
         return {"dense": dense, "tokens": tokens, "history_columns": summed, "dates": dates}

@@ -10,6 +10,7 @@ from heddle.data.dataset import Columns
 from heddle.features.encoders import FeatureColumn, commonest
 from heddle.ingest.cells import values
 from heddle.ingest.cells.table import as_mask
+from heddle.runtime import pieces
 
 MAX_HISTORY_COLUMNS = 32
 MAX_VALUES = 6  # Of one category.
@@ -59,7 +60,7 @@ def read_history_columns(
                 matrix[np.ix_(np.flatnonzero(_is_empty(column)), places)] = np.nan
     spelling = {"number": "{}", "empty": "{} is empty", "value": "{}={}"}
     names = tuple(spelling[kind].format(name, value) for name, kind, value in chosen)
-    return Columns(names, torch.from_numpy(matrix))
+    return Columns(names, torch.from_numpy(pieces.spilled(matrix)))
 
 
 def _items(column: FeatureColumn) -> tuple[np.ndarray, values.Cells]:

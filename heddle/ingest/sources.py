@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from heddle.ingest.cells.values import Cells, is_text, plain_text, tidy
 from heddle.ingest.databases import changes
 from heddle.ingest.databases.source import read_together
 from heddle.ingest.files.file_source import files_fingerprint, read_parts
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 
 
@@ -56,7 +58,7 @@ def _join_parts(source: Source, parts: list[Part], notes: list[str]) -> Table:
         concatenate([without_marks(source.missing, part.columns) for part in parts]),
         tuple(part.name for part in parts),
         sizes.cumsum(),
-        np.concatenate([part.row_numbers for part in parts]),
+        pieces.joined(part.row_numbers for part in parts),
         any(part.decimal_comma_likely for part in parts),
         header=tuple(dict.fromkeys(name for part in parts for name in part.header)),
     )
@@ -65,11 +67,14 @@ def _join_parts(source: Source, parts: list[Part], notes: list[str]) -> Table:
 def without_marks(missing: Sequence[str], columns: pa.Table) -> pa.Table:
     """Null in place of each cell that is spelt as one of `missing`."""
     for at, cells in enumerate(columns.columns if missing else ()):
-        if (found := _is_spelt(cells, missing)) is not None:
-            columns = columns.set_column(
-                at, columns.column_names[at], pc.if_else(found, None, cells)
-            )
+        cells = pieces.cellwise(partial(_emptied, missing), cells)
+        columns = columns.set_column(at, columns.column_names[at], cells)
     return columns
+
+
+def _emptied(missing: Sequence[str], cells: Cells) -> Cells:
+    found = _is_spelt(cells, missing)
+    return cells if found is None else pc.if_else(found, None, cells)
 
 
 def _is_spelt(cells: Cells, spellings: Sequence[str]) -> Cells | None:

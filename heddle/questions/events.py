@@ -8,6 +8,7 @@ from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.spec import ForecastSpec
 from heddle.ingest.tables.joined import Joined
 from heddle.ingest.tables.where import matching
+from heddle.runtime import pieces
 from heddle.runtime.host import memory_limit
 
 _BYTES_PER_STEP = 64  # Of one event, for each table of its path.
@@ -19,6 +20,11 @@ class Events:
     time: np.ndarray  # The latest along its path.
     values: np.ndarray  # Its cell of the forecast's `column`, or NaN.
     dated: np.ndarray  # All the times of the last table that has any, whether they match or not.
+
+
+def only(kept: np.ndarray, *columns: np.ndarray) -> list[np.ndarray]:
+    """The flagged rows of each column. If that is all of them, none is copied."""
+    return list(columns) if kept.all() else [pieces.take(column, kept) for column in columns]
 
 
 def table_of(joined: Joined, column: str) -> Table:
@@ -62,16 +68,17 @@ def _step(
 
     def by_edge(column: str, cells: np.ndarray, absent: float) -> np.ndarray:
         rows = edges.rows if entries.forecast_entries[column][1] == f"edges.{name}" else others
-        return np.append(cells, cells.dtype.type(absent))[np.minimum(rows, len(cells))]
+        padded = np.append(cells, cells.dtype.type(absent))
+        return pieces.rowwise(lambda part: padded[np.minimum(part, len(cells))], rows)
 
-    values = np.full(len(time), np.nan)
+    values = np.broadcast_to(np.nan, len(time))
     if forecast.column and cells is not None and is_here(forecast.column):
         values = by_edge(forecast.column, cells, np.nan)
     kept = np.ones(len(time), bool)
     for column in filter(is_here, forecast.where):
         rule = {column: forecast.where[column]}
         kept &= by_edge(column, matching(table_of(joined, column), rule, entries.warnings), False)
-    nodes, others, moments, values = nodes[kept], others[kept], time[kept], values[kept]
+    nodes, others, moments, values = only(kept, nodes, others, time, values)
     if spec.symmetric:  # Each pair once for each of its ends, as the graph holds it.
         ways = np.c_[np.r_[nodes, others], np.r_[others, nodes], np.tile(moments, 2)]
         values = np.tile(values, 2)
@@ -81,7 +88,7 @@ def _step(
         values = values[order][first]
     elif spec.src.type == spec.dst.type:
         entries.notes.append(f"The forecast counts each edge of edges.{name} for its `src`.")
-    return Events(nodes, moments, values, time[np.isfinite(time)]), others
+    return Events(nodes, moments, values, *only(np.isfinite(time), time)), others
 
 
 def _matches(joined: Joined, ends: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ which it exists and has a matching event, within `active_within` if that is set,
 The times t are steps of `every` whose whole windows lie within the data.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from heddle.ingest.cells.numbers import is_number, numbers, parse_numbers
 from heddle.ingest.cells.origin import fold
 from heddle.ingest.spec.spec import PICKS, ForecastSpec, PredictSpec
 from heddle.ingest.tables.joined import Joined
-from heddle.questions.events import forecast_events, table_of
+from heddle.questions.events import forecast_events, only, table_of
 from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows
 from heddle.questions.population import asked_nodes
@@ -35,7 +36,8 @@ from heddle.questions.timing import (
     step,
     until_settled,
 )
-from heddle.questions.windows import SortedEvents, forecast_times
+from heddle.questions.windows import SortedEvents, forecast_times, refuse_too_many
+from heddle.runtime import pieces
 from heddle.runtime.errors import SuspectDataError
 
 
@@ -48,7 +50,7 @@ def forecast_rows(
     cells = _cells(joined, forecast, picks_class or forecast.aggregate == "count_distinct")
     found = forecast_events(joined, forecast, node_type, cells)
     asked, dated = asked_nodes(joined, node_type)[found.nodes], found.dated
-    events = SortedEvents.of(found.nodes[asked], found.time[asked], found.values[asked])
+    events = only(asked, found.nodes, found.time, found.values)
     first, last = dated.min(), end_of_data(entries, dated, horizon)
     rule = split_rule(entries)
     anchors = rule.test, rule.valid, last_window(entries, last, horizon)
@@ -56,12 +58,18 @@ def forecast_rows(
     times = forecast_times(first, last, anchor, horizon, step(entries, horizon))
     times = times[later(times, until_settled(entries, horizon)) <= last]
     active_within = duration(entries, "active_within")
-    nodes, windows = events.active(
-        later(times, active_within, -1) if active_within else None, times
-    )
+    since = later(times, active_within, -1) if active_within else None
     starts, ends = later(times, gap_and_horizon(horizon)[0]), later(times, horizon)
-    amounts = events.aggregate(forecast.aggregate, nodes, windows, starts, ends)
-    time = times[windows]
+
+    def examples() -> Iterator[tuple[np.ndarray, ...]]:
+        count = 0
+        for part in SortedEvents.in_pieces(*events):
+            nodes, windows = part.active(since, times)
+            refuse_too_many(count := count + len(nodes))
+            amounts = part.aggregate(forecast.aggregate, nodes, windows, starts, ends)
+            yield nodes, times[windows], amounts
+
+    nodes, time, amounts = pieces.joined_columns(examples())
     exists = joined.node_times[node_type]
     kept = np.isfinite(amounts) & (exists is None or exists[nodes] <= time)
     if not kept.any():
@@ -72,30 +80,40 @@ def forecast_rows(
             "whole `horizon` after it, with any delay until its columns are `known`.",
         )
     skipped = np.isnan(amounts).sum()
+    nodes, time, amounts = only(kept, nodes, time, amounts)
+    labelled = np.ones(len(nodes), bool)
     entries.notes.append(
-        f"The forecast has {kept.sum():,} examples at {len(np.unique(time[kept])):,} times."
+        f"The forecast has {kept.sum():,} examples at {len(np.unique(time)):,} times."
         + (f" It skips {skipped:,} windows that have no value." if skipped else "")
     )
     if picks_class and cells is not None:  # Each label is read from a row that has its value.
-        rows = cells.argsort()[np.sort(cells).searchsorted(amounts[kept])]
+        rows = cells.argsort()[np.sort(cells).searchsorted(amounts)]
         table = table_of(joined, str(forecast.column)).take(rows)
         label = predict.model_copy(update={"column": forecast.column, "type": "category"})
-        return LabelledRows(nodes[kept], time[kept], *read_labels(entries, table, label))
-    if not (amounts[kept].any() or entries.trained or entries.options.accepts_suspect):
-        _refuse_empty_windows(joined, forecast, events, exists)
-    labels = _labels(amounts[kept], forecast)
-    if labels.kind == "binary" and len(labels.values.unique()) == 1 and not entries.trained:
+        return LabelledRows(nodes, time, *read_labels(entries, table, label))
+    if not (amounts.any() or entries.trained or entries.options.accepts_suspect):
+        _refuse_empty_windows(joined, forecast, events[0], events[1], exists)
+    labels = _labels(amounts, forecast)
+    if (
+        labels.kind == "binary"
+        and labels.values.min() == labels.values.max()
+        and not entries.trained
+    ):
         problem = f"every label is {labels.values[0]}. Change `horizon`, `where` or the threshold."
         raise entries.error("predict.forecast", problem)
-    return LabelledRows(nodes[kept], time[kept], labels, np.ones(kept.sum(), bool))
+    return LabelledRows(nodes, time, labels, labelled)
 
 
 def _refuse_empty_windows(
-    joined: Joined, forecast: ForecastSpec, events: SortedEvents, exists: np.ndarray | None
+    joined: Joined,
+    forecast: ForecastSpec,
+    nodes: np.ndarray,
+    time: np.ndarray,
+    exists: np.ndarray | None,
 ) -> None:
     """Say why every amount is 0. `exists` has the times of the nodes that are asked about."""
     problem = "every label is 0 before any threshold. Change `horizon`, `column` or `where`."
-    if exists is not None and (events.time <= exists[events.subjects]).all():
+    if exists is not None and (time <= exists[nodes]).all():
         key = f"edges.{forecast.path[-1]}"
         problem = (
             f"no row of {key} is later than the node that it is about, so there is "

@@ -28,9 +28,10 @@ from heddle.ingest.cells.periods import PERIODS, period_ends, period_of, starts_
 from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.known import as_known, own_keys
 from heddle.ingest.spec.spec import AFTER, AT_ONCE, FeatureSpec, TimeFrom, known_column
-from heddle.ingest.tables.joined import Joined
+from heddle.ingest.tables.joined import Joined, latest_of
 from heddle.questions.last_updates import hide_last_updates
 from heddle.questions.timing import known_times
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 
 
@@ -68,9 +69,9 @@ class KnownTimes:
         names = predict.forecast.path if predict.forecast else predict.edges
         rows = ((joined.row_times[name], joined.edge_times(name)) for name in names)
         parts = [of_edges if own is None else own for own, of_edges in rows]
-        time = np.concatenate([part for part in parts if part is not None])
+        time = pieces.joined(part for part in parts if part is not None)
         period = period_of(time, self.entries.clock)
-        return period if period and starts_period(time[np.isfinite(time)], period).all() else None
+        return period if period and starts_period(time, period)[np.isfinite(time)].all() else None
 
     def _ends(self, key: str, time: np.ndarray | None) -> np.ndarray | None:
         """From when the rows with these written times are known. `key` names their column."""
@@ -191,7 +192,8 @@ class KnownTimes:
     def _by_row(self, name: str, rows: Any, time: np.ndarray) -> np.ndarray:
         found = np.full(len(self.joined.edge_tables[name]), np.nan)
         np.fmax.at(found, rows, time)
-        return np.where(np.isnan(found), np.inf, found)
+        found[np.isnan(found)] = np.inf
+        return pieces.spilled(found)
 
     def _of_edges(self, name: str, edges: Edges, into: int | None = None) -> np.ndarray | None:
         """From when each is known. The end `into` (0 or 1) counts from its time as written."""
@@ -199,12 +201,15 @@ class KnownTimes:
         own = self.joined.row_times[name]
         nodes = [self.joined.node_times if side == into else self.nodes for side in (0, 1)]
         sources: list[tuple[np.ndarray | None, Any]] = [
-            (self._ends(key, None if own is None else own[edges.row]), slice(None)),
+            (
+                self._ends(key, None if own is None else pieces.take(own, np.asarray(edges.row))),
+                None,
+            ),
             (nodes[0][spec.src.type], edges.src),
             (nodes[1][spec.dst.type], edges.dst),
         ]
-        parts = [time[which] for time, which in sources if time is not None]
-        return np.maximum.reduce(parts) if parts else None
+        found = ((time, at) for time, at in sources if time is not None)
+        return latest_of([time if at is None else pieces.take(time, at) for time, at in found])
 
     def parts(self, edges: dict[str, dict[Relation, Edges]]) -> list[TablePart]:
         """Of every entry. `edges` are those of each edge table, with their times as written."""
@@ -264,8 +269,8 @@ class KnownTimes:
             return edges
         spec, ids = joined.spec.edges[name], (edges.src, edges.dst)
         exists = [joined.node_times[end.type] for end in (spec.src, spec.dst)]
-        parts = [time[at] for time, at in zip(exists, ids, strict=True) if time is not None]
-        written = np.maximum.reduce(parts if edges.time is None else [*parts, edges.time])
+        parts = [pieces.take(t, at) for t, at in zip(exists, ids, strict=True) if t is not None]
+        written = np.asarray(latest_of(parts if edges.time is None else [*parts, edges.time]))
         if np.array_equal(known, written):
             return edges
         into = [known, known]
@@ -279,7 +284,7 @@ class KnownTimes:
             )
             if is_part and (time := exists[side]) is not None:
                 into[side] = np.where(written <= time[ids[side]], written, into[side])
-        return replace(edges, known=np.stack(into[::-1], axis=1))
+        return replace(edges, known=pieces.spilled(np.stack(into[::-1], axis=1)))
 
     def _node_parts(
         self, name: str, features: tuple[FeatureSpec, ...], edges: dict[str, dict[Relation, Edges]]

@@ -20,7 +20,9 @@ from heddle.ingest.spec.spec import FeatureSpec
 from heddle.ingest.tables import leaks
 from heddle.ingest.tables.data_warnings import looks_like_dates
 from heddle.ingest.tables.joined import Joined
+from heddle.questions.events import only
 from heddle.questions.splits import strata_of
+from heddle.runtime import pieces
 from heddle.runtime.errors import SuspectDataError
 
 Finding = tuple[str, str, str]  # An entry's key, a column, and what gives it away.
@@ -201,14 +203,15 @@ class _Audit:
                     continue
                 cells = self._cells(other, others) | self._cells(key, edges.rows)
                 is_calendar = self.joined.entries.clock.is_calendar
-                named, first, owner = np.unique(nodes, return_index=True, return_inverse=True)
-                if self.suspects[key] and len(named) < len(nodes):
+                first, owner = _first_of_each(nodes)
+                if self.suspects[key] and len(first) < len(nodes):
                     linked = leaks.LinkedRows(owner, time, cells, is_calendar)
                     yield from self._summaries(key, edges.rows[first], linked, key)
                 if self.suspects[own]:
                     kept = nodes < (count := len(self._table(own)))
-                    cells = {column: found[kept] for column, found in cells.items()}
-                    linked = leaks.LinkedRows(nodes[kept], time[kept], cells, is_calendar)
+                    owner, when, *found = only(kept, nodes, time, *cells.values())
+                    cells = dict(zip(cells, found, strict=True))
+                    linked = leaks.LinkedRows(owner, when, cells, is_calendar)
                     yield from self._summaries(own, np.arange(count), linked, key)
 
     def _summaries(
@@ -220,12 +223,17 @@ class _Audit:
             columns = {
                 name: cells
                 for name, cells in columns.items()
-                if np.array_equal(cells[linked.owner], linked.columns[name], equal_nan=True)
+                if all(
+                    np.array_equal(cells[linked.owner[s]], linked.columns[name][s], equal_nan=True)
+                    for s in pieces.spans(len(linked.owner))
+                )
             }
+        if not columns:
+            return
         since = np.full(len(rows), np.inf)
         np.minimum.at(since, linked.owner, linked.time)
         since = np.maximum(since if key == of else self._since(key), self.asked[0])
-        for name, phrase in (leaks.summaries(columns, since, linked) if columns else {}).items():
+        for name, phrase in leaks.summaries(columns, since, linked).items():
             yield key, name, f"it follows from {phrase} of {of}, later ones included"
 
     def _table(self, key: str) -> Table:
@@ -265,7 +273,7 @@ class _Audit:
         for name in names:
             cells = self._column(key, name)
             empty = np.nan if cells.dtype.kind == "f" else -1
-            found[name] = np.append(cells, empty)[rows.clip(max=len(cells))]
+            found[name] = pieces.take(np.append(cells, empty), rows.clip(max=len(cells)))
         return found
 
     def _column(self, key: str, name: str) -> np.ndarray:
@@ -283,8 +291,16 @@ class _Audit:
                     found = found.clip(max=0)  # Of free text, only whether there is any.
             else:
                 found = (dates if kind == "date" else numbers)(table, name, True)[0]
-            self._columns[key, name] = found
+            self._columns[key, name] = pieces.spilled(found)
         return self._columns[key, name]
+
+
+def _first_of_each(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct node first occurs, in their order, and each one's number among them."""
+    first = np.full(int(nodes.max(initial=-1)) + 1, len(nodes))
+    np.minimum.at(first, nodes, np.arange(len(nodes)))
+    occurs = first < len(nodes)
+    return first[occurs], pieces.take((occurs.cumsum() - 1).astype(nodes.dtype), nodes)
 
 
 def _is_plain(feature: FeatureSpec) -> bool:

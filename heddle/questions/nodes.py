@@ -14,8 +14,10 @@ from heddle.questions.forecast import forecast_rows
 from heddle.questions.labels import read_labels
 from heddle.questions.node_splits import LabelledRows, split_nodes
 from heddle.questions.population import asked_nodes, only_asked_labels
+from heddle.questions.thinning import thinned
 from heddle.questions.timing import known_at, label_horizon, until_settled
 from heddle.questions.weights import read_example_weights
+from heddle.runtime import pieces
 
 
 def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTarget:
@@ -41,9 +43,12 @@ def node_target(joined: Joined, predict: PredictSpec, node_type: str) -> NodeTar
         target = replace(target, weight=read_example_weights(predict, table, of_table, split > 0))
     if predict.source or predict.forecast:
         time = None if rows.time is None else torch.from_numpy(rows.time)
-        return replace(
-            target, nodes=torch.from_numpy(rows.nodes).long(), time=time, horizon=horizon
-        )
+        nodes = torch.from_numpy(rows.nodes).long()
+        target = replace(target, nodes=nodes, time=time, horizon=horizon)
+        entries = joined.entries
+        if not predict.forecast or entries.readings.get("all_examples"):
+            return target
+        return thinned(target, joined.ids[node_type], entries.options.split_seed, entries.notes)
 
     def padded(column: torch.Tensor) -> torch.Tensor:
         """With zeros for the nodes that only edges name."""
@@ -100,7 +105,7 @@ def node_examples(target: NodeTarget, nodes: RawNodes, sort: bool) -> Examples:
     if sort and listed:
         keys = [row_keys(target.labels.values.numpy()), rows.numpy()]
         keys = keys if target.weight is None else [target.weight.numpy(), *keys]
-        order = torch.from_numpy(np.lexsort(keys if time is None else [*keys, time.numpy()]))
+        order = torch.from_numpy(pieces.lexsort(keys if time is None else [*keys, time.numpy()]))
     return Examples(
         rows[None],
         split,

@@ -1,5 +1,7 @@
 """Splits into training, validation and test rows."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -78,10 +80,16 @@ def strata_of(labels: Labels) -> np.ndarray:
 
 def time_split(time: np.ndarray, rule: SplitRule, groups: np.ndarray | None = None) -> np.ndarray:
     """The latest rows are held out, overall or within each group. Equal times stay together."""
-    groups = np.zeros(len(time), np.int64) if groups is None else groups
-    ordered = time[np.lexsort((time, groups))]
-    sizes = np.bincount(groups)[groups]
-    ends = np.bincount(groups).cumsum()[groups]
+    if not len(time):
+        return np.empty(0, np.int8)
+    ordered = np.sort(time) if groups is None else time[np.lexsort((time, groups))]
+
+    def in_group(flags: np.ndarray) -> Any:
+        """For each row or for all, how many of its group are flagged."""
+        return flags.sum() if groups is None else np.bincount(groups, flags).astype(int)[groups]
+
+    sizes = in_group(np.ones(len(time), bool))
+    ends = sizes if groups is None else np.bincount(groups).cumsum()[groups]
     held = np.maximum(1, np.round(HELD_OUT * sizes)).astype(np.int64)
     earliest = ordered[ends - sizes]
 
@@ -90,11 +98,8 @@ def time_split(time: np.ndarray, rule: SplitRule, groups: np.ndarray | None = No
         return (time >= ordered[np.maximum(ends - count, ends - sizes)]) & (time > earliest)
 
     test = after(held) if rule.test is None else time >= rule.test
-    if rule.valid is not None:
-        valid = time >= rule.valid
-    else:
-        valid = after(held + np.bincount(groups, test).astype(np.int64)[groups])
-    return np.select([test, valid], [TEST, VALID], TRAIN).astype(np.int8)
+    valid = time >= rule.valid if rule.valid is not None else after(held + in_group(test))
+    return np.select([test, valid], np.array([TEST, VALID], np.int8), np.int8(TRAIN))
 
 
 def split_by_column(entries: Entries, table: Table, column: str, usable: np.ndarray) -> np.ndarray:
@@ -147,9 +152,10 @@ def share_outcomes(
     """Which examples have the key of another, and its time or a window that overlaps its own."""
     length = horizon or 0
     slack = _ROUNDING * length
-    low, high = later(time, length, -1) + slack, later(time, length) - slack
+    high = later(time, length) - slack
     if other_time.min(initial=np.inf) > high.max(initial=-np.inf):
         return np.zeros(len(keys), bool)
+    low = later(time, length, -1) + slack
     # NumPy orders complex numbers by their real part, and then by the imaginary one.
     own, others = np.split(np.unique(np.r_[keys, other_keys], return_inverse=True)[1], [len(keys)])
     low, high, others = (

@@ -15,6 +15,7 @@ from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.spec.spec import TimeSplit
 from heddle.ingest.tables.joined import Joined
 from heddle.questions.timing import show
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError, SuspectDataError
 
 _ROWS_PER_STRAY = 50  # More rows than one in this many are data in their own right.
@@ -30,7 +31,7 @@ def refuse_stray_times(joined: Joined) -> None:
     """A `where` that bounds a time column says that the times within the bound are right."""
     if not _has_times(joined) or not (timed := list(_timed_rows(joined))):
         return
-    entries, times = joined.entries, np.concatenate([time for *_, time in timed])
+    entries, times = joined.entries, pieces.joined(time for *_, time in timed)
     season = _LONGEST_SEASON if entries.clock.is_calendar else None
     for sign, side, bound in ((1, "after", "below"), (-1, "before", "above")):
         if (end := _end_before_strays(sign * times, season, _horizon(joined), sign > 0)) is None:
@@ -98,8 +99,8 @@ def _timed_rows(joined: Joined) -> Iterator[_Timed]:
     for name, table in joined.edge_tables.items():
         column = joined.spec.edges[name].time_column
         if column and (time := joined.row_times[name]) is not None:
-            rows = np.flatnonzero(np.bincount(joined.edges[name].rows))
-            yield f"edges.{name}", table, column, rows, time[rows]
+            rows = np.flatnonzero(pieces.count_each(joined.edges[name].rows, len(table)))
+            yield f"edges.{name}", table, column, pieces.spilled(rows), pieces.take(time, rows)
     if (predict := joined.entries.predict) and predict.time and predict.id and predict.node:
         table = joined.entries.tables["predict"]
         rows = np.flatnonzero(joined.find(predict.node, table, predict.id) >= 0)

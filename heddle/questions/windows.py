@@ -1,15 +1,17 @@
 """The windows of a forecast, and the events that fall in them. Nodes and links share this."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from heddle.ingest.cells.months import later
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.host import memory_limit
 
 MAX_TIMES = 100_000
-_BYTES_PER_EXAMPLE = 128  # While they are made and split.
+_BYTES_PER_EXAMPLE = 80  # While they are made and split.
 _REDUCERS = {"sum": np.add, "mean": np.add, "min": np.fmin, "max": np.fmax}
 _OF_VALUES = ("count_distinct", "first", "last")
 
@@ -44,8 +46,17 @@ class SortedEvents:
         subjects: np.ndarray, time: np.ndarray, values: np.ndarray | None = None
     ) -> "SortedEvents":
         values = np.zeros(len(time)) if values is None else values
-        order = np.lexsort((values, time, subjects))
+        order = pieces.lexsort((values, time, subjects))
         return SortedEvents(subjects[order].astype(np.int64), time[order], values[order])
+
+    @staticmethod
+    def in_pieces(
+        subjects: np.ndarray, time: np.ndarray, values: np.ndarray
+    ) -> Iterator["SortedEvents"]:
+        """As `of`, for some of the subjects at a time."""
+        keys = (time, subjects) if np.isnan(values).all() else (values, time, subjects)
+        for order in pieces.sorted_pieces(keys):
+            yield SortedEvents(subjects[order].astype(np.int64), time[order], values[order])
 
     def active(self, starts: np.ndarray | None, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each (subject, window) in which the subject has an event. None means no start."""
@@ -106,13 +117,17 @@ class SortedEvents:
         return self.subjects * (len(bounds) + 1) + np.searchsorted(bounds, self.time)
 
 
+def refuse_too_many(examples: int) -> None:
+    if examples * _BYTES_PER_EXAMPLE > memory_limit():
+        raise HeddleError(
+            f"predict: the forecast's {examples:,} or more examples do not fit in memory. "
+            "Make fewer with a longer `every` or, for nodes, with `active_within`."
+        )
+
+
 def _union(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """The whole numbers of some ranges, whose starts and ends both ascend."""
     starts = np.maximum(starts, np.r_[0, ends[:-1]][: len(ends)])
     lengths = (ends - starts).clip(min=0)
-    if (count := int(lengths.sum())) * _BYTES_PER_EXAMPLE > memory_limit():
-        raise HeddleError(
-            f"predict: the forecast's {count:,} examples do not fit in memory. "
-            "Make fewer with a longer `every` or, for nodes, with `active_within`."
-        )
+    refuse_too_many(count := int(lengths.sum()))
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(count)

@@ -23,6 +23,15 @@ def advise_pages(address: int, length: int, advice: int) -> None:
         )
 
 
+def release_freed_memory() -> None:
+    """Give the system what the allocators keep for reuse. Each would hoard it from the other."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # Only glibc has it.
+
+
 def peak_memory() -> int:
     """The most that this process has held, mapped pages included."""
     if sys.platform == "win32":

@@ -20,7 +20,7 @@ from heddle.dataset.readers.triples import TriplesReader
 from heddle.ingest.cells import values
 from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.origin import SPLIT_COLUMN, Source, same_table
-from heddle.ingest.files import dialect, encoding, layout
+from heddle.ingest.files import dialect, encoding, limits
 from heddle.ingest.files.encoding import read_text
 from heddle.ingest.files.excel import sheet_names
 from heddle.ingest.read_options import ReadOptions
@@ -116,7 +116,7 @@ def test_a_named_encoding_and_a_limit(tmp_path):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    for module in (encoding, layout):
+    for module in (encoding, limits):
         monkeypatch.setattr(module, "memory_limit", lambda: 2**20)
 
 
@@ -124,14 +124,17 @@ def little_memory(monkeypatch):
 def test_only_the_columns_in_use_must_fit(tmp_path):
     packed = gzip.compress(b"a,b\n" + (b"1," + b"x" * 500 + b"\n") * 5000)
     assert read(tmp_path, packed, ["a"])[0] == [("1",)] * 5000
-    with pytest.raises(HeddleError, match="the columns in use need more than half"):
+    with pytest.raises(HeddleError, match="the columns in use need more than twice"):
         read(tmp_path, packed, ["b"])
 
 
 @pytest.mark.usefixtures("little_memory")
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("t.csv", "columns in use need more"), ("t.jsonl", "unpacks to more than the 1 MB of memory")],
+    [
+        ("t.csv", "the limit with 1 MB of memory"),
+        ("t.jsonl", "unpacks to more than the 1 MB of memory"),
+    ],
 )
 def test_what_cannot_fit_is_refused_before_its_end(tmp_path, name, message):
     rows = gzip.compress((b'{"a": 1}' + b" " * 55 + b"\n") * 2**18) * 20

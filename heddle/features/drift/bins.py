@@ -11,6 +11,7 @@ import numpy as np
 from heddle.data.mapped import row_blocks
 from heddle.features.encoders import MAX_ONE_HOT, FeatureColumn, commonest
 from heddle.ingest.init import names
+from heddle.runtime import pieces
 
 UNSEEN = 0  # The bin of values unlike any in training.
 EMPTY = 1  # The bin of `Emptiness` for empty cells.
@@ -29,7 +30,7 @@ class Bins(ABC):
     profile: dict[str, Any]
 
     def counts(self, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
-        return np.bincount(self.bins[chosen], minlength=self.size)
+        return pieces.count_each(self.bins[chosen], self.size)
 
     def moved(self, change: np.ndarray) -> np.ndarray:
         """The known bins that together gain or lose the most, given each bin's change of share."""
@@ -54,7 +55,7 @@ class Emptiness(Bins):
     size = 3
 
     def __init__(self, column: FeatureColumn, profile: dict[str, Any]) -> None:
-        self.profile, self.rows = profile, np.arange(len(column.table))
+        self.profile, self.rows = profile, np.arange(len(column.table), dtype=np.int32)
         self.bins = np.full(len(self.rows), EMPTY, np.int8)
         self.bins[column.filled] = 2
 
@@ -75,9 +76,14 @@ class Amounts(Bins):
             profile["summary"] = _summary(amounts)
         low, high = profile["bounds"][0], profile["bounds"][-1]
         bounds = np.array([*profile["bounds"], np.inf])
-        gap = bounds.searchsorted(amounts).astype(np.int8)
-        self.size, self.bins = 2 * len(bounds), 1 + 2 * gap + (bounds[gap] == amounts)
-        self.bins[(amounts < low - (high - low)) | (amounts > high + (high - low))] = UNSEEN
+
+        def bins_of(part: np.ndarray) -> np.ndarray:
+            gap = bounds.searchsorted(part).astype(np.int8)
+            bins = 1 + 2 * gap + (bounds[gap] == part)
+            bins[(part < low - (high - low)) | (part > high + (high - low))] = UNSEEN
+            return bins
+
+        self.size, self.bins = 2 * len(bounds), pieces.rowwise(bins_of, amounts)
 
     def moved(self, change: np.ndarray) -> np.ndarray:
         """A range of values, so that a change of spread counts as a shift does."""
@@ -170,7 +176,7 @@ def moves_on(column: FeatureColumn) -> bool:
     amounts = column.amounts[column.filled]
     if _is_id(column) or (words[-1] == "time" and amounts.min() > 1e8):  # Seconds since 1970.
         return True
-    is_dense = not (amounts % 1).any() and amounts.max() < amounts.min() + 2 * len(amounts)
+    is_dense = len(amounts) - 1 <= np.ptp(amounts) < 2 * len(amounts) and not (amounts % 1).any()
     return bool(is_dense and len(np.unique(amounts)) == len(amounts))
 
 

@@ -21,6 +21,7 @@ from heddle.features.drift.bins import (
     value_bins,
 )
 from heddle.features.encoders import FeatureColumn
+from heddle.runtime import pieces
 
 MIN_ROWS = 30  # Fewer say nothing about a distribution.
 FAR = 0.25  # The share of the values that must have moved, beyond what chance moves.
@@ -34,11 +35,13 @@ MAGNITUDE = 6  # Each quartile must have moved so many times, which leaves a ten
 
 def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> dict[str, Any]:
     """Of one table's encoded columns. `time` is that of each row, where rows have times."""
-    timed = np.empty(0) if time is None else time[np.isfinite(time)]
+    timed = np.empty(0) if time is None else pieces.take(time, np.isfinite(time))
     periods = None
     if time is not None and len(timed):
         count = np.clip(len(timed) // 100, 10, 50)
-        periods = np.quantile(timed, np.arange(1, count) / count).searchsorted(time).astype(np.int8)
+        # Sorting is quicker than selecting so many.
+        cuts = np.quantile(np.sort(timed), np.arange(1, count) / count, overwrite_input=True)
+        periods = pieces.rowwise(lambda part: cuts.searchsorted(part).astype(np.int8), time)
     profiles = {}
     for column in columns:
         parts = profiles[column.name] = {"empty": _profile(Emptiness(column, {}), periods)}
@@ -57,19 +60,22 @@ def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> di
 def _quartiles(amounts: np.ndarray) -> np.ndarray | None:
     """Of the sizes of those that are not 0, if there are enough."""
     sizes = np.abs(amounts[amounts != 0])
-    return np.quantile(sizes, [0.25, 0.5, 0.75]) if len(sizes) >= MIN_ROWS else None
+    return (
+        np.quantile(sizes, [0.25, 0.5, 0.75], overwrite_input=True)
+        if len(sizes) >= MIN_ROWS
+        else None
+    )
 
 
 def _usual_sizes(column: FeatureColumn, periods: np.ndarray | None) -> dict[str, Any] | None:
     """The least and the most that each quartile was: in all rows, or in any one period. So seasons
     and growth that training showed are no change of scale."""
     amounts = column.amounts[column.filled]
-    groups = [amounts]
+    quartiles = [_quartiles(amounts)]
     if periods is not None:
         of_rows = periods[column.filled]
-        ends = np.bincount(of_rows).cumsum()
-        groups += np.split(amounts[of_rows.argsort(kind="stable")], ends[:-1])
-    found = [sizes for sizes in map(_quartiles, groups) if sizes is not None]
+        quartiles += [_quartiles(amounts[of_rows == at]) for at in range(of_rows.max() + 1)]
+    found = [sizes for sizes in quartiles if sizes is not None]
     return {"low": np.min(found, 0).tolist(), "high": np.max(found, 0).tolist()} if found else None
 
 
@@ -77,8 +83,8 @@ def _profile(bins: Bins, periods: np.ndarray | None) -> dict[str, Any]:
     """`usual` is how far a typical period of training is from all of it."""
     counts, usual = bins.counts(), 0.0
     if periods is not None:
-        cells = periods[bins.rows].astype(np.int64) * bins.size + bins.bins
-        table = np.bincount(cells, minlength=(int(periods.max()) + 1) * bins.size)
+        cells = periods[bins.rows].astype(np.int16) * bins.size + bins.bins
+        table = pieces.count_each(cells, (int(periods.max()) + 1) * bins.size)
         periods_counts = (period for period in table.reshape(-1, bins.size) if period.any())
         changes = (period / period.sum() - counts / counts.sum() for period in periods_counts)
         usual = float(np.median([abs(change[bins.moved(change)].sum()) for change in changes]))

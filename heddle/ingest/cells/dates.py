@@ -21,10 +21,12 @@ from heddle.ingest.cells.numbers import NUMBER, blank_invalid, is_number, plain_
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.cells.time_units import by_formats
 from heddle.ingest.cells.values import Cells, codes, floats, shown, text, without_missing_marks
+from heddle.runtime import pieces
 
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _ZONED = (" %H:%M:%S %z", " %H:%M:%S%z", " %H:%M%z")
 _NAMED = ("%d %b %y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%b %Y", "%B %Y")
+_SETTLING_ROWS = 200_000
 _MONTH = r"^(\d{4}[-/. ]\d\d?|\pL+[-/. ]\d{4})$"
 
 
@@ -132,18 +134,40 @@ def _unknown_zone(table: Table, column: str, row: int) -> str | None:
 
 def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCells:
     """With `numbers_first`, `date_format` does not apply to a column of bare numbers."""
-    cells, nothing = table.columns[column], np.full(len(table), np.nan)
+    cells, nothing = table.columns[column], pieces.spilled(np.full(len(table), np.nan))
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         has_zone = bool(getattr(cells.type, "tz", None))
-        return DateCells(_timestamps(cells), nothing, as_mask(cells.is_valid()), zoned=has_zone)
+        written = pieces.rowwise(_timestamps, cells)
+        return DateCells(written, nothing, as_mask(cells.is_valid()), zoned=has_zone)
     pattern = table.reading(column).get("date_format")
     if numbers_first or not pattern:
         with suppress(pa.ArrowInvalid):
-            cells = cells if is_number(cells.type) else text(table, column)
-            numbers = plain_floats(cells)
-            return DateCells(
-                nothing, np.where(np.isinf(numbers), np.nan, numbers), ~np.isnan(numbers)
+            parts = map(table.part, pieces.spans(len(table)))
+            numbers = pieces.joined(
+                plain_floats(part.columns[column] if is_number(cells.type) else text(part, column))
+                for part in parts
             )
+            filled = ~np.isnan(numbers)
+            numbers[np.isinf(numbers)] = np.nan
+            return DateCells(nothing, numbers, filled)
+    if not pieces.is_long(len(table)):
+        return _spelt_dates(table, column)
+    # Rows from all over the column settle its spelling, as a piece of a few days could not.
+    _spelt_dates(table.take(np.arange(0, len(table), 1 + len(table) // _SETTLING_ROWS)), column)
+    periods = set()
+
+    def read(span: slice) -> tuple[np.ndarray, ...]:
+        found = _spelt_dates(table.part(span), column)
+        periods.update([found.period] * bool(np.isfinite(found.written).any()))
+        return found.written, found.numbers, found.filled, np.asarray(found.zoned)
+
+    written, numbers, filled, zoned = pieces.joined_columns(map(read, pieces.spans(len(table))))
+    return DateCells(written, numbers, filled, periods.pop() if len(periods) == 1 else None, zoned)
+
+
+def _spelt_dates(table: Table, column: str) -> DateCells:
+    """Each distinct spelling is parsed once."""
+    pattern = table.reading(column).get("date_format")
     cells = without_missing_marks(text(table, column))
     spellings = pc.unique(cells).drop_null()
     position = codes(cells, spellings)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.cells.values import Cells, floats, shown, text, without_missing_marks
+from heddle.runtime import pieces
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"  # As programs write one.
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
@@ -93,15 +94,20 @@ def parse_numbers(table: Table, column: str, cells: Cells) -> np.ndarray:
                 reading["decimal"] = "."
             return values
     percent = as_mask(pc.ends_with(cells, "%"))
-    bare = _undecorated(cells, reading.get("reads_accounting", True))
+    accounting = reading.get("reads_accounting", True)
+    bare = pieces.cellwise(lambda part: _undecorated(part, accounting), cells)
     with_point = as_mask(pc.match_substring_regex(bare, _spelling(".", ",")))
     with_comma = as_mask(pc.match_substring_regex(bare, _spelling(",", ".")))
     point = point or _decimal_mark(table, column, cells, bare, with_point, with_comma)
-    bare = pc.if_else(with_point if point == "." else with_comma, bare, None)
-    if pc.any(pc.match_substring_regex(bare, "[.,]")).as_py():
-        reading["decimal"] = point
-    bare = pc.replace_substring(bare, "," if point == "." else ".", "")
-    values = floats(pc.replace_substring(bare, ",", "."))
+
+    def read(part: Cells, fits: np.ndarray) -> np.ndarray:
+        part = pc.if_else(fits, part, None)
+        if pc.any(pc.match_substring_regex(part, "[.,]")).as_py():
+            reading["decimal"] = point
+        part = pc.replace_substring(part, "," if point == "." else ".", "")
+        return floats(pc.replace_substring(part, ",", "."))
+
+    values = pieces.rowwise(read, bare, with_point if point == "." else with_comma)
     values[percent] /= 100
     return values
 

@@ -5,6 +5,7 @@ import numpy as np
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
 from heddle.ingest.cells.zones import to_local, to_utc
+from heddle.runtime import pieces
 
 PERIODS = ("day", "month", "year")
 _UNITS = {"day": "datetime64[D]", "month": "datetime64[M]", "year": "datetime64[Y]"}
@@ -16,20 +17,22 @@ def period_of(time: np.ndarray, clock: Clock) -> str | None:
     A column may mix dates with times. Its midnights are taken as days if they are more than twice
     as common as any other time of day, which those of hourly readings are not.
     """
-    if not (clock.is_calendar and len(time := time[np.isfinite(time)])):
+    if not (clock.is_calendar and len(time := pieces.take(time, np.isfinite(time)))):
         return None
     written = {column["period"] for column in clock.state["columns"]}
     for period in ("year", "month"):
         if period in written and starts_period(time, period).all():
             return period
-    if not (time % DAY).any():
+    parts = [time[span] for span in pieces.spans(len(time))]
+    if not any((part % DAY).any() for part in parts):
         return "day"
-    counts = np.bincount(np.ceil(to_local(time, clock.zone) % DAY).astype(np.int64), minlength=2)
+    seconds = (np.ceil(to_local(part, clock.zone) % DAY).astype(np.int64) for part in parts)
+    counts = np.sum([np.bincount(part, minlength=DAY + 1) for part in seconds], axis=0)
     return "day" if counts[0] > 2 * counts[1:].max() else None
 
 
 def starts_period(time: np.ndarray, period: str) -> np.ndarray:
-    return _shifted(time, period, 0) == time
+    return pieces.rowwise(lambda part: _shifted(part, period, 0) == part, time)
 
 
 def period_ends(time: np.ndarray, period: str, zone: str | None) -> np.ndarray:
@@ -37,9 +40,13 @@ def period_ends(time: np.ndarray, period: str, zone: str | None) -> np.ndarray:
 
     A date alone is held as its midnight in UTC, but one among local times as the local midnight.
     """
-    local = np.where(starts_period(time, period), time, to_local(time, zone))
-    ends = to_utc(_shifted(local, period, 1) - 1, zone)
-    return np.where(starts_period(local, period), ends, time)
+
+    def ends_of(part: np.ndarray) -> np.ndarray:
+        local = np.where(starts_period(part, period), part, to_local(part, zone))
+        ends = to_utc(_shifted(local, period, 1) - 1, zone)
+        return np.where(starts_period(local, period), ends, part)
+
+    return pieces.rowwise(ends_of, time)
 
 
 def _shifted(time: np.ndarray, period: str, steps: int) -> np.ndarray:

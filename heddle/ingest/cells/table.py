@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.ingest.cells.origin import Source, fold
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError, suggest
 
 MAX_CELL_BYTES = 1 << 20
@@ -45,8 +46,20 @@ class Table:
         return self.columns.num_rows
 
     def take(self, rows: np.ndarray) -> "Table":
-        positions = rows if self.positions is None else self.positions[rows]
-        return replace(self, columns=self.columns.take(rows), positions=positions)
+        positions = rows if self.positions is None else pieces.take(self.positions, rows)
+        if pieces.is_long(len(self)) and (rows[1:] >= rows[:-1]).all():
+            # Arrow would first copy each column into one block.
+            cuts = ((s, rows.searchsorted((s.start, s.stop))) for s in pieces.spans(len(self)))
+            parts = (self.columns[s].take(rows[a:b] - s.start) for s, (a, b) in cuts)
+            columns = pa.concat_tables(pieces.spilled_tables(parts))
+        else:
+            columns = self.columns.take(rows)
+        return replace(self, columns=columns, positions=pieces.spilled(positions))
+
+    def part(self, span: slice) -> "Table":
+        """Some consecutive rows, which share its `readings`."""
+        positions = np.r_[span] if self.positions is None else self.positions[span]
+        return replace(self, columns=self.columns[span], positions=positions)
 
     def with_column(self, name: str, cells: pa.Array | pa.ChunkedArray) -> "Table":
         """In place of any that has the name."""

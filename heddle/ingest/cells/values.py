@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from heddle.ingest.cells.engine import select
 from heddle.ingest.cells.table import Table, as_mask
+from heddle.runtime import pieces
 
 TEXT = pa.large_string()
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
@@ -36,7 +37,10 @@ def whole(cells: Cells) -> pa.Array:
 
 def floats(cells: Cells) -> np.ndarray:
     """A writable float64 array, with NaN for null."""
-    return np.array(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    return pieces.rowwise(
+        lambda part: np.array(part.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)),
+        cells,
+    )
 
 
 def plain_text(cells: Cells) -> Cells:
@@ -63,7 +67,9 @@ def tidy(cells: Cells) -> Cells:
 def text(table: Table, column: str) -> Cells:
     cells = table.columns[column]
     try:
-        return tidy(plain_text(cells))
+        if pa.types.is_integer(cells.type):
+            return pieces.cellwise(plain_text, cells)
+        return pieces.cellwise(lambda part: tidy(plain_text(part)), cells)
     except pa.ArrowException as error:
         raise table.column_error(column, f"{cells.type} values cannot be read as text.") from error
 
@@ -77,8 +83,11 @@ def plain_forms(cells: Cells) -> Cells:
 
 
 def without_missing_marks(cells: Cells) -> Cells:
-    cells = plain_forms(cells)
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING, TEXT)), None, cells)
+    def emptied(part: Cells) -> Cells:
+        part = plain_forms(part)
+        return pc.if_else(pc.is_in(pc.utf8_lower(part), pa.array(MISSING, TEXT)), None, part)
+
+    return pieces.cellwise(emptied, cells)
 
 
 def ids(table: Table, column: str) -> Cells:
@@ -110,6 +119,7 @@ def settle_ids(columns: Sequence[tuple[Table, str, str | None]]) -> bool:
             else text(table, column),
         )
         for table, column, separator in columns
+        if not pa.types.is_integer(table.columns[column].type)
     )
     keeps = any(stored or map(_point_matters, cells))
     for reading in readings:
@@ -125,7 +135,10 @@ def _as_ids(table: Table, column: str, written: Cells) -> Cells:
         return written
     if not pc.any(pc.ends_with(cells, ".0")).as_py():
         return cells
-    return pc.if_else(pc.match_substring_regex(cells, _FLOAT_ID), _less_point(cells), cells)
+    return pieces.cellwise(
+        lambda part: pc.if_else(pc.match_substring_regex(part, _FLOAT_ID), _less_point(part), part),
+        cells,
+    )
 
 
 def _less_scale(kind: pa.DataType, cells: Cells) -> Cells:

@@ -25,11 +25,13 @@ from heddle.ingest.files.layout import (
     header_names,
     read_rows,
 )
+from heddle.ingest.files.limits import refuse_too_large
 from heddle.runtime.errors import HeddleError
 
 # Appended as a last, over-wide row. If it never arrives, an open quote has swallowed the rest.
 _END = "heddle:end-of-file"
 _MOST_SAMPLE_LINES = 5000
+_SURE_SHARE = 0.8  # Of the rows that a file's first lines suggest.
 
 
 class UnevenRowError(HeddleError):
@@ -55,6 +57,9 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
     if len(lines) == size and len(rows) > 1:
         rows.popitem()  # The sample may end within this row.
     layout = find_layout(str(path), [*rows.values()], source, wanted)
+    # Later rows may be longer, and a packed file is longer than it seems. Reading judges again.
+    all_lines = head.count("\n") * path.stat().st_size / max(1, _bytes_of(head, file))
+    refuse_too_large(path, _SURE_SHARE * all_lines * len(rows) / len(lines))
     above = [0, *rows][layout.skip]
     sample = "".join(lines[above:])
 
@@ -92,6 +97,10 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
     is_sure = not rival and layout.width > 1 and dialect.delimiter in {*DELIMITERS}
     found = dialect.delimiter if is_sure else None
     return replace(part, notes=(*notes, *part.notes), delimiter=found)
+
+
+def _bytes_of(text: str, file: TextFile) -> int:
+    return len(text.encode(file.encoding, "replace")) if file.encoding else len(text)
 
 
 class _Utf8Stream:

@@ -18,6 +18,8 @@ from heddle.ingest.files.encoding import byte_blocks
 from heddle.ingest.files.excel import read_sheet
 from heddle.ingest.files.frames import read_parquet, typed_part
 from heddle.ingest.files.jsonl import read_jsonl
+from heddle.ingest.files.limits import refuse_too_large
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError, suggest
 from heddle.runtime.host import memory_limit, size
 
@@ -83,16 +85,25 @@ def read_parts(source: Source, wanted: Sequence[str] | None) -> list[Part]:
     """The wanted columns, or all of them, of each file or of a frame in memory."""
     if source.frame is not None:
         return [typed_part(source.file, source.frame, wanted)]
-    parts = []
+    files, parts = _files_and_splits(source), list[Part]()
     splits: dict[Path, str] = {}
-    for path, split in _files_and_splits(source):
-        if splits.setdefault(path.resolve(), split) != split:
-            raise HeddleError(f"{path} is in two splits. Give each split files of its own.")
-        implied = _partitions(path, source.folder)
-        if any(name for _, name in source.parts):
-            implied[SPLIT_COLUMN] = split or None
-        parts.append(_read_with(implied, path, source, wanted))
-    return parts
+
+    def tables() -> Iterator[pa.Table]:
+        count = size = 0
+        for path, split in files:
+            if splits.setdefault(path.resolve(), split) != split:
+                raise HeddleError(f"{path} is in two splits. Give each split files of its own.")
+            implied = _partitions(path, source.folder)
+            if any(name for _, name in source.parts):
+                implied[SPLIT_COLUMN] = split or None
+            part = _read_with(implied, path, source, wanted)
+            count, size = count + len(part.columns), size + part.columns.nbytes
+            refuse_too_large(source.folder / source.file, count, size)
+            parts.append(replace(part, columns=None, row_numbers=pieces.spilled(part.row_numbers)))
+            yield part.columns
+
+    found = pieces.spilled_tables(tables()) if len(files) > 1 else list(tables())
+    return [replace(part, columns=table) for part, table in zip(parts, found, strict=True)]
 
 
 def _partitions(path: Path, base: Path) -> dict[str, str | None]:
@@ -142,6 +153,6 @@ def _read_file(path: Path, source: Source, wanted: Sequence[str] | None) -> Part
         return read_delimited(path, source, wanted)
     except MemoryError:
         raise HeddleError(
-            f"{path}: the columns in use need more than half of the {size(memory_limit())} of "
+            f"{path}: the columns in use need more than the {size(memory_limit())} of "
             "memory that there is. Use fewer rows or columns, or more memory."
         ) from None

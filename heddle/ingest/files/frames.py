@@ -1,7 +1,6 @@
 """Tables whose columns have types: frames of pandas, Polars and Arrow, and Parquet files."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from heddle.ingest.cells.engine import select
 from heddle.ingest.cells.table import Part, check_cell_sizes, find_columns
 from heddle.ingest.cells.values import TEXT, is_text
 from heddle.ingest.files.encoding import byte_blocks
+from heddle.ingest.files.limits import refuse_too_large
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 
 
@@ -21,22 +22,37 @@ def read_parquet(path: Path, wanted: Sequence[str] | None) -> Part:
     stored = pa.BufferReader(b"".join(byte_blocks(path))) if path.suffix.lower() == ".gz" else path
     try:
         # Spark's INT96 times would wrap around in nanoseconds, which end in the year 2262.
-        with parquet.ParquetFile(stored, coerce_int96_timestamp_unit="us") as file:
-            names = file.schema_arrow.names
+        with parquet.ParquetFile(
+            stored, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=1 << 20
+        ) as file:
+            names, count = file.schema_arrow.names, file.metadata.num_rows
             needed = {names[i] for i in find_columns(str(path), names, wanted or names)}
-            part = typed_part(str(path), file.read(sorted(needed, key=names.index)), wanted)
-            return replace(part, header=tuple(names))
+            refuse_too_large(path, count)
+
+            def tables() -> Iterator[pa.Table]:
+                columns, first = sorted(needed, key=names.index), 1
+                batches = file.iter_batches(pieces.ROWS, columns=columns) if count else ()
+                for batch in batches or [file.read(columns)]:
+                    table = typed_part(str(path), batch, wanted, first).columns
+                    if first == 1:
+                        refuse_too_large(path, count, table.nbytes * count / max(1, len(table)))
+                    first += len(table)
+                    yield table
+
+            table = pa.concat_tables(pieces.spilled_tables(tables()))
+            return Part(str(path), table, np.arange(1, len(table) + 1), header=tuple(names))
     except MemoryError:
         raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise HeddleError(f"{path} cannot be read as Parquet: {error}") from error
 
 
-def typed_part(name: str, frame: Any, wanted: Sequence[str] | None) -> Part:
-    """Only the wanted columns are converted, so the others may hold anything."""
+def typed_part(name: str, frame: Any, wanted: Sequence[str] | None, first: int = 1) -> Part:
+    """Only the wanted columns are converted, so the others may hold anything. `first` is the
+    number of the first row."""
     names, series = _columns(name, frame)
     wanted = wanted or names
-    numbers = np.arange(1, len(series[0]) + 1 if series else 1)
+    numbers = np.arange(first, first + (len(series[0]) if series else 0))
     columns = {}
     for column, at in zip(wanted, find_columns(name, names, wanted), strict=True):
         cells = _as_arrow(series[at])

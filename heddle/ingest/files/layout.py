@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
@@ -16,8 +16,9 @@ from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.origin import Source, fold
 from heddle.ingest.cells.table import Part, Table, as_mask, check_cell_sizes, find_columns
 from heddle.ingest.cells.values import TEXT
+from heddle.ingest.files.limits import refuse_too_large
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
-from heddle.runtime.host import memory_limit
 
 SAMPLE_ROWS = 200
 UNNAMED = "Unnamed: 0"  # A first column without a name, as pandas calls it.
@@ -182,26 +183,33 @@ def _collect(
     layout: Layout, batches: Iterable[Batch], positions: dict[str, int]
 ) -> tuple[pa.Table, np.ndarray, list[str], int]:
     """The columns, their rows' numbers, all cells of the last row, and the header's repeats."""
-    tables = [pa.table({name: pa.array([], TEXT) for name in positions})]
-    numbered, last, repeats, room = [np.empty(0, np.int64)], (0, [""]), 0, memory_limit() // 2
-    for cells, rows in batches:
-        for name, column in zip(layout.names, cells, strict=False):
-            check_cell_sizes(layout.file, name, column, rows)
-        cells = [pc.utf8_trim_whitespace(column) for column in cells]
-        keep = np.any([as_mask(pc.not_equal(column, "")) for column in cells], axis=0)
-        if layout.header and len(layout.header) > 1:
-            same = (pc.equal(c, n.strip()) for c, n in zip(cells, layout.header, strict=False))
-            repeated = as_mask(functools.reduce(pc.and_, same))
-            repeats, keep = repeats + int(repeated.sum()), keep & ~repeated
-        if keep.any():
-            at = int(np.flatnonzero(keep)[-1])
-            last = max(last, (int(rows[at]), [column[at].as_py() for column in cells]))
-        table = pa.table({name: cells[at] for name, at in positions.items()})
-        tables.append(table if keep.all() else table.filter(keep))
-        numbered.append(rows[keep])
-        if (room := room - tables[-1].nbytes - 2 * numbered[-1].nbytes) < 0:
-            raise MemoryError
-    table, rows = pa.concat_tables(tables), np.concatenate(numbered)
+    numbered, last, repeats = pieces.Column(), (0, [""]), 0
+    numbered.append(np.empty(0, np.int64))
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal last, repeats
+        count = size = 0
+        yield pa.table({name: pa.array([], TEXT) for name in positions})
+        for cells, rows in batches:
+            for name, column in zip(layout.names, cells, strict=False):
+                check_cell_sizes(layout.file, name, column, rows)
+            cells = [pc.utf8_trim_whitespace(column) for column in cells]
+            keep = np.any([as_mask(pc.not_equal(column, "")) for column in cells], axis=0)
+            if layout.header and len(layout.header) > 1:
+                same = (pc.equal(c, n.strip()) for c, n in zip(cells, layout.header, strict=False))
+                repeated = as_mask(functools.reduce(pc.and_, same))
+                repeats, keep = repeats + int(repeated.sum()), keep & ~repeated
+            if keep.any():
+                at = int(np.flatnonzero(keep)[-1])
+                last = max(last, (int(rows[at]), [column[at].as_py() for column in cells]))
+            table = pa.table({name: cells[at] for name, at in positions.items()})
+            table = table if keep.all() else table.filter(keep)
+            numbered.append(rows[keep].astype(np.int64, copy=False))
+            count, size = count + len(table), size + table.nbytes
+            refuse_too_large(layout.file, count, size)
+            yield table
+
+    table, rows = pa.concat_tables(pieces.spilled_tables(tables())), numbered.finish()
     if (rows[1:] < rows[:-1]).any():  # Mended rows come after their neighbours.
         table, rows = table.take(rows.argsort()), np.sort(rows)
     return table, rows, last[1], repeats

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from heddle.data.graph import Edges, Relation
 from heddle.ingest.cells import values
 from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.spec.spec import EdgeSpec, EndSpec
+from heddle.runtime import pieces
 from heddle.runtime.host import memory_limit
 
 MAX_RELATIONS = 100_000
@@ -46,7 +48,8 @@ def _read_column(
     ids = values.ids(table, column)
     if ids.null_count == 0:
         return None, ids
-    return np.flatnonzero(as_mask(ids.is_valid())), ids.drop_null()
+    rows = pieces.spilled(np.flatnonzero(as_mask(ids.is_valid())))
+    return rows, pieces.cellwise(pc.drop_null, ids)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class TableEdges:
     dst: np.ndarray
 
     def take(self, which: np.ndarray) -> "TableEdges":
-        return TableEdges(self.rows[which], self.src[which], self.dst[which])
+        return TableEdges(*(pieces.take(part, which) for part in (self.rows, self.src, self.dst)))
 
 
 def pair_up(
@@ -67,12 +70,12 @@ def pair_up(
     """Every source of a row with every destination of it, for `most` edges where that multiplies
     them. `ends` carry their ids' positions."""
     (src_end, src), (dst_end, dst) = ends
-    all_rows = np.arange(len(table), dtype=np.int32)
+    all_rows = pieces.spilled(np.arange(len(table), dtype=np.int32))
     if src_end.rows is None and dst_end.rows is None:
         return TableEdges(all_rows, src, dst)
     src_rows, dst_rows = (all_rows if end.rows is None else end.rows for end, _ in ends)
-    counts = np.bincount(dst_rows, minlength=len(table))
-    by_row = counts * np.bincount(src_rows, minlength=len(table))
+    counts = pieces.count_each(dst_rows, len(table))
+    by_row = pieces.spilled(counts * pieces.count_each(src_rows, len(table)))
     limit = min(most, memory_limit() // _BYTES_PER_EDGE)
     if (total := by_row.sum()) > max(limit, len(src) + len(dst)):
         raise table.error(
@@ -84,6 +87,9 @@ def pair_up(
         )
     if empty := np.count_nonzero(by_row == 0):
         notes.append(f"edges.{name}: {empty:,} rows have an empty end, so they are no edge.")
+    if by_row.max(initial=0) <= 1:  # Some cells are empty, and none has several ids.
+        from_src, from_dst = ((by_row > 0)[rows] for rows in (src_rows, dst_rows))
+        return TableEdges(*map(pieces.take, (src_rows, src, dst), (from_src, from_src, from_dst)))
     repeats = counts[src_rows]
     shift = (counts.cumsum() - counts)[src_rows] - (repeats.cumsum() - repeats)
     partners = np.repeat(shift, repeats) + np.arange(total)
@@ -114,7 +120,7 @@ def by_relation(
 
     `by_row` holds the other fields of `Edges`, with a value for each row of the table.
     """
-    by_edge = {key: cells[found.rows] for key, cells in by_row.items()}
+    by_edge = {key: pieces.take(cells, found.rows) for key, cells in by_row.items()}
     edges = Edges(found.src, found.dst, row=found.rows, **by_edge)
     if spec.relation is None:
         return {Relation(spec.src.type, name, spec.dst.type): edges}

@@ -1,6 +1,7 @@
 """The entries joined on their ids: each type's nodes, each table's edges, and their times."""
 
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,15 @@ from heddle.ingest.tables.entries import Entries
 from heddle.ingest.tables.keys import ids_by_key, key_name, time_key
 from heddle.ingest.tables.nodes import NodeTable, join_ids, read_node_ids
 from heddle.ingest.tables.repeats import once_each
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 
 LEFT_OUT = -2  # In place of a node's position, for an id that its type's `where` left out.
+
+
+def latest_of(times: list[np.ndarray]) -> np.ndarray | None:
+    """For each row, the latest of any of these columns. A lone one is not copied."""
+    return reduce(partial(pieces.rowwise, np.maximum), times) if times else None
 
 
 class Joined:
@@ -67,7 +74,7 @@ class Joined:
         """From when each edge of a table exists, which is no earlier than its ends do."""
         spec, edges = self.spec.edges[name], self.edges[name]
         parts = [
-            time[which]
+            pieces.take(time, which)
             for time, which in (
                 (self.row_times[name], edges.rows),
                 (self.node_times[spec.src.type], edges.src),
@@ -75,7 +82,7 @@ class Joined:
             )
             if time is not None
         ]
-        return np.maximum.reduce(parts) if parts else None
+        return latest_of(parts)
 
     def _settle_ids(self, name: str) -> None:
         """All columns with a type's ids read them alike, and so will those that ask about them."""
@@ -274,7 +281,7 @@ class Joined:
     def _row_times(self, name: str) -> np.ndarray | None:
         spec, table, edges = self.spec.edges[name], self.edge_tables[name], self.edges[name]
         if not isinstance(spec.time, TimeFrom):
-            return self.entries.times(spec, table) if spec.time else None
+            return pieces.spilled(self.entries.times(spec, table)) if spec.time else None
         key, giver = f"edges.{name}.time", spec.time.node_type
         if column := time_key(self.spec, spec):
             nodes = self.find(giver, table, column)[edges.rows]

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from heddle.ingest.cells import values
 from heddle.ingest.cells.table import Table
 from heddle.ingest.spec.spec import NodeSpec
+from heddle.runtime import pieces
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def join_ids(
     if encoded.num_chunks == 0:
         return known, [np.empty(0, np.int32) for _ in ends]
     dictionary = encoded.chunk(0).dictionary  # In order of first appearance: `known` comes first.
-    codes = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+    codes = pieces.joined(chunk.indices.to_numpy() for chunk in encoded.chunks)
     parts = np.split(codes, np.cumsum([len(known), *map(len, ends)]))[1:-1]
 
     is_new = np.zeros(len(dictionary), bool)
@@ -72,4 +73,4 @@ def join_ids(
     order = np.concatenate([np.arange(len(known)), new])
     position = np.full(len(dictionary), -1, np.int32)
     position[order] = np.arange(len(order))
-    return dictionary.take(order), [position[part] for part in parts]
+    return dictionary.take(order), [pieces.take(position, part) for part in parts]
