@@ -4,14 +4,15 @@ Nothing is copied or moved. A run is a stretch of the old edges and a stretch of
 each new edge knows its place in the merged order. So the n-th edge of a run is one search away.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from heddle.data.graph import Graph, InEdges
+from heddle.ops.cpu.merged import Edits, GraphArrays, find_edges, find_runs
 from heddle.ops.cpu.ranges import first_after
 from heddle.ops.cpu.sampling import draw_positions, locate, offsets
 from heddle.ops.sampling_types import RECENT, WEIGHTED, Csc, Rules
@@ -26,13 +27,17 @@ class Draw(NamedTuple):
     key: int
 
 
-class _Rows:
-    def take(self, rows: np.ndarray) -> Self:
-        return replace(self, **{f.name: getattr(self, f.name)[rows] for f in fields(self)})  # type: ignore[type-var, arg-type]
+class Drawn(NamedTuple):
+    """The edges that some rows drew, by row and then by relation. The rest is as in `InEdges`."""
+
+    row: np.ndarray
+    relation: np.ndarray
+    source: np.ndarray
+    edge_id: np.ndarray
+    time: np.ndarray
 
 
-@dataclass(frozen=True)
-class NewEdges(_Rows):
+class NewEdges(NamedTuple):
     """In the order that the merged graph has them, and by its ids."""
 
     dst: np.ndarray
@@ -50,17 +55,22 @@ class NewEdges(_Rows):
         ids, amounts = np.empty(0, np.int64), np.empty(0)
         return NewEdges(ids, ids, ids, amounts, amounts, ids, ids, ids, np.empty(0, bool))
 
+    def take(self, rows: np.ndarray) -> "NewEdges":
+        return NewEdges(*[part[rows] for part in self])
 
-@dataclass(frozen=True)
-class Runs(_Rows):
-    """The runs of some rows, by row and then by relation. None is empty."""
 
-    row: np.ndarray
-    relation: np.ndarray
-    start: np.ndarray  # Among the old edges that stay.
-    first: np.ndarray  # Its new edges are those from `first` up to `last`.
-    last: np.ndarray
-    length: np.ndarray
+class Runs:
+    """The runs of some rows, by row and then by relation. None is empty.
+
+    `start` counts among the old edges that stay. The new edges are those from `first` up to `last`.
+    """
+
+    def __init__(self, table: np.ndarray) -> None:
+        self.table = table
+        self.row, self.relation, self.start, self.first, self.last, self.length = table.T
+
+    def take(self, rows: np.ndarray) -> "Runs":
+        return Runs(self.table[rows])
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,8 @@ class GrownRanges:
 
     def to_old(self, ids: np.ndarray) -> np.ndarray:
         """-1 for a new one."""
+        if self.starts[-1] == self.old_starts[-1]:
+            return ids
         ranges = self.starts.searchsorted(ids, "right") - 1
         old = ids - self._shifts[ranges]
         return np.where(old < self.old_starts[ranges + 1], old, -1)
@@ -90,8 +102,15 @@ class GrownRanges:
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """All of `range(start, start + length)` end to end, after the number of the range of each."""
-    owner = np.repeat(np.arange(len(starts)), lengths)
+    owner = np.arange(len(starts)).repeat(lengths)
     return owner, (starts - offsets(lengths)[:-1])[owner] + np.arange(len(owner))
+
+
+def arrays_of(graph: Graph) -> GraphArrays:
+    """Of a graph on the host."""
+    time, sums = (np.empty(0) if t is None else t.numpy() for t in (graph.time, graph.weight_sums))
+    edge_id = np.empty(0, np.int32) if graph.edge_id is None else graph.edge_id.numpy()
+    return GraphArrays(*[part.numpy() for part in graph.csc], time, edge_id, sums)
 
 
 @dataclass(frozen=True)
@@ -116,84 +135,57 @@ class MergedRuns:
     @cached_property
     def shortened(self) -> np.ndarray:
         """The nodes that have lost an old edge."""
+        if not len(self.gone):
+            return self.gone
         runs = self.old.edge_ptr.numpy().searchsorted(self.gone, "right") - 1
         return self.nodes.from_old(self.old.run_ptr.numpy().searchsorted(runs, "right") - 1)
 
-    def _staying(self, positions: np.ndarray) -> np.ndarray:
-        """How many old edges stay before each position."""
-        return positions - self.gone.searchsorted(positions)
-
     @cached_property
-    def _new_runs(self) -> np.ndarray:
-        """The `ptr` of the new edges' runs."""
-        keys = self.new.dst * len(self.old.relations) + self.new.relation
-        return np.append(np.flatnonzero(np.diff(keys, prepend=-1)), len(keys))
+    def _arrays(self) -> tuple[GraphArrays, Edits]:
+        new, gone = self.new, self.gone
+        runs = new.dst * len(self.old.relations) + new.relation
+        places = new.position - new.start + np.arange(len(runs)) - runs.searchsorted(runs)
+        if len(gone):
+            places -= gone.searchsorted(new.position) - gone.searchsorted(new.start)
+        return arrays_of(self.old), Edits(
+            np.array([self.nodes.old_starts, self.nodes.starts], np.int64),
+            np.array([self.edge_ids.old_starts, self.edge_ids.starts], np.int64),
+            gone,
+            gone - np.arange(len(gone)),
+            np.array([new.dst, new.relation, new.source, new.edge_id], np.int64),
+            places,
+            np.array([new.time, new.weight], np.float64),
+        )
 
-    @cached_property
-    def _places(self) -> np.ndarray:
-        """Of each new edge, within its merged run."""
-        ptr, new = self._new_runs, self.new
-        earlier = np.arange(ptr[-1]) - np.repeat(ptr[:-1], np.diff(ptr))
-        return (self._staying(new.position) - self._staying(new.start) + earlier).astype(float)
+    def new_among_latest(self, runs: Runs, counts: np.ndarray) -> np.ndarray:
+        """`[runs, counts]`: how many of so many last edges of each run are new."""
+        first, last, length = runs.first[:, None], runs.last[:, None], runs.length[:, None]
+        places = self._arrays[1].places.astype(np.float64)
+        return last - first_after(places, length - counts - 0.5, first, last)
 
-    def first_new_from(self, runs: Runs, places: np.ndarray) -> np.ndarray:
-        """For each run, its first new edge at this place or later; `last` if it has none."""
-        return first_after(self._places, places - 0.5, runs.first, runs.last)
-
-    def runs_of(self, nodes: np.ndarray, now: np.ndarray | None = None) -> Runs:
-        """With `now`, each row has only the edges up to and including its time."""
-        old, new, ptr, count = self.old, self.new, self._new_runs, len(self.old.relations)
-        known, run_ptr = self.nodes.to_old(nodes), old.run_ptr.numpy()
-        rows, runs = spans(run_ptr[known], (run_ptr[known + 1] - run_ptr[known]) * (known >= 0))
-        low, high = (new.dst[ptr[:-1]].searchsorted(nodes, side) for side in ("left", "right"))
-        new_rows, new_runs = spans(low, high - low)
-        old_keys = rows * count + old.run_relation.numpy()[runs]
-        new_keys = new_rows * count + new.relation[ptr[new_runs]]
-        keys = np.union1d(old_keys, new_keys) if len(new_keys) else old_keys
-        row, relation = np.divmod(keys, max(1, count))
-        start, stop, first, last = np.zeros((4, len(keys)), np.int64)
-        at, new_at = keys.searchsorted(old_keys), keys.searchsorted(new_keys)
-        start[at], stop[at] = old.edge_ptr.numpy()[runs], old.edge_ptr.numpy()[runs + 1]
-        first[new_at], last[new_at] = ptr[new_runs], ptr[new_runs + 1]
-        if now is not None and old.time is not None:
-            stop = first_after(old.time.numpy(), now[row], start, stop)
-            last = first_after(new.time, now[row], first, last)
-        start = self._staying(start)
-        length = self._staying(stop) - start + last - first
-        return Runs(row, relation, start, first, last, length).take(length > 0)
+    def runs_of(self, nodes: np.ndarray, now: np.ndarray | None = None, only: int = -1) -> Runs:
+        """With `now`, each row has only the edges up to and including its time. `only` is the
+        number of the one relation that is wanted."""
+        asked = np.array(nodes, np.int64), np.array(() if now is None else now, np.float64), only
+        table = np.empty((len(nodes) * (4 if only < 0 else 1), 6), np.int64)
+        if (count := find_runs(*self._arrays, *asked, table)) > len(table):
+            find_runs(*self._arrays, *asked, table := np.empty((count, 6), np.int64))
+        return Runs(table[:count])
 
     def edges_at(self, runs: Runs, places: np.ndarray) -> InEdges:
         """One edge of each of `runs`, by its place in it."""
-        old, at = self.old, self.first_new_from(runs, places)
-        is_new = (at < runs.last) & (np.append(self._places, -1)[at] == places)
-        positions = (runs.start + places - (at - runs.first))[~is_new]
-        positions += (self.gone - np.arange(len(self.gone))).searchsorted(positions, "right")
-        is_old, new_rows, entries = ~is_new, np.flatnonzero(is_new), at[is_new]
-
-        def both(of_old: np.ndarray, of_new: np.ndarray) -> np.ndarray:
-            if not len(entries):
-                return of_old
-            out = np.empty(len(places), of_new.dtype)
-            out[is_old], out[new_rows] = of_old, of_new[entries]
-            return out
-
-        found = old.edges_at(runs.row, positions)
-        return InEdges(
-            runs.row,
-            both(self.nodes.from_old(found.source), self.new.source),
-            both(found.time, self.new.time),
-            both(self.edge_ids.from_old(found.edge_id), self.new.edge_id),
-            both(found.weight, self.new.weight),
-        )
+        keys, amounts = np.empty((2, len(places)), np.int64), np.empty((2, len(places)))
+        find_edges(*self._arrays, runs.table, places, keys, amounts)
+        return InEdges(runs.row.copy(), keys[0], amounts[0], keys[1], amounts[1])
 
     def all_edges(self, runs: Runs) -> InEdges:
-        owner, places = spans(np.zeros_like(runs.length), runs.length)
+        owner, places = spans(np.zeros(len(runs.length), np.int64), runs.length)
         return self.edges_at(runs.take(owner), places)
 
     def draw(
-        self, nodes: np.ndarray, keys: np.ndarray, now: np.ndarray | None, draw: Draw
-    ) -> tuple[InEdges, np.ndarray]:
-        """The edges that a graph built with the edits would give these nodes, and their relations.
+        self, nodes: np.ndarray, keys: np.ndarray, now: np.ndarray | None, draw: Draw, most: float
+    ) -> Drawn | None:
+        """What a graph built with the edits would give these nodes, unless that is over `most`.
 
         The kernel draws from runs that have only lengths, and just the drawn edges are looked up.
         `keys` are the nodes' `Graph.node_key`.
@@ -201,22 +193,26 @@ class MergedRuns:
         runs = self.runs_of(nodes, now)
         ptr = offsets(runs.length)
         if draw.fanout < 0:
+            if ptr[-1] > most:
+                return None
             picked = np.arange(ptr[-1])
         else:
-            run_ptr = offsets(np.bincount(runs.row, minlength=len(nodes)))
+            rows = np.arange(len(nodes) + 1)
             # The kernel reads no source, and takes only their number from this.
-            lengths = Csc(run_ptr, runs.relation.astype(np.int32), ptr, np.empty(ptr[-1], np.int32))
+            sources = np.empty(ptr[-1], np.int32)
+            lengths = Csc(runs.row.searchsorted(rows), runs.relation.astype(np.int32), ptr, sources)
             fanout, time, sums = min(draw.fanout, int(ptr[-1])), np.empty(0), np.empty(0)
             if draw.strategy == RECENT:  # The kernel reads back one edge further than it takes.
-                tails = runs.length.clip(max=fanout + 1)
+                tails = np.minimum(runs.length, fanout + 1)
                 owner, places = spans(runs.length - tails, tails)
                 time = np.empty(ptr[-1])
                 time[ptr[owner] + places] = self.edges_at(runs.take(owner), places).time
             elif draw.strategy == WEIGHTED:
                 sums = np.append(0, self.all_edges(runs).weight.cumsum())
             rules = Rules(draw.strategy, time, np.empty(0), np.empty(0, np.int64), sums, keys)
-            _, picked = draw_positions(
-                lengths, np.arange(len(nodes)), fanout, draw.each, draw.key, rules
-            )
+            _, picked = draw_positions(lengths, rows[:-1], fanout, draw.each, draw.key, rules)
+            if len(picked) > most:
+                return None
         owner = ptr.searchsorted(picked, "right") - 1
-        return self.edges_at(runs.take(owner), picked - ptr[owner]), runs.relation[owner]
+        edges = self.edges_at(runs.take(owner), picked - ptr[owner])
+        return Drawn(edges.row, runs.relation[owner], edges.source, edges.edge_id, edges.time)

@@ -18,11 +18,13 @@ import torch
 from torch import Tensor
 
 from heddle.data.dataset import Dataset, EdgeTable, Features
-from heddle.data.graph import Graph, InEdges
-from heddle.data.ids import IdIndex
+from heddle.data.graph import Graph, InEdges, Relation
+from heddle.data.ids import IdIndex, take
 from heddle.data.merged_runs import GrownRanges, MergedRuns, NewEdges
 from heddle.data.stacked import rows_of
 from heddle.ops.cpu.sampling import offsets
+
+_NOTHING = torch.empty(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class Overlay(Dataset):
         return np.unique(np.concatenate([self._new, self.runs.new.dst, self.runs.shortened]))
 
     @cached_property
+    def grown(self) -> set[Relation]:
+        """The relations that have gained an edge."""
+        return {self.graph.relations[number] for number in set(self.runs.new.relation.tolist())}
+
+    @cached_property
     def _new(self) -> np.ndarray:
         by_type = zip(self.graph.type_starts[1:], self.new_nodes, strict=True)
         return np.concatenate([np.arange(end - len(new.ids), end) for end, new in by_type])
@@ -89,7 +96,7 @@ class Overlay(Dataset):
 
     def ids_at(self, nodes: Tensor) -> pa.Array:
         old = self.runs.nodes.to_old(nodes.numpy())
-        found = self.old.all_ids.take(old.clip(min=0))
+        found = take(self.old.all_ids, np.maximum(old, 0))
         if (old >= 0).all():
             return found
         new = pa.concat_arrays([nodes.ids for nodes in self.new_nodes])
@@ -99,14 +106,14 @@ class Overlay(Dataset):
     def keys_at(self, nodes: np.ndarray) -> np.ndarray:
         """As `Graph.node_key`."""
         assert self.old.graph.node_key is not None
-        old, new = self.runs.nodes.to_old(nodes), np.concatenate([n.keys for n in self.new_nodes])
-        keys = self.old.graph.node_key.numpy()[old]
-        keys[old < 0] = new[self._new.searchsorted(nodes[old < 0])]
+        keys = self.old.graph.node_key.numpy()[old := self.runs.nodes.to_old(nodes)]
+        if np.count_nonzero(is_new := old < 0):
+            new = np.concatenate([added.keys for added in self.new_nodes])
+            keys[is_new] = new[self._new.searchsorted(nodes[is_new])]
         return keys
 
     def edges_into(self, relation: int, nodes: Tensor) -> InEdges:
-        runs = self.runs.runs_of(nodes.numpy())
-        return self.runs.all_edges(runs.take(runs.relation == relation))
+        return self.runs.all_edges(self.runs.runs_of(nodes.numpy(), only=relation))
 
     def listed(self, node_type: str) -> Tensor:
         """Nodes that only edges name follow those of the table, in the order of their ids."""
@@ -144,5 +151,5 @@ def edge_id_starts(tables: Sequence[EdgeTable]) -> np.ndarray:
 def _without_runs(graph: Graph) -> Graph:
     """Its arrays are empty, so that code which should read an overlay's `runs` fails at once."""
     parts = {field.name: getattr(graph, field.name) for field in fields(graph)}
-    emptied: dict[str, Any] = {k: v[:0] for k, v in parts.items() if isinstance(v, Tensor)}
-    return replace(graph, **emptied)
+    emptied: dict[str, Any] = {k: _NOTHING for k, v in parts.items() if isinstance(v, Tensor)}
+    return Graph(**parts | emptied)

@@ -3,37 +3,44 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from heddle.data.dataset import Columns, Features, TokenBags
-from heddle.ops.segments import select_segments
+from heddle.data.merged_runs import spans
+from heddle.ops.cpu.sampling import offsets
 
 
 class _Stacked:
     def __init__(self, old: Tensor, new: Tensor) -> None:
-        self.old, self.new, self.device = old, new.to(old), old.device
+        self.old, self.new = old, new.to(old)
 
     def __len__(self) -> int:
-        return len(self.old) + len(self.new)
+        return self.old.shape[0] + self.new.shape[0]
 
-    def __getitem__(self, rows: Tensor | slice) -> Any:
-        if isinstance(rows, slice):
-            assert rows.stop is None and rows.start <= len(self.old)
-            return _Stacked(self.old[rows], self.new)
+    def __getitem__(self, rows: Tensor) -> Tensor:
         return self.index_select(0, rows)
 
     def index_select(self, dim: int, rows: Tensor) -> Tensor:
-        is_new = rows >= len(self.old)
-        if not is_new.any():
-            return self.old.index_select(dim, rows)
-        out = self.new.index_select(dim, (rows - len(self.old)).clamp(min=0))
-        out[~is_new] = self.old.index_select(dim, rows[~is_new])
-        return out
+        return torch.from_numpy(rows_at(self, rows.numpy()))
+
+
+def rows_at(values: Any, rows: np.ndarray) -> np.ndarray:
+    """A copy of some rows of a tensor on the host, or of what `stacked` gives."""
+    if not isinstance(values, _Stacked):
+        return values.numpy()[rows]
+    old, new = values.old.numpy(), values.new.numpy()
+    if not np.count_nonzero(is_new := rows >= len(old)):
+        return old[rows]
+    out = new.take(rows - len(old), 0, mode="clip")
+    out[~is_new] = old[rows[~is_new]]
+    return out
 
 
 def stacked(old: Tensor, new: Tensor) -> Any:
     """Stands in for `torch.cat([old, new])` where rows are only looked up."""
-    return _Stacked(old, new) if len(new) else old
+    return _Stacked(old, new) if new.shape[0] else old
 
 
 def extended(old: Features, new: Features) -> Features:
@@ -65,16 +72,20 @@ def extended(old: Features, new: Features) -> Features:
 
 def rows_of(features: Features, rows: Tensor) -> Features:
     """A copy of some rows."""
+    places = rows.numpy()
 
     def take(values: Tensor | None) -> Any:
-        return None if values is None else values.index_select(0, rows)
+        return None if values is None else torch.from_numpy(rows_at(values, places))
 
     def columns(named: Columns | None) -> Columns | None:
         return named and Columns(named.names, take(named.values))
 
     if bags := features.tokens:
-        entries, ptr = select_segments(bags.ptr, rows)
-        bags = TokenBags(ptr, bags.tokens[entries], bags.weights[entries], bags.vocabulary_size)
+        first = rows_at(bags.ptr, places)
+        lengths = rows_at(bags.ptr, places + 1) - first
+        ptr, entries = offsets(lengths), spans(first, lengths)[1]
+        parts = ptr, rows_at(bags.tokens, entries), rows_at(bags.weights, entries)
+        bags = TokenBags(*map(torch.from_numpy, parts), bags.vocabulary_size)  # type: ignore[call-arg, arg-type]
     return replace(
         features,
         dense=take(features.dense),

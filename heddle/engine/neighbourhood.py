@@ -18,7 +18,8 @@ from torch import Tensor
 from heddle.data.batch import Batch, SeedHistory
 from heddle.data.blocks import Block, Sample
 from heddle.data.dataset import Dataset, Features
-from heddle.data.graph import Graph, InEdges
+from heddle.data.drawing import Drawer
+from heddle.data.graph import Graph
 from heddle.data.known_labels import LabelTable
 from heddle.data.merged_runs import Draw
 from heddle.data.overlay import Overlay, node_features
@@ -28,8 +29,6 @@ from heddle.data.stacked import rows_of
 from heddle.data.transfer import map_tensors, send
 from heddle.engine.pipeline import Pipeline, edge_fetcher, with_labels
 from heddle.ops import deduplicate
-from heddle.ops.cpu.sampling import draw_positions
-from heddle.ops.sampling_types import Csc, Rules
 from heddle.ops.segments import ranges, segment_ids
 
 
@@ -83,13 +82,15 @@ class Neighbourhood:
         if time is not None:
             times, slots = np.unique(time.numpy(), return_inverse=True)
             keys, period = keys * len(times) + slots, max(1, len(times))
-        reached, lists = np.unique(keys), [events]
+        reached, lists, drawer = np.unique(keys), [events], Drawer(dataset)
         for hop, draw in enumerate(draws, 1):
             nodes, slots = np.divmod(reached, period)
-            drawn, relation = _draw(dataset, nodes, None if times is None else times[slots], draw)
+            drawn = drawer(nodes, None if times is None else times[slots], draw)
+            assert drawn is not None
             # The farthest sources draw nothing, so one copy serves all times.
             src = drawn.source * period + (slots[drawn.row] if hop < len(draws) else 0)
-            lists.insert(0, EdgeList(src, relation, reached[drawn.row], drawn.time, drawn.edge_id))
+            dst = reached[drawn.row]
+            lists.insert(0, EdgeList(src, drawn.relation, dst, drawn.time, drawn.edge_id))
             if hop < len(draws):
                 reached, _ = numbered([reached, src])
         reached, (local_seeds, *sources) = numbered([keys, *(edges.src for edges in lists)])
@@ -224,22 +225,3 @@ def graph_of(edges: EdgeList, like: Graph) -> Graph:
         weight_sums=None,
         edge_id=torch.from_numpy(edges.row.astype(np.int32)),
     )
-
-
-def _draw(
-    dataset: Dataset, nodes: np.ndarray, now: np.ndarray | None, draw: Draw
-) -> tuple[InEdges, np.ndarray]:
-    """The drawn edges, and the relation of each."""
-    if isinstance(dataset, Overlay):
-        return dataset.runs.draw(nodes, dataset.keys_at(nodes), now, draw)
-    graph, none = dataset.graph, np.empty(0)
-    csc = Csc(*(part.numpy() for part in graph.csc))
-    time, sums = (none if t is None else t.numpy() for t in (graph.time, graph.weight_sums))
-    keys = _NO_IDS if graph.node_key is None else graph.node_key.numpy()[nodes]
-    now = none if now is None or graph.time is None else now
-    rules = Rules(draw.strategy, time, now, _NO_IDS, sums, keys)
-    fanout = len(csc.source) if draw.fanout < 0 else min(draw.fanout, len(csc.source))
-    ptr, positions = draw_positions(csc, nodes, fanout, draw.each, draw.key, rules)
-    relation = csc.run_relation[csc.edge_ptr.searchsorted(positions, "right") - 1]
-    rows = np.arange(len(nodes)).repeat(np.diff(ptr))
-    return graph.edges_at(rows, positions), relation.astype(np.int64)

@@ -22,6 +22,8 @@ from heddle.features.joins import Joins
 from heddle.features.provider import ColumnRecord, Provider, Read, registered, restore_provider
 from heddle.ops.cpu.memo import number_pairs
 
+FEW_ROWS = 64
+
 
 @dataclass(frozen=True)
 class HistoryLayout:
@@ -136,12 +138,24 @@ class History:
             parts = [read(nodes, time) for read in self.reads[node_type]]
             return np.concatenate(parts, axis=1, dtype=np.float32, casting="unsafe")
 
-        return self.memos[node_type](nodes, time, compute) if self.memos else compute(nodes, time)
+        if self.memos:
+            return self.memos[node_type](nodes, time, compute)
+        if len(nodes) > FEW_ROWS:
+            return compute(nodes, time)
+        asked, (before, rows) = (nodes.tolist(), time.tolist()), self._last[node_type]
+        if asked != before:
+            self._last[node_type] = asked, (rows := compute(nodes, time))
+        return rows.copy()
+
+    @cached_property
+    def _last(self) -> list[tuple[Any, Any]]:
+        """Each type's last small question and its rows, which the GNN and the trees both ask."""
+        return [(None, None)] * len(self.reads)
 
     def __call__(self, seeds: Tensor, time: Tensor) -> SeedHistory:
         nodes, now, starts = seeds.numpy().astype(np.int64), time.numpy(), self.type_starts
-        types = np.searchsorted(starts, nodes, side="right") - 1
-        groups = [np.flatnonzero(types == number) for number in range(len(starts) - 1)]
+        types = np.array(starts).searchsorted(nodes, "right") - 1
+        groups = [(types == number).nonzero()[0] for number in range(len(starts) - 1)]
         by_type = tuple(
             torch.from_numpy(self.of_type(number, nodes[rows] - starts[number], now[rows]))
             for number, rows in enumerate(groups)

@@ -19,7 +19,7 @@ from heddle.features.durations import round_duration
 from heddle.features.events import Windows
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
-from heddle.ops.cpu.ranges import first_after
+from heddle.ops.cpu.ranges import latest_entries
 from heddle.ops.cpu.sampling import offsets
 
 Path = tuple[Relation, ...]
@@ -40,6 +40,12 @@ def edges_into(dataset: Dataset, relation: Relation, nodes: np.ndarray | None = 
     else:
         ids = torch.from_numpy(nodes + graph.start_of(relation.dst))
     return dataset.edges_into(graph.relations.index(relation), ids)
+
+
+def distinct_nodes(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """In ascending order, and the position of each among those."""
+    distinct = nodes if len(nodes) == 1 else np.unique(nodes)
+    return distinct, distinct.searchsorted(nodes)
 
 
 def take(edges: InEdges, which: np.ndarray) -> InEdges:
@@ -68,8 +74,7 @@ def _pairs(edges: InEdges) -> np.ndarray:
 
 def is_edited(overlay: Overlay, relations: Sequence[Relation]) -> bool:
     """Whether any of the relations may have gained or lost an edge."""
-    numbers = [overlay.graph.relations.index(relation) for relation in relations]
-    return bool(len(overlay.runs.gone) or np.isin(overlay.runs.new.relation, numbers).any())
+    return len(overlay.runs.gone) > 0 or not overlay.grown.isdisjoint(relations)
 
 
 class Lists(NamedTuple):
@@ -84,9 +89,7 @@ class Lists(NamedTuple):
 
     def latest(self, groups: np.ndarray, now: np.ndarray) -> np.ndarray:
         """The position of each group's last entry up to its `now`, or -1."""
-        first, stop = self.ptr.take(groups, mode="clip"), self.ptr.take(groups + 1, mode="clip")
-        end = first_after(self.time, now, first, stop)
-        return np.where(end > first, end - 1, -1)
+        return latest_entries(self.ptr, self.time, groups, now)
 
 
 class Parents:
@@ -108,7 +111,14 @@ def parents_of(
     dataset: Dataset, relation: Relation, nodes: np.ndarray, now: np.ndarray
 ) -> np.ndarray:
     """As `Parents`, for one question."""
-    return Parents(dataset, relation, np.unique(nodes[nodes >= 0]))(nodes, now)
+    if not isinstance(dataset, Overlay):
+        return Parents(dataset, relation, np.unique(nodes[nodes >= 0]))(nodes, now)
+    graph, rows, out = dataset.graph, (nodes >= 0).nonzero()[0], np.full(len(nodes), -1)
+    ids, number = nodes[rows] + graph.start_of(relation.dst), graph.relations.index(relation)
+    runs = dataset.runs.runs_of(ids, now[rows], number)
+    latest = dataset.runs.edges_at(runs, runs.length - 1)
+    out[rows[latest.row]] = latest.source - graph.start_of(relation.src)
+    return out
 
 
 def is_late(relation: Relation) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -10,17 +10,56 @@ from torch import Tensor
 
 from heddle.data.ids import IdIndex
 from heddle.data.known_labels import LabelTable
+from heddle.data.merged_runs import Draw
 from heddle.data.overlay import Overlay
 from heddle.data.placement import HOST
 from heddle.engine.layerwise import Inference, collect, run_layer
 from heddle.engine.neighbourhood import Neighbourhood, numbered
 from heddle.engine.pipeline import Pipeline
-from heddle.predict.one_seed import OneSeed
+from heddle.predict.few_seeds import MOST_SEEDS, FewSeeds
 
 FEW_EDGES = 1000  # To remove more than these, the graph is built again.
 
 
-class LoadedInference(Inference):
+class _FewSeedsFirst(Inference):
+    """It takes the short path wherever that serves."""
+
+    few_seeds: FewSeeds | None
+    _draws: Callable[[int, bool], list[Draw]]
+
+    def in_spans(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        if (out := self._of_few_timed(nodes, hidden, time)) is not None:
+            return iter([(slice(0, out.shape[0]), out)])
+        return super().in_spans(nodes, hidden=hidden, time=time)
+
+    def __call__(
+        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
+    ) -> Tensor:
+        out = self._of_few_timed(nodes, hidden, time)
+        return super().__call__(nodes, hidden=hidden, time=time) if out is None else out
+
+    def on_device(self, nodes: Tensor, time: Tensor | None = None) -> Tensor:
+        out = self._of_few_timed(nodes, False, time)
+        return super().on_device(nodes, time) if out is None else out
+
+    def _of_few_timed(self, nodes: Tensor, hidden: bool, time: Tensor | None) -> Tensor | None:
+        if self.graph.time is None or (time := self.pipeline.seed_time(nodes, time)) is None:
+            return None
+        return self._of_few(nodes, time, self._depth(hidden), hidden)
+
+    def _of_few(
+        self, nodes: Tensor, time: Tensor | None, depth: int, hidden: bool = False
+    ) -> Tensor | None:
+        if not (0 < nodes.shape[0] <= MOST_SEEDS and self.few_seeds):
+            return None
+        now = None if time is None else time.numpy().astype(np.float64)
+        draws = self._draws(depth, time is not None)
+        return self.few_seeds(self.pipeline, nodes.numpy().astype(np.int64), now, draws, hidden)
+
+
+class LoadedInference(_FewSeedsFirst):
     """That of a trained model, which answers many small questions."""
 
     @cached_property
@@ -34,28 +73,16 @@ class LoadedInference(Inference):
         return self._by_fold[fold]
 
     @cached_property
-    def _one_seed(self) -> OneSeed | None:
-        return OneSeed.of(self.pipeline)
+    def few_seeds(self) -> FewSeeds | None:  # type: ignore[override]
+        return FewSeeds.of(self.pipeline)
 
-    def in_spans(
-        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
-    ) -> Iterator[tuple[slice, Tensor]]:
-        if (out := self._of_one(nodes, hidden, time)) is not None:
-            return iter([(slice(0, 1), out)])
-        return super().in_spans(nodes, hidden=hidden, time=time)
+    @cached_property
+    def _draws(self) -> Callable[[int, bool], list[Draw]]:  # type: ignore[override]
+        return cache(self.draws)
 
-    def __call__(
-        self, nodes: Tensor, *, hidden: bool = False, time: Tensor | None = None
-    ) -> Tensor:
-        out = self._of_one(nodes, hidden, time)
-        return super().__call__(nodes, hidden=hidden, time=time) if out is None else out
-
-    def _of_one(self, nodes: Tensor, hidden: bool, time: Tensor | None) -> Tensor | None:
-        if len(nodes) != 1 or self.graph.time is None or not self._one_seed:
-            return None
-        if (time := self.pipeline.seed_time(nodes, time)) is None:
-            return None
-        return self._one_seed(nodes.tolist()[0], time.tolist()[0], self._depth(hidden), hidden)
+    def _computed(self, nodes: Tensor, layer: int, device: torch.device) -> Tensor:
+        out = self._of_few(nodes, None, layer + 1)
+        return super()._computed(nodes, layer, device) if out is None else out
 
     @cached_property
     def _labelled_ids(self) -> IdIndex:
@@ -80,7 +107,7 @@ class LoadedInference(Inference):
         return self.on(overlay) if len(overlay.touched) else self
 
 
-class EditedInference(Inference):
+class EditedInference(_FewSeedsFirst):
     """Runs the model on neighbourhoods of an overlay. Its pipeline's sampler and placed features
     are still those of the loaded graph, so it never samples or fetches through them.
 
@@ -92,7 +119,12 @@ class EditedInference(Inference):
     def __init__(self, pipeline: Pipeline, overlay: Overlay, loaded: LoadedInference) -> None:
         super().__init__(pipeline)
         self.overlay, self.loaded = overlay, loaded
-        self._changed = [overlay.touched]  # The nodes within 0, 1, ... hops of an edit.
+        self.few_seeds, self._draws = loaded.few_seeds, loaded._draws
+
+    @cached_property
+    def _changed(self) -> list[np.ndarray]:
+        """The nodes within 0, 1, ... hops of an edit, as far as they have been needed."""
+        return [self.overlay.touched]
 
     def without(self, edges: Tensor) -> Inference:
         return self.loaded.on(self.overlay.without(edges))
@@ -114,6 +146,8 @@ class EditedInference(Inference):
         return lambda some: self.rows_after(some, depth - 1)
 
     def rows_after(self, nodes: Tensor, layer: int) -> Tensor:
+        if (out := self._of_few(nodes, None, layer + 1)) is not None:
+            return out
         ids = nodes.cpu().numpy()
         changed = self._may_change(ids, layer)
         out = torch.empty(len(ids), self.model.layers[layer].shape.out_channels)

@@ -1,14 +1,15 @@
-"""The time of one prediction on online-retail: against PyG, and at ten times the graph.
+"""The time of a prediction on online-retail: against PyG, with new rows, and on a larger graph.
 
-python scripts/benchmarks/one_prediction.py DATA [--calls 1000] [--times 10]
+python scripts/benchmarks/one_prediction.py DATA RUNS [--calls 500] [--times 10]
 
-DATA holds online-retail/. The model is the default forecast, trained for a few steps. Each call
-asks about a customer whom no earlier call asked about. The larger graph has `--times` copies of
-each customer, who buy the same products, so every product has that many times its edges.
+DATA holds online-retail/. Three forecasts are trained for a few steps into the folder RUNS, unless
+they are there already: R-GCN and GraphSAGE alone, with history over one join, as PyG's side has
+them, and the defaults, in which both the GNN and the trees have weight. Each call asks about a
+customer whom no earlier call asked about. The larger graph has `--times` copies of each customer,
+who buy the same products, so every product has that many times its edges. 0 leaves it out.
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -33,27 +34,26 @@ def write_copies(graph: Path, times: int) -> Path:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Milliseconds for one id")
+    parser = argparse.ArgumentParser(description="Milliseconds for a few ids")
     parser.add_argument("data", type=Path)
-    parser.add_argument("--calls", type=int, default=1000)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("--calls", type=int, default=500)
     parser.add_argument("--times", type=int, default=10)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        graph = write_graph(arguments.data, "buys_again", Path(name))
-        larger = write_copies(graph, arguments.times)
-        ours = run_side("heddle", "one_id_side.py", graph, larger, arguments.calls)
-        theirs = run_side("pyg", "one_id_pyg_side.py", name, tuned=True)
-    rows = [
-        [what, *(f"{ms[key]:.2f}" for key in ("median", "p99", "cpu"))]
-        for what, ms in (ours["ms"] | {theirs["version"]: theirs["ms"]}).items()
-    ]
-    print(machine(), table("call|median ms|99th percentile|median CPU ms", rows), sep="\n\n")
-    median = {what: ms["median"] for what, ms in ours["ms"].items()}
-    print(f"PyG's largest error against Heddle's output: {theirs['error']:.1e}")
-    print(f"Times as fast as PyG: {theirs['ms']['median'] / median['one id']:.2f}")
-    for what in ("one id", "one id with new rows"):
-        growth = median[f"{what}, larger graph"] / median[what]
-        print(f"Growth of {what} at {arguments.times} times the graph: {growth:.2f}")
+    (runs := arguments.runs.resolve()).mkdir(parents=True, exist_ok=True)
+    if not (graph := runs / "graph.yaml").exists():
+        write_graph(arguments.data, "buys_again", runs)
+    larger = [write_copies(graph, arguments.times)] if arguments.times else []
+    ours = run_side("heddle", "one_id_side.py", arguments.calls, graph, *larger)["ms"]
+    peer = run_side("pyg", "one_id_pyg_side.py", runs, tuned=True)
+    rows = []
+    for what, ms in ours.items():
+        rows.append([what, f"{ms['median']:.2f}", f"{ms['p99']:.2f}", "", ""])
+        if theirs := peer["ms"].get(what):
+            rows[-1][3:] = f"{theirs['median']:.2f}", f"{theirs['median'] / ms['median']:.2f}"
+    header = "call|median ms|99th percentile|PyG's median|times as fast"
+    print(f"{machine()}; {peer['version']}", table(header, rows), sep="\n\n")
+    print(f"PyG's largest error against Heddle's output: {peer['error']:.1e}")
 
 
 if __name__ == "__main__":

@@ -254,7 +254,7 @@ def edges_read(monkeypatch):
         return look_up(self, runs, places)
 
     monkeypatch.setattr(NeighborSampler, "hop", counted_hop)
-    monkeypatch.setattr("heddle.predict.one_seed.draw_positions", counted_draw)
+    monkeypatch.setattr("heddle.data.drawing.draw_positions", counted_draw)
     monkeypatch.setattr(MergedRuns, "edges_at", counted_look_up)
 
     def during(ask):

@@ -14,8 +14,17 @@ from heddle.data.dataset import Columns, Dataset
 from heddle.data.graph import Graph, InEdges, Relation
 from heddle.data.merged_runs import spans
 from heddle.data.overlay import Overlay
+from heddle.data.stacked import rows_at
 from heddle.features.events import Events, Windows
-from heddle.features.joins import MAX_RELATIONS, Joins, Path, is_edited, is_late, walk
+from heddle.features.joins import (
+    MAX_RELATIONS,
+    Joins,
+    Path,
+    distinct_nodes,
+    is_edited,
+    is_late,
+    walk,
+)
 from heddle.features.provider import Chosen, ColumnRecord, Provider, Read
 from heddle.ops.cpu.ranges import EventColumns, first_after
 from heddle.ops.cpu.sampling import offsets
@@ -80,6 +89,10 @@ class EventStatistics(Provider):
         return self.relation, *self.through
 
     @property
+    def relations(self) -> tuple[Relation, ...]:
+        return tuple(dict.fromkeys(self.path))
+
+    @property
     def sources(self) -> list[str]:
         return [*self.of_edge, *(f"{self.relation.src}.{name}" for name in self.of_source)]
 
@@ -103,7 +116,7 @@ class EventStatistics(Provider):
         return self._events(dataset, walk(dataset, self.path), count)
 
     def read_once(self, dataset: Dataset, nodes: np.ndarray, time: np.ndarray) -> np.ndarray:
-        distinct, groups = np.unique(nodes, return_inverse=True)
+        distinct, groups = distinct_nodes(nodes)
         return self._events(dataset, walk(dataset, self.path, distinct), len(distinct))(
             groups, time
         )
@@ -121,28 +134,27 @@ class EventStatistics(Provider):
         """The sums of a node's new events are added to those of its old, which may be millions."""
         merged, graph = overlay.runs, overlay.graph
         ids = nodes + graph.start_of(self.relation.dst)
-        if np.isin(ids, merged.shortened).any():
+        if len(merged.gone) and np.isin(ids, merged.shortened).any():
             return self.read_once(overlay, nodes, time)
-        runs = merged.runs_of(ids, time)
-        runs = runs.take(runs.relation == graph.relations.index(self.relation))
+        runs = merged.runs_of(ids, time, graph.relations.index(self.relation))
+        runs = runs.take(runs.last > runs.first)
+        if not len(runs.row):
+            return old(nodes, time)
         latest = np.zeros((len(ids), old.latest.size), np.int64)  # How many of those are new.
-        for at, count in enumerate(self.windows.latest):
-            latest[runs.row, at] = runs.last - merged.first_new_from(runs, runs.length - count)
+        latest[runs.row] = merged.new_among_latest(runs, old.latest)
         first, stop = old.span_of(nodes)
-        tally = old.tally(first, stop, time, old.latest - latest)
         owner, entries = spans(runs.first, runs.last - runs.first)
-        if len(entries):
-            new = merged.new.take(entries)
-            edges = InEdges(runs.row[owner], new.source, new.time, new.edge_id, new.weight)
-            day = self.windows.day or 1.0
-            midnight = np.floor(new.time / day) * day
-            limits = np.stack([midnight, midnight + day])
-            limits = np.minimum(np.nextafter(limits, -np.inf), time[edges.row])
-            before, after = first_after(old.time, limits, first[edges.row], stop[edges.row])
-            # An event without a time has a day of its own, which begins and ends at -inf.
-            shares_day = (before < after) | new.shares_time
-            events = self._events(overlay, edges, len(ids), (new.shares_time, shares_day))
-            tally = tally.plus(events.tally(events.ptr[:-1], events.ptr[1:], time, latest))
+        new, rows = merged.new.take(entries), runs.row[owner]
+        day = self.windows.day or 1.0
+        limits = np.floor(new.time / day) * day + [[0], [day]]
+        limits = np.minimum(np.nextafter(limits, -np.inf), time[rows])
+        before, after = first_after(old.time, limits, first[rows], stop[rows])
+        # An event without a time has a day of its own, which begins and ends at -inf.
+        repeats = new.shares_time, (before < after) | new.shares_time
+        edges = InEdges(rows, new.source, new.time, new.edge_id, new.weight)
+        events = self._events(overlay, edges, len(ids), repeats)
+        tally = old.tally(first, stop, time, old.latest - latest)
+        tally = tally.plus(events.tally(events.ptr[:-1], events.ptr[1:], time, latest))
         return old.statistics(tally, time)
 
     def of_pairs(self, dataset: Dataset, nodes: Tensor) -> tuple[Events, Tensor]:
@@ -213,15 +225,16 @@ def select_columns(
     columns: Columns | None, names: Sequence[str], rows: np.ndarray, dtype: type = np.float64
 ) -> tuple[np.ndarray, np.ndarray]:
     """A matrix of the named columns, and where it has `rows`. One that the data lacks is empty."""
-    if columns is None:
-        return np.full((1, len(names)), np.nan, dtype), np.zeros_like(rows)
-    values = columns.values
-    if len(rows) < len(values) // 2 or not isinstance(values, Tensor):
-        values, rows = values.index_select(0, torch.from_numpy(rows)), np.arange(len(rows))
+    if columns is None or not names:
+        return np.full((1, len(names)), np.nan, dtype), np.zeros(len(rows), np.int64)
+    if isinstance(columns.values, Tensor) and len(rows) >= columns.values.shape[0] // 2:
+        values = columns.values.numpy()
+    else:
+        values, rows = rows_at(columns.values, rows), np.arange(len(rows))
     if columns.names == tuple(names):
-        return values.contiguous().numpy().astype(dtype, copy=False), rows
+        return np.ascontiguousarray(values, dtype), rows
     out: np.ndarray = np.full((len(values), len(names)), np.nan, dtype)
     for at, name in enumerate(names):
         if name in columns.names:
-            out[:, at] = values[:, columns.names.index(name)].numpy()
+            out[:, at] = values[:, columns.names.index(name)]
     return out, rows

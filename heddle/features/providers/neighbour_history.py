@@ -11,7 +11,7 @@ from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
 from heddle.features.events import Events, Windows
-from heddle.features.joins import Joins, Path, is_edited, is_late, same_rows, walk
+from heddle.features.joins import Joins, Path, distinct_nodes, is_edited, is_late, same_rows, walk
 from heddle.features.provider import Chosen, ColumnRecord, Derived, Provider, Read
 from heddle.features.providers.event_statistics import EventStatistics
 from heddle.features.providers.running_effects import RATES, RunningEffects
@@ -94,7 +94,7 @@ class NeighbourHistory(Derived):
     def _of_nodes(
         self, dataset: Dataset, of_neighbour: Read, nodes: np.ndarray, time: np.ndarray
     ) -> np.ndarray:
-        distinct, groups = np.unique(nodes, return_inverse=True)
+        distinct, groups = distinct_nodes(nodes)
         return self._events(dataset, of_neighbour, distinct)(groups, time)[:, list(self._means)]
 
     def _events(

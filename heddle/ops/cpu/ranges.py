@@ -4,6 +4,7 @@ Level 0 is the events, and a block of level n + 1 sums `BLOCK` of level n. A ran
 blocks inside it. Nothing is subtracted, so a large value outside a range costs it no precision.
 """
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,13 +109,38 @@ def _search(
         out[i] = count_below(times, limit[i], low[i], high[i], True)
 
 
+@Kernel
+def _latest(
+    ptr: np.ndarray, times: np.ndarray, groups: np.ndarray, now: np.ndarray, out: np.ndarray
+) -> None:
+    for i in range(len(groups)):
+        out[i] = -1
+        if 0 <= groups[i] < len(ptr) - 1:
+            first = ptr[groups[i]]
+            end = count_below(times, now[i], first, ptr[groups[i] + 1], True)
+            out[i] = end - 1 if end > first else -1
+
+
+def latest_entries(
+    ptr: np.ndarray, times: np.ndarray, groups: np.ndarray, now: np.ndarray
+) -> np.ndarray:
+    """In each group's ascending `times`, the position of the last one up to its `now`. It is -1
+    where there is none, and for a group that `ptr` lacks."""
+    out = np.empty(len(groups), np.int64)
+    _latest(ptr, times, np.array(groups, np.int64), np.array(now, np.float64), out)
+    return out
+
+
 def block_sums(columns: EventColumns) -> BlockSums:
     sizes = [len(columns.first_row) // BLOCK]
     while sizes[-1]:
         sizes.append(sizes[-1] // BLOCK)
     width = columns.first.shape[1] + columns.second.shape[1]
-    blocks = BlockSums(*columns, np.zeros((sum(sizes), 2, width)), np.cumsum([0, *sizes]))
-    _fill_levels(blocks)
+    blocks = BlockSums(
+        *columns, np.zeros((sum(sizes), 2, width)), np.array([0, *accumulate(sizes)])
+    )
+    if sizes[0]:
+        _fill_levels(blocks)
     return blocks
 
 

@@ -1,7 +1,7 @@
 """PyG's part of one_prediction.py: its temporal `NeighborLoader`, and Heddle's model and weights.
 
 The loader is made once. History comes from prefix sums in NumPy. No id is looked up, and no table
-is made of the answer.
+is made of the answer. Each type here has one relation, so R-GCN and GraphSAGE are the same code.
 """
 
 import sys
@@ -22,9 +22,10 @@ from torch_geometric.nn import HeteroConv, MessagePassing
 TYPES, FANOUTS = ("customer", "product"), [4, 4]
 RELATIONS = ("customer", "bought", "product"), ("product", "sold_to", "customer")
 AGE_SCALES, WINDOWS, LATEST = [0.25, 1, 4, 16, 64, 256], [0.25, 1, 3, 12], [1, 3, 10, 30]
-arrays = dict(np.load(Path(sys.argv[1], "arrays.npz")))
+FEW = 8
+arrays = dict(np.load(Path(sys.argv[1], "rgcn.npz")))
 NOW, UNIT = arrays["time"].max(), float(arrays["unit"])
-weights = {k[6:]: torch.from_numpy(v) for k, v in arrays.items() if k.startswith("model.")}
+weights: dict[str, Tensor] = {}
 
 
 def named(name: str) -> tuple[Tensor, Tensor]:
@@ -56,15 +57,19 @@ class History:
         columns = np.column_stack([np.ones(len(is_new)), is_new, arrays["history_columns"]])
         self.sums = np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)])
         self.spans, self.latest = np.array([np.inf, *WINDOWS]) * UNIT, np.array([*LATEST, 1 << 40])
+        self.keys = arrays["customer"] * 2.0**32 + self.time  # They ascend.
 
-    def __call__(self, customer: int) -> Tensor:
-        first, time = self.ptr[customer], self.time[self.ptr[customer] : self.ptr[customer + 1]]
-        end = first + time.searchsorted(NOW, "right")
-        windows = self.sums[end] - self.sums[first + time.searchsorted(NOW - self.spans, "right")]
+    def __call__(self, customers: np.ndarray) -> Tensor:
+        first, now = self.ptr[customers, None], customers[:, None] * 2.0**32 + NOW
+        end = self.keys.searchsorted(now, "right")
+        starts = np.maximum(first, self.keys.searchsorted(now - self.spans, "right"))
+        windows = self.sums[end] - self.sums[starts]
         latest = self.sums[end] - self.sums[np.maximum(first, end - self.latest)]
-        since = (NOW - self.time[[first, end - 1]]) / UNIT
-        parts = [windows[:, :2].T, since, windows[:, 2:], latest[:, 2:] / latest[:, :1]]
-        return torch.from_numpy(np.concatenate(parts, axis=None, dtype=np.float32))[None]
+        since = (NOW - self.time[np.hstack([first, end - 1])]) / UNIT
+        means = latest[:, :, 2:] / latest[:, :, :1]
+        parts = [windows[:, :, 0], windows[:, :, 1], since, windows[:, :, 2:], means]
+        rows = [part.reshape(len(customers), -1) for part in parts]
+        return torch.from_numpy(np.concatenate(rows, axis=1, dtype=np.float32))
 
 
 class Model(nn.Module):
@@ -75,7 +80,7 @@ class Model(nn.Module):
         self.convs = nn.ModuleList([first, Conv(1, 1)])
         self.scales, self.history = torch.tensor(AGE_SCALES) * UNIT, History()
 
-    def forward(self, batch: Any, customer: int) -> Tensor:
+    def forward(self, batch: Any, customers: list[int]) -> Tensor:
         """The last hidden layer."""
         edges, attributes = batch.edge_index_dict, {}
         for relation in RELATIONS:
@@ -86,9 +91,9 @@ class Model(nn.Module):
         x = self.convs[0](batch.x_dict, edges, edge_attr_dict=attributes)
         x = {name: self._activated(rows, "norms.0") for name, rows in x.items()}
         ends, last = (x["product"], x["customer"]), RELATIONS[1]
-        out = self.convs[1](ends, edges[last], attributes[last])[:1] + x["customer"][:1]
+        out = (self.convs[1](ends, edges[last], attributes[last]) + x["customer"])[: len(customers)]
         centre, scale, mean, gain = weights["readout.scalers.0.numbers"]
-        past = (((self.history(customer) - centre) / scale).asinh() - mean) * gain
+        past = (((self.history(np.array(customers)) - centre) / scale).asinh() - mean) * gain
         past = past.nan_to_num(0).clamp(-5, 5) @ weights["readout.weight.0"]
         out = past + linear(self._activated(out, "norms.1"), *named("readout.messages"))
         out = linear(self._activated(out, "readout.norms.0"), *named("readout.hidden"))
@@ -115,16 +120,28 @@ def make_loader() -> NeighborLoader:
 
 
 @torch.inference_mode()
+def timings(loader: NeighborLoader, name: str) -> tuple[dict[str, Any], float]:
+    """Also the largest error."""
+    saved = dict(np.load(Path(sys.argv[1], f"{name}.npz")))
+    weights.update({k[6:]: torch.from_numpy(v) for k, v in saved.items() if k.startswith("model.")})
+    model, asked, expected = Model(), saved["asked"].tolist(), saved["expected"]
+
+    def ask(customers: list[int]) -> list[float]:
+        return linear(model(loader(customers), customers), *named("readout.out")).sigmoid().tolist()
+
+    ms = {
+        f"{name}, {what}": time_calls(ask, [asked[at : at + n] for at in range(len(asked) - n)])
+        for what, n in (("one id", 1), (f"{FEW} ids", FEW))
+    }
+    error = np.abs(model(loader(asked), asked).numpy() - expected).max()
+    return ms, float(error / np.abs(expected).max())
+
+
 def main() -> None:
-    loader, model, asked = make_loader(), Model(), arrays["asked"].tolist()
-
-    def hidden(customer: int) -> Tensor:
-        return model(loader([customer]), customer)
-
-    ms = time_calls(lambda own: linear(hidden(own), *named("readout.out")).sigmoid().item(), asked)
-    error = np.abs(torch.cat(list(map(hidden, asked))).numpy() - arrays["expected"]).max()
+    loader = make_loader()
+    (rgcn, sage), errors = zip(*(timings(loader, n) for n in ("rgcn", "graphsage")), strict=True)
     version = f"PyG {torch_geometric.__version__}, pyg-lib {pyg_lib.__version__}"
-    report(ms=ms, error=float(error / np.abs(arrays["expected"]).max()), version=version)
+    report(ms=rgcn | sage, error=max(errors), version=version)
 
 
 if __name__ == "__main__":

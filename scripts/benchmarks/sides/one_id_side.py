@@ -1,6 +1,6 @@
-"""Heddle's part of one_prediction.py. It leaves the graph and weights for PyG beside GRAPH.
+"""Heddle's part of one_prediction.py. It leaves its runs and arrays beside GRAPH.
 
-python one_id_side.py GRAPH LARGER_GRAPH CALLS
+python one_id_side.py CALLS GRAPH [LARGER_GRAPH]
 """
 
 import heddle  # Before torch, as in the commands.
@@ -15,10 +15,15 @@ from common import report, time_calls
 from retail_side import sales_arrays
 
 from heddle.cli import tune_process
-from heddle.predict.run import snapshot
-from heddle.tasks.base import PredictionRequest
 
 BEST_SELLERS = ("85123A", "22423", "85099B")
+ALIKE = {"model.history_width": None, "model.trees": False}  # As on the side of PyG.
+MODELS: dict[str, dict[str, Any]] = {
+    "rgcn": ALIKE,
+    "graphsage": ALIKE | {"model": "graphsage"},
+    "defaults": {},
+}
+FEW = 8
 
 
 def invoice(customer: str) -> dict[str, Any]:
@@ -27,47 +32,58 @@ def invoice(customer: str) -> dict[str, Any]:
     return {"bought": [line | {"StockCode": code, "UnitPrice": 2.5} for code in BEST_SELLERS]}
 
 
-def export(run: heddle.Run, calls: int, folder: Path) -> list[str]:
+def trained(graph: Path, name: str) -> Path:
+    if not ((run_dir := graph.parent / name) / "summary.json").exists():
+        settings: dict[str, Any] = {"tracking": "none", "devices": "cpu", "report.enabled": False}
+        settings |= {"data.cache_dir": graph.parent / "cache", **MODELS[name]}
+        short = {"max_steps": 20, "evaluate": False}
+        heddle.train(heddle.load_graph(graph), run_dir=run_dir, trainer=short, **settings)
+    return run_dir
+
+
+def export(run: heddle.Run, calls: int) -> list[str]:
     """Returns the customers to ask about."""
-    predictor = snapshot(run)
-    dataset, history = (
-        predictor._unlabelled(PredictionRequest())[0].dataset,
-        predictor.description.history,
-    )
-    assert history
+    predictor = run._predictor(None, ())
+    dataset, history = predictor._task.dataset, predictor.description.history
     customers = dataset.graph.nodes_of("customer")
     asked = np.random.default_rng(0).permutation(len(customers))[:calls]
     ids = dataset.ids_at(customers[asked]).to_pylist()
+    if blend := predictor._task.blend:
+        assert 0 < blend.weight < 1, "a member without weight is never run"
+        return ids
+    assert history
     arrays = sales_arrays(dataset, history) | {
         "counts": dataset.graph.node_counts,
         "unit": history.unit,
         "asked": asked,
         "expected": np.array(run.embed("customer", ids=ids)["embedding"].to_pylist()),
     }
-    np.savez(folder / "arrays.npz", **arrays, **predictor.weights)  # type: ignore[arg-type]
+    np.savez(run.run_dir.with_suffix(".npz"), **arrays, **predictor.weights)  # type: ignore[arg-type]
     return ids
 
 
-def main(graph: Path, larger: Path, calls: int) -> None:
-    settings: dict[str, Any] = {"run_dir": graph.parent / "run", "tracking": "none"}
-    settings |= {"data.cache_dir": graph.parent / "cache", "devices": "cpu"}
-    run = heddle.train(
-        heddle.load_graph(graph), trainer={"max_steps": 20, "evaluate": False}, **settings
+def timings(run: heddle.Run, ids: list[str], name: str, few: bool = True) -> dict[str, Any]:
+    groups = [ids[at : at + FEW] for at in range(len(ids) - FEW)]
+    found = {f"{name}, one id": time_calls(lambda own: run.predict(ids=[own]), ids)}
+    if few:
+        found[f"{name}, {FEW} ids"] = time_calls(lambda own: run.predict(ids=own), groups)
+    found[f"{name}, one id with three new rows"] = time_calls(
+        lambda own: run.predict(ids=[own], rows=invoice(own)), ids[: max(30, len(ids) // 3)]
     )
-    ids, devices = export(run, calls, graph.parent), {"compute": "cpu"}
-    small = heddle.Run(run.run_dir, devices=devices)
-    large = heddle.Run(run.run_dir, heddle.load_graph(larger), devices=devices)
-    asks = {
-        "one id": lambda own: small.predict(ids=[own]),
-        "one id, larger graph": lambda own: large.predict(ids=[own]),
-        "one id with new rows": lambda own: small.predict(ids=[own], rows=invoice(own)),
-        "one id with new rows, larger graph": lambda own: large.predict(
-            ids=[own], rows=invoice(own)
-        ),
-    }
-    report(ms={what: time_calls(ask, ids) for what, ask in asks.items()})
+    return found
+
+
+def main(calls: int, graph: Path, *larger: Path) -> None:
+    found, devices = {}, {"compute": "cpu"}
+    for name in MODELS:
+        run = heddle.Run(trained(graph, name), devices=devices)
+        found |= timings(run, ids := export(run, calls), name)
+    for path in larger:
+        run = heddle.Run(run.run_dir, heddle.load_graph(path), devices=devices)
+        found |= timings(run, ids, "defaults, larger graph", few=False)
+    report(ms=found)
 
 
 if __name__ == "__main__":
     tune_process()
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    main(int(sys.argv[1]), *map(Path, sys.argv[2:]))
