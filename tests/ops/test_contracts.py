@@ -140,12 +140,13 @@ def test_rgcn_conv_compiles():
 
 @pytest.mark.parametrize("reduce", ["sum", "max"])
 @pytest.mark.parametrize("width", [1, 37])
-def test_every_finite_float16_is_read_exactly(reduce, width):
-    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
-    table = values[values.isfinite()][:, None].repeat(1, width)
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+def test_every_half_is_read_exactly(reduce, width, half):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(half)
+    table = values[:, None].repeat(1, width)
     ptr = torch.arange(len(table) + 1)
     out = cpu.reduce_into(torch.empty(table.shape), table, ptr, ptr[:-1], None, reduce)
-    assert torch.equal(out, table.float())
+    torch.testing.assert_close(out, table.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_sparse_adam_matches_its_reference():

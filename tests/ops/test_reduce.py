@@ -58,6 +58,23 @@ def test_kernels_match_the_plain_reference(seed):
         assert_close(getattr(kernels, name)(*args), getattr(reference, name)(*args))
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("rows", [12, 5000])
+def test_a_half_table_is_summed_in_float32_but_never_widened_whole(half, reduce, rows):
+    inputs, ptr, index, weights = random_case(1, rows)
+    index[::3], found = index[0].clone(), []
+    for dtype in (torch.float32, half):
+        x = inputs.to(half).to(dtype).requires_grad_()
+        scales = None if reduce == "max" else weights.to(half).to(dtype)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            out = segment_reduce(x, ptr, index, scales, reduce=reduce)
+            found.append([out, *torch.autograd.grad(out, x, out.to(half).to(dtype))])
+    assert all(torch.equal(wide.to(half), own) for wide, own in zip(*found, strict=True))
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert rows < 100 or largest == x.nbytes  # The gradient.
+
+
 @pytest.mark.parametrize("layout", layouts)
 @pytest.mark.parametrize("reduce", ["mean", "max"])
 def test_any_memory_layout(layout, reduce):

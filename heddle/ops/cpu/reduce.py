@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from heddle.ops.cpu.dedup import radix_unique
 from heddle.ops.cpu.primitives import prefetch_row, share, share_segments
 from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, in_float32, task_count
 from heddle.ops.cpu.vectors import scale_row, widen
 
 # How many entries ahead a row is asked for.
 AHEAD = 16
+HALF_BITS = {torch.float16: torch.uint16, torch.bfloat16: torch.int16}  # As `widen` reads them.
 
 
 @helper
@@ -195,24 +197,24 @@ def as_entries(index: Tensor, rows: int) -> np.ndarray:
 
 
 def _weights(weights: Tensor | None, like: Tensor) -> np.ndarray:
-    return as_array(like.new_empty(0) if weights is None else weights)
+    return as_array(like.new_empty(0) if weights is None else weights.to(like.dtype))
 
 
-@in_float32
 def reduce_bags(
     inputs: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, reduce: str
 ) -> Tensor:
-    out = inputs.new_empty(ptr.shape[0] - 1, inputs.shape[1])
-    return reduce_into(out, inputs, ptr, index, weights, reduce)
+    wide = torch.float32 if inputs.dtype in HALF_BITS else inputs.dtype
+    out = inputs.new_empty(ptr.shape[0] - 1, inputs.shape[1], dtype=wide)
+    return reduce_into(out, inputs, ptr, index, weights, reduce).to(inputs.dtype)
 
 
 def reduce_into(
     out: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, reduce: str
 ) -> Tensor:
-    """Finite float16 `inputs` are read as they are, into a float32 `out`."""
-    x = as_array(inputs)
+    """`inputs` of a half type are read as they are, into a float32 `out`."""
+    x = as_array(inputs.view(HALF_BITS[inputs.dtype]) if inputs.dtype in HALF_BITS else inputs)
     tasks = task_count(index.shape[0] * x.shape[1])
-    bags = x.view(np.uint16) if x.itemsize == 2 else x, as_array(ptr), as_entries(index, len(x))
+    bags = x, as_array(ptr), as_entries(index, len(x))
     if reduce == "max":
         _max(tasks, *bags, out.numpy())
     else:
@@ -220,11 +222,32 @@ def reduce_into(
     return out
 
 
-@in_float32
+def _used_rows(like: Tensor, index: Tensor, rows: int) -> tuple[Tensor, Tensor] | None:
+    """The rows that `index` names and each entry's place among them, if they are of a half type
+    and few. A gradient is then summed in float32 for those alone."""
+    if like.dtype not in HALF_BITS or not 0 < 2 * len(index) < rows:
+        return None
+    return radix_unique(index.long(), rows)
+
+
+def _among_zeros(values: Tensor, used: Tensor, rows: int) -> Tensor:
+    return values.new_zeros(rows, values.shape[1]).index_copy_(0, used, values)
+
+
 def spread(
     grad: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, mean: bool, rows: int
 ) -> Tensor:
     """The input gradient of a sum or mean: each bag's row, added to the rows in the bag."""
+    if few := _used_rows(grad, index, rows):
+        used, places = few
+        return _among_zeros(_sum_gradient(grad, ptr, places, weights, mean, len(used)), used, rows)
+    return _sum_gradient(grad, ptr, index, weights, mean, rows)
+
+
+@in_float32
+def _sum_gradient(
+    grad: Tensor, ptr: Tensor, index: Tensor, weights: Tensor | None, mean: bool, rows: int
+) -> Tensor:
     out = grad.new_empty(rows, grad.shape[1])
     _spread(
         task_count((len(index) + rows) * grad.shape[1]),
@@ -239,9 +262,17 @@ def spread(
     return out
 
 
-@in_float32
 def spread_max(grad: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, best: Tensor) -> Tensor:
     """The input gradient of a maximum, shared evenly among the entries that reach it."""
+    if few := _used_rows(grad, index, len(inputs)):
+        used, places = few
+        of_used = _max_gradient(grad, inputs.index_select(0, used), ptr, places, best)
+        return _among_zeros(of_used, used, len(inputs))
+    return _max_gradient(grad, inputs, ptr, index, best)
+
+
+@in_float32
+def _max_gradient(grad: Tensor, inputs: Tensor, ptr: Tensor, index: Tensor, best: Tensor) -> Tensor:
     out = inputs.new_zeros(inputs.shape)
     tasks, ties = task_count(len(index) * grad.shape[1]), best.new_zeros(best.shape).numpy()
     bags = as_array(inputs), as_array(ptr), as_entries(index, len(inputs)), as_array(best), ties

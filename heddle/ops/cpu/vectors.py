@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+FLOAT16, BFLOAT16 = types.uint16, types.int16  # Numba has no half types, so these hold their bits.
 
 
 def geometry(context: Any, dtype: Any) -> tuple[int, int]:
@@ -126,22 +127,27 @@ class Vectors:
         return self.builder.call(function, args)
 
 
-def _emit_widen(builder: Any, bits: Any) -> Any:
-    """Finite float16 bits as float32, by shifts, since not every CPU converts: the bits move into
-    place, and the product corrects the exponent's bias."""
+def _emit_widen(builder: Any, bits: Any, dtype: Any) -> Any:
+    """`widen` for one value or a vector. It shifts, since not every CPU converts."""
+    if dtype not in (FLOAT16, BFLOAT16):
+        return bits
     lanes = getattr(bits.type, "count", None)
     whole, real = (ir.VectorType(t, lanes) if lanes else t for t in (_I32, ir.FloatType()))
-    moved = builder.shl(builder.sext(bits, whole), ir.Constant(whole, 13))
-    moved = builder.and_(moved, ir.Constant(whole, 0x8FFFFFFF - 2**32))
+    number, bits = partial(ir.Constant, whole), builder.sext(bits, whole)
+    if dtype == BFLOAT16:
+        return builder.bitcast(builder.shl(bits, number(16)), real)
+    moved = builder.and_(builder.shl(bits, number(13)), number(0x8FFFFFFF - 2**32))
+    # The largest exponent stands for infinity and NaN. The product corrects any other's bias.
+    is_largest = builder.icmp_signed("==", builder.and_(bits, number(0x7C00)), number(0x7C00))
+    moved = builder.select(is_largest, builder.or_(moved, number(0x7F800000)), moved)
     return builder.fmul(builder.bitcast(moved, real), ir.Constant(real, 2.0**112))
 
 
 @intrinsic
 def widen(_: Any, value: Any) -> Any:
-    """A float as it is, and a uint16 as the float16 whose bits it holds."""
-    if value != types.uint16:
-        return value(value), lambda context, builder, signature, args: args[0]
-    return types.float32(value), lambda context, builder, _, args: _emit_widen(builder, args[0])
+    """A float as it is, and the bits of a `FLOAT16` or `BFLOAT16` as a float32."""
+    kind = types.float32 if value in (FLOAT16, BFLOAT16) else value
+    return kind(value), lambda context, builder, _, args: _emit_widen(builder, args[0], value)
 
 
 @intrinsic
@@ -167,8 +173,7 @@ def scale_row(_: Any, out: Any, to: Any, x: Any, row: Any, weight: Any, add: Any
 
         def emit(column: Any, mask: Any, adds: bool) -> None:
             target, source = (builder.gep(start, [column]) for start in rows)
-            value = stored.load(source, 0, mask)
-            value = _emit_widen(builder, value) if x.dtype == types.uint16 else value
+            value = _emit_widen(builder, stored.load(source, 0, mask), x.dtype)
             before = wide.load(target, 0, mask) if adds else wide.zero
             wide.store(wide.multiply_add(factor, value, before), target, 0, mask)
 
