@@ -135,7 +135,7 @@ def test_the_vector_kernels_on_a_cpu_without_avx():
         f"{folder}/test_matmul.py::test_matches_oracle",
         f"{folder}/test_sum_products.py::test_bfloat16_rounds_only_the_factors",
         f"{folder}/test_attention.py::test_attend_and_its_gradients",
-        f"{folder}/test_contracts.py::test_every_finite_float16_is_read_exactly",
+        f"{folder}/test_contracts.py::test_every_half_is_read_exactly",
     )
     chosen = "not (nested or loop or auto or dtype1 or float32)"
     result = python("-m", "pytest", "-rp", *tests, "-k", chosen, NUMBA_CPU_NAME="generic")
@@ -150,13 +150,14 @@ def test_the_vector_kernels_compile_for_arm():
     script = """
 import re, numba, numpy as np
 from llvmlite import binding
-from heddle.ops.cpu import attention_simd, reduce, term_blocks
+from heddle.ops.cpu import attention_simd, reduce, sparse_rows, term_blocks
 
 @numba.njit(_nrt=False)
 def both(x, half, ptr, rows):
     n = ptr[0]
     term_blocks.multiply((n, n, n), (n, n), (n, n, n), (n, n, n), True, n > 0, (n, n, n), x[0])
-    term_blocks.sum_bags(ptr, n, n, n, (ptr, ptr), n, x[0])
+    term_blocks.sum_bags(ptr, n, n, n, ptr, x[0])
+    sparse_rows.add_sparse_product(n, (n, n), (n, n), n, True, n, (n, n, n), x[0])
     attention_simd.add_dots(n, (n, n), (n, n), (n, n, n), (n, n, n), x)
     attention_simd.exponentiate(n, n, n, n, n, x)
     reduce._sum_bags(half, ptr, rows, x[0], True, x, (0, 0))

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from heddle.ops import segment_reduce
-from heddle.ops.cpu.terms import rounds_to_bfloat16
+from heddle.ops import segment_matmul, segment_reduce
+from heddle.ops.cpu.terms import _is_sparse, rounds_to_bfloat16
 from heddle.ops.precision import bfloat16_products
 from heddle.ops.segments import offsets, segment_ids
 from heddle.ops.sum_products import sum_products
 from heddle.ops.term_types import Term
-from tests.helpers import assert_same_with_gradients, poison_free_memory, threads
+from tests.helpers import assert_close, assert_same_with_gradients, poison_free_memory, threads
 
 
 class Case:
@@ -43,11 +43,11 @@ class Case:
         self.args = [torch.randn(shape) for shape in shapes]
 
     def __call__(self, x, reduced, ready, w0, w1, own, r0, r1, bias, backend="auto"):
-        (ptr0, dst0), (ptr1, dst1), (_, dst2) = self.layouts
+        (ptr0, dst0), (ptr1, dst1), (ptr2, dst2) = self.layouts
         messages = [
             Term(x, w0, self.index, self.bag_ptr, self.mean, ptr0, dst0),
             Term(reduced, w1, ptr=ptr1, dst=dst1),
-            Term(ready, None, dst=dst2),
+            Term(ready, None, ptr=ptr2 if self.mean else None, dst=dst2),
         ]
         roots = [Term(x, r0, self.roots), Term(own, r1)] if self.has_roots else []
         options = {"by_degree": self.by_degree, "backend": backend}
@@ -120,3 +120,44 @@ def test_bags_give_the_same_bits_whoever_sums_them(seed):
     terms = here, Term(sums, weight, ptr=ptr, dst=dst)
     found = (sum_products([], [own], case.to, case.m, by_degree=case.by_degree) for own in terms)
     assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 6, 7])
+def test_bags_without_a_weight_are_added_as_they_are(seed):
+    case = Case(seed)
+    x, (ptr, dst) = case.args[0], case.layouts[0]
+    width, roots = x.shape[1], torch.randint(1000, (sum(case.counts),))
+
+    def rows_times(weight, segments):
+        own, bags = Term(x, weight, roots), (case.index, case.bag_ptr, case.mean, ptr, dst)
+        messages = [Term(x, segments, *bags)]
+        return sum_products([own], messages, case.to, width, by_degree=case.by_degree)
+
+    same = torch.eye(width)
+    assert_close(rows_times(None, None), rows_times(same, same.expand(3, -1, -1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("k", "m"), [(64, 64), (128, 7), (211, 45)])
+def test_skipping_the_zeros_of_a_gradient_changes_no_result(k, m, dtype):
+    torch.manual_seed(k)
+    count, lengths = 700, torch.tensor([700, 0, 5, 33, 401])
+    dst = torch.cat([torch.randperm(count)[:n].sort().values for n in lengths]).int()
+    to, ptr = SimpleNamespace(degree=torch.ones(count, dtype=torch.int64)), offsets(lengths)
+    grad = torch.randn(count, m, dtype=dtype) * (torch.rand(count, m) < 0.25)
+    grad[:, 0], grad[:, 1] = 0, 1
+    assert _is_sparse(grad.numpy())
+    shapes = (len(dst), k), (5, k, m)
+    rows, weight = args = [torch.randn(s, dtype=dtype, requires_grad=True) for s in shapes]
+    found = []
+    for number in (1, 5):
+        poison_free_memory(*shapes)
+        with threads(number):
+            out = sum_products([], [Term(rows, weight, ptr=ptr, dst=dst)], to, m)
+            found.append(torch.autograd.grad(out, args, grad))
+    plain = torch.zeros_like(out).index_add(
+        0, dst, segment_matmul(rows, ptr, weight, backend="loop")
+    )
+    for alone, shared, expected in zip(*found, torch.autograd.grad(plain, args, grad), strict=True):
+        assert torch.equal(alone, shared)
+        assert_close(alone, expected)

@@ -142,30 +142,35 @@ def degree_share(term: np.ndarray, bag: int, like: np.ndarray) -> Any:
 
 @helper
 def sum_bags(
-    term: np.ndarray, start: int, stop: int, out: int, lists: Any, amount: int, like: np.ndarray
-) -> tuple[int, int]:
-    """Write each bag's scaled sum from `out`, while asking for `amount` of the first of `lists`.
+    term: np.ndarray, start: int, stop: int, out: int, near: np.ndarray, like: np.ndarray
+) -> int:
+    """Write each bag's scaled sum from `out`, and return where the sums are.
 
-    Returns where the sums are, and the place reached in the list.
+    Nothing of the next block is asked for meanwhile. Summing reads the second-level cache at full
+    rate, and those reads would wait behind the prefetches.
     """
-    (queue, near), width, size = lists, term[WIDTH], like.itemsize
+    width, size = term[WIDTH], like.itemsize
     if not (term[INDEX] or term[DEGREE]):
-        return term[ROWS] + start * width * size, 0
-    begin, end, place = first_entry(term, start), first_entry(term, stop), 0
-    rate, asked = amount // max(1, end - begin), begin + most_wished(term, size)
+        return term[ROWS] + start * width * size
+    last, end = first_entry(term, start), first_entry(term, stop)
+    table, index, is_mean = (term[ROWS], width), term[INDEX], term[MEAN]
+    asked, one = last + most_wished(term, size), like.dtype.type(1)
     for bag in range(start, stop):
-        first, last = first_entry(term, bag), first_entry(term, bag + 1)
-        scale = like.dtype.type(1 / (last - first) if term[MEAN] and last > first else 1)
-        target = out + (bag - start) * width * size
-        # An empty bag makes one pass, which writes its zeros.
-        for entry in range(first, max(last, first + 1), STRIDE):
-            until = min(entry + STRIDE, last)
-            place = prefetch_queued(queue, place, rate * (until - entry))
-            ask_beyond(near, term, max(asked, entry + LEAD), min(end, until + LEAD), size)
-            sum_rows(target, (term[ROWS], width), (term[INDEX], entry, until), scale, entry > first)
+        first, last = last, first_entry(term, bag + 1)
+        scale = like.dtype.type(1 / (last - first)) if is_mean and last > first else one
+        target, entry = out + (bag - start) * width * size, first
+        while True:  # An empty bag makes one pass, which writes its zeros.
+            until = min(last, max(entry + STRIDE, asked - LEAD))
+            if until + LEAD > asked:
+                ask_beyond(near, term, asked, min(end, until + LEAD), size)
+                asked = until + LEAD
+            sum_rows(target, table, (index, entry, until), scale, entry > first)
+            entry = until
+            if entry == last:
+                break
         if term[DEGREE]:
             scale_values(target, target, width, degree_share(term, bag, like), False)
-    return out, place
+    return out
 
 
 @helper
@@ -178,16 +183,6 @@ def destination_rows(term: np.ndarray, start: int, stop: int, table: np.ndarray,
         row = address_of(table) + destination(term, bag) * size
         scale_values(out + (bag - start) * size, row, table.shape[1], one, False)
     return out
-
-
-@helper
-def summing_share(term: np.ndarray, start: int, stop: int, columns: int, count: int) -> int:
-    """How much of a list of `count` to ask for while summing, so that memory is never idle.
-
-    Adding a row takes about as long as multiplying it by four columns.
-    """
-    summing = 4 * (first_entry(term, stop) - first_entry(term, start))
-    return ONE * count * summing // max(1, summing + (stop - start) * columns)
 
 
 @helper

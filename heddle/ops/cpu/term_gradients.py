@@ -13,6 +13,7 @@ from heddle.ops.cpu.prefetch import ONE, enqueue
 from heddle.ops.cpu.primitives import take_ticket
 from heddle.ops.cpu.rows import address_of, matrix_at, scale_values, sum_rows
 from heddle.ops.cpu.runtime import Kernel, ParallelKernel, helper
+from heddle.ops.cpu.sparse_rows import add_sparse_product
 from heddle.ops.cpu.term_blocks import (
     DEGREE,
     KEPT,
@@ -33,12 +34,13 @@ from heddle.ops.cpu.term_blocks import (
     paired_width,
     segment_start,
     sum_bags,
-    summing_share,
 )
 from heddle.ops.cpu.transpose import transpose
 
 # A unit's columns. The last is where its part of the weight's gradient goes.
 TERM, SEGMENT, START, STOP, PART = range(5)
+# Skipping the gradient's zeros pays for rows so wide, in a unit of so many bags.
+SPARSE_WIDTH, SPARSE_BAGS = 64, 32
 
 
 @Kernel
@@ -95,11 +97,13 @@ def _units_gradients(
     tickets: np.ndarray,
     room: Any,
     paired: bool,
+    sparse: bool,
 ) -> None:
     floats, lists, numbers, zeros = room
     m, size, queue, in_order = grad.shape[1], grad.itemsize, lists[0], address_of(numbers)
     sums, left, right = address_of(floats[0]), address_of(floats[1]), address_of(floats[2])
     packed, transposed = address_of(floats[3]), address_of(floats[4])
+    flipped = address_of(floats[5])  # The transpose of a unit's part, where that skips zeros.
     none, one, unscaled = np.int64(0), np.int64(1), grad.dtype.type(1)
     coming = _next_block(terms, units, tickets, none - 1, none, size)
     while coming[0] < len(units):
@@ -116,22 +120,26 @@ def _units_gradients(
             transpose(matrix_at(target, m, k, zeros), matrix_at(weight, k, m, zeros))
             if paired:
                 paired_right(transposed, right, m, k, zeros)
-        rows, place = term[KEPT] + start * k * size, none
+        rows = term[KEPT] + start * k * size
         if not term[KEPT]:
-            amount = summing_share(term, start, stop, m >> paired, count)
-            rows, place = sum_bags(term, start, stop, sums, (queue, lists[1]), amount, zeros)
+            rows = sum_bags(term, start, stop, sums, lists[1], zeros)
         grads = destination_rows(term, start, stop, grad, packed)
         if term[OF_BIAS]:
             sum_rows(address_of(of_bias[number]), (grads, m), (none, none, bags), unscaled, adds)
 
         end = ONE * count
-        middle = (place + end) // 2 if term[OF_BAGS] else end
-        a, b, depth = (rows, one, k), (grads, m), bags
-        if paired:
-            a, depth = (paired_right(left, rows, bags, k, zeros), one, k), (bags + 1) // 2
-            b = paired_right(right, grads, bags, m, zeros), m
-        ahead = address_of(queue), place, middle
-        multiply(a, b, (unit[PART], m, in_order), (k, m, depth), adds, paired, ahead, zeros)
+        middle = end // 2 if term[OF_BAGS] else end
+        ahead = address_of(queue), none, middle
+        if sparse and k >= SPARSE_WIDTH and unit[STOP] - unit[START] >= SPARSE_BAGS:
+            add_sparse_product(flipped, (grads, m), (rows, k), bags, adds, left, ahead, zeros)
+            if stop == unit[STOP]:
+                transpose(matrix_at(unit[PART], k, m, zeros), matrix_at(flipped, m, k, zeros))
+        else:
+            a, b, depth = (rows, one, k), (grads, m), bags
+            if paired:
+                a, depth = (paired_right(left, rows, bags, k, zeros), one, k), (bags + 1) // 2
+                b = paired_right(right, grads, bags, m, zeros), m
+            multiply(a, b, (unit[PART], m, in_order), (k, m, depth), adds, paired, ahead, zeros)
         if not term[OF_BAGS]:
             continue
 
@@ -175,6 +183,7 @@ def term_gradients(
     numbers: np.ndarray,
     zeros: np.ndarray,
     paired: bool,
+    sparse: bool,
 ) -> None:
     room = floats[task], lists[task], numbers, zeros
-    _units_gradients(terms, units, grad, of_bias, tickets, room, paired)
+    _units_gradients(terms, units, grad, of_bias, tickets, room, paired, sparse)

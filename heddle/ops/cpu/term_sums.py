@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from heddle.ops.cpu.prefetch import ONE, enqueue
+from heddle.ops.cpu.prefetch import ONE, enqueue, prefetch_queued
 from heddle.ops.cpu.primitives import share, take_ticket
 from heddle.ops.cpu.rows import address_of, scale_values
 from heddle.ops.cpu.runtime import ParallelKernel, helper
@@ -20,6 +20,7 @@ from heddle.ops.cpu.term_blocks import (
     KEPT,
     WEIGHT,
     WIDTH,
+    destination,
     enqueue_rows,
     multiply,
     next_in_range,
@@ -27,7 +28,6 @@ from heddle.ops.cpu.term_blocks import (
     paired_right,
     paired_width,
     sum_bags,
-    summing_share,
 )
 
 
@@ -68,9 +68,15 @@ def _add_range(
                     queue, count, term[KEPT] + first * row_size, (last - first) * row_size
                 )
         term, bags = terms[number], stop - start
-        k, amount = term[WIDTH], summing_share(term, start, stop, m >> paired, count)
+        k = term[WIDTH]
         target = term[KEPT] + start * k * size if term[KEPT] else sums
-        rows, place = sum_bags(term, start, stop, target, (queue, lists[1]), amount, zeros)
+        rows = sum_bags(term, start, stop, target, lists[1], zeros)
+        if not term[WEIGHT]:
+            for bag in range(bags):
+                row = address_of(out) + destination(term, start + bag) * m * size
+                scale_values(row, rows + bag * m * size, m, out.dtype.type(1), True)
+            prefetch_queued(queue, none, ONE * count)
+            continue
         weight, stride, depth = term[WEIGHT] + segment * k * m * size, k, k
         if paired:
             if in_pairs != weight:
@@ -80,7 +86,7 @@ def _add_range(
         result = address_of(out), m, term[DST] + 4 * start
         if not term[DST]:
             result = address_of(out[term[FIRST] + start]), m, address_of(numbers)
-        ahead, a = (address_of(queue), place, ONE * count), (rows, stride, none + 1)
+        ahead, a = (address_of(queue), none, ONE * count), (rows, stride, none + 1)
         multiply(a, (weight, m), result, (bags, m, depth), True, paired, ahead, zeros)
 
 

@@ -23,10 +23,13 @@ from heddle.ops.cpu.vectors import multiplies_pairs
 from heddle.ops.term_types import Gradients, Optionals, Term, Terms
 
 RANGE_BAGS = 400  # Of each segment in a range of the output, on average: several whole blocks.
+RANGE_BYTES = 1 << 18  # At most. A range stays in the second-level cache from term to term.
 UNITS, LEAST_UNIT = 64, 4 * columns.BLOCK  # Enough to share out, and few parts to add.
 # Bags of more entries than this, on average, have their sums kept for the backward pass. For
 # fewer, summing them again costs less than writing a row and reading it back.
 KEEP_ABOVE = 2
+# The zeros of a gradient are skipped if it has so many rows, and at most this share of others.
+SPARSE_ROWS, SPARSE_SHARE = 512, 0.4
 
 
 @functools.cache
@@ -55,17 +58,18 @@ def unit_length(bags: int) -> int:
 
 
 class _Table:
-    """The terms that have a weight, as `term_blocks` reads them."""
+    """The terms as `term_blocks` reads them. With `of`, only those that have a weight."""
 
     def __init__(self, terms: Terms, kept: Optionals, of: Gradients | None = None) -> None:
         rows, first, degree = [], 0, address(terms.to.degree) if terms.by_degree else 0
         for number, term in enumerate(terms.each):
-            if term.weight is None:
-                continue
             is_root, bags = term.dst is None, term.bags
+            if term.weight is None and (of or not _is_in_order(term)):
+                first += bags * is_root
+                continue
             row = [address(term.rows), term.rows.shape[1], address(term.weight)]
             row += address(term.index), address(term.bag_ptr), term.mean, address(term.ptr)
-            row += 1 if is_root else term.weight.shape[0], address(term.dst), bags, first
+            row += 1 if term.ptr is None else term.ptr.shape[0] - 1, address(term.dst), bags, first
             row += 0 if is_root else degree, address(kept[number])
             row.append(is_root and address(terms.bias, number))
             if of:
@@ -89,8 +93,23 @@ class _Table:
         return np.zeros(1, np.int64), floats, lists, np.arange(numbers, dtype=np.int32), zeros
 
 
+def _is_in_order(term: Term) -> bool:
+    """Whether it is known in which runs the destinations ascend."""
+    return term.dst is None or term.ptr is not None
+
+
 def _is_kept(term: Term) -> bool:
-    return term.index is not None and term.index.shape[0] > KEEP_ABOVE * term.bags
+    if term.index is None or term.weight is None:
+        return False
+    return term.index.shape[0] > KEEP_ABOVE * term.bags
+
+
+def _is_sparse(grad: np.ndarray) -> bool:
+    """Judged from 32 of its rows."""
+    if len(grad) < SPARSE_ROWS:
+        return False
+    some = grad[:: len(grad) // 32]
+    return bool(np.count_nonzero(some) <= SPARSE_SHARE * some.size)
 
 
 def _shares(terms: Terms, rows: Tensor, dst: Tensor | None) -> Tensor:
@@ -105,9 +124,11 @@ def forward(terms: Terms, out: Tensor, keep: bool) -> Optionals:
     table = _Table(terms, kept)
     room = table.room(out, 3, terms.low)
     ranges = range_count(table.bags, table.segments, len(room[1]))
+    whole_blocks = table.bags // max(1, table.segments * columns.BLOCK)
+    ranges = max(ranges, min(out.nbytes // RANGE_BYTES, whole_blocks))
     add_terms(len(room[1]), table.array, out.numpy(), ranges, *room, _is_paired(terms, out))
     for term in terms.messages:
-        if term.weight is None and term.dst is not None:
+        if term.dst is not None and not _is_in_order(term):
             out.index_add_(0, term.dst.long(), _shares(terms, term.rows, term.dst))
     return kept
 
@@ -129,8 +150,8 @@ def backward(terms: Terms, kept: Optionals, grad: Tensor, wanted: Sequence[bool]
     units = np.empty((table.segments + spare, 5), np.int64)
     parts = grad.new_empty(spare, table.width * m).numpy()
     units = units[: plan_units(table.array, length, units, parts, m)]
-    of_bias, room = grad.new_empty(len(units), m).numpy(), table.room(grad, 5, True)
-    paired = _is_paired(terms, grad)
-    term_gradients(len(room[1]), table.array, grad.numpy(), units, of_bias, *room, paired)
+    of_bias, room = grad.new_empty(len(units), m).numpy(), table.room(grad, 6, True)
+    how = _is_paired(terms, grad), _is_sparse(grad.numpy())
+    term_gradients(len(room[1]), table.array, grad.numpy(), units, of_bias, *room, *how)
     add_parts(table.array, units, of_bias)
     return of
