@@ -81,9 +81,10 @@ def test_float16_storage_on_disk_is_float32_on_the_rounded_values(tmp_path):
     assert runs[0].summary["test"] == runs[1].summary["test"]
 
 
-@pytest.mark.parametrize("rows", [[], [0], [3, 4, 5, 9, 2999], list(range(0, 3000, 2))])
-def test_rows_from_disk(rows):
-    table = torch.randn(3000, 5)
+@pytest.mark.parametrize("rows", [[], [0], [3, 4, 5, 9, 9, 2999, 7], list(range(0, 3000, 2))])
+@pytest.mark.parametrize("width", [5, 100])
+def test_rows_from_disk(rows, width):
+    table = torch.randn(3000, width)
     assert torch.equal(DiskTable(table).read(torch.tensor(rows).int()), table[rows])
 
 
