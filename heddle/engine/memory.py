@@ -17,6 +17,7 @@ from heddle.engine.footprint import BlockSize, LayerCost, block_sizes, most_draw
 from heddle.models.base import ModelShape
 from heddle.models.embedding import dense_parameters, learned_tables
 from heddle.models.gnn import Gnn
+from heddle.runtime import pieces
 from heddle.runtime.host import memory_limit, size
 from heddle.settings import Settings
 from heddle.tasks.base import ROWS_PER_TABLE, VALUES_PER_TABLE
@@ -125,7 +126,8 @@ class JobMemory:
     def events(self) -> int:
         edges = dict(zip(self.graph.relations, self.graph.edge_counts, strict=True))
         read = self.shape.history.relations if self.shape.history else ()
-        return 40 * sum(edges.get(relation, 0) for relation in read)
+        # Of a long list, only the sums of its blocks are held. The rest is mapped.
+        return sum(min(40 * n, 40 * pieces.ROWS + 6 * n) for n in map(edges.get, read) if n)
 
     def step(self, seeds: int) -> float:
         """The forward pass, as much again for the gradients, and the loss."""

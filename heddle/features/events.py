@@ -11,7 +11,8 @@ from heddle.data.graph import Relation
 from heddle.features.provider import ColumnRecord
 from heddle.ops.cpu import tallies
 from heddle.ops.cpu.ranges import EventColumns, block_sums, first_after
-from heddle.ops.cpu.sampling import offsets
+
+_NONE = np.empty(0, bool)
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,10 @@ class Events:
         self._ranks = np.array([(n, 1 + windows.latest.index(n)) for n in ranks], int).reshape(
             -1, 2
         )
-        self._distinct = self._days = _distinct_before(ptr, time, repeats and repeats[0])
+        of_time, of_day = repeats or (_NONE, _NONE)
+        self._distinct = self._days = tallies.count_firsts(ptr, time, 0.0, of_time)
         if self._day:
-            self._days = _distinct_before(ptr, np.floor(time / self._day), repeats and repeats[1])
+            self._days = tallies.count_firsts(ptr, time, self._day, of_day)
 
     def span_of(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A group past the last is that of a new node, and is empty."""
@@ -142,11 +144,3 @@ class Events:
         row for each query, or one for all."""
         events = self.time, self._distinct, self._days, self._day, self._blocks
         return Tally(*tallies.tally(*events, (first, stop), now, self.ages, latest))
-
-
-def _distinct_before(ptr: np.ndarray, values: np.ndarray, repeats: np.ndarray | None) -> np.ndarray:
-    """How many of the events before each one are the first of their group with their value."""
-    is_new = np.ones(len(values) + 1, bool)
-    is_new[1:-1] = values[1:] != values[:-1]
-    is_new[ptr] = True
-    return offsets(is_new[:-1] if repeats is None else is_new[:-1] & ~repeats)

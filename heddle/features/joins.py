@@ -12,15 +12,16 @@ import numpy as np
 import torch
 
 from heddle.data.dataset import Dataset
-from heddle.data.graph import InEdges, Relation
+from heddle.data.graph import Graph, InEdges, Relation
 from heddle.data.merged_runs import spans
 from heddle.data.overlay import Overlay
 from heddle.features.durations import round_duration
 from heddle.features.events import Windows
 from heddle.ingest.cells.clock import Clock
 from heddle.ingest.cells.time_units import DAY
-from heddle.ops.cpu.ranges import latest_entries
+from heddle.ops.cpu.ranges import first_after, latest_entries
 from heddle.ops.cpu.sampling import offsets
+from heddle.runtime import pieces
 
 Path = tuple[Relation, ...]
 
@@ -68,6 +69,79 @@ def walk(dataset: Dataset, path: Path, nodes: np.ndarray | None = None) -> InEdg
     return take(edges, _pairs(edges).argsort(kind="stable")) if path[1:] else edges
 
 
+class AllEdges(NamedTuple):
+    """As `InEdges` into all nodes of a type: those of node n are `ptr[n]` to `ptr[n + 1]`."""
+
+    ptr: np.ndarray
+    source: np.ndarray
+    time: np.ndarray
+    edge_id: np.ndarray
+
+
+def walk_all(dataset: Dataset, path: Path) -> AllEdges:
+    """As `walk`. Long lists are kept in files, unless they are a stretch of the graph itself."""
+    graph, relation = dataset.graph, path[-1]
+    if _is_long(dataset, path) and len(path) == 1:
+        first, stop = _runs(graph, relation)
+        span, ptr = slice(first[stop > first].min(), stop.max()), offsets(stop - first)
+        parts = [t for t in (graph.source, graph.time, graph.edge_id) if t is not None]
+        if span.stop - span.start == ptr[-1] and len(parts) == 3:
+            return AllEdges(ptr, *(part.numpy()[span] for part in parts))
+
+    def walked(some: np.ndarray) -> tuple[np.ndarray, ...]:
+        edges = walk(dataset, path, some)
+        return np.bincount(edges.row, minlength=len(some)), edges.source, edges.time, edges.edge_id
+
+    nodes = np.arange(len(graph.nodes_of(relation.dst)))
+    found = (walked(nodes[span]) for span in spans_to_walk(dataset, path, nodes))
+    counts, source, time, edge_id = pieces.joined_columns(found)
+    return AllEdges(offsets(counts), source, np.require(time, requirements=["C", "W"]), edge_id)
+
+
+def spans_to_walk(dataset: Dataset, path: Path, nodes: np.ndarray) -> Iterator[slice]:
+    """Parts of `nodes` that each have about one piece of events."""
+    if not _is_long(dataset, path):
+        return iter([slice(0, len(nodes))])
+    graph = dataset.graph
+    first, stop = _runs(graph, path[-1])
+    counts = [graph.edge_counts[graph.relations.index(relation)] for relation in path]
+    return pieces.spans_of((stop - first)[nodes] * (max(counts) / max(1, counts[-1])))
+
+
+def _is_long(dataset: Dataset, path: Path) -> bool:
+    """An overlay is asked about few nodes, and its graph has no runs to measure."""
+    graph = dataset.graph
+    if isinstance(dataset, Overlay):
+        return False
+    return any(pieces.is_long(graph.edge_counts[graph.relations.index(r)]) for r in path)
+
+
+def _runs(graph: Graph, relation: Relation) -> tuple[np.ndarray, np.ndarray]:
+    """Where the relation's edges into each node of its type start and stop."""
+    number = graph.node_types.index(relation.dst)
+    ptr = graph.run_ptr.numpy()[graph.type_starts[number] : graph.type_starts[number + 1] + 1]
+    is_own = graph.run_relation.numpy()[ptr[0] : ptr[-1]] == graph.relations.index(relation)
+    runs, bounds = ptr[0] + np.flatnonzero(is_own), np.zeros((2, len(ptr) - 1), np.int64)
+    bounds[:, ptr.searchsorted(runs, "right") - 1] = graph.edge_ptr.numpy()[
+        np.stack([runs, runs + 1])
+    ]
+    return bounds[0], bounds[1]
+
+
+def _up_to(graph: Graph, first: np.ndarray, stop: np.ndarray, until: float) -> np.ndarray:
+    """How many edges of each run are no later than `until`."""
+    if graph.time is None:
+        return stop - first
+    return first_after(graph.time.numpy(), np.array(float(until)), first, stop) - first
+
+
+def edges_up_to(graph: Graph, until: float) -> np.ndarray:
+    """Of each relation. An edge without a time has always been there."""
+    ptr = graph.edge_ptr.numpy()
+    counts = _up_to(graph, ptr[:-1], ptr[1:], until)
+    return np.bincount(graph.run_relation.numpy(), counts, len(graph.relations)).astype(np.int64)
+
+
 def _pairs(edges: InEdges) -> np.ndarray:
     return np.stack([edges.row, edges.time], axis=1).view(np.complex128)[:, 0]
 
@@ -97,14 +171,21 @@ class Parents:
 
     def __init__(self, dataset: Dataset, relation: Relation, nodes: np.ndarray | None = None):
         """With `nodes`, which ascend, it answers for only those."""
-        edges, self.nodes = edges_into(dataset, relation, nodes), nodes
-        self.lists = Lists.of(edges.row, edges.time)
-        self.sources = np.append(edges.source - dataset.graph.start_of(relation.src), -1)
+        self.nodes, self.start = nodes, dataset.graph.start_of(relation.src)
+        if nodes is None:
+            ptr, self.sources, time, _ = walk_all(dataset, (relation,))
+            self.lists = Lists(ptr, time)
+        else:
+            edges = edges_into(dataset, relation, nodes)
+            self.lists, self.sources = Lists.of(edges.row, edges.time), edges.source
 
     def __call__(self, nodes: np.ndarray, now: np.ndarray) -> np.ndarray:
         """Ids within their types. -1 has no parent, and stands for none."""
         groups = nodes if self.nodes is None else self.nodes.searchsorted(nodes)
-        return self.sources[np.where(nodes < 0, -1, self.lists.latest(groups, now))]
+        found = np.where(nodes < 0, -1, self.lists.latest(groups, now))
+        rows = (found >= 0).nonzero()[0]
+        found[rows] = self.sources[found[rows]] - self.start
+        return found
 
 
 def parents_of(
@@ -133,7 +214,7 @@ def same_rows(a: Relation, b: Relation) -> bool:
 
 
 class Joins:
-    """What providers are fitted on. No edge after `until` has a say, except in a join's size.
+    """What providers are fitted on. No edge after `until` has a say.
 
     Args:
         unit: Of time, as `Provider.unit`.
@@ -153,34 +234,50 @@ class Joins:
         self.dataset, self.unit, self.until, self._given = dataset, unit, until, windows
         self.follows = follows
         self.is_calendar = Clock(dataset.readings.get("clock")).is_calendar
-        self._summary, self._ways = cache(self._summarise), lru_cache(8)(self._count_ways)
+        self._degrees, self._gap = cache(self._count_degrees), cache(self._usual_gap)
+        self._ways, graph = lru_cache(8)(self._count_ways), dataset.graph
+        self._edges, self._untimed = (
+            dict(zip(graph.relations, edges_up_to(graph, time).tolist(), strict=True))
+            for time in (until, -np.inf)
+        )
 
-    def _summarise(self, relation: Relation) -> "_Summary":
-        edges = edges_into(self.dataset, relation)
-        degrees = np.bincount(edges.row, minlength=len(self.dataset.graph.nodes_of(relation.dst)))
-        row, time = (values[edges.time <= self.until] for values in (edges.row, edges.time))
-        same_node, is_timed = row[1:] == row[:-1], np.isfinite(time)
-        before = np.flatnonzero(same_node & is_timed[:-1] & (time[1:] > time[:-1]))
-        gap = float(np.median(time[before + 1] - time[before])) if len(before) else None
-        return _Summary(len(row), bool(is_timed.any()), not same_node.any(), gap, degrees)
+    def _count_degrees(self, relation: Relation) -> np.ndarray:
+        return _up_to(self.dataset.graph, *_runs(self.dataset.graph, relation), self.until)
+
+    def known_edges(self, relation: Relation) -> Iterator[InEdges]:
+        """Those up to `until`, into some nodes at a time. A row is an id within its type."""
+        nodes = np.arange(len(self.dataset.graph.nodes_of(relation.dst)))
+        for span in spans_to_walk(self.dataset, (relation,), nodes):
+            edges = edges_into(self.dataset, relation, nodes[span])
+            yield take(edges._replace(row=edges.row + span.start), edges.time <= self.until)
+
+    def _usual_gap(self, relation: Relation) -> float | None:
+        """The median time between a node's edges."""
+
+        def gaps(edges: InEdges) -> np.ndarray:
+            row, time = edges.row, edges.time
+            follows = (row[1:] == row[:-1]) & np.isfinite(time[:-1]) & (time[1:] > time[:-1])
+            return time[1:][follows] - time[:-1][follows]
+
+        found = pieces.joined(map(gaps, self.known_edges(relation)))
+        return float(np.median(found)) if len(found) else None
 
     def edges(self, relation: Relation) -> int:
-        """How many it has in all."""
-        return self.dataset.graph.edge_counts[self.dataset.graph.relations.index(relation)]
+        """How many it has."""
+        return self._edges[relation]
 
     def is_timed(self, relation: Relation) -> bool:
-        return self._summary(relation).is_timed
+        return self._edges[relation] > self._untimed[relation]
 
     def is_key(self, relation: Relation) -> bool:
         """Whether no node has two of its edges, so that their sources are parents."""
-        return self._summary(relation).is_key
+        return bool(self._degrees(relation).max(initial=0) <= 1)
 
     @cached_property
     def _by_type(self) -> dict[str, list[Relation]]:
         graph = self.dataset.graph
         found: dict[str, list[Relation]] = {name: [] for name in graph.node_types}
-        sizes = dict(zip(graph.relations, graph.edge_counts, strict=True))
-        for relation in sorted(sizes, key=lambda relation: -sizes[relation]):
+        for relation in sorted(graph.relations, key=lambda r: (-self.edges(r), r)):
             found[relation.dst].append(relation)
         return found
 
@@ -188,8 +285,7 @@ class Joins:
         """The relations that a join may follow into a type, those with the most edges first."""
         if not self.follows:
             return []
-        used = [r for r in self._by_type[node_type][:MAX_RELATIONS] if self._summary(r).edges]
-        return sorted(used, key=lambda r: (-self._summary(r).edges, r))[:MAX_BRANCHES]
+        return list(filter(self.edges, self._by_type[node_type][:MAX_BRANCHES]))
 
     def timed(self, node_type: str) -> list[Relation]:
         return list(filter(self.is_timed, self.into(node_type)))
@@ -208,27 +304,28 @@ class Joins:
 
     def _is_small(self, path: Path) -> bool:
         """Its events are counted, and not listed."""
-        events = self._ways(path[1:]) @ self._summary(path[0]).degrees
+        events = self._ways(path[1:]) @ self._degrees(path[0])
         return bool(events <= max(MAX_GROWTH * max(map(self.edges, path)), SMALL_JOIN))
 
     def _count_ways(self, path: Path) -> np.ndarray:
         """For each node where the path begins, how many ways lead from it to the path's end."""
-        graph, edges = self.dataset.graph, edges_into(self.dataset, path[0])
-        weights = self._ways(path[1:])[edges.row] if path[1:] else None
-        sources = edges.source - graph.start_of(path[0].src)
-        return np.bincount(sources, weights, len(graph.nodes_of(path[0].src))).astype(np.int64)
+        graph = self.dataset.graph
+        ways = np.zeros(len(graph.nodes_of(path[0].src)))
+        for edges in self.known_edges(path[0]):
+            weights = self._ways(path[1:])[edges.row] if path[1:] else None
+            ways += np.bincount(edges.source - graph.start_of(path[0].src), weights, len(ways))
+        return ways.astype(np.int64)
 
     def windows(self, path: Path) -> Windows:
         """Round lengths around the horizon, or else around the gaps between a node's events."""
         if self._given:
             return self._given
         examples = self.dataset.examples
-        gap = next(filter(None, (self._summary(relation).gap for relation in path[::-1])), None)
         if examples and examples.horizon:
             lengths = [self._round(n * self.unit) for n in HORIZONS]
             if not self.is_calendar or self.unit % DAY == 0:
                 lengths[HORIZONS.index(1)] = self.unit
-        elif gap:
+        elif gap := next(filter(None, map(self._gap, path[::-1])), None):
             lengths = [self._round(n * gap) for n in GAPS]
         else:
             lengths = [self._round(n * self.unit) for n in HORIZONS]
@@ -237,11 +334,3 @@ class Joins:
 
     def _round(self, length: float) -> float:
         return round_duration(length, self.is_calendar)
-
-
-class _Summary(NamedTuple):
-    edges: int
-    is_timed: bool
-    is_key: bool
-    gap: float | None  # The median time between a node's edges.
-    degrees: np.ndarray  # Of all times.

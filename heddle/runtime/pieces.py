@@ -24,9 +24,10 @@ HELD_BYTES = 1 << 26  # A column or table of more is spilled.
 _FEW_TO_SORT = 2000  # Up to here, NumPy's own `lexsort` is quicker.
 
 
-def spans(count: int) -> Iterator[slice]:
+def spans(count: int, size: int | None = None) -> Iterator[slice]:
     """At least one, so that an empty column gives an empty result of the right type."""
-    return (slice(at, min(at + ROWS, count)) for at in range(0, max(1, count), ROWS))
+    step = size or ROWS
+    return (slice(at, min(at + step, count)) for at in range(0, max(1, count), step))
 
 
 def spans_of(sizes: np.ndarray) -> Iterator[slice]:
@@ -126,8 +127,10 @@ def rowwise(function: Callable[..., np.ndarray], *columns: Any) -> np.ndarray:
     return joined(function(*(c[span] for c in columns)) for span in spans(len(columns[0])))
 
 
-def take(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`values[rows]`, for positions or flags."""
+def take(values: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+    """`values[rows]`, for positions, flags or a span."""
+    if isinstance(rows, slice) or not is_long(len(rows)):
+        return values[rows]
     if rows.dtype == bool:
         return rowwise(np.ndarray.__getitem__, values, rows)
     return rowwise(values.__getitem__, rows)
@@ -168,27 +171,25 @@ def cellwise(function: Callable[[Any], Any], cells: Any) -> Any:
 
 
 def lexsort(keys: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.lexsort`, several times quicker: NumPy sorts plain numbers with vector instructions, so
-    each key's ranks are sorted with the positions in their low bits."""
-    count, order = len(keys[0]), None
-    if not _FEW_TO_SORT < count < 2**31:
+    """`np.lexsort`, several times quicker, since NumPy sorts keys of 16 bits without comparing."""
+    if len(keys[0]) <= _FEW_TO_SORT:
         return np.lexsort(keys)
-    positions = np.arange(count)
-    for key in keys:
-        low, high = key.min().item(), key.max().item()
-        if low == high:
-            continue
-        key = key if order is None else key[order]
-        if key.dtype.kind == "i" and high - low < 2**31:
-            ranks = key.astype(np.int64) - low
-        else:
-            ranks = np.unique(key, return_inverse=True)[1]
-        ranks <<= 32
-        ranks |= positions
-        ranks.sort()
-        ranks &= 2**32 - 1
-        order = ranks if order is None else order[ranks]
-    return positions if order is None else order
+    digits = [digit for key in keys for digit in _digits(key)]
+    return np.lexsort(digits) if digits else np.arange(len(keys[0]))
+
+
+def _digits(key: np.ndarray) -> Iterator[np.ndarray]:
+    """Those in which the values differ, from the lowest. They order the values as NumPy does."""
+    if key.dtype.kind == "f":
+        bits = np.where(np.isnan(key), np.nan, key + np.float64(0)).view(np.int64)
+        key = bits ^ (bits >> 63 & 2**63 - 1)  # The bits of a negative number run backwards.
+    above_least = key.astype(np.uint64)
+    above_least -= key.min().astype(np.uint64)
+    differing = int(np.bitwise_or.reduce(above_least))
+    while differing:
+        shift = (differing & -differing).bit_length() - 1
+        yield (above_least >> np.uint64(shift)).astype(np.uint16)
+        differing &= -1 << shift + 16
 
 
 def sorted_pieces(keys: Sequence[np.ndarray]) -> Iterator[np.ndarray]:

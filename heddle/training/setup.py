@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 
 UNITS_IN_THE_PAST = 36  # Without a horizon, the training period is at most this many units.
 MEMO_SHARE = 8  # The examples' history is kept in at most this part of the memory.
+MEMO_BYTES = 1 << 28  # And in no more than this.
 SCALER_SEEDS = 16_384
 SCALER_STEPS = 16
 
@@ -119,7 +120,9 @@ def build_trainer(
     move_to_huge_pages(pipeline.sampler.graph, dataset.features if on_host else ())
     if pipeline.history and dataset.examples:
         rows, room = dataset.examples.nodes.numel(), memory_limit() // (MEMO_SHARE * ranks.size)
-        pipeline = replace(pipeline, history=pipeline.history.remembering(rows, room))
+        pipeline = replace(
+            pipeline, history=pipeline.history.remembering(rows, min(room, MEMO_BYTES))
+        )
     _fit_history_scalers(pipeline, task)
     if old_run:
         with divided_among(ranks):  # It makes other heads, to learn their shapes.
@@ -165,7 +168,7 @@ def model_shape(
 def unit_of_time(dataset: Dataset, key: str) -> float:
     """Windows and ages are measured in it. No time after the training examples has a say."""
     time, examples = dataset.graph.time, dataset.examples
-    if time is None or not time.isfinite().any():
+    if time is None or not len(time) or time.max() == -np.inf:
         raise HeddleError(
             f"{key}=true needs edges with times. Give a `time` to some edges or nodes in "
             "graph.yaml, or set model.history=false model.ages=false."

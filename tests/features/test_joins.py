@@ -10,14 +10,17 @@ import pytest
 import heddle
 from heddle.dataset.load import load_dataset
 from heddle.dataset.readers.registry import DataSettings
+from heddle.features import joins
 from heddle.features.durations import duration_text, round_duration
 from heddle.features.history import History, HistoryLayout
 from heddle.features.joins import Joins
 from heddle.features.names import HistoryNames
+from heddle.features.providers import neighbour_history, running_effects
 from heddle.features.providers.event_statistics import EventStatistics
 from heddle.features.providers.neighbour_history import NeighbourHistory
 from heddle.features.providers.running_effects import RunningEffects
 from heddle.ingest.read_options import ReadOptions
+from heddle.runtime import pieces
 from tests.reporting.graphs import edges
 
 DAY, HOUR, START = 86_400, 3600, 1_704_067_200
@@ -254,6 +257,40 @@ def test_a_join_through_a_hub_is_not_offered():
     columns = [c for of_type in offered(dataset, ["customer"]).columns for c in of_type]
     of_visits = [column for column in columns if column.path[0].name == "visit"]
     assert of_visits and all(column.parents for column in of_visits)
+
+
+def test_rows_after_training_have_no_say_in_what_is_offered(monkeypatch):
+    """All the limits on size lie between the early rows and all rows."""
+    monkeypatch.setattr(joins, "SMALL_JOIN", 1)
+    monkeypatch.setattr(running_effects, "MAX_CELLS", 1000)
+    monkeypatch.setattr(neighbour_history, "MAX_CELLS", 1000)
+    tables, until = forum_tables(0), float(START + 30 * DAY)
+    posts, votes, duels = (
+        pd.concat([table] * 6).assign(t=stamps(until + DAY + np.arange(6 * len(table))))
+        for table in tables.values()
+    )
+    posts = posts.assign(id=POSTS + np.arange(len(posts)), topic=0)
+    later = posts, votes.assign(id=1000 + np.arange(len(votes)), post=POSTS), duels
+    grown = {name: pd.concat([tables[name], new]) for name, new in zip(tables, later, strict=True)}
+    before, after = (
+        HistoryLayout.fit(Joins(loaded(forum(t)), DAY, until, follows=True), ["user", "post"])
+        for t in (tables, grown)
+    )
+    kinds = {type(provider) for of_type in before.providers for provider in of_type}
+    assert {RunningEffects, NeighbourHistory} <= kinds and after.columns == before.columns
+
+
+def test_long_lists_give_the_same_history_in_pieces(monkeypatch):
+    dataset = loaded(forum(forum_tables(0)))
+    layout, user = offered(dataset, ["user"]), dataset.graph.node_types.index("user")
+    nodes, time = asked(dataset, np.random.default_rng(0), "user", 50)
+    whole = History.open(dataset, layout).of_type(user, nodes, time)
+    monkeypatch.setattr(pieces, "ROWS", 11)
+    monkeypatch.setattr(pieces, "HELD_BYTES", 200)
+    assert offered(dataset, ["user"]).columns == layout.columns
+    once = np.hstack([p.read_once(dataset, nodes, time) for p in layout.providers[user]])
+    for found in (once, History.open(dataset, layout).of_type(user, nodes, time)):
+        np.testing.assert_allclose(found, whole, rtol=1e-6, atol=1e-6)
 
 
 def test_a_busy_day_does_not_make_effects_overshoot():

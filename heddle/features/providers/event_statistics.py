@@ -18,16 +18,21 @@ from heddle.data.stacked import rows_at
 from heddle.features.events import Events, Windows
 from heddle.features.joins import (
     MAX_RELATIONS,
+    AllEdges,
     Joins,
     Path,
     distinct_nodes,
+    edges_up_to,
     is_edited,
     is_late,
+    spans_to_walk,
     walk,
+    walk_all,
 )
 from heddle.features.provider import Chosen, ColumnRecord, Provider, Read
 from heddle.ops.cpu.ranges import EventColumns, first_after
 from heddle.ops.cpu.sampling import offsets
+from heddle.runtime import pieces
 
 MAX_COLUMNS = 192  # Summed for one node type, over all of its own relations.
 MAX_JOINED_COLUMNS = 16  # Summed over one join.
@@ -112,14 +117,22 @@ class EventStatistics(Provider):
         return replace(self, of_edge=of_edge, of_source=of_source)
 
     def open(self, dataset: Dataset) -> Events:
-        count = len(dataset.graph.nodes_of(self.path[-1].dst))
-        return self._events(dataset, walk(dataset, self.path), count)
+        edges = walk_all(dataset, self.path)
+        return Events(edges.ptr, edges.time, self.cells(dataset, edges), self.unit, self.windows)
 
     def read_once(self, dataset: Dataset, nodes: np.ndarray, time: np.ndarray) -> np.ndarray:
         distinct, groups = distinct_nodes(nodes)
-        return self._events(dataset, walk(dataset, self.path, distinct), len(distinct))(
-            groups, time
-        )
+
+        def events_of(some: np.ndarray) -> Events:
+            return self._events(dataset, walk(dataset, self.path, some), len(some))
+
+        if len(parts := list(spans_to_walk(dataset, self.path, distinct))) == 1:
+            return events_of(distinct)(groups, time)
+        out = np.empty((len(nodes), len(self.columns)), np.float32)
+        for span in parts:
+            rows = (span.start <= groups) & (groups < span.stop)
+            out[rows] = events_of(distinct[span])(groups[rows] - span.start, time[rows])
+        return out
 
     def reopen(self, read: Events, overlay: Overlay) -> Read:
         if not is_edited(overlay, self.path):
@@ -170,14 +183,14 @@ class EventStatistics(Provider):
         edges = InEdges(pairs.numpy(), *(values[order.numpy()] for values in edges[1:]))
         return self._events(dataset, edges, len(keys)), keys
 
-    def cells(self, dataset: Dataset, edges: InEdges) -> EventColumns:
+    def cells(self, dataset: Dataset, edges: InEdges | AllEdges) -> EventColumns:
         """The `sources` of some edges of its relation."""
         number = dataset.graph.node_types.index(self.relation.src)
         of_edge, start = _edge_columns(dataset, self.relation)
         of_source = dataset.features[number].history_columns
-        sources = edges.source - dataset.graph.type_starts[number]
+        sources = _from(edges.source, dataset.graph.type_starts[number] * bool(self.of_source))
         return EventColumns(
-            *select_columns(of_edge, self.of_edge, edges.edge_id - start, np.float32),
+            *select_columns(of_edge, self.of_edge, _from(edges.edge_id, start), np.float32),
             *select_columns(of_source, self.of_source, sources, np.float32),
         )
 
@@ -198,15 +211,14 @@ def timed_relations(graph: Graph, node_type: str, until: float = np.inf) -> list
     first, so that no later edge moves a column."""
     if graph.time is None:
         return []
-    number = graph.node_types.index(node_type)
-    first, stop = (graph.run_ptr[node] for node in graph.type_starts[number : number + 2])
-    ptr = graph.edge_ptr[first : stop + 1]
-    relation = graph.run_relation[first:stop].repeat_interleave(ptr.diff())
-    time = graph.time[ptr[0] : ptr[-1]]
-    counts = relation[time.isfinite()].bincount()
-    early = relation[time.isfinite() & (time <= until)].bincount(minlength=len(counts))
-    order = early.argsort(descending=True, stable=True).tolist()
-    return [graph.relations[number] for number in order if counts[number]]
+    untimed, early, ever = (edges_up_to(graph, time) for time in (-np.inf, until, np.inf))
+    order = np.argsort(untimed - early, kind="stable").tolist()
+    timed = (graph.relations[number] for number in order if ever[number] > untimed[number])
+    return [relation for relation in timed if relation.dst == node_type]
+
+
+def _from(ids: np.ndarray, start: int) -> np.ndarray:
+    return pieces.rowwise(lambda part: part - start, ids) if start else ids
 
 
 def _edge_columns(dataset: Dataset, relation: Relation) -> tuple[Columns | None, int]:
@@ -226,7 +238,7 @@ def select_columns(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A matrix of the named columns, and where it has `rows`. One that the data lacks is empty."""
     if columns is None or not names:
-        return np.full((1, len(names)), np.nan, dtype), np.zeros(len(rows), np.int64)
+        return np.full((1, len(names)), np.nan, dtype), pieces.spilled(np.zeros(len(rows), int))
     if isinstance(columns.values, Tensor) and len(rows) >= columns.values.shape[0] // 2:
         values = columns.values.numpy()
     else:
@@ -237,4 +249,4 @@ def select_columns(
     for at, name in enumerate(names):
         if name in columns.names:
             out[:, at] = values[:, columns.names.index(name)]
-    return out, rows
+    return pieces.spilled(out), rows

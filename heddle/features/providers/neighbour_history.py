@@ -11,15 +11,26 @@ from heddle.data.dataset import Dataset
 from heddle.data.graph import Relation
 from heddle.data.overlay import Overlay
 from heddle.features.events import Events, Windows
-from heddle.features.joins import Joins, Path, distinct_nodes, is_edited, is_late, same_rows, walk
+from heddle.features.joins import (
+    Joins,
+    Lists,
+    Path,
+    distinct_nodes,
+    is_edited,
+    is_late,
+    same_rows,
+    walk,
+    walk_all,
+)
 from heddle.features.provider import Chosen, ColumnRecord, Derived, Provider, Read
 from heddle.features.providers.event_statistics import EventStatistics
 from heddle.features.providers.running_effects import RATES, RunningEffects
 from heddle.ops.cpu.ranges import EventColumns
-from heddle.ops.cpu.sampling import offsets
+from heddle.runtime import pieces
 
 MAX_SUMMARY = 8  # The columns that are read of a neighbour, from each of its providers.
 MAX_CELLS = 1 << 27  # Events times those columns.
+_EVENTS_AT_ONCE = 1 << 16  # Reading a neighbour takes some hundred bytes for each.
 WINDOWS = Windows((), (1, 3, 10, 30))
 
 
@@ -100,13 +111,23 @@ class NeighbourHistory(Derived):
     def _events(
         self, dataset: Dataset, of_neighbour: Read, nodes: np.ndarray | None = None
     ) -> Events:
-        edges = walk(dataset, self.path, nodes)
-        neighbours = edges.source - dataset.graph.start_of(self.path[0].src)
-        values = of_neighbour(neighbours, np.nextafter(edges.time, -np.inf)).astype(np.float32, "C")
-        values[~np.isfinite(edges.time)] = np.nan
-        rows, time = np.arange(len(values)), np.require(edges.time, requirements=["C", "W"])
+        if nodes is None:
+            ptr, sources, time, _ = walk_all(dataset, self.path)
+        else:
+            edges = walk(dataset, self.path, nodes)
+            sources, (ptr, time) = edges.source, Lists.of(edges.row, edges.time)
+        start = np.int64(dataset.graph.start_of(self.path[0].src))
+
+        def read(span: slice) -> np.ndarray:
+            found = of_neighbour(sources[span] - start, np.nextafter(time[span], -np.inf))
+            found = found.astype(np.float32, "C")
+            found[~np.isfinite(time[span])] = np.nan
+            return found
+
+        values = pieces.joined(map(read, pieces.spans(len(time), _EVENTS_AT_ONCE)))
+        rows = pieces.spilled(np.arange(len(values)))
         columns = EventColumns(values, rows, values[:, :0].copy(), rows)
-        return Events(offsets(np.bincount(edges.row)), time, columns, self.unit, self.windows)
+        return Events(ptr, time, columns, self.unit, self.windows)
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,14 @@ from heddle.features.joins import (
     is_edited,
     parents_of,
     same_rows,
+    spans_to_walk,
     take,
 )
 from heddle.features.provider import Chosen, ColumnRecord, Provider, Read
 from heddle.features.providers.event_statistics import EventStatistics
 from heddle.ops.cpu.effects import run_effects
+from heddle.ops.cpu.sampling import offsets
+from heddle.runtime import pieces
 
 RATES = (0.01, 0.04)
 MAX_OUTCOMES = 12
@@ -72,10 +75,12 @@ class RunningEffects(Provider):
 
     @classmethod
     def _of(cls, joins: Joins, events: EventStatistics, other: Relation | None) -> Self:
-        edges = edges_into(joins.dataset, events.relation)
-        most = min(MAX_OUTCOMES, MAX_CELLS // (4 * len(RATES) * len(edges.row)))
-        values = _outcomes(events, joins.dataset, take(edges, edges.time <= joins.until))
-        seen = [column[np.isfinite(column)].astype(np.float64) for column in values.T]
+        most = min(MAX_OUTCOMES, MAX_CELLS // (4 * len(RATES) * joins.edges(events.relation)))
+        if not most:
+            return cls(joins.unit, events, other, (), RATES)
+        known = joins.known_edges(events.relation)
+        values = pieces.joined(_outcomes(events, joins.dataset, edges) for edges in known)
+        seen = (column[np.isfinite(column)].astype(np.float64) for column in values.T)
         scales = {
             name: (float(column.mean()), float(column.std()))
             for name, column in zip(events.sources, seen, strict=True)
@@ -130,7 +135,15 @@ class RunningEffects(Provider):
         return Chosen.among(fewer, wanted)
 
     def open(self, dataset: Dataset) -> Read:
-        return self._replay(self._meetings(dataset, edges_into(dataset, self.events.relation)))
+        relation = self.events.relation
+        nodes = np.arange(len(dataset.graph.nodes_of(relation.dst)))
+
+        def of_nodes(span: slice) -> _Meetings:
+            edges = edges_into(dataset, relation, nodes[span])
+            return self._meetings(dataset, edges._replace(row=edges.row + span.start))
+
+        parts = map(of_nodes, spans_to_walk(dataset, (relation,), nodes))
+        return self._replay(_Meetings(*pieces.joined_columns(parts)).in_order())
 
     def reopen(self, read: "_Effects", overlay: Overlay) -> Read:
         """Only the events from the first new one on are run again."""
@@ -149,7 +162,7 @@ class RunningEffects(Provider):
             new.edge_id,
             new.weight,
         )
-        added = self._meetings(overlay, InEdges(*edges))
+        added = self._meetings(overlay, InEdges(*edges)).in_order()
         if not len(added.time):
             return read
         since = read.meetings.time.searchsorted(added.time[0])
@@ -165,20 +178,21 @@ class RunningEffects(Provider):
         values = (_outcomes(self.events, dataset, edges) - mean) / deviation
         values = values.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS).astype(np.float32, "C")
         ends = np.stack([2 * edges.row, 2 * others[is_used] + (not self._has_one_type)], axis=1)
-        return _Meetings(ends, edges.time, values).in_order()
+        return _Meetings(ends, edges.time, values)
 
     def _replay(self, meetings: "_Meetings", before: "_Effects | None" = None) -> "_Effects":
-        keys, ends = np.unique(meetings.ends, return_inverse=True)
+        keys, sizes = np.unique(meetings.ends, return_counts=True)
+        ends = pieces.rowwise(keys.searchsorted, meetings.ends)
         rates, signs = np.array([(r, s) for r in self.rates for s in self._signs]).T.copy()
         effects = np.zeros((len(keys), len(self.scales), len(rates)), np.float32)
         if before:
             then = np.full(len(keys), np.nextafter(meetings.time[0], -np.inf))
             effects = before.of_keys(keys, then).reshape(effects.shape)
         after = run_effects(ends, meetings.time, meetings.values, rates, signs, effects)
-        order = ends.ravel().argsort(kind="stable")
-        lists = Lists.of(ends.ravel()[order], meetings.time[order // 2])
-        width = len(self.scales) * len(rates)
-        return _Effects(meetings, keys, lists, order, after.reshape(len(order), width), before)
+        order = pieces.joined(pieces.sorted_pieces([ends.ravel()]))
+        lists = Lists(offsets(sizes), pieces.rowwise(lambda part: meetings.time[part // 2], order))
+        after = pieces.spilled(after.reshape(len(order), len(self.scales) * len(rates)))
+        return _Effects(meetings, keys, lists, order, after, before)
 
 
 class _Meetings(NamedTuple):
@@ -189,8 +203,8 @@ class _Meetings(NamedTuple):
     values: np.ndarray  # [events, outcomes], in standard deviations from the mean
 
     def in_order(self) -> "_Meetings":
-        order = self.time.argsort(kind="stable")
-        return _Meetings(*(part[order] for part in self))
+        order = pieces.lexsort([self.time])
+        return _Meetings(*(pieces.take(part, order) for part in self))
 
 
 @dataclass(frozen=True)

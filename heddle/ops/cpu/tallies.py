@@ -8,10 +8,41 @@ from heddle.ops.cpu.runtime import Kernel, ParallelKernel, helper, task_count
 
 
 @Kernel
+def count_firsts(ptr: np.ndarray, time: np.ndarray, day: float, repeats: np.ndarray) -> np.ndarray:
+    """Marks each event that is the first of its group with its time or, with a `day`, of its day,
+    unless it `repeats` one elsewhere. `repeats` may be empty.
+
+    A word holds the marks of 32 events, and above them the number of all earlier marks.
+    """
+    words, count = np.zeros(len(time) // 32 + 1, np.int64), 0
+    for group in range(len(ptr) - 1):
+        last = np.nan
+        for at in range(ptr[group], ptr[group + 1]):
+            value = np.floor(time[at] / day) if day else time[at]
+            if value != last and not (len(repeats) and repeats[at]):
+                words[at >> 5] |= 1 << (at & 31)
+                count += 1
+            if at & 31 == 31:
+                words[(at >> 5) + 1] = count << 32
+            last = value
+    return words
+
+
+@helper
+def _marks_before(words: np.ndarray, at: int) -> int:
+    word = words[at >> 5]
+    bits = word & ((1 << (at & 31)) - 1)
+    bits -= (bits >> 1) & 0x55555555
+    bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
+    bits = (bits + (bits >> 4)) & 0x0F0F0F0F
+    return ((word >> 32) & 0xFFFFFFFF) + ((bits * 0x01010101) >> 24 & 0xFF)
+
+
+@Kernel
 def _find_ranges(
     time: np.ndarray,
-    distinct_before: np.ndarray,
-    days_before: np.ndarray,
+    new_times: np.ndarray,
+    new_days: np.ndarray,
     day: float,
     first: np.ndarray,
     stop: np.ndarray,
@@ -31,13 +62,15 @@ def _find_ranges(
             start = lows[i, 1 + at] = count_below(time, now[i] - ages[at], low, start, True)
         for at in range(windows):
             counts[i, at] = end[i] - lows[i, at]
-            distinct[i, at] = distinct_before[end[i]] - distinct_before[lows[i, at]]
+            distinct[i, at] = _marks_before(new_times, end[i]) - _marks_before(
+                new_times, lows[i, at]
+            )
         for at in range(days.shape[1]):
             start = lows[i, at]
             if at:  # Only the days that begin within the window.
                 midnight = np.ceil((now[i] - ages[at - 1]) / day) * day
                 start = count_below(time, midnight, low, end[i], False)
-            days[i, at] = days_before[end[i]] - days_before[start]
+            days[i, at] = _marks_before(new_days, end[i]) - _marks_before(new_days, start)
         for at in range(latest.shape[1]):
             start = lows[i, windows + at] = max(low, end[i] - latest[min(i, len(latest) - 1), at])
             firsts[i, 1 + at] = time[start] if end[i] > start else np.nan
@@ -63,8 +96,8 @@ def _sum_ranges(
 
 def tally(
     time: np.ndarray,
-    distinct_before: np.ndarray,
-    days_before: np.ndarray,
+    new_times: np.ndarray,
+    new_days: np.ndarray,
     day: float,
     blocks: BlockSums,
     span: tuple[np.ndarray, np.ndarray],
@@ -74,12 +107,11 @@ def tally(
 ) -> tuple[np.ndarray, ...]:
     """The fields of `features.events.Tally`, for the events of each `span` up to its `now`.
 
+    `new_times` and `new_days` are from `count_firsts`.
     The windows' `ages` ascend. `latest` has a row for each query, or one for all.
     """
     now = np.require(now, np.float64, ["C", "W"])
-    *found, lows, end = _find_ranges(
-        time, distinct_before, days_before, day, *span, now, ages, latest
-    )
+    *found, lows, end = _find_ranges(time, new_times, new_days, day, *span, now, ages, latest)
     sums = np.zeros((*lows.shape, *blocks.sums.shape[1:]))
     if sums.size:
         _sum_ranges(task_count(sums.size * 4), blocks, lows, end, sums)
