@@ -42,6 +42,11 @@ class Needs:
     one_hot_rows: str | None = None
     gathers: bool = False
 
+    @property
+    def averages_edges(self) -> bool:
+        """Whether a bag's edge inputs come as their mean. Otherwise they come as their sum."""
+        return self.by_relation and self.reduce != "sum" and not self.each_edge
+
 
 @dataclass(frozen=True)
 class Lookup:
@@ -108,14 +113,9 @@ class SeedHistory:
     rows: Tensor  # int64 [seeds], each seed's row when the types are laid end to end
 
 
-@dataclass(frozen=True)
-class EdgeRows:
-    """The inputs of the edges that leave one node type: sums over each bag, or single edges."""
-
-    parts: tuple[Fetched, ...]
-    counts: Tensor  # float32 [rows, 1], the edges in each sum
-
-
+# The inputs of the edges that leave one node type, with a row for each bag or for each edge: runs
+# of fixed columns, and between them the tokens of each table that has some.
+EdgeRows = tuple[Tensor | Lookup, ...]
 EdgeInputs = tuple[EdgeRows, ...]  # One for each source type.
 
 

@@ -1,22 +1,24 @@
 """What a message carries beside its source's row: its edge's features, and how old things are.
 
-The loader sums these over each bag, as it does fixed node features, so no row is kept for each
+The loader reduces these over each bag, as it does fixed node features, so no row is kept for each
 edge unless a layer asks for that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from heddle.data.batch import EdgeInputs, EdgeRows, Fetched, fetch_bags
+from heddle.data.batch import EdgeInputs, EdgeRows, Lookup, Needs, fetch_bags
 from heddle.data.blocks import Bags, Block
 from heddle.data.dataset import Columns, Dataset, EdgeTable, Features, InputShape, TokenBags
 from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.placement import Placement
 from heddle.data.transfer import send
 from heddle.ops.dispatch import kernels_for
-from heddle.ops.segments import offsets, segment_ids
+from heddle.ops.segments import concatenate, offsets, segment_ids
 from heddle.runtime.errors import HeddleError
 
 # In units of time. An age is encoded once for each, and that input is 1/2 at this age.
@@ -109,12 +111,12 @@ class _PlacedTable:
 
 
 class EdgeFetcher:
-    """Fetches the parts of an `EdgeLayout`: sums over each bag, or with `each_edge` single rows."""
+    """Fetches the parts of an `EdgeLayout`, with a row for each bag or edge, as `needs` say."""
 
     def __init__(
-        self, dataset: Dataset, layout: EdgeLayout, placement: Placement, each_edge: bool
+        self, dataset: Dataset, layout: EdgeLayout, placement: Placement, needs: Needs
     ) -> None:
-        self.layout, self.on, self.each_edge = layout, placement, each_edge
+        self.layout, self.on, self.needs = layout, placement, needs
         scales = torch.tensor(AGE_SCALES, dtype=torch.float64) * (layout.unit or 1)
         self._scales = {d: scales.to(d) for d in (placement.graph, placement.features)}
         by_type = zip(dataset.features, dataset.graph.node_counts, layout.source_dates, strict=True)
@@ -166,11 +168,11 @@ class EdgeFetcher:
     def _parts(self, source_type: int, bags: Bags) -> EdgeRows:
         edges, ptr, there = bags.edges, bags.bag_ptr, self.on.features
         assert edges is not None, "the sampler must be told `with_edges`"
-        now, parts = edges.now, []
-        if self.each_edge:
+        now, parts = edges.now, list[Tensor | Lookup]()
+        if self.needs.each_edge:
             now = None if now is None else now.index_select(0, segment_ids(ptr, len(edges.ids)))
             ptr = torch.arange(len(edges.ids) + 1, device=ptr.device)
-        counts = send(ptr.diff().float()[:, None], self.on.compute)
+        counts = ptr.diff()
         if self.layout.unit:
             assert edges.time is not None
             parts.append(self._ages(edges.time[:, None], ptr, now))
@@ -181,13 +183,30 @@ class EdgeFetcher:
         for table in (self._tables[wanted.name] for wanted in tables):
             rows, own_ptr = table.select(ids, ptr)
             if table.features:
-                parts.append(fetch_bags(table.features, own_ptr, rows, "sum", self.on.compute))
+                found = fetch_bags(table.features, own_ptr, rows, "sum", self.on.compute)
+                parts += (part for part in (found.fixed, found.tokens) if part is not None)
             if table.dates is not None:
                 parts.append(self._ages(table.dates.index_select(0, rows), own_ptr, now))
-        return EdgeRows(tuple(parts), counts)
+        if not parts:
+            return (
+                torch.zeros(len(counts), int(not self.needs.each_edge), device=self.on.compute),
+            )
+        joined: list[Any] = []
+        for is_fixed, run in groupby(parts, lambda part: isinstance(part, Tensor)):
+            of_kind: list[Any] = list(run)
+            joined += [concatenate(of_kind, dim=1)] if is_fixed else of_kind
+        return tuple(_mean(part, counts) if self.needs.averages_edges else part for part in joined)
 
-    def _ages(self, times: Tensor, ptr: Tensor, now: Tensor | None) -> Fetched:
+    def _ages(self, times: Tensor, ptr: Tensor, now: Tensor | None) -> Tensor:
         assert now is not None
         ptr, now = send(ptr, times.device), send(now, times.device)
         sums = kernels_for(times).age_sums(times, ptr, now, self._scales[times.device])
-        return Fetched(send(sums, self.on.compute))
+        return send(sums, self.on.compute)
+
+
+def _mean(sums: Tensor | Lookup, counts: Tensor) -> Tensor | Lookup:
+    if isinstance(sums, Tensor):
+        return sums / send(counts, sums.device)[:, None]
+    assert sums.weights is not None
+    bags = segment_ids(sums.ptr, len(sums.index))
+    return replace(sums, weights=sums.weights / send(counts, bags.device).index_select(0, bags))

@@ -48,10 +48,10 @@ class Loader(Generic[T]):
 
     def items(self, step: int) -> Tensor:
         epoch, position = divmod(step, self.steps_per_epoch)
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            self._shuffled = epoch, torch.from_numpy(self._order(epoch))
+        if (shuffled := self._shuffled) is None or shuffled[0] != epoch:  # Two threads may ask.
+            self._shuffled = shuffled = epoch, torch.from_numpy(self._order(epoch))
         start = position * self.batch_size
-        return self._shuffled[1][start : start + self.batch_size]
+        return shuffled[1][start : start + self.batch_size]
 
     def _order(self, epoch: int) -> np.ndarray:
         random = np.random.default_rng(stream_key("shuffle", self.seed, epoch))

@@ -112,6 +112,19 @@ class NeighborSampler:
             blocks.insert(0, self.hop(nodes, fanout, key, row_time, excluded))
         return Sample(tuple(blocks), seed_rows, self.graph.type_starts, seeds, seed_time)
 
+    def may_be_random(self, sample: Sample) -> bool:
+        """Whether another step could give these seeds other edges. The sample needs `Bags.edges`.
+
+        The `recent` strategy draws at random only from a relation that has no times.
+        """
+        for block, fanout in zip(sample.blocks, reversed(self.fanouts), strict=True):
+            for bags in block.bags:
+                assert bags.edges is not None and bags.edges.time is not None
+                ends = bags.bag_ptr[1:][bags.bag_ptr.diff() == fanout]
+                if bags.edges.time[ends - 1].isneginf().any():
+                    return True
+        return self.strategy != "recent"
+
     def _positions(self, edges: Tensor) -> Any:
         """Where the graph holds `edges`, in the form that the code for its device reads."""
         require(edges.dim() == 2 and len(edges) == 3, "exclude must have the shape [3, edges]")

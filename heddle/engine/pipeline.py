@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from heddle.data.batch import Batch, fetch_inputs, send_block
+from heddle.data.batch import Batch, EdgeInputs, fetch_inputs, send_block
 from heddle.data.blocks import Sample
 from heddle.data.dataset import Dataset
 from heddle.data.edge_inputs import EdgeFetcher
@@ -15,6 +15,7 @@ from heddle.data.feature_tables import PlacedFeatures
 from heddle.data.graph import Graph
 from heddle.data.known_labels import HiddenLabels, KnownLabels, LabelTable
 from heddle.data.placement import Placement
+from heddle.data.pool import PooledSample
 from heddle.data.sampler import NeighborSampler
 from heddle.data.transfer import map_tensors, send
 from heddle.engine.footprint import LayerCost, layer_costs
@@ -162,13 +163,20 @@ class Pipeline:
         device, history = self.placement.compute, None
         features = with_labels(self.features, self._labels_for(sample))
         inputs, first = fetch_inputs(sample.blocks[0], features, self.model.needs, device)
-        if self.history and sample.seed_time is not None:
-            found = self.history(sample.seeds, sample.seed_time)
-            history = map_tensors(found, lambda part: send(part, device))
+        edge_inputs: tuple[EdgeInputs | None, ...]
+        if isinstance(sample, PooledSample):
+            edge_inputs, history = sample.edge_inputs, sample.history
+        else:
+            edge_inputs = tuple(
+                self.edges(block) if self.edges else None for block in sample.blocks
+            )
+            if self.history and sample.seed_time is not None:
+                found = self.history(sample.seeds, sample.seed_time)
+                history = map_tensors(found, lambda part: send(part, device))
         return Batch(
             inputs,
             (first, *(send_block(block, device) for block in sample.blocks[1:])),
-            tuple(self.edges(block) if self.edges else None for block in sample.blocks),
+            edge_inputs,
             history,
             send(sample.seed_rows, device),
             stream_key("dropout", self.settings.seed, step * self.ranks.size + self.ranks.rank),
@@ -188,8 +196,10 @@ class Pipeline:
 def with_labels(
     features: tuple[PlacedFeatures, ...], labels: LabelTable | None
 ) -> tuple[PlacedFeatures, ...]:
+    if labels is None:
+        return features
     return tuple(
-        replace(placed, labels=labels) if labels and number == labels.node_type else placed
+        replace(placed, labels=labels) if number == labels.node_type else placed
         for number, placed in enumerate(features)
     )
 
@@ -203,7 +213,7 @@ def edge_fetcher(
 ) -> EdgeFetcher | None:
     if model.edges is None or shape.edges is None:
         return None
-    return EdgeFetcher(dataset, shape.edges, placement, model.needs.each_edge)
+    return EdgeFetcher(dataset, shape.edges, placement, model.needs)
 
 
 def make_sampler(

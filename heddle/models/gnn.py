@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,9 @@ from heddle.data.known_labels import LabelledBlock
 from heddle.models.edge_terms import EdgeEncoder, EdgeTerm
 from heddle.models.label_term import LabelShape, LabelTerm
 from heddle.models.layer import Layer
-from heddle.models.messages import Source, root_rows
+from heddle.models.messages import Source, SumLayer, root_rows
 from heddle.models.readout import Readout
+from heddle.ops.activation import activate
 from heddle.ops.dropout import dropout
 from heddle.ops.keys import stream_key
 from heddle.runtime.errors import HeddleError
@@ -59,6 +60,9 @@ class Gnn(nn.Module):
         self.edge_terms = nn.ModuleList(
             EdgeTerm(layer) for layer in layers if edges and not layer.needs.each_edge
         )
+        # Indexing a `ModuleList` takes as long as a small kernel does.
+        self._norms: list[Any] = list(self.norms)
+        self._edge_terms: list[Any] = list(self.edge_terms)
         self.label_term = labels and LabelTerm(layers[0], labels)
 
     def forward(self, batch: Batch, hidden: bool = False) -> Tensor:
@@ -66,9 +70,10 @@ class Gnn(nn.Module):
         `hidden` stops before the readout's output."""
         sources = self.encode(batch.inputs, batch.seed_rows.device, batch.key)
         for number, block in enumerate(batch.blocks):
-            out = self.apply_layer(number, sources, block, batch.edge_inputs[number], batch.key)
-            sources = list(out.split(block.dst_counts))
-        out = out.index_select(0, batch.seed_rows)
+            counts = block.dst_counts if number + 1 < len(batch.blocks) else ()
+            edges = batch.edge_inputs[number]
+            sources = list(self._layer(number, sources, block, edges, batch.key, counts))
+        out = cast(Tensor, sources[0]).index_select(0, batch.seed_rows)
         if self.readout is None:
             return out
         out = self.readout(out, batch.history, batch.key, hidden)
@@ -91,26 +96,49 @@ class Gnn(nn.Module):
         key: int = 0,
     ) -> Tensor:
         """One layer with its dropout. A hidden one also has its residual, norm and ReLU."""
-        layer, is_hidden = self.layers[number], number < self.hidden_layers
-        edges = self.edges(edge_inputs) if self.edges else None
-        if edges and layer.needs.each_edge:
-            pairs = zip(block.bags, edges, strict=True)
-            bags = (replace(b, edge_attr=rows if rows.shape[1] else None) for b, rows in pairs)
-            block = replace(block, bags=tuple(bags))
-        out = layer(sources, block)
-        if self.foreign:
-            _check_output(layer, out, block)
-        if self.edge_terms:
-            out = out + self.edge_terms[number](edges, edge_inputs, block)
+        return self._layer(number, sources, block, edge_inputs, key, ())[0]
+
+    def _layer(
+        self,
+        number: int,
+        sources: list[Source],
+        block: Block,
+        edge_inputs: EdgeInputs | None,
+        key: int,
+        counts: Sequence[int],
+    ) -> Sequence[Tensor]:
+        """Its output in parts of `counts` rows, or else in one."""
+        out, key = self._sum(number, sources, block, edge_inputs), stream_key("hidden", key, number)
         if self.label_term and not number:
             assert isinstance(block, LabelledBlock), "the first block was fetched without labels"
             out = out + self.label_term(block.labels)
-        if is_hidden and self.residual and number:
-            out = out + torch.cat(list(map(root_rows, sources, block.bags)))
-        if is_hidden and self.norms:
-            out = self.norms[number](out)
-        p = self.dropout[not is_hidden] if self.training else 0.0
-        return dropout(out, p, stream_key("hidden", key, number), relu=is_hidden)
+        if number < self.hidden_layers:
+            norm = self._norms[number] if self._norms else None
+            return activate(out, norm, self.dropout[0] * self.training, key, counts)
+        return (dropout(out, self.dropout[1] * self.training, key),)
+
+    def _sum(
+        self, number: int, sources: list[Source], block: Block, edge_inputs: EdgeInputs | None
+    ) -> Tensor:
+        """The layer's output, with the terms of the edges' inputs and the residual."""
+        layer, terms = self.layers[number], []
+        residual = self.residual and 0 < number < self.hidden_layers
+        if (encoder := self.edges) and edge_inputs:
+            edges = encoder.forward(edge_inputs, block.degree.device)
+            if layer.needs.each_edge:
+                pairs = zip(block.bags, edges, strict=True)
+                bags = (replace(b, edge_attr=rows if rows.shape[1] else None) for b, rows in pairs)
+                block = replace(block, bags=tuple(bags))
+            else:
+                terms = self._edge_terms[number].terms(edges, block)
+        if isinstance(layer, SumLayer) and not self.foreign:
+            return layer(sources, block, edges=terms, residual=residual)
+        out = layer(sources, block)
+        if self.foreign:
+            _check_output(layer, out, block)
+        if terms:
+            out = out + self._edge_terms[number](terms, block)
+        return out + torch.cat(list(map(root_rows, sources, block.bags))) if residual else out
 
 
 def _check_output(layer: Layer, out: Any, block: Block) -> None:

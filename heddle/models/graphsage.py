@@ -17,6 +17,7 @@ from heddle.models.base import AggregatorSettings
 from heddle.models.layer import Layer, LayerShape
 from heddle.models.messages import (
     Source,
+    SumLayer,
     TypedLinear,
     bag_terms,
     bias_rows,
@@ -40,14 +41,10 @@ class _SageLayer(Layer):
         self.weights = RelationWeights(shape.in_channels, shape.out_channels, is_source)
 
 
-class MeanLayer(_SageLayer):
+class MeanLayer(_SageLayer, SumLayer):
     """`h'_i = W_0 h_i + b + mean_{j in N(i)} W h_j`."""
 
     needs = Needs(by_relation=False, reduce="sum", gathers=True)
-
-    def forward(self, sources: list[Source], block: Block) -> Tensor:
-        messages = bag_terms(sources, block, self.weights(), "sum", self.backend)
-        return self.root(sources, block, messages, by_degree=True)
 
 
 class MaxPoolLayer(_SageLayer):

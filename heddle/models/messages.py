@@ -1,6 +1,7 @@
 """The steps that all layers share: reduce and transform bags, then add them into destinations."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from heddle.data.batch import Reduced
 from heddle.data.blocks import Bags, Block
 from heddle.models.layer import Layer, LayerShape
-from heddle.models.weights import glorot, relation_matmul
+from heddle.models.weights import RelationWeights, glorot, listed, relation_matmul
 from heddle.ops import segment_matmul, segment_reduce
 from heddle.ops.segments import segment_ids
 from heddle.ops.sum_products import sum_products
@@ -73,7 +74,7 @@ def message_term(rows: Tensor, weight: Tensor | None, bags: Bags, backend: str) 
     ptr = segment_ptr(bags, backend)
     if weight is not None and weight.dim() != 3:
         rows, weight = relation_matmul(rows, ptr, weight, backend), None
-    return Term(rows, weight, ptr=None if weight is None else ptr, dst=bags.dst)
+    return Term(rows, weight, ptr=ptr, dst=bags.dst)
 
 
 def root_terms(sources: Sequence[Source], block: Block, weights: Iterable[Tensor]) -> list[Term]:
@@ -117,22 +118,40 @@ class TypedLinear(Layer):
         self.bias = nn.Parameter(torch.zeros(len(widths), out_channels))
 
     def forward(
+        self, sources: list[Source], block: Block, messages: Sequence[Term] = (), **options: Any
+    ) -> Tensor:
+        """Transform the destinations' own rows, and add any `messages`. The `options` are those of
+        `sum_products`."""
+        return self._sum(root_terms(sources, block, listed(self.weight)), messages, block, options)
+
+    def of_roots(self, roots: Sequence[Tensor], block: Block) -> Tensor:
+        return self._sum(list(map(Term, roots, self.weight)), (), block, {})
+
+    def _sum(
+        self, roots: list[Term], messages: Sequence[Term], block: Block, options: dict[str, Any]
+    ) -> Tensor:
+        width, backend = self.shape.out_channels, self.shape.backend
+        return sum_products(roots, messages, block, width, self.bias, backend=backend, **options)
+
+
+class SumLayer(Layer):
+    """A root transform and messages, in one call of `sum_products`.
+
+    The model hands it the terms of the edges' inputs, and the residual, to add in the same call.
+    """
+
+    root: TypedLinear
+    weights: RelationWeights
+
+    def forward(
         self,
         sources: list[Source],
         block: Block,
-        messages: Sequence[Term] = (),
-        by_degree: bool = False,
+        edges: Sequence[Term] = (),
+        residual: bool = False,
     ) -> Tensor:
-        """Transform the destinations' own rows, and add any `messages` as `sum_products` does."""
-        return self._sum(root_terms(sources, block, self.weight), messages, block, by_degree)
-
-    def of_roots(self, roots: Sequence[Tensor], block: Block) -> Tensor:
-        return self._sum(list(map(Term, roots, self.weight)), (), block, False)
-
-    def _sum(
-        self, roots: list[Term], messages: Sequence[Term], block: Block, by_degree: bool
-    ) -> Tensor:
-        width, backend = self.shape.out_channels, self.shape.backend
-        return sum_products(
-            roots, messages, block, width, self.bias, by_degree=by_degree, backend=backend
-        )
+        needs = self.needs
+        assert needs.reduce
+        messages = bag_terms(sources, block, self.weights(), needs.reduce, self.shape.backend)
+        options = {"edges": edges, "residual": residual, "by_degree": not needs.by_relation}
+        return self.root.forward(sources, block, messages, **options)

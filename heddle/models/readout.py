@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from heddle.data.batch import SeedHistory
 from heddle.features.history import HistoryLayout
 from heddle.features.provider import ColumnRecord
-from heddle.ops.dropout import dropout
+from heddle.models.weights import listed
+from heddle.ops import reference
+from heddle.ops.activation import activate
+from heddle.ops.cpu import scaling
 from heddle.ops.keys import stream_key
 
 MOST_DEVIATIONS = 5
@@ -69,9 +72,10 @@ class Scaler(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         if not rows.numel():
             return rows
-        centre, scale, mean, gain = self.numbers
-        scaled = (((rows - centre) / scale).asinh() - mean) * gain
-        return scaled.nan_to_num(0).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        numbers = self.numbers
+        is_plain = rows.is_cpu and rows.dtype == numbers.dtype == torch.float32
+        code = scaling if is_plain and not rows.requires_grad else reference
+        return code.scale_columns(rows, numbers, MOST_DEVIATIONS)
 
 
 class Readout(nn.Module):
@@ -84,20 +88,26 @@ class Readout(nn.Module):
         super().__init__()
         self.rates = [Rates(columns if rates else ()) for columns in layout.columns]
         widths = list(map(len, layout.columns))
-        self.scalers = nn.ModuleList(map(Scaler, widths))
+        self.scalers: Any = nn.ModuleList(map(Scaler, widths))
         self.weight = nn.ParameterList(
             torch.randn(k, width) * (3 * max(1, k)) ** -0.5 for k in widths
         )
         self.messages = nn.Linear(width, width)
         nn.init.zeros_(self.messages.weight)
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.norms: Any = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
         self.hidden, self.out, self.p = nn.Linear(width, width), nn.Linear(width, out_channels), p
 
     def forward(self, rows: Tensor, history: SeedHistory, key: int, hidden: bool) -> Tensor:
-        by_type = zip(self.scalers, self.rates, history.by_type, self.weight, strict=True)
-        past = torch.cat([scale(rates(part)) @ weight for scale, rates, part, weight in by_type])
-        p = self.p if self.training else 0.0
-        x = self.norms[0](past.index_select(0, history.rows) + self.messages(rows))
-        x = self.norms[1](self.hidden(dropout(x, p, stream_key("readout", key, 0), relu=True)))
-        x = dropout(x, p, stream_key("readout", key, 1), relu=True)
+        by_type = zip(self.scalers, self.rates, history.by_type, listed(self.weight), strict=True)
+        past = [(scale.forward(rates(part)), weight) for scale, rates, part, weight in by_type]
+        filled, x = [pair for pair in past if pair[0].shape[0]], self.messages(rows)
+        if len(filled) == 1 and not any(w.numel() for part, w in past if not part.shape[0]):
+            x = torch.addmm(x, *filled[0])  # Seeds of the one type with history are in order.
+        else:
+            x = x + torch.cat([part @ weight for part, weight in past]).index_select(
+                0, history.rows
+            )
+        p, (first, second) = self.p if self.training else 0.0, self.norms
+        (x,) = activate(x, first, p, stream_key("readout", key, 0))
+        (x,) = activate(self.hidden(x), second, p, stream_key("readout", key, 1))
         return x if hidden else self.out(x)

@@ -13,7 +13,7 @@ from heddle.data.dataset import Dataset, Features
 from heddle.models.base import MAX_WIDTH, AggregatorSettings, ModelShape
 from heddle.models.inputs import OneHotEncoder
 from heddle.models.layer import Layer, LayerShape
-from heddle.models.messages import Source, TypedLinear, bag_terms, bias_rows
+from heddle.models.messages import SumLayer, TypedLinear, bias_rows
 from heddle.models.weights import RelationWeights
 from heddle.ops.segments import segment_ids
 from heddle.ops.sum_products import sum_products
@@ -22,7 +22,7 @@ from heddle.runtime.errors import HeddleError
 from heddle.runtime.options import setting
 
 
-class RGCNLayer(Layer):
+class RGCNLayer(SumLayer):
     """`h'_i = W_0 h_i + b + sum_r W_r aggr_{j in N_r(i)} h_j`, with `W_0` and `b` for each type.
 
     Schlichtkrull et al., "Modeling Relational Data with Graph Convolutional Networks", 2018.
@@ -41,10 +41,6 @@ class RGCNLayer(Layer):
         self.weights = RelationWeights(
             shape.in_channels, shape.out_channels, shape.segments(), num_bases, num_blocks
         )
-
-    def forward(self, sources: list[Source], block: Block) -> Tensor:
-        messages = bag_terms(sources, block, self.weights(), self.aggr, self.shape.backend)
-        return self.root(sources, block, messages)
 
 
 class OneHotLayer(Layer):
@@ -71,7 +67,10 @@ class OneHotLayer(Layer):
             mix = comp.index_select(0, segment_ids(block.bags[node_type].ptr, len(rows)))
             messages[node_type] = (mix[:, :, None] * rows).sum(1)
         out = torch.cat([source.roots for source in sources]) + bias_rows(self.bias, block)
-        terms = [Term(rows, None, dst=b.dst) for rows, b in zip(messages, block.bags, strict=True)]
+        terms = [
+            Term(rows, None, ptr=b.ptr, dst=b.dst)
+            for rows, b in zip(messages, block.bags, strict=True)
+        ]
         return out + sum_products([], terms, block, out.shape[1])
 
 

@@ -1,6 +1,7 @@
 """The three forms of R-GCN's relation weights: full, basis and block-diagonal."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,11 @@ def glorot_(weight: Tensor) -> Tensor:
 
 def glorot(*shape: int) -> nn.Parameter:
     return nn.Parameter(glorot_(torch.empty(shape)))
+
+
+def listed(weights: nn.ParameterList) -> list[Any]:
+    """`list(weights)`, which takes several times as long."""
+    return list(weights._parameters.values())
 
 
 def combine_bases(comp: Tensor, bases: Tensor) -> Tensor:
@@ -55,7 +61,7 @@ class RelationWeights(nn.Module):
         num_blocks: int | None = None,
     ) -> None:
         super().__init__()
-        self.in_channels = in_channels
+        self.in_channels, self.has_bases = in_channels, bool(num_bases)
         self.bases = nn.ParameterDict()
         self.by_type = nn.ParameterList()
         for width, count in zip(in_channels, relation_counts, strict=True):
@@ -71,7 +77,7 @@ class RelationWeights(nn.Module):
                 self.by_type.append(glorot(count, width, out_channels))
 
     def forward(self) -> list[Tensor]:
-        if not len(self.bases):
-            return list(self.by_type)
+        if not self.has_bases:
+            return listed(self.by_type)
         by_type = zip(self.by_type, self.in_channels, strict=True)
         return [combine_bases(comp, self.bases[str(width)]) for comp, width in by_type]

@@ -200,6 +200,13 @@ def age_sums(times: Tensor, ptr: Tensor, now: Tensor, scales: Tensor) -> Tensor:
     return encoded.new_zeros(len(now), encoded.shape[1]).index_add_(0, bag, encoded).float()
 
 
+def scale_columns(rows: Tensor, numbers: Tensor, most: float) -> Tensor:
+    """`numbers` has each column's centre, scale, and its mean and gain after asinh. The result is
+    within `most` from 0, and 0 where a value is missing."""
+    centre, scale, mean, gain = numbers
+    return ((((rows - centre) / scale).asinh() - mean) * gain).nan_to_num(0).clamp(-most, most)
+
+
 def path_edges(edges: SeenEdges, sources: QueryRows, targets: QueryRows) -> tuple[Tensor, ...]:
     """Of each edge that carries a message: its query, relation, source row and target row."""
     side, nodes = edges.incoming, len(edges.incoming.ptr) - 1

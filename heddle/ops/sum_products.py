@@ -4,6 +4,7 @@ On the CPU this is one kernel, which stores no message, and gathers rows while i
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from heddle.ops.precision import allows_low_products
 from heddle.ops.tangents import refuse_tangents
 from heddle.ops.term_types import Destinations, Term, Terms
 
+_FUSED_TYPES = {torch.float32}, {torch.float64}
+
 
 def sum_products(
     roots: Sequence[Term],
@@ -26,6 +29,8 @@ def sum_products(
     width: int,
     bias: Tensor | None = None,
     *,
+    edges: Sequence[Term] = (),
+    residual: bool = False,
     by_degree: bool = False,
     backend: str = "auto",
 ) -> Tensor:
@@ -33,65 +38,59 @@ def sum_products(
 
     Nothing is checked here: the indices come from the sampler.
     """
-    terms = Terms(roots, messages, bias, to, by_degree, backend, allows_low_products())
-    tensors = [bias, *(tensor for term in terms.each for tensor in term[:2])]
+    terms = Terms(
+        roots, messages, edges, bias, residual, to, by_degree, backend, allows_low_products()
+    )
+    tensors = [bias]
+    for term in terms.each:
+        tensors += term[:2]
     refuse_tangents(*tensors)
     if torch.is_grad_enabled():
         return _SumProducts.apply(terms, width, *tensors)
-    return _forward(terms, width, keep=False)[0]
+    return _forward(terms, width, tensors, keep=False)[0]
 
 
-def _can_fuse(terms: Terms) -> bool:
-    first = terms.each[0].rows
+def _can_fuse(terms: Terms, tensors: Sequence[Any]) -> bool:
+    first = tensors[1]
     if not first.is_cpu or terms.backend not in ("auto", "grouped") or is_autocast(first):
         return False
-    dtypes = {tensor.dtype for term in terms.each for tensor in term[:2] if tensor is not None}
-    dtypes |= set() if terms.bias is None else {terms.bias.dtype}
-    is_small = all(term.rows.shape[0] < 2**31 for term in terms.each)
-    return is_small and dtypes in ({torch.float32}, {torch.float64})
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    return dtypes in _FUSED_TYPES and max([rows.shape[0] for rows in tensors[1::2]]) < 2**31
 
 
-def _for_addresses(term: Term) -> Term:
-    rows, weight, index, bag_ptr, mean, ptr, dst = term
-    return Term(
-        rows.contiguous(),
-        None if weight is None else weight.contiguous(),
-        *(_as(index, torch.int32), _as(bag_ptr, torch.int64), mean),
-        *(_as(ptr, torch.int64), _as(dst, torch.int32)),
-    )
+def _forward(terms: Terms, width: int, tensors: Sequence[Any], keep: bool) -> tuple[Any, ...]:
+    """The output, and for the backward pass the code that ran and what it kept."""
+    first, count = tensors[1], terms.to.degree.shape[0]
+    if _can_fuse(terms, tensors):
+        out, code = first.new_empty(count, width), fused.Table(terms, width)
+        kept, backward = code.forward(out, keep), code.backward
+    else:
+        kind = first.device.type
+        dtype = next((weight for weight in tensors[2::2] if weight is not None), first).dtype
+        if is_autocast(first) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(kind)
+        out = first.new_empty(count, width, dtype=dtype)
+        with torch.autocast(kind, enabled=False):
+            kept = term_steps.forward(terms, out, keep)
+        backward = partial(term_steps.backward, terms)
+    return out, backward, kept
 
 
-def _as(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if tensor is None or (tensor.dtype == dtype and tensor.is_contiguous()):
-        return tensor
-    return tensor.to(dtype).contiguous()
-
-
-def _forward(terms: Terms, width: int, keep: bool) -> tuple[Tensor, Terms, Any, Any]:
-    """The output, and for the backward pass the terms, the code that ran, and what it kept."""
-    first, count = terms.each[0].rows, terms.to.degree.shape[0]
-    if _can_fuse(terms):
-        terms = terms._replace(
-            roots=list(map(_for_addresses, terms.roots)),
-            messages=list(map(_for_addresses, terms.messages)),
-            bias=_as(terms.bias, first.dtype),
-        )
-        out = torch.empty(count, width, dtype=first.dtype, device="cpu")
-        return out, terms, fused, fused.forward(terms, out, keep)
-    kind = first.device.type
-    dtype = next((term.weight for term in terms.each if term.weight is not None), first).dtype
-    if is_autocast(first) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-    out = first.new_empty(count, width, dtype=dtype)
-    with torch.autocast(kind, enabled=False):
-        return out, terms, term_steps, term_steps.forward(terms, out, keep)
+def _residual_parts(terms: Terms, rows: Tensor) -> list[tuple[int, Tensor]]:
+    """Each root term that adds a residual, by its number, and its part of the output's `rows`."""
+    if not terms.residual:
+        return []
+    counts = [term.bags for term in terms.roots]
+    if rows.shape[0] in counts:  # As in a last layer, whose destinations are of one type.
+        return [(counts.index(rows.shape[0]), rows)]
+    return [pair for pair in enumerate(rows.split_with_sizes(counts)) if counts[pair[0]]]
 
 
 class _SumProducts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, terms: Terms, width: int, *tensors: Tensor | None) -> Tensor:
-        out, ctx.terms, ctx.code, kept = _forward(terms, width, keep=True)
-        ctx.sources = [id(term.rows) for term in terms.each]
+        out, ctx.gradients, kept = _forward(terms, width, tensors, keep=True)
+        ctx.terms = terms
         ctx.save_for_backward(*tensors, *kept)
         return out
 
@@ -100,16 +99,17 @@ class _SumProducts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_tangents(grad)
         each, wanted = ctx.terms.each, ctx.needs_input_grad[3::2]
-        kept = ctx.saved_tensors[1 + 2 * len(each) :]
-        of = ctx.code.backward(ctx.terms, kept, grad.contiguous(), wanted)
-        of_rows = _spread(each, ctx.sources, of.bags)
-        pairs = zip(of_rows, of.weights, strict=True)
-        return None, None, of.bias, *(one for pair in pairs for one in pair)
+        of = ctx.gradients(ctx.saved_tensors[1 + 2 * len(each) :], grad.contiguous(), wanted)
+        for number, part in _residual_parts(ctx.terms, grad):
+            if wanted[number]:
+                of.bags[number].add_(part)
+        found = [None, None, of.bias]
+        for pair in zip(_spread(each, of.bags), of.weights, strict=True):
+            found += pair
+        return tuple(found)
 
 
-def _spread(
-    terms: Sequence[Term], sources: list[int], of_bags: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+def _spread(terms: Sequence[Term], of_bags: Sequence[Tensor | None]) -> list[Tensor | None]:
     """From the gradients of bags to those of rows. Roots add to that of the same rows' messages."""
     of_rows, made = list(of_bags), dict[int, Tensor]()
     for number in reversed(range(len(terms))):
@@ -118,11 +118,11 @@ def _spread(
             continue
         if bag_ptr is not None and index.shape[0]:
             spread = kernels_for(grad).spread(grad, bag_ptr, index, None, mean, rows.shape[0])
-            of_rows[number] = made[sources[number]] = spread
+            of_rows[number] = made[id(rows)] = spread
             continue
         of_rows[number] = None
-        if sources[number] not in made:
-            of_rows[number] = made[sources[number]] = grad.new_zeros(rows.shape)
+        if id(rows) not in made:
+            of_rows[number] = made[id(rows)] = grad.new_zeros(rows.shape)
         if index.shape[0]:
-            made[sources[number]].index_add_(0, index.long() if index.is_cpu else index, grad)
+            made[id(rows)].index_add_(0, index.long() if index.is_cpu else index, grad)
     return of_rows

@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 
 def refuse_tangents(*tensors: Tensor | None) -> None:
-    for tensor in tensors:
-        # Outside forward mode, unpacking returns the tensor itself.
-        if tensor is not None and unpack_dual(tensor).primal is not tensor:
+    for tensor in tensors if forward_ad._current_level >= 0 else ():  # In forward mode.
+        if tensor is not None and forward_ad.unpack_dual(tensor).primal is not tensor:
             _Probe.apply(tensor)
 
 

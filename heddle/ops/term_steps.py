@@ -47,10 +47,16 @@ def forward(terms: Terms, out: Tensor, keep: bool) -> Optionals:
             torch.mm(rows, term.weight.to(out.dtype), out=part)
         elif term.bags and terms.bias is not None:
             torch.addmm(terms.bias[number].to(out.dtype), rows, term.weight.to(out.dtype), out=part)
+        if term.bags and terms.residual:
+            part += rows
     if not terms.roots:
         out.zero_()
-    by_term = zip(terms.messages, kept[len(terms.roots) :], strict=True)
-    if messages := [_product(terms, term, rows) for term, rows in by_term if term.bags]:
+    by_term = zip(terms.each[len(terms.roots) :], kept[len(terms.roots) :], strict=True)
+    messages = [_product(terms, term, rows) for term, rows in by_term if term.bags]
+    if messages and terms.edges:
+        half = len(messages) // 2
+        messages = list(torch._foreach_add(messages[:half], messages[half:]))
+    if messages:
         bags = concatenate(messages, dim=0), terms.to.dst_ptr, terms.to.dst_bags
         total = kernels_for(out).reduce_bags(*bags, None, "sum")
         if terms.by_degree:
@@ -74,7 +80,8 @@ def backward(terms: Terms, kept: Optionals, grad: Tensor, wanted: Sequence[bool]
         # A row of degree zero is no bag's destination.
         shares = grad / terms.to.degree[:, None] if terms.by_degree else grad
         dst = concatenate([term.dst for term in terms.messages if term.dst is not None], dim=0)
-        by_term += shares.index_select(0, dst).split([term.bags for term in terms.messages])
+        of_messages = shares.index_select(0, dst).split([term.bags for term in terms.messages])
+        by_term += of_messages * (2 if terms.edges else 1)
     of_weights: list[Tensor | None] = []
     of_bags: list[Tensor | None] = []
     for term, sums, rows, on in zip(terms.each, kept, by_term, wanted, strict=True):

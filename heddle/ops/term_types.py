@@ -35,7 +35,9 @@ class Terms(NamedTuple):
 
     roots: Sequence[Term]  # They cover the output, or there are none.
     messages: Sequence[Term]
+    edges: Sequence[Term]  # A second term for the bags of each of `messages`, or none.
     bias: Tensor | None  # [roots, m]
+    residual: bool  # Each root's row is also added as it is.
     to: "Destinations"
     by_degree: bool  # The messages are divided by their destination's degree.
     backend: str
@@ -43,7 +45,7 @@ class Terms(NamedTuple):
 
     @property
     def each(self) -> tuple[Term, ...]:
-        return *self.roots, *self.messages
+        return *self.roots, *self.messages, *self.edges
 
 
 class Gradients(NamedTuple):

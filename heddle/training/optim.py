@@ -42,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
         # With `trainer.accumulate`: whether more batches belong to the step in hand.
         self.is_midway = False
         self._weights: list[Tensor] = list(dense_parameters(module))
-        self.tables = learned_tables(module)
+        self.tables, self._adam = learned_tables(module), dense_adam.Adam()
         for table in self.tables:
             table.start_training(ranks, moments=0 if settings.optimizer == "sgd" else 2)
         self._moments = [
@@ -83,9 +83,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None
+        self.update()
+        return loss
+
+    def update(self) -> None:
+        """`step`, without the hooks and the profiler's record that torch wraps it in."""
         if not self.is_midway:
             self._update()
-        return loss
 
     def _scale(self) -> float:
         """Of all learning rates, at the coming step."""
@@ -118,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
             torch._foreach_add_(weights, [weight.grad for weight in weights], alpha=-group["lr"])
         else:
-            dense_adam.adam_step(weights, self.state, group, self.settings.optimizer == "adamw")
+            self._adam.step(weights, self.state, group, self.settings.optimizer == "adamw")
 
     def _update_rows(self, table: LearnedTable, rows: Tensor, grad: Tensor, scale: float) -> None:
         group, kind = self.param_groups[1], self.settings.optimizer
@@ -184,6 +188,7 @@ class Optimizer(torch.optim.Optimizer):
 
         (dense, self.steps, averages), weights = self.ranks.lead(small_parts), self._dense_weights
         self.state.clear()
+        self._adam = dense_adam.Adam()
         for number, state in dense["state"].items():
             weight = weights[number]
             self.state[weight] = {name: state[name].to(weight.device) for name in dense_adam.STATE}

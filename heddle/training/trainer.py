@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,10 +23,11 @@ from heddle.runtime.host import peak_memory
 from heddle.runtime.ranks import Ranks
 from heddle.runtime.slices import share
 from heddle.settings import Settings
-from heddle.tasks.base import LOWER_IS_BETTER, Task
+from heddle.tasks.base import LOWER_IS_BETTER, Request, Task
 from heddle.tasks.outcomes import Metrics
 from heddle.training.network import Network, Step
 from heddle.training.optim import Optimizer
+from heddle.training.pooling import PooledSampler
 
 _PARTS = ("sampling", "feature_loading", "compute", "validation")
 
@@ -61,6 +62,7 @@ class Trainer:
         self.validates = self.settings.evaluate and "valid" in task.splits
         self.has_network = settings.model.has_network
         self.module = Network(pipeline, task.head)
+        self._sampler = PooledSampler(pipeline, task)
         prefetch = settings.sampler.prefetch
         self.loader = Loader(
             task.num_items,
@@ -90,26 +92,37 @@ class Trainer:
         shape, state = self.pipeline.shape, self.task.state()
         return Description(settings, schema, state, shape.edges, shape.history, self.trained_before)
 
-    def _prepare(self, items: Tensor, step: int, turn: int = 0) -> Step:
-        """The batches of a rank's turns divide a step's items as more ranks would."""
-        started, ranks, turns = time.perf_counter(), self.ranks, self.settings.accumulate
-        part = share(len(items), ranks.rank * turns + turn, ranks.size * turns)
+    def _request(self, items: Tensor, step: int, turn: int) -> tuple[Request, bool]:
+        """And whether it counts. A rank's turns divide a step's items as more ranks would."""
+        ranks, turns = self.ranks, self.settings.accumulate
+        part = share(items.shape[0], ranks.rank * turns + turn, ranks.size * turns)
         counts = part.start < part.stop
-        request = self.task.request(items, step, part if counts else slice(0, 1))
-        sample: Any = request.frontier or self.pipeline.sample(
-            request.seeds, step, request.time, request.exclude
+        return self.task.request(items, step, part if counts else slice(0, 1)), counts
+
+    def _rest_of_epoch(self, step: int) -> Iterator[Request]:
+        per_epoch = self.loader.steps_per_epoch
+        last = step - step % per_epoch + per_epoch
+        for later in range(step, min(last, self.total_steps) if step < self.total_steps else last):
+            for turn in range(self.settings.accumulate):
+                yield self._request(self.loader.items(later), later, turn)[0]
+
+    def _prepare(self, items: Tensor, step: int, turn: int = 0) -> Step:
+        started, turns = time.perf_counter(), self.settings.accumulate
+        request, counts = self._request(items, step, turn)
+        sample: Any = request.frontier or self._sampler.sample(
+            request, step, self._rest_of_epoch(step)
         )
         sampled = time.perf_counter()
         batch = self.pipeline.fetch(sample, step * turns + turn)
         targets = map_tensors(request.targets, lambda t: send(t, self.pipeline.placement.compute))
         seconds = {"sampling": sampled - started, "feature_loading": time.perf_counter() - sampled}
-        return Step(batch, targets, len(items), counts, seconds, turn == turns - 1)
+        return Step(batch, targets, items.shape[0], counts, seconds, turn == turns - 1)
 
     def train_step(self, step: Step) -> Tensor:
         """Forward, backward and update. Returns this rank's summed loss, still on its device."""
         loss = self.module.summed_loss(step)
         self.module.share(loss, step).backward()
-        self.optimizer.step()
+        self.optimizer.update()
         self.optimizer.zero_grad()
         return loss.detach()
 
@@ -149,6 +162,7 @@ class Trainer:
                             tracker.log(position | self._validate(save_best))
                     interval = _Interval()
                 after_step()
+        self._sampler.forget()
         if not self.validates:
             self.require_finite_weights()
             progress.best_step = progress.step

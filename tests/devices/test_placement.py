@@ -60,7 +60,8 @@ def placed(job, placement, **groups):
 def results(trainer):
     model = trainer.pipeline.model
     # Otherwise the batch would hold whole tables under some placements, and rows under others.
-    with mock.patch.object(model, "needs", replace(model.needs, gathers=False)):
+    rows_only = mock.patch.object(model, "needs", replace(model.needs, gathers=False))
+    with rows_only, mock.patch.object(trainer._sampler, "_batches", 0):  # A pool drops `edges`.
         step = next(trainer.loader.batches([1]))
     batch = [tensor.cpu() for tensor in tensors_in((step.batch, step.targets))]
     weights = weights_after(trainer)

@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -47,7 +48,7 @@ class Case:
         messages = [
             Term(x, w0, self.index, self.bag_ptr, self.mean, ptr0, dst0),
             Term(reduced, w1, ptr=ptr1, dst=dst1),
-            Term(ready, None, ptr=ptr2 if self.mean else None, dst=dst2),
+            Term(ready, None, ptr=ptr2, dst=dst2),
         ]
         roots = [Term(x, r0, self.roots), Term(own, r1)] if self.has_roots else []
         options = {"by_degree": self.by_degree, "backend": backend}
@@ -76,6 +77,27 @@ def test_matches_the_plain_steps(seed, backend):
     args = [t.double() for t in case.args] if seed % 3 == 1 else case.args
     poison_free_memory(*(t.shape for t in args))
     assert_same_with_gradients(lambda *a: case(*a, backend=backend), case.plain, args)
+
+
+@pytest.mark.parametrize("backend", ["auto", "loop"])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 6])
+def test_terms_of_edges_and_a_residual_are_added_in_the_same_call(seed, backend):
+    case = Case(seed)
+    m, layouts, to = case.m, case.layouts, case.to
+    shapes = [(1000, m), (case.counts[1], m), (2, m, m)]
+    shapes += [shape for k in (3, 5) for _, dst in layouts for shape in ((len(dst), k), (3, k, m))]
+
+    def run(together, x, own, weights, *rest):
+        pairs = zip(rest[::2], rest[1::2], layouts * 2, strict=True)
+        terms = [Term(rows, weight, ptr=ptr, dst=dst) for rows, weight, (ptr, dst) in pairs]
+        roots = [Term(x, weights[0], case.roots), Term(own, weights[1])]
+        add = partial(sum_products, to=to, width=m, by_degree=case.by_degree, backend=backend)
+        if together:
+            return add(roots, terms[:3], edges=terms[3:], residual=True)
+        return add(roots, terms[:3]) + add([], terms[3:]) + torch.cat([x[case.roots], own])
+
+    args = list(map(torch.randn, shapes))
+    assert_same_with_gradients(partial(run, True), partial(run, False), args)
 
 
 def results(function, args):

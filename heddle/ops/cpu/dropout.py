@@ -8,7 +8,7 @@ from heddle.ops.cpu.runtime import ParallelKernel, as_array, helper, in_float32,
 
 
 @helper
-def _mask_range(
+def mask_range(
     x: np.ndarray, gate: np.ndarray, p: float, key: int, out: np.ndarray, span: tuple[int, int]
 ) -> None:
     zero, scale = x.dtype.type(0), x.dtype.type(1 / (1 - p))
@@ -27,7 +27,7 @@ def _mask_range(
 def _mask(
     task: int, tasks: int, x: np.ndarray, gate: np.ndarray, p: float, key: int, out: np.ndarray
 ) -> None:
-    _mask_range(x, gate, p, key, out, share(len(x), task, tasks))
+    mask_range(x, gate, p, key, out, share(len(x), task, tasks))
 
 
 @in_float32

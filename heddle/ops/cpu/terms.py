@@ -1,7 +1,7 @@
 """`sum_products` on the CPU: one kernel call forward, and one backward.
 
-The functions are those of `heddle.ops.term_steps`. The tensors must be contiguous and of one dtype,
-with int32 indices, since the kernels get only their addresses.
+`Table` does what the functions of `heddle.ops.term_steps` do. The rows and weights must be of one
+dtype, since the kernels get only their addresses.
 """
 
 import functools
@@ -30,6 +30,7 @@ UNITS, LEAST_UNIT = 64, 4 * columns.BLOCK  # Enough to share out, and few parts 
 KEEP_ABOVE = 2
 # The zeros of a gradient are skipped if it has so many rows, and at most this share of others.
 SPARSE_ROWS, SPARSE_SHARE = 512, 0.4
+_UNSET = (0,) * (columns.OF_BIAS - columns.DEGREE)  # The columns after the degree.
 
 
 @functools.cache
@@ -57,45 +58,100 @@ def unit_length(bags: int) -> int:
     return max(LEAST_UNIT, math.ceil(bags / UNITS / columns.BLOCK) * columns.BLOCK)
 
 
-class _Table:
-    """The terms as `term_blocks` reads them. With `of`, only those that have a weight."""
+@functools.cache
+def _constants(count: int, width: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers, and a row of zeros. The kernels only read them."""
+    return np.arange(count, dtype=np.int32), np.zeros(width, dtype)
 
-    def __init__(self, terms: Terms, kept: Optionals, of: Gradients | None = None) -> None:
-        rows, first, degree = [], 0, address(terms.to.degree) if terms.by_degree else 0
-        for number, term in enumerate(terms.each):
-            is_root, bags = term.dst is None, term.bags
-            if term.weight is None and (of or not _is_in_order(term)):
-                first += bags * is_root
-                continue
-            row = [address(term.rows), term.rows.shape[1], address(term.weight)]
-            row += address(term.index), address(term.bag_ptr), term.mean, address(term.ptr)
-            row += 1 if term.ptr is None else term.ptr.shape[0] - 1, address(term.dst), bags, first
-            row += 0 if is_root else degree, address(kept[number])
-            row.append(is_root and address(terms.bias, number))
-            if of:
-                row += address(of.weights[number]), address(of.bags[number])
-                row.append(is_root and address(of.bias, number))
+
+class Table:
+    """The terms as `term_blocks` reads them, for both passes."""
+
+    def __init__(self, terms: Terms, width: int) -> None:
+        self.terms, self.each, self._copies = terms, terms.each, list[Tensor]()
+        self.bags = self.segments = self.width = first = 0
+        rows, residuals, at, short, long = [], [], self._address, torch.int32, torch.int64
+        degree = at(terms.to.degree, long) if terms.by_degree else 0
+        bias = at(terms.bias, None)
+        for number, term in enumerate(self.each):
+            (values, weight, index, bag_ptr, mean, ptr, dst), bags = term, term.bags
+            k, segments = values.shape[1], 1 if ptr is None else ptr.shape[0] - 1
+            row = [at(values, None), k, 0, at(index, short), at(bag_ptr, long), mean, at(ptr, long)]
+            row += [segments, at(dst, short), bags, first, 0 if dst is None else degree, *_UNSET]
+            if dst is None:
+                first += bags
+                residuals += [row.copy()] if terms.residual and bags else []
+                row[columns.BIAS] = bias and bias + number * width * values.itemsize
+            row[columns.WEIGHT] = at(weight, None)
             rows.append(row)
-            first += bags * is_root
-        self.array = np.array(rows, np.int64, ndmin=2)[: len(rows)]
-        self.bags = sum(row[columns.BAGS] for row in rows)
-        self.segments = sum(row[columns.SEGMENTS] for row in rows)
-        self.width = max((row[columns.WIDTH] for row in rows), default=0)
+            self.bags, self.segments = self.bags + bags, self.segments + segments
+            self.width = max(self.width, k)
+        self.array = np.array(rows + residuals, np.int64)
 
-    def room(self, like: Tensor, buffers: int, for_weights: bool) -> tuple[np.ndarray, ...]:
+    def _address(self, tensor: Tensor | None, dtype: torch.dtype | None) -> int:
+        if tensor is None:
+            return 0
+        if not tensor.is_contiguous() or (dtype and tensor.dtype != dtype):
+            self._copies.append(tensor := tensor.to(dtype).contiguous())
+        return tensor.data_ptr()
+
+    def _point_at(self, column: int, tensors: Optionals) -> None:
+        for row, tensor in enumerate(tensors):
+            if tensor is not None:
+                self.array[row, column] = tensor.data_ptr()
+
+    def _room(self, like: Tensor, buffers: int, for_weights: bool) -> tuple[np.ndarray, ...]:
         """A counter, each task's buffers and prefetch lists, row numbers, and a row of zeros."""
         k, m = self.width, like.shape[1]
         tasks, widest = task_count(self.bags * (k + m)), max(k, m) + 32
         values = max(columns.BLOCK * widest, (k + 1) * (m + 1) * for_weights)
         floats = like.new_empty(tasks, buffers, math.ceil(values / 16) * 16).numpy()
-        lists, numbers = np.empty((tasks, 2, QUEUE_LENGTH), np.int64), max(k, columns.BLOCK)
-        zeros = np.zeros(widest, floats.dtype)
-        return np.zeros(1, np.int64), floats, lists, np.arange(numbers, dtype=np.int32), zeros
+        lists = np.empty((tasks, 2, QUEUE_LENGTH), np.int64)
+        constants = _constants(max(k, columns.BLOCK), widest, floats.dtype)
+        return np.zeros(1, np.int64), floats, lists, *constants
 
+    def forward(self, out: Tensor, keep: bool) -> Optionals:
+        terms = self.terms
+        kept = [
+            out.new_empty(term.bags, term.rows.shape[1]) if keep and _is_kept(term) else None
+            for term in self.each
+        ]
+        self._point_at(columns.KEPT, kept)
+        room = self._room(out, 3, terms.low)
+        ranges = range_count(self.bags, self.segments, len(room[1]))
+        whole_blocks = self.bags // max(1, self.segments * columns.BLOCK)
+        ranges = max(ranges, min(out.nbytes // RANGE_BYTES, whole_blocks))
+        add_terms(len(room[1]), self.array, out.numpy(), ranges, *room, _is_paired(terms, out))
+        return kept
 
-def _is_in_order(term: Term) -> bool:
-    """Whether it is known in which runs the destinations ascend."""
-    return term.dst is None or term.ptr is not None
+    def backward(self, kept: Optionals, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        def of_bags(term: Term) -> Tensor:
+            if term.weight is None and term.dst is not None:
+                return _shares(terms, grad.index_select(0, term.dst), term.dst)
+            return grad.new_empty(term.bags, term.rows.shape[1])
+
+        terms, each, m = self.terms, self.each, grad.shape[1]
+        of = Gradients(
+            [None if term.weight is None else grad.new_empty(term.weight.shape) for term in each],
+            [of_bags(term) if on else None for term, on in zip(each, wanted, strict=True)],
+            None if terms.bias is None else grad.new_empty(terms.bias.shape),
+        )
+        self._point_at(columns.KEPT, kept)
+        self._point_at(columns.OF_WEIGHT, of.weights)
+        self._point_at(columns.OF_BAGS, of.bags)
+        for number in range(0 if of.bias is None else len(terms.roots)):
+            self.array[number, columns.OF_BIAS] = address(of.bias, number)
+        table = self.array.take(self.array[:, columns.WEIGHT].nonzero()[0], 0)
+        length, values = unit_length(self.bags), grad.numpy()
+        spare = self.bags // length
+        units = np.empty((self.segments + spare, 5), np.int64)
+        parts = grad.new_empty(spare, self.width * m).numpy()
+        units = units[: plan_units(table, length, units, parts, m)]
+        of_bias, room = np.empty((len(units), m), values.dtype), self._room(grad, 6, True)
+        how = _is_paired(terms, grad), _is_sparse(values)
+        term_gradients(len(room[1]), table, values, units, of_bias, *room, *how)
+        add_parts(table, units, of_bias)
+        return of
 
 
 def _is_kept(term: Term) -> bool:
@@ -114,44 +170,3 @@ def _is_sparse(grad: np.ndarray) -> bool:
 
 def _shares(terms: Terms, rows: Tensor, dst: Tensor | None) -> Tensor:
     return rows / terms.to.degree[dst][:, None] if terms.by_degree else rows
-
-
-def forward(terms: Terms, out: Tensor, keep: bool) -> Optionals:
-    kept = [
-        term.rows.new_empty(term.bags, term.rows.shape[1]) if keep and _is_kept(term) else None
-        for term in terms.each
-    ]
-    table = _Table(terms, kept)
-    room = table.room(out, 3, terms.low)
-    ranges = range_count(table.bags, table.segments, len(room[1]))
-    whole_blocks = table.bags // max(1, table.segments * columns.BLOCK)
-    ranges = max(ranges, min(out.nbytes // RANGE_BYTES, whole_blocks))
-    add_terms(len(room[1]), table.array, out.numpy(), ranges, *room, _is_paired(terms, out))
-    for term in terms.messages:
-        if term.dst is not None and not _is_in_order(term):
-            out.index_add_(0, term.dst.long(), _shares(terms, term.rows, term.dst))
-    return kept
-
-
-def backward(terms: Terms, kept: Optionals, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
-    def of_bags(term: Term) -> Tensor:
-        if term.weight is None and term.dst is not None:
-            return _shares(terms, grad.index_select(0, term.dst), term.dst)
-        return grad.new_empty(term.bags, term.rows.shape[1])
-
-    of = Gradients(
-        [None if term.weight is None else torch.empty_like(term.weight) for term in terms.each],
-        [of_bags(term) if on else None for term, on in zip(terms.each, wanted, strict=True)],
-        None if terms.bias is None else torch.empty_like(terms.bias),
-    )
-    table, m = _Table(terms, kept, of), grad.shape[1]
-    length = unit_length(table.bags)
-    spare = table.bags // length
-    units = np.empty((table.segments + spare, 5), np.int64)
-    parts = grad.new_empty(spare, table.width * m).numpy()
-    units = units[: plan_units(table.array, length, units, parts, m)]
-    of_bias, room = grad.new_empty(len(units), m).numpy(), table.room(grad, 6, True)
-    how = _is_paired(terms, grad), _is_sparse(grad.numpy())
-    term_gradients(len(room[1]), table.array, grad.numpy(), units, of_bias, *room, *how)
-    add_parts(table.array, units, of_bias)
-    return of
