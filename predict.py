@@ -1,6 +1,6 @@
 """The same as `heddle-predict`. Run with --help for the settings."""
 
-from heddle.cli import predict
+from heddle.main import predict
 
 if __name__ == "__main__":
     predict()

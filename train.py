@@ -1,6 +1,6 @@
 """The same as `heddle-train`. Run with --help for the settings."""
 
-from heddle.cli import train
+from heddle.main import train
 
 if __name__ == "__main__":
     train()

@@ -1,5 +1,5 @@
 """`python -m heddle` is `heddle-train`, in the form that `torchrun -m heddle` starts."""
 
-from heddle.cli import train
+from heddle.main import train
 
 train()

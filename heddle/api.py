@@ -11,6 +11,7 @@ from heddle.dataset.readers.base import Reader
 from heddle.dataset.readers.registry import as_reader, open_reader
 from heddle.dataset.readers.tables import TablesReader
 from heddle.engine.out_of_memory import memory_advice
+from heddle.first_run import compiling_ahead
 from heddle.models.custom import layer_name
 from heddle.predict.run import Run
 from heddle.prepared import PreparedJob
@@ -42,7 +43,8 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
     composed, reader, named, open_run = _request(graph, settings)
-    return open_run(run_training(composed, reader, named)["run_dir"])
+    with compiling_ahead("train"):
+        return open_run(run_training(composed, reader, named)["run_dir"])
 
 
 @memory_advice("training")

@@ -53,11 +53,15 @@ def _take_helper() -> Popen[bytes]:
         while (helper := _idle.pop()).poll() is not None:
             _end(helper)
         return helper
+    return start_module(__name__, stdin=PIPE, stdout=PIPE)
+
+
+def start_module(module: str, *arguments: str, **streams: Any) -> Popen[bytes]:
+    """Run a module in a new Python, which finds the same packages as this one."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     if torch := sys.modules.get("torch"):  # On macOS, LightGBM needs an OpenMP and brings none.
         env.setdefault("DYLD_FALLBACK_LIBRARY_PATH", f"{torch.__path__[0]}/lib")
-    command = [sys.executable, "-P", "-m", __name__]
-    return Popen(command, stdin=PIPE, stdout=PIPE, env=env)
+    return Popen([sys.executable, "-P", "-m", module, *arguments], env=env, **streams)
 
 
 def _end(helper: Popen[bytes]) -> None:

@@ -5,6 +5,7 @@ machine code unchecked, and its key misses an edit to a helper in another file.
 """
 
 import functools
+import gc
 import pickle
 import re
 import sys
@@ -34,11 +35,14 @@ def keep_on_disk(dispatcher: Any, name: str) -> None:
     compile_or_load = dispatcher.compile
 
     def compile_once(signature: Any) -> Any:
-        # Ranks start together. Under the lock, one compiles for all.
+        # Ranks start together. Under a kernel's lock, one process compiles it for all.
         with ExitStack() as stack:
             if not cache.read(signature, dispatcher.targetctx.codegen()):
                 with suppress(OSError):
-                    stack.enter_context(FileLock(kernel_folder() / "lock"))
+                    stack.enter_context(FileLock(kernel_folder() / f"{name}.lock"))
+                if gc.isenabled():  # Its passes would free little: the compiler's objects live on.
+                    gc.disable()
+                    stack.callback(gc.enable)
             return compile_or_load(signature)
 
     dispatcher.compile = compile_once

@@ -33,7 +33,7 @@ def _emit_loop(context: Any, module: Any, compiled: Any, shared: Any) -> Any:
         values += tuple(cgutils.unpack_tuple(builder, args))
         context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
     builder.ret_void()
-    context.add_linking_libs([compiled.library])
+    context.add_linking_libs(compiled.library.with_callees())
     return loop
 
 

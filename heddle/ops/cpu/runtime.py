@@ -16,11 +16,10 @@ from numba.core import event
 
 from heddle.ops.cpu.cache import keep_on_disk, kernel_folder
 from heddle.ops.cpu.launch import launcher
+from heddle.ops.cpu.linking import WithoutCounting
 from heddle.ops.cpu.linking import helper as helper
 
 log = logging.getLogger(__name__)
-
-_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def task_count(work: int) -> int:
@@ -105,26 +104,34 @@ def _start_threads() -> None:
     _State.layer = numba.threading_layer()
 
 
+def _cached(function: Callable[..., Any], **options: Any) -> Any:
+    compiled = numba.njit(
+        function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options
+    )
+    keep_on_disk(compiled, function.__name__)
+    return compiled
+
+
 class Kernel:
     """A function that is compiled on first use, cached on disk and run without the GIL."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = f"{function.__module__}:{function.__name__}"
         self._function = function
-        self._compiled: Any = None
+        self._dispatcher: Any = None
 
     def __call__(self, *args: Any) -> Any:
-        return (self._compiled or self._prepare())(*args)
+        return self.dispatcher()(*args)
 
-    def _prepare(self) -> Any:
-        with _State.lock:
-            if self._compiled is None:
-                compiled = self._dispatcher()
-                keep_on_disk(compiled, self._function.__name__)
-                self._compiled = compiled
-            return self._compiled
+    def dispatcher(self) -> Any:
+        """Numba's object, which holds the code for each signature."""
+        if self._dispatcher is None:
+            with _State.lock:
+                self._dispatcher = self._dispatcher or self.new_dispatcher()
+        return self._dispatcher
 
-    def _dispatcher(self) -> Any:
-        return numba.njit(self._function, **_OPTIONS)
+    def new_dispatcher(self) -> Any:
+        return _cached(self._function)
 
 
 class ParallelKernel(Kernel):
@@ -132,7 +139,7 @@ class ParallelKernel(Kernel):
     of threads. The function can neither allocate, raise nor return a value."""
 
     def __call__(self, tasks: int, *args: Any) -> None:
-        compiled = self._compiled or self._prepare()
+        compiled = self.dispatcher()
         if tasks == 1 or _State.forked or getattr(_State.per_thread, "alone", False):
             compiled(1, tasks, *args)
             return
@@ -143,7 +150,7 @@ class ParallelKernel(Kernel):
         with _State.lock:  # That layer aborts the process when two threads are in kernels at once.
             compiled(threads, tasks, *args)
 
-    def _dispatcher(self) -> Any:
+    def new_dispatcher(self) -> Any:
         if _State.layer is None:
             _start_threads()
-        return numba.njit(launcher(self._function), _nrt=False, **_OPTIONS)
+        return _cached(launcher(self._function), _nrt=False, pipeline_class=WithoutCounting)
