@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Check Heddle on a GPU, in under ten minutes. It names any package that PYTHON lacks.
+# Check Heddle on a GPU, in under ten minutes. Each part names what it lacks in PYTHON.
 #
 #   scripts/check_gpu.sh [PYTHON [PART...]]
 #
@@ -13,6 +13,10 @@ python=${1:-python3}
 parts=("${@:2}")
 [[ ${#parts[@]} -gt 0 ]] || parts=(train tests steps kernels)
 declare -A shares=([train]=4 [tests]=5 [steps]=3 [kernels]=1 [tiles]=3)
+# What each part imports beyond what all do. None needs DuckDB, wandb or the newest pyarrow.
+common="torch triton numba numpy pyarrow hydra pydantic filelock platformdirs psutil threadpoolctl tqdm xxhash yaml"
+declare -A needs=([tests]="pytest xdist torch_geometric pandas scipy" [steps]=torch_geometric)
+report_needs="jinja2 lightgbm matplotlib scipy sklearn"
 root=$(cd "$(dirname "$0")/.." && pwd)
 results=$(realpath -m "${RESULTS:-$root/runs/check_gpu.txt}")
 [[ $python != */* ]] || python=$(realpath -s "$python")
@@ -40,16 +44,21 @@ timed() {
     timeout --signal=ABRT --kill-after=5 $((deadline > SECONDS ? deadline - SECONDS : 1)) "$python" "$@"
 }
 
+can_import() {
+    "$python" - "$1" <<'END'
+import sys
+from importlib.util import find_spec
+
+if missing := [name for name in sys.argv[1].split() if not find_spec(name)]:
+    sys.exit(f"{sys.executable} cannot import {', '.join(missing)}. Install them with pip.")
+END
+}
+
 describe() {
     "$python" - "$devices" <<'END'
 import sys
 from importlib.metadata import version
-from importlib.util import find_spec
 
-needed = """torch triton torch_geometric numba numpy scipy sklearn pandas pyarrow duckdb hydra pydantic
-    filelock jinja2 matplotlib platformdirs psutil threadpoolctl tqdm xxhash yaml pytest xdist"""
-if missing := [name for name in needed.split() if not find_spec(name)]:
-    sys.exit(f"{sys.executable} cannot import {', '.join(missing)}. Install them with pip.")
 import torch
 
 if sys.argv[1] == "gpu" and not torch.cuda.is_available():
@@ -76,13 +85,14 @@ END
 
 train_on() {
     local job=("devices=$1" "run_dir=$scratch/$2")
-    timed train.py "${job[@]}" tracking=none trainer.epochs=2 &&
+    timed train.py "${job[@]}" tracking=none trainer.epochs=2 "report.enabled=$report" &&
         timed predict.py "${job[@]}" "output=$scratch/$2.parquet"
 }
 
 # The jobs beside the run use idle cores to compile the kernels that the later parts need.
 train() {
-    local beside=() status
+    local beside=() status report=true
+    can_import "$report_needs" || { report=false; echo "So these runs write no report."; }
     for dtype in float32 bfloat16 float16 int64; do
         check_kernels "$dtype" & beside+=($!)
     done
@@ -104,13 +114,13 @@ tests() {
 
 check() {
     local verdicts=() status=0 started verdict
-    describe || return 2
+    can_import "$common" && describe || return 2
     for part in "${parts[@]}"; do
         started=$SECONDS
         deadline=$((SECONDS + (${LIMIT:-570} - SECONDS) * ${shares[$part]} / shares_left))
         shares_left=$((shares_left - ${shares[$part]}))
         printf '\n== %s, for at most %d s\n' "$part" $((deadline - SECONDS))
-        case $part in
+        can_import "${needs[$part]:-}" && case $part in
         train) train ;;
         tests) tests ;;
         steps) timed scripts/benchmarks/gpu.py steps --scale "$graph_scale" ;;

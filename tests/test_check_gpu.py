@@ -55,8 +55,31 @@ def test_a_failure_stops_no_later_part(tmp_path, fails):
     assert status == 1 and "train: FAILED" in summary and "tiles: passed" in summary
 
 
+def test_a_missing_package_stops_only_the_part_that_needs_it(tmp_path):
+    status, output = check(tmp_path, "tests", "kernels", fails="xdist")
+    assert status == 1 and "tests: FAILED" in output and "kernels: passed" in output
+    assert "-m pytest" not in output
+
+
+def test_training_goes_without_a_report_where_that_lacks_a_package(tmp_path):
+    assert "report.enabled=true" in check(tmp_path, "train")[1]
+    status, output = check(tmp_path, "train", fails="lightgbm")
+    assert status == 0 and "report.enabled=false" in output and "no report" in output
+
+
+@pytest.mark.slow
+def test_the_bundled_graph_needs_only_the_common_packages(tmp_path):
+    absent = ["duckdb", "wandb", "bs4", "lightgbm", "matplotlib", "sklearn", "torch_geometric"]
+    program = f"import sys; sys.modules |= dict.fromkeys({absent}); from heddle import cli; cli."
+    keys = "tracking=none", "report.enabled=false", "trainer.max_steps=2", "data.cache_dir=cache"
+    for command, *own in (("train()", *keys), ("predict()", "output=scores.parquet")):
+        job = python("-c", program + command, "run_dir=run", *own, cwd=tmp_path)
+        assert job.returncode == 0, job.stderr
+    assert (tmp_path / "scores.parquet").exists()
+
+
 def test_a_part_that_hangs_shows_where(tmp_path):
-    status, output = check(tmp_path, "tests", hangs="pytest", limit=3)
+    status, output = check(tmp_path, "tests", hangs="-m pytest", limit=3)
     assert status == 1 and "stuck_in_a_kernel" in output and "tests: RAN OUT OF TIME" in output
 
 

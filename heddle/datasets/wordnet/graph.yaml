@@ -3,6 +3,7 @@
 nodes:
   verb:
     file: verbs.csv.gz
+    delimiter: ","  # The definitions hold semicolons too.
     id: id
     features:
       definition: text
