@@ -34,11 +34,12 @@ def load_graph(source: Any, *, target: str | None = None) -> Reader:
 
 
 @memory_advice("training")
-def train(graph: Reader | None = None, /, **settings: Any) -> Run:
+def train(graph: Any = None, /, **settings: Any) -> Run:
     """Train as `train.py` does, and return the run.
 
     Args:
-        graph: From `load_graph`. Without one, the `data` settings apply.
+        graph: From `load_graph`, or any source that it takes. Without one, the `data` settings
+            apply.
         settings: A group's option (`model="graphsage"`), a group's keys (`trainer={"epochs": 5}`),
             or one key (`seed=1`, `**{"model.dropout": 0.2}`).
     """
@@ -48,7 +49,7 @@ def train(graph: Reader | None = None, /, **settings: Any) -> Run:
 
 
 @memory_advice("training")
-def prepare(graph: Reader | None = None, /, **settings: Any) -> PreparedJob:
+def prepare(graph: Any = None, /, **settings: Any) -> PreparedJob:
     """The model, loader, loss, optimiser and evaluation that `train` would use, for a training
     loop of one's own. It takes the arguments of `train`."""
     return PreparedJob(*_request(graph, settings))
