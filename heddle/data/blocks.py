@@ -56,6 +56,8 @@ class Bags:
     edges: SampledEdges | None = None  # In a sample, for a model that reads edge features or ages.
     # `[edges, channels]`: their features and ages, for a layer whose `Needs` say `each_edge`.
     edge_attr: Tensor | None = None
+    # In inference: for each segment, all rows of the input times its weight, or None. Or no entry.
+    products: tuple[Tensor | None, ...] = ()
 
     def with_roots(self) -> tuple[Tensor, Tensor]:
         """`bag_ptr` and `index`, continued with a bag of one row for each root."""

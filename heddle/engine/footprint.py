@@ -56,7 +56,9 @@ class LayerCost:
 
 def most_drawn(graph: Graph, nodes: Tensor, fanout: int, scope: str) -> BlockSize:
     """For each node, a bound on its own block."""
-    edges, runs = graph.in_degree(nodes), graph.run_ptr[nodes + 1] - graph.run_ptr[nodes]
+    first, last = (ptr.index_select(0, nodes) for ptr in (graph.run_ptr, graph.run_ptr[1:]))
+    edges = graph.edge_ptr.index_select(0, last) - graph.edge_ptr.index_select(0, first)
+    runs = last - first
     if fanout >= 0:
         edges = edges.minimum(fanout * (runs if scope == "relation" else runs.sign()))
     return BlockSize(1, runs.minimum(edges), edges, edges)

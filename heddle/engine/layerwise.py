@@ -23,6 +23,7 @@ from heddle.dataset.assemble import without_edges
 from heddle.engine.footprint import most_drawn, seeds_at_once
 from heddle.engine.memory import CHUNK_BYTES, inference_fanouts, output_budget
 from heddle.engine.pipeline import Pipeline
+from heddle.engine.projection import Projections
 from heddle.models.messages import Source
 from heddle.ops import deduplicate
 from heddle.ops.keys import stream_key
@@ -30,7 +31,7 @@ from heddle.ops.sampling_types import STRATEGIES
 from heddle.runtime.host import memory_limit
 from heddle.tasks.base import table_spans
 
-CHUNK_EDGES = 1 << 19
+CHUNK_EDGES = 1 << 21
 # A chunk of timed seeds joins up to so many batches, if together they draw only so many edges.
 MOST_BATCHES, SEED_CHUNK_EDGES = 8, 1 << 16
 ROW_COST = 8  # A destination's own rows take about as much memory as this many edges.
@@ -182,13 +183,13 @@ class Inference:
         needed = [nodes]
         for layer in range(depth - 1, 0, -1):
             needed.insert(0, self._with_sources(needed[0], layer))
-        features, positions = self.pipeline.features, None
+        features, positions, compute = self.pipeline.features, None, self.pipeline.placement.compute
         for layer, lower in enumerate(needed[:-1]):
-            out = self._layer(layer, lower, features, positions, self.pipeline.placement.compute)
+            out = self._layer(layer, lower, features, positions, compute)(lower)
             by_type = self.graph.split_by_type(lower)
             features = tuple(map(PlacedFeatures.of_rows, out.split([len(ids) for ids in by_type])))
             positions = list(map(_positions, by_type, self.graph.node_counts))
-        return lambda some: self._layer(depth - 1, some, features, positions, device)
+        return self._layer(depth - 1, nodes, features, positions, device)
 
     @cached_property
     def _remembered(self) -> list[tuple[Tensor, Tensor]]:
@@ -228,7 +229,7 @@ class Inference:
                 reached += [bags.index.long() + start for bags, start in by_type]
             below = self._table_with(deduplicate(torch.cat(reached)).unique_nids, layer - 1)
             features = tuple(map(PlacedFeatures.of_rows, below.split(list(self.graph.node_counts))))
-        return self._layer(layer, nodes, features, None, device)
+        return self._layer(layer, nodes, features, None, device)(nodes)
 
     def _chunks(self, nodes: Tensor, layer: int) -> tuple[Tensor, ...]:
         """Of about `chunk_edges` edges, or fewer so that they fit in `CHUNK_BYTES` and each rank
@@ -236,9 +237,9 @@ class Inference:
         if len(nodes) <= 1:
             return (nodes,)
         graph, fanout = self.graph, self.fanouts[layer]
-        cost = graph.in_degree(nodes) * (fanout != 0) + ROW_COST
+        drawn = most_drawn(graph, nodes, fanout, self.sampler.scope)
+        cost = (drawn.edges if fanout <= 0 else graph.in_degree(nodes)) + ROW_COST
         if self.pipeline.costs:
-            drawn = most_drawn(graph, nodes, fanout, self.sampler.scope)
             share = self.pipeline.costs[layer].of(drawn) / CHUNK_BYTES
             cost = cost.maximum((share * CHUNK_EDGES).long())
         size = min(self.chunk_edges, int(cost.sum()) // self.ranks.size + 1)
@@ -287,12 +288,20 @@ class Inference:
         features: Sequence[PlacedFeatures],
         positions: list[Tensor | None] | None,
         device: torch.device,
-    ) -> Tensor:
-        def rows(chunk: Tensor) -> Tensor:
-            return run_layer(self.pipeline, layer, self._block(chunk, layer), features, positions)
+    ) -> Callable[[Tensor], Tensor]:
+        """The layer as a function of some of `nodes`."""
+        pipeline = self.pipeline
+        products = Projections.of(pipeline, layer, nodes) if self.fanouts[layer] < 0 else None
 
-        parts = self.ranks.map(rows, self._chunks(nodes, layer))
-        return collect(self.pipeline, parts, len(nodes), device)
+        def rows(chunk: Tensor) -> Tensor:
+            block = self._block(chunk, layer)
+            return run_layer(pipeline, layer, block, features, positions, products)
+
+        def rows_of(some: Tensor) -> Tensor:
+            parts = self.ranks.map(rows, self._chunks(some, layer))
+            return collect(pipeline, parts, len(some), device)
+
+        return rows_of
 
 
 def run_layer(
@@ -301,6 +310,7 @@ def run_layer(
     block: Block,
     features: Sequence[PlacedFeatures],
     positions: list[Tensor | None] | None = None,
+    products: Projections | None = None,
 ) -> Tensor:
     """A hidden layer's output is a table of fixed features to the layer after it. Where that table
     has only some nodes, `positions` has their rows."""
@@ -311,6 +321,8 @@ def run_layer(
     needs = model.layers[layer].needs if layer else model.needs
     inputs, block = fetch_inputs(block, features, needs, device)
     sources = _as_sources(inputs) if layer else model.encode(inputs, device)
+    if products:
+        block = products.add_to(block, sources, features)
     return model.apply_layer(layer, sources, block, edges)
 
 

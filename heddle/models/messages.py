@@ -1,6 +1,7 @@
 """The steps that all layers share: reduce and transform bags, then add them into destinations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -92,6 +93,8 @@ def bag_terms(
     for source, bags, weight in zip(sources, block.bags, weights, strict=True):
         if isinstance(source, Reduced):
             terms.append(message_term(source.bags, weight, bags, backend))
+        elif bags.products:
+            terms += _segment_terms(source, bags, weight, reduce == "mean")
         elif not _is_linear(weight, reduce) or (
             source.requires_grad and _has_few_sources(source, bags, weight)
         ):
@@ -101,6 +104,16 @@ def bag_terms(
             entries = bags.index, bags.bag_ptr, reduce == "mean"
             terms.append(Term(source, weight, *entries, segment_ptr(bags, backend), bags.dst))
     return terms
+
+
+def _segment_terms(source: Tensor, bags: Bags, weight: Tensor, mean: bool) -> Iterator[Term]:
+    """A term for each segment that has bags, from its product where there is one."""
+    for segment, (first, last) in enumerate(pairwise(bags.host_ptr.tolist())):
+        if first < last:
+            product, ends = bags.products[segment], bags.bag_ptr[first : last + 1]
+            rows, own = (source, weight[segment, None]) if product is None else (product, None)
+            index, ptr = bags.index[ends[0] : ends[-1]], torch.tensor([0, last - first])
+            yield Term(rows, own, index, ends - ends[0], mean, ptr, bags.dst[first:last])
 
 
 def bias_rows(bias: Tensor, block: Block) -> Tensor:

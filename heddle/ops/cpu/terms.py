@@ -118,10 +118,10 @@ class Table:
         ]
         self._point_at(columns.KEPT, kept)
         room = self._room(out, 3, terms.low)
-        ranges = range_count(self.bags, self.segments, len(room[1]))
-        whole_blocks = self.bags // max(1, self.segments * columns.BLOCK)
-        ranges = max(ranges, min(out.nbytes // RANGE_BYTES, whole_blocks))
-        add_terms(len(room[1]), self.array, out.numpy(), ranges, *room, _is_paired(terms, out))
+        tasks, whole_blocks = len(room[1]), self.bags // max(1, self.segments * columns.BLOCK)
+        small = min(out.nbytes // RANGE_BYTES, whole_blocks) // tasks * tasks
+        ranges = max(range_count(self.bags, self.segments, tasks), small)
+        add_terms(tasks, self.array, out.numpy(), ranges, *room, _is_paired(terms, out))
         return kept
 
     def backward(self, kept: Optionals, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
