@@ -1,14 +1,12 @@
-"""The commands. A user's mistake ends with a short message and exit status 2."""
+"""The commands that need Hydra or torch."""
 
 import argparse
 import ctypes
 import json
-import logging
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,21 +19,20 @@ with uncollected():
     from hydra.core.hydra_config import HydraConfig
     from hydra.types import RunMode
     from omegaconf import DictConfig, OmegaConf
-    from tqdm import tqdm
 
     from heddle import config
+    from heddle.console import as_command, show_log
+    from heddle.console import init as init  # An editable install's script may still name it here.
     from heddle.dataset.readers.registry import open_reader
     from heddle.engine import migrate
     from heddle.engine.out_of_memory import memory_advice
     from heddle.overrides import keys_in
     from heddle.reporting import compare as comparison
     from heddle.runtime import launcher
-    from heddle.runtime.errors import HeddleError, exit_status
+    from heddle.runtime.errors import HeddleError
     from heddle.runtime.terminal import printable
     from heddle.settings import Settings
     from heddle.sweep import current_sweep, with_sweep_callback
-
-log = logging.getLogger("heddle")
 
 
 def train() -> None:
@@ -46,14 +43,14 @@ def train() -> None:
 
     def job(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            _show_log()  # A launcher may have started a new process.
+            show_log()  # A launcher may have started a new process.
             return sweep.run_job(composed, run)
         summary = run(composed)
         if launcher.leads():
             print(json.dumps({key: summary[key] for key in ("valid", "test", "run_dir")}))
         return None
 
-    with _command():
+    with as_command():
         sys.argv[1:] = with_sweep_callback(sys.argv[1:])
         with sweep.collecting() as statuses:
             _run_hydra("train", job)
@@ -81,7 +78,7 @@ def predict() -> None:
         tune_process()
         print(printable(run_prediction(settings)))
 
-    with _command():
+    with as_command():
         _run_hydra("predict", job)
 
 
@@ -97,7 +94,7 @@ def serve() -> None:
         tune_process()
         run_server(settings)
 
-    with _command():
+    with as_command():
         _run_hydra("serve", job)
 
 
@@ -107,47 +104,8 @@ def compare() -> None:
     )
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders of them")
     arguments = parser.parse_args()
-    with _command():
+    with as_command():
         print(comparison.compare(comparison.find_runs(arguments.runs), migrate.settings))
-
-
-def init() -> None:
-    parser = argparse.ArgumentParser(
-        "heddle-init", description="Propose a graph.yaml for a folder of tables or a database."
-    )
-    parser.add_argument("source", help="a folder, a SQLite or DuckDB file, or a PostgreSQL URL")
-    parser.add_argument("-o", "--output", type=Path, help="default: graph.yaml beside the tables")
-    arguments = parser.parse_args()
-    with _command():
-        from heddle.ingest.init.proposal import write_proposal
-
-        print(printable(write_proposal(arguments.source, arguments.output)))
-
-
-class _AboveTheBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(printable(self.format(record)), file=sys.stderr)  # With any traceback.
-
-
-def _show_log() -> None:
-    if not any(isinstance(handler, _AboveTheBar) for handler in log.handlers):
-        log.addHandler(_AboveTheBar())
-    log.setLevel(logging.INFO if launcher.leads() else logging.WARNING)
-    log.propagate = False
-
-
-@contextmanager
-def _command() -> Iterator[None]:
-    _show_log()
-    try:
-        with memory_advice("reading"):
-            yield
-    except (HeddleError, OSError) as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
-        sys.exit(exit_status(error))
-    except KeyboardInterrupt as stop:
-        print(printable(stop) or "Interrupted.", file=sys.stderr)
-        sys.exit(exit_status(stop))
 
 
 def _run_hydra(command: str, job: Callable[[DictConfig], Any]) -> None:

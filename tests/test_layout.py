@@ -19,6 +19,7 @@ ORDER = [
         "sweep",
         "config",
         "first_run",
+        "console",
         "predict",
         "training",
     ),

@@ -30,3 +30,12 @@ def test_prediction_imports_nothing_large_that_it_does_not_use(graph, tmp_path):
     assert (tmp_path / "scores.csv").exists(), result.stderr
     imported = set(result.stdout.split())
     assert "heddle.predict.command" in imported and not imported & UNUSED
+
+
+def test_init_does_not_wait_for_torch(tmp_path):
+    (tmp_path / "users.csv").write_text("user_id,age\n1,30\n2,41\n3,52\n")
+    (tmp_path / "visits.csv").write_text("user_id,shop_id\n1,7\n1,8\n2,7\n3,8\n")
+    program = "import sys; from heddle import console; console.init(); print(*sys.modules)"
+    result = python("-c", program, tmp_path)
+    assert (tmp_path / "graph.yaml").exists(), result.stderr
+    assert not {"torch", "numba", "hydra"} & set(result.stdout.split())

@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow as pa
 
-from heddle.data.mapped import row_blocks
 from heddle.runtime import pieces
 
 _IDS_AT_ONCE = 1 << 14
@@ -35,6 +34,8 @@ def id_keys(ids: pa.Array) -> np.ndarray:
 
 def row_keys(values: np.ndarray) -> np.ndarray:
     """A uint64 hash of each number of a vector, or of each row of a matrix."""
+    from heddle.data.mapped import row_blocks  # Late, since it imports torch.
+
     matrix = values[:, None] if values.ndim == 1 else values
     places = mix(np.arange(matrix.shape[1], dtype=np.uint64))
     parts = (

@@ -10,7 +10,7 @@ from heddle.data.dataset import Dataset
 from heddle.data.known_labels import KnownLabels, LabelTable
 from heddle.engine.checkpoint import split_labels
 from heddle.engine.devices import choose_matmul, choose_placement
-from heddle.engine.memory import ADVICE
+from heddle.engine.out_of_memory import ADVICE
 from heddle.engine.paths import PathPipeline, path_limits
 from heddle.engine.pipeline import Pipeline
 from heddle.engine.sharding import choose_holders

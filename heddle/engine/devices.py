@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from heddle.data.placement import HOST, DeviceSettings, Placement
-from heddle.engine.memory import ADVICE, MemoryEstimate
+from heddle.engine.memory import MemoryEstimate
+from heddle.engine.out_of_memory import ADVICE
 from heddle.ops.dispatch import gpu_kernels
 from heddle.ops.matmul import choose_backend
 from heddle.runtime.errors import HeddleError

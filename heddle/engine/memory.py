@@ -258,18 +258,3 @@ def inference_fanouts(sampler: NeighborSampler, model: Gnn) -> list[int]:
     """By layer. All neighbours, unless the choice of neighbours is part of the model."""
     takes_all = sampler.strategy == "uniform" and model.needs.uses_edges and not model.needs.ordered
     return [-1 if takes_all else n for n in reversed(sampler.fanouts)]
-
-
-ADVICE = {
-    "process": "Most of it is Python and its libraries. Raise the limit, or use fewer ranks.",
-    "examples": "Keep fewer examples or only the commoner tags, or set model.history=false.",
-    "tables": "Lower model.embedding_channels, or in graph.yaml set `embedding: false` or "
-    "`embedding: {min_degree: 5}` on the large node types.",
-    "layers": "Lower model.hidden_channels or model.heads, or share weights with a small "
-    "model.num_bases.",
-    "batch": "Lower sampler.batch_size, sampler.fanouts or "
-    "model.hidden_channels; for links, use fewer negatives.",
-    "evaluation": "Hold out fewer rows, keep only the commoner classes, or lower "
-    "trainer.inference_memory_gb.",
-    "pinned": "Use devices.features=cpu or disk, which the ranks share.",
-}

@@ -7,12 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-import torch
-
-from heddle.engine.memory import ADVICE
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.host import memory_limit, size
 
+# For each part of a `MemoryEstimate`.
+ADVICE = {
+    "process": "Most of it is Python and its libraries. Raise the limit, or use fewer ranks.",
+    "examples": "Keep fewer examples or only the commoner tags, or set model.history=false.",
+    "tables": "Lower model.embedding_channels, or in graph.yaml set `embedding: false` or "
+    "`embedding: {min_degree: 5}` on the large node types.",
+    "layers": "Lower model.hidden_channels or model.heads, or share weights with a small "
+    "model.num_bases.",
+    "batch": "Lower sampler.batch_size, sampler.fanouts or "
+    "model.hidden_channels; for links, use fewer negatives.",
+    "evaluation": "Hold out fewer rows, keep only the commoner classes, or lower "
+    "trainer.inference_memory_gb.",
+    "pinned": "Use devices.features=cpu or disk, which the ranks share.",
+}
 # On the host, torch raises a plain RuntimeError.
 _TORCH = re.compile("DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory")
 _ON_THE_HOST = {
@@ -50,11 +61,11 @@ def memory_advice(work: Literal["training", "prediction", "reading"]) -> Iterato
         yield
     except OutOfMemory:
         raise
-    except torch.OutOfMemoryError as error:
-        advice = ADVICE["batch"] if work == "training" else "Or use devices=cpu."
-        message = f"The GPU ran out of memory. Try devices=host_features. {advice}"
-        raise OutOfMemory(message) from error
     except Exception as error:
+        if (torch := sys.modules.get("torch")) and isinstance(error, torch.OutOfMemoryError):
+            advice = ADVICE["batch"] if work == "training" else "Or use devices=cpu."
+            message = f"The GPU ran out of memory. Try devices=host_features. {advice}"
+            raise OutOfMemory(message) from error
         if not lacks_memory(error):
             raise
         limit = size(memory_limit())

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from heddle import cli
+from heddle import console
 from heddle.dataset.readers.tables import TablesReader
 from heddle.ingest.init.proposal import write_proposal
 from heddle.ingest.init.yaml_text import comment, flow
@@ -546,9 +546,9 @@ def test_no_file_is_replaced(propose, tmp_path):
 def test_the_command_never_repeats_a_password(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["heddle-init", "postgresql://me:hunter2@127.0.0.1:1/shop"])
-    monkeypatch.setattr(cli, "log", logging.getLogger("unused"))
+    monkeypatch.setattr(console, "log", logging.getLogger("unused"))
     with pytest.raises(SystemExit, match="2"):
-        cli.init()
+        console.init()
     said = capsys.readouterr().err
     assert "PGPASSWORD" in said and "hunter2" not in said
     assert not list(Path().iterdir())
@@ -584,7 +584,7 @@ def test_the_command_proposes_for_a_server(database):
     )
     assert (
         python(
-            "-c", "from heddle.cli import init; init()", database.address, cwd=database.folder
+            "-c", "from heddle.console import init; init()", database.address, cwd=database.folder
         ).returncode
         == 0
     )

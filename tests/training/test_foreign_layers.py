@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 import heddle
-from heddle import cli
+from heddle import cli, console
 from heddle.engine.checkpoint import BEST, load_checkpoint, save_checkpoint
 from heddle.runtime.errors import HeddleError
 from tests.models.own_layers import Averaged, Difference
@@ -59,7 +59,7 @@ def command(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, and leaves its logging and allocator as they are."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "tune_process", lambda: None)
-    monkeypatch.setattr(cli, "_show_log", lambda: None)
+    monkeypatch.setattr(console, "show_log", lambda: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     write_shop(tmp_path)
 

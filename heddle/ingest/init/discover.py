@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from python_calamine import CalamineWorkbook
 
-from heddle.data.dataset import SPLITS
+from heddle.data.split_names import SPLITS
 from heddle.ingest.databases.connect import is_database, with_snapshot
 from heddle.ingest.databases.snapshot import Snapshot
 from heddle.ingest.files.excel import SUFFIXES, sheet_names

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from heddle.data.dataset import SPLITS
+from heddle.data.split_names import SPLITS
 from heddle.ingest.cells import values
 from heddle.ingest.cells.table import as_mask
 from heddle.ingest.init import evidence, names

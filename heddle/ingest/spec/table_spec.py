@@ -9,7 +9,7 @@ from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from heddle.data.dataset import TEST, TRAIN, VALID
+from heddle.data.split_names import TEST, TRAIN, VALID
 from heddle.ingest.cells.date_order import PATTERNS
 from heddle.ingest.cells.origin import TIME_UNITS, Source
 from heddle.ingest.cells.zones import is_zone

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.data.mapped import first_not_finite, join_columns, map_npy, take_rows
 from heddle.ingest.cells import values
 from heddle.ingest.cells.numbers import NUMBER, is_number
 from heddle.ingest.cells.table import Table
@@ -17,6 +16,8 @@ def vectors(
     table: Table, column: str, file: Path | None = None, width: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """`[rows, width]` in float32 or a file's float16, and which rows are missing, and so zero."""
+    from heddle.data.mapped import first_not_finite  # Late, since it imports torch.
+
     if file is None:
         matrix, missing = _from_column(table, column, width)
     else:
@@ -59,6 +60,8 @@ def _from_column(table: Table, column: str, width: int | None) -> tuple[np.ndarr
 
 
 def _from_file(table: Table, path: Path) -> np.ndarray:
+    from heddle.data.mapped import join_columns, map_npy, take_rows
+
     try:
         matrix = map_npy(path)
     except (OSError, ValueError, EOFError) as error:

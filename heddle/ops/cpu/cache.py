@@ -18,6 +18,7 @@ import numba
 import xxhash
 from filelock import FileLock
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 
 from heddle.runtime.files import atomic_write, cache_root, chosen_cache_root
 
@@ -66,7 +67,7 @@ class _KernelCache(caching.NullCache):
         return None
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # `refresh` would also import all that only the compiler needs.
         code = self.read(signature, context.codegen())
         return code and compiler.CompileResult._rebuild(context, *pickle.loads(code))
 
