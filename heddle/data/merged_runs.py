@@ -110,7 +110,7 @@ def arrays_of(graph: Graph) -> GraphArrays:
     """Of a graph on the host."""
     time, sums = (np.empty(0) if t is None else t.numpy() for t in (graph.time, graph.weight_sums))
     edge_id = np.empty(0, np.int32) if graph.edge_id is None else graph.edge_id.numpy()
-    return GraphArrays(*[part.numpy() for part in graph.csc], time, edge_id, sums)
+    return GraphArrays._make([*(part.numpy() for part in graph.csc), time, edge_id, sums])
 
 
 @dataclass(frozen=True)

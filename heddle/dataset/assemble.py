@@ -1,9 +1,12 @@
 """From a reader's result to a data set: reverses, the CSC, and inputs that depend on degrees."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -43,12 +46,11 @@ def assemble(
         raw, file_order = in_id_order(raw)
         keys = node_keys(raw.nodes)
     dropped = find_relations(raw.edges, drop, "data.drop_relations")
-    for relation in sorted(raw.unsafe.keys() & raw.edges.keys() - dropped):
-        raise HeddleError(raw.unsafe[relation])
+    refuse_unsafe(raw, dropped)
     both_ways = (raw.symmetric | find_relations(raw.edges, symmetric, "data.symmetric")) - dropped
-    tables = _edge_tables(raw)
+    tables = edge_tables_of(raw)
     starts = {relation: table.start for table in tables for relation in table.relations}
-    placed = {r: _placed(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
+    placed = {r: placed_edges(raw, r, starts.get(r)) for r in sorted(raw.edges) if r not in dropped}
     notes, warnings, target = list(raw.notes), list(raw.warnings), raw.target
     examples, placed = make_examples(raw, placed, both_ways, split_seed, keys, notes)
     if examples and examples.time is not None and target and (known := target.known_at) is not None:
@@ -59,13 +61,7 @@ def assemble(
         rows = examples.input_rows - starts[examples.relations[0]]
         examples = replace(examples, weight=target.weight[rows])
     by_type = dict(sorted(audits.without_future_degrees(examples, raw, warnings).items()))
-    edges: dict[Relation, Edges] = {}
-    for relation, pairs in placed.items():
-        if relation in both_ways:
-            pairs = _symmetrised(relation, _heaviest_first(pairs) if keys else pairs)
-        edges[relation] = pairs.as_known()
-        if relation not in both_ways and relation not in raw.mirrored:
-            edges[relation.flipped()] = pairs.flipped().as_known()
+    edges = in_both_directions(raw, placed, both_ways, bool(keys))
     graph = build_graph({name: nodes.count for name, nodes in raw.nodes.items()}, edges)
     if keys:
         in_order = np.concatenate([keys[name] for name in graph.node_types])
@@ -74,9 +70,7 @@ def assemble(
     if examples:
         examples = _on_graph(examples, graph, raw, starts)
         warnings += audits.isolated_nodes(examples, graph)
-    late = raw.late_relations  # A delay may reach far past the end of the data.
-    times = [e.time for r, e in edges.items() if not {r, r.flipped()} & late]
-    last_time = _last_time([*times, *(nodes.time for nodes in by_type.values())])
+    last_time = last_time_of(raw, edges)
     if examples and last_time is not None and not (raw.readings.get("known") or {}).get("static"):
         warnings += audits.ignored_times(examples, warnings)
     # The graph may hold the held-out edges too, which `min_degree` must not count.
@@ -101,7 +95,26 @@ def assemble(
     )
 
 
-def _edge_tables(raw: RawGraph) -> tuple[EdgeTable, ...]:
+def refuse_unsafe(raw: RawGraph, dropped: Collection[Relation] = ()) -> None:
+    for relation in sorted(raw.unsafe.keys() & raw.edges.keys() - {*dropped}):
+        raise HeddleError(raw.unsafe[relation])
+
+
+def in_both_directions(
+    raw: RawGraph, placed: dict[Relation, Edges], symmetric: Collection[Relation], by_weight: bool
+) -> dict[Relation, Edges]:
+    """As the graph holds them. `by_weight` keeps the heaviest copy of a symmetric edge."""
+    edges: dict[Relation, Edges] = {}
+    for relation, pairs in placed.items():
+        if relation in symmetric:
+            pairs = _symmetrised(relation, _heaviest_first(pairs) if by_weight else pairs)
+        edges[relation] = pairs.as_known()
+        if relation not in symmetric and relation not in raw.mirrored:
+            edges[relation.flipped()] = pairs.flipped().as_known()
+    return edges
+
+
+def edge_tables_of(raw: RawGraph) -> tuple[EdgeTable, ...]:
     tables, start = [], 0
     for name, table in sorted(raw.edge_tables.items()):
         features = Features(
@@ -128,7 +141,10 @@ def _on_graph(
     return replace(examples, subjects=subjects, inputs=inputs, input_rows=rows)
 
 
-def _last_time(times: Sequence[Tensor | np.ndarray | None]) -> float | None:
+def last_time_of(raw: RawGraph, edges: dict[Relation, Edges]) -> float | None:
+    late = raw.late_relations  # A delay may reach far past the end of the data.
+    times: list[Any] = [e.time for r, e in edges.items() if not {r, r.flipped()} & late]
+    times += [nodes.time for nodes in raw.nodes.values()]
     last = max((float(t.max()) for t in times if t is not None and len(t)), default=-np.inf)
     return last if np.isfinite(last) else None
 
@@ -140,17 +156,22 @@ def with_feature_dtype(dataset: Dataset, dtype: str) -> Dataset:
     stored = []
     for name, features in zip(dataset.graph.node_types, dataset.features, strict=True):
         if (dense := features.dense) is not None:
-            dense = join_columns([dense.numpy()], len(dense), np.float16)
-            if (row := first_not_finite(dense.numpy())) is not None:
-                raise HeddleError(
-                    f"data.feature_dtype=float16: {name} '{dataset.ids_of(name)[row]}' has a value "
-                    "beyond 65,504, the most that float16 holds. Scale it, or leave this key out."
-                )
+            dense = in_float16(dense, name, partial(dataset.ids_of, name))
         stored.append(replace(features, dense=dense))
     return replace(dataset, features=tuple(stored))
 
 
-def _placed(raw: RawGraph, relation: Relation, first_id: int | None) -> Edges:
+def in_float16(dense: Tensor, node_type: str, ids: Callable[[], pa.Array]) -> Tensor:
+    dense = join_columns([dense.numpy()], len(dense), np.float16)
+    if (row := first_not_finite(dense.numpy())) is not None:
+        raise HeddleError(
+            f"data.feature_dtype=float16: {node_type} '{ids()[row]}' has a value "
+            "beyond 65,504, the most that float16 holds. Scale it, or leave this key out."
+        )
+    return dense
+
+
+def placed_edges(raw: RawGraph, relation: Relation, first_id: int | None) -> Edges:
     """A relation's edges with their ids, and the times from which they exist."""
     edges = raw.edges[relation]
     if edges.row is not None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from heddle.data.dataset import Columns, Dataset, RawGraph, RawNodes
 from heddle.data.stacked import rows_of
+from heddle.features.inputs import node_inputs
 
 ColdIds = Mapping[str, Sequence[str]]  # By type.
 D = TypeVar("D", bound=Dataset)
@@ -43,10 +44,14 @@ def cold_nodes(dataset: Dataset) -> Tensor:
 def _no_nodes(like: Dataset, name: str) -> RawNodes:
     number = like.graph.node_types.index(name)
     features, time = rows_of(like.features[number], torch.arange(0)), like.times[number]
+    # A type without fixed inputs reads a constant, which a node gets only as it joins the graph.
+    has_inputs = any(column.dense for column in node_inputs(like, name)) or any(
+        state["type"] == "category" for state in like.encoders.get(name, ())
+    )
     return RawNodes(
         0,
         pa.array([], pa.large_string()),
-        features.dense,
+        features.dense if has_inputs else None,
         features.tokens,
         time=None if time is None else time[:0],
         history_columns=features.history_columns,

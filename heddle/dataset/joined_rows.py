@@ -130,7 +130,9 @@ class JoinedRows(Joined):
         if (new := self.left_out.get(name)) is not None:
             earlier = others.filter(self.outsiders.left_out[name].find(others) >= 0)
             self.left_out[name] = pa.concat_arrays([new.filter(~self._is_old(name, new)), earlier])
-        return pa.concat_arrays([listed, others.filter(self._is_old(name, others))])
+        if not (is_old := self._is_old(name, others)).all():
+            others = others.filter(is_old)
+        return pa.concat_arrays([listed, others]) if len(listed) else others
 
     def _old_times(self, name: str) -> np.ndarray:
         """NaN for a new node."""
@@ -163,5 +165,7 @@ class JoinedRows(Joined):
 
 def _others(named: list[values.Cells], listed: pa.Array) -> pa.Array:
     """The distinct ids that are not listed."""
-    ids = pc.unique(pa.concat_arrays([listed[:0], *map(values.whole, named)])).drop_null()
+    chunks = [part for cells in named for part in getattr(cells, "chunks", [cells])]
+    ids = pc.unique(pa.chunked_array(chunks, listed.type))
+    ids = ids.drop_null() if ids.null_count else ids
     return ids.filter(pc.invert(pc.is_in(ids, listed))) if len(listed) else ids

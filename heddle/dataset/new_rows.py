@@ -1,5 +1,6 @@
 """New rows for the tables of a loaded graph, read as that graph's own were."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from heddle.data.dataset import Dataset, RawGraph
+from heddle.dataset.active_nodes import ActiveNodes, activity_rule
 from heddle.dataset.assemble import goes_by
 from heddle.dataset.joined_rows import JoinedRows, Outsiders
 from heddle.dataset.overlay_building import ChangesOldRows, NewPart
@@ -32,6 +34,7 @@ from heddle.runtime.errors import HeddleError, suggest
 
 # The new rows of each source that has any.
 NewRows = dict[Source, list[Row]]
+_LONG_READINGS = {"edge_encoders", "profiles", "headers", "activity"}  # As `_Fitted`.
 
 
 class _Fitted(dict[str, Any]):
@@ -41,26 +44,42 @@ class _Fitted(dict[str, Any]):
         return dict(self)
 
 
+class _Readings(dict[str, Any]):
+    """Each request reads by a copy of these, which unpickling makes many times sooner."""
+
+    def __init__(self, readings: dict[str, Any]) -> None:
+        super().__init__(readings)
+        self._fitted = {key: readings[key] for key in readings.keys() & _LONG_READINGS}
+        self._others = pickle.dumps({k: v for k, v in readings.items() if k not in self._fitted})
+
+    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
+        return pickle.loads(self._others) | {k: dict(v) for k, v in self._fitted.items()}
+
+
 class RowReader:
     """`dataset` is what a trained model reads of `spec`, without the `dropped` relations."""
 
     def __init__(self, spec: GraphSpec, dataset: Dataset, dropped: Sequence[str]) -> None:
         self.dropped, spec = dropped, as_known(spec, dataset.readings)
         self._on_disk, self.spec, self.dataset = spec, _for_rows(spec), dataset
-        fitted = dataset.readings.keys() & {"edge_encoders", "profiles", "headers"}
         self._options = ReadOptions(
             encoders=_Fitted(dataset.encoders),
-            readings=dataset.readings | {key: _Fitted(dataset.readings[key]) for key in fitted},
+            readings=_Readings(dataset.readings),
             with_labels=False,
         )
         sources = spec.sources
         self._same = {a: [b for b in sources if same_table(a, b)] for a in sources}
         self._spellings: dict[Source, dict[str, Spelling]] = defaultdict(dict)
         self._headers: dict[Source, set[str]] = defaultdict(set)
+        self._rule = activity_rule(spec, dataset.readings)
+        self._matched: dict[Source, list[str]] = defaultdict(list)  # What only that rule reads.
+        matched = list(self._rule.forecast.where) if self._rule and self._rule.forecast else []
         for key, entry in self.spec.entries.items():
             if entry.source:
-                self._headers[entry.source].update(dataset.readings["headers"][key])
+                (header := self._headers[entry.source]).update(dataset.readings["headers"][key])
                 self._spellings[entry.source] |= self._spellings_of(key, entry)
+                columns = stored_columns(matched, entry.compute)
+                self._matched[entry.source] += [name for name in columns if fold(name) in header]
 
     @cached_property
     def may_change_old_rows(self) -> bool:
@@ -88,7 +107,7 @@ class RowReader:
             entry = self._entry(name)
             assert entry.source
             same = self._same[entry.source]
-            used = [column for source in same for column in self._spellings[source]]
+            used = [name for s in same for name in (*self._matched[s], *self._spellings[s])]
             new = read_rows(name, given, used, _key_columns(entry), self._headers[entry.source])
             found |= dict.fromkeys(same, merged(found.get(entry.source, []), new))
         return {source: new for source, new in found.items() if new}
@@ -133,6 +152,17 @@ class RowReader:
         pairs["src"] = joined.ids[spec.src.type].take(edges.src)
         pairs["dst"] = joined.ids[spec.dst.type].take(edges.dst)
         return pa.table(pairs | {"time": joined.entries.clock.show(time[chosen])})
+
+    def active_nodes(self, rows: NewRows) -> ActiveNodes:
+        """For a forecast that has an `activity_rule`."""
+
+        def with_rows(source: Source, old: Table) -> Table:
+            known = self._spellings[source]
+            spellings = {name: known.get(name, Spelling()) for name in old.columns.column_names}
+            return extended(source, old, rows.get(source, []), spellings)
+
+        assert self._rule
+        return ActiveNodes.read(self._on_disk, self._rule, self._options, with_rows)
 
     def _joined_alone(self, rows: NewRows) -> JoinedRows:
         edges = {name: edge for name, edge in self.spec.edges.items() if edge.source in rows}

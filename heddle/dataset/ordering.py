@@ -77,13 +77,14 @@ def _id_order(ids: pa.Array | None) -> Tensor | None:
     return None if (np.diff(order) > 0).all() else torch.from_numpy(order)
 
 
+def id_rank(text: str) -> tuple[int, str]:
+    """What `_id_order` sorts by."""
+    return len(text) if text.isascii() and text.isdecimal() else 1 << 30, text
+
+
 def place_among(ids: pa.Array, text: str) -> int:
     """How many of the `ids`, which are in the order of `_id_order`, come before this one."""
-
-    def key(id_: str) -> tuple[int, str]:
-        return len(id_) if id_.isascii() and id_.isdecimal() else 1 << 30, id_
-
-    return bisect_left(ids, key(text), key=lambda cell: key(cell.as_py()))
+    return bisect_left(ids, id_rank(text), key=lambda cell: id_rank(cell.as_py()))
 
 
 def _reordered(nodes: RawNodes, order: Tensor | None) -> RawNodes:

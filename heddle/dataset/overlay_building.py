@@ -1,21 +1,30 @@
 """From the small graph of a request's rows to an `Overlay` on the whole."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from heddle.data.dataset import Dataset, EdgeTable, Features, RawGraph
-from heddle.data.graph import Graph
+from heddle.data.dataset import Dataset, EdgeTable, Features, RawGraph, RawNodes
+from heddle.data.graph import Edges, Relation
 from heddle.data.ids import IdIndex
-from heddle.data.merged_runs import GrownRanges, NewEdges
+from heddle.data.merged_runs import GrownRanges, MergedRuns, NewEdges, arrays_of
 from heddle.data.overlay import NewNodes, Overlay, edge_id_starts
 from heddle.data.stacked import extended, rows_of, stacked
-from heddle.dataset.assemble import assemble, with_feature_dtype
-from heddle.dataset.ordering import content_keys, place_among
+from heddle.dataset.assemble import (
+    edge_tables_of,
+    in_both_directions,
+    in_float16,
+    last_time_of,
+    placed_edges,
+    refuse_unsafe,
+)
+from heddle.dataset.ordering import content_keys, id_rank, node_keys, place_among
+from heddle.ops.cpu.merged import GraphArrays
 from heddle.ops.cpu.sampling import offsets
 
 
@@ -31,50 +40,51 @@ class NewPart:
     listed: Mapping[str, tuple[int, int]]  # By type, as in `NewNodes`.
 
 
+class _Numbers(NamedTuple):
+    """For each node of one type in the new part."""
+
+    within: np.ndarray  # Its id within the type.
+    order: np.ndarray  # How it sorts among the old global ids. That of a new one is not whole.
+
+
 def overlay_of(old: Dataset, part: NewPart, embedded: Mapping[str, IdIndex]) -> Overlay:
     """`embedded` has the ids of each learned table's rows. Raises `ChangesOldRows`."""
     graph, overlay, raw = old.graph, Overlay.of(old), part.graph
-    plain = {k: replace(v, degrees=False, embedding_min_degree=None) for k, v in raw.nodes.items()}
-    small = assemble(replace(raw, nodes=plain, symmetric=frozenset(old.symmetric) & set(raw.edges)))
-    assert small.graph.node_key is not None
-
+    refuse_unsafe(raw)
     new_nodes, times, features = list(overlay.new_nodes), list(old.times), list(old.features)
-    counts = list(graph.node_counts)
-    # For each node of `small`: its type, its id within it, and how it sorts among the old nodes.
-    types, within = np.empty((2, small.graph.num_nodes), np.int64)
-    order = np.empty(small.graph.num_nodes)
-    for small_type, name in enumerate(small.graph.node_types):
-        number, nodes = graph.node_types.index(name), small.listed(name)
-        found = old.find(name, small.ids_at(nodes))
-        types[nodes.numpy()], within[nodes.numpy()] = number, found
-        order[nodes.numpy()] = graph.type_starts[number] + found
-        if len(new := nodes[torch.from_numpy(found < 0)]):
-            ids, rows = small.ids_at(new), new - small.graph.start_of(name)
-            within[new.numpy()] = counts[number] + np.arange(len(new))
-            places = [place_among(old.ids_of(name), text) for text in ids.to_pylist()]
-            order[new.numpy()] = graph.type_starts[number] + np.array(places) - 0.5
-            added = _node_features(small, small_type, rows, old)
+    counts, numbers = list(graph.node_counts), dict[str, _Numbers]()
+    for name, nodes in raw.nodes.items():
+        assert nodes.ids is not None
+        number, found = graph.node_types.index(name), old.find(name, nodes.ids)
+        numbers[name] = _Numbers(found, found + float(graph.type_starts[number]))
+        if len(new := (found < 0).nonzero()[0]):
+            ids, rows = nodes.ids.take(new), torch.from_numpy(new)
+            found[new] = counts[number] + np.arange(len(new))
+            numbers[name].order[new] = graph.type_starts[number] + _places(old.ids_of(name), ids)
+            added = _node_features(name, nodes, rows, old)
             if name in embedded:
                 added = replace(added, embedding_rows=torch.from_numpy(embedded[name].find(ids)))
             features[number] = extended(features[number], added)
-            keys = small.graph.node_key[new].numpy()
+            keys = node_keys({name: RawNodes(len(ids), ids)})[name].view(np.int64)
             new_nodes[number] = NewNodes(ids, keys, part.listed.get(name))
             if (time := old.times[number]) is not None:
-                times[number] = stacked(time, small.time_of(name, new))  # type: ignore[arg-type]
+                times[number] = stacked(time, nodes.time[rows])  # type: ignore[index]
             counts[number] += len(new)
 
-    tables, edge_ids = _tables_with(old, {table.name: table for table in small.edge_tables})
     starts = offsets(np.array(counts))
-    new_edges = _placed_edges(old, small, starts[types] + within, order, edge_ids)
-    runs = replace(
-        overlay.runs,
-        nodes=GrownRanges(overlay.runs.nodes.starts, starts),
-        edge_ids=GrownRanges(overlay.runs.edge_ids.starts, edge_id_starts(tables)),
-        new=new_edges,
+    tables, added_tables = _tables_with(old, edge_tables_of(raw))
+    edges = _directed_edges(raw, added_tables, {*old.symmetric})
+    new_edges = _placed_edges(old, edges, added_tables, numbers, starts)
+    runs = MergedRuns(
+        graph,
+        GrownRanges(overlay.runs.nodes.starts, starts),
+        GrownRanges(overlay.runs.edge_ids.starts, edge_id_starts(tables)),
+        new_edges,
+        overlay.runs.gone,
     )
-    edge_counts = graph.edge_counts + np.bincount(
-        new_edges.relation, minlength=len(graph.relations)
-    )
+    edge_counts = np.bincount(new_edges.relation, minlength=len(graph.relations))
+    edge_counts += graph.edge_counts
+    last_times = old.last_time, last_time_of(raw, edges)
     return replace(
         overlay,
         graph=replace(
@@ -83,128 +93,161 @@ def overlay_of(old: Dataset, part: NewPart, embedded: Mapping[str, IdIndex]) -> 
         features=tuple(features),
         times=tuple(times),
         edge_tables=tables,
-        last_time=max((t for t in (old.last_time, small.last_time) if t is not None), default=None),
-        keys=_keys_with(old, small),
+        last_time=max((time for time in last_times if time is not None), default=None),
+        keys=_keys_with(old, raw),
         runs=runs,
         new_nodes=tuple(new_nodes),
     )
 
 
-def _keys_with(old: Dataset, small: Dataset) -> tuple[tuple[str, pa.Array, pa.Array], ...]:
+def _places(old: pa.Array, new: pa.Array) -> np.ndarray:
+    """Numbers that sort the `new` ids among each other, and among the positions of the `old`."""
+    texts = new.to_pylist()
+    ranks = np.argsort(sorted(range(len(texts)), key=lambda at: id_rank(texts[at])))
+    return np.array([place_among(old, text) for text in texts]) - 1 + (ranks + 1) / (len(new) + 1)
+
+
+def _keys_with(old: Dataset, raw: RawGraph) -> tuple[tuple[str, pa.Array, pa.Array], ...]:
     keys = {name: (values, ids) for name, values, ids in old.keys}
-    for name, values, ids in small.keys:
+    for name, values, ids in raw.keys:
         if len(values):
             before, owners = keys[name]
             keys[name] = pa.concat_arrays([before, values]), pa.concat_arrays([owners, ids])
     return tuple((name, *columns) for name, columns in keys.items())
 
 
-def _node_features(small: Dataset, number: int, rows: torch.Tensor, old: Dataset) -> Features:
+def _node_features(name: str, nodes: RawNodes, rows: torch.Tensor, old: Dataset) -> Features:
     """In the form of the old ones, with zeros for any degrees."""
-    name = small.graph.node_types[number]
-    like = old.features[old.graph.node_types.index(name)]
-    if like.dense is not None and like.dense.dtype == torch.float16:
-        only = tuple(f if at == number else Features() for at, f in enumerate(small.features))
-        small = with_feature_dtype(replace(small, features=only), "float16")
-    features = rows_of(small.features[number], rows)
+    like, dense = old.features[old.graph.node_types.index(name)], nodes.dense
+    if dense is None:  # The constant input of a type that has no other.
+        dense = torch.ones(nodes.count, 1)
+    elif like.dense is not None and like.dense.dtype == torch.float16:
+        dense = in_float16(dense, name, lambda: nodes.ids)
+    given = Features(dense, nodes.tokens, history_columns=nodes.history_columns, dates=nodes.dates)
+    features = rows_of(given, rows)
     if like.dense is None or not like.has_degrees:
         return features
     dense = like.dense.new_zeros(len(rows), like.dense.shape[1])
-    if features.dense is not None:
-        width = dense.shape[1] - sum(r.dst == name for r in old.graph.relations)
-        dense[:, :width] = features.dense[:, :width]
+    width = dense.shape[1] - sum(r.dst == name for r in old.graph.relations)
+    dense[:, :width] = features.dense[:, :width]  # type: ignore[index]
     return replace(features, dense=dense)
 
 
 def _tables_with(
-    old: Dataset, added: Mapping[str, EdgeTable]
-) -> tuple[tuple[EdgeTable, ...], np.ndarray]:
-    """The edge tables, and the id in those of each edge id of the `added` ones."""
-    tables, ids, start = [], [np.empty(0, np.int64)], 0
+    old: Dataset, added: Sequence[EdgeTable]
+) -> tuple[tuple[EdgeTable, ...], list[EdgeTable]]:
+    """The edge tables with the `added` rows, and those rows alone under their ids there."""
+    tables, placed, start, by_name = [], [], 0, {table.name: table for table in added}
     for table in old.edge_tables:
-        new = added.get(table.name, EdgeTable(table.name, (), 0, 0, Features()))
-        features = extended(table.features, new.features)
-        tables.append(replace(table, start=start, count=table.count + new.count, features=features))
-        ids.append(start + table.count + np.arange(new.count))
-        start += tables[-1].count
-    return tuple(tables), np.concatenate(ids)
+        if new := by_name.get(table.name):
+            placed.append(replace(new, start=start + table.count))
+            features = extended(table.features, new.features)
+            table = replace(table, count=table.count + new.count, features=features)
+        tables.append(table if table.start == start else replace(table, start=start))
+        start += table.count
+    return tuple(tables), placed
+
+
+def _directed_edges(
+    raw: RawGraph, tables: Sequence[EdgeTable], symmetric: set[Relation]
+) -> dict[Relation, Edges]:
+    """As `assemble` gives them to the graph, between the nodes of `raw`."""
+    edges, by_relation = {}, {r: table for table in tables for r in table.relations}
+    for relation in raw.edges:
+        table = by_relation.get(relation)
+        edges[relation] = found = placed_edges(raw, relation, table and table.start)  # type: ignore[arg-type]
+        has_copies = len(set(zip(found.src.tolist(), found.dst.tolist(), strict=True))) < len(found)
+        if table and found.row is not None and (has_copies or relation in symmetric):
+            edges[relation] = found.take(_contents(tables, found.row).argsort(kind="stable"))
+    return in_both_directions(raw, edges, symmetric, by_weight=True)
 
 
 def _placed_edges(
-    old: Dataset, small: Dataset, numbers: np.ndarray, order: np.ndarray, edge_ids: np.ndarray
+    old: Dataset,
+    edges: dict[Relation, Edges],
+    tables: Sequence[EdgeTable],
+    numbers: dict[str, _Numbers],
+    starts: np.ndarray,
 ) -> NewEdges:
-    """`numbers` and `order` are those of the nodes of `small`."""
-    known = {relation: number for number, relation in enumerate(old.graph.relations)}
-    src, small_relation, dst = small.graph.edge_list().numpy()
-    edges = small.graph.edges_at(dst, np.arange(len(dst)))
-    relation = np.array([known[r] for r in small.graph.relations], np.int64)[small_relation]
-    parts = relation, order[dst], order[src], edges.time
-    found = [_place(old.graph, *edge) for edge in zip(*(p.tolist() for p in parts), strict=True)]
-    start, position, end, shares_time = np.array(found, np.int64).reshape(-1, 4).T
-    is_copy = np.zeros(len(dst), bool)
-    if len(rows := np.flatnonzero(position < end)):
-        keys = _tie_keys(small, rows)
-        is_copy[rows] = np.array([r in old.symmetric for r in old.graph.relations])[relation[rows]]
-        if (keys != _tie_keys(old, position[rows]))[is_copy[rows]].any():
-            raise ChangesOldRows  # A symmetric edge is kept once.
-        position[rows] = _after_ties(old, keys, position[rows], end[rows])
-    new = NewEdges(
-        numbers[dst],
-        relation,
-        numbers[src],
-        edges.time,
-        edges.weight,
-        edge_ids[edges.edge_id],
-        start,
-        position,
-        shares_time > 0,
-    )
-    rows = np.lexsort((new.relation, new.dst))
-    return new.take(rows[~is_copy[rows]])
+    """`tables` have the edges' rows, and `starts` the first global id of each type."""
+    graph, count, at = old.graph, sum(map(len, edges.values())), 0
+    ids, amounts = np.empty((4, count), np.int64), np.empty((4, count))
+    for name, part in edges.items():
+        span, (to, of) = slice(at, at := at + len(part)), (numbers[name.dst], numbers[name.src])
+        ids[0, span] = to.within[part.dst] + starts[graph.node_types.index(name.dst)]
+        ids[1, span] = graph.relations.index(name)
+        ids[2, span] = of.within[part.src] + starts[graph.node_types.index(name.src)]
+        ids[3, span] = -1 if part.row is None else part.row
+        amounts[0, span], amounts[1, span] = to.order[part.dst], of.order[part.src]
+        amounts[2, span] = -np.inf if part.time is None else part.time
+        amounts[3, span] = 1 if part.weight is None else part.weight
+    order = np.lexsort((amounts[3], amounts[1], amounts[2], ids[1], ids[0]))
+    (dst, relation, src, edge_id), amounts = ids.take(order, 1), amounts.take(order, 1)
+    arrays, time, weight = arrays_of(graph), amounts[2], amounts[3]
+    each = zip(relation.tolist(), *amounts[:3].tolist(), strict=True)
+    found = np.array([_place(arrays, *edge) for edge in each], np.int64).reshape(-1, 4)
+    start, position, end, shares_time = found.T.copy()
+    new = NewEdges(dst, relation, src, time, weight, edge_id, start, position, shares_time > 0)
+    if not len(rows := (position < end).nonzero()[0]):
+        return new
+    keys, is_copy = _tie_keys(tables, edge_id[rows], weight[rows]), np.zeros(count, bool)
+    is_copy[rows] = np.array([r in old.symmetric for r in graph.relations])[relation[rows]]
+    if (keys != _old_tie_keys(old, position[rows]))[is_copy[rows]].any():
+        raise ChangesOldRows  # A symmetric edge is kept once.
+    position[rows] = _after_ties(old, keys, position[rows], end[rows])
+    return new.take(~is_copy)
 
 
 def _place(
-    graph: Graph, relation: int, dst: float, source: float, time: float
+    graph: GraphArrays, relation: int, dst: float, source: float, time: float
 ) -> tuple[int, int, int, bool]:
     """Where a new edge's run starts, the range of old edges in it with the same time and source,
     and whether any has its time. A run is sorted by time, source, weight and content."""
-    first, last = (0, 0) if dst % 1 else graph.run_ptr.numpy()[int(dst) : int(dst) + 2]
+    first, last = (0, 0) if dst % 1 else graph.run_ptr[int(dst) : int(dst) + 2].tolist()
     run, end = _equal_range(graph.run_relation, relation, first, last)
     if run == end:
         return 0, 0, 0, False
-    low, high = start, _ = graph.edge_ptr.numpy()[run : run + 2]
+    low, high = start, _ = graph.edge_ptr[run : run + 2].tolist()
     low, high = _equal_range(graph.time, time, low, high)
     return start, *_equal_range(graph.source, source, low, high), low < high
 
 
-def _equal_range(
-    ascending: torch.Tensor | None, value: float, low: int, high: int
-) -> tuple[int, int]:
-    if ascending is None:
+def _equal_range(ascending: np.ndarray, value: float, low: int, high: int) -> tuple[int, int]:
+    if not len(ascending):  # The graph has no times.
         return low, high
-    values = ascending.numpy()
+    values = ascending.data
     return bisect_left(values, value, low, high), bisect_right(values, value, low, high)
 
 
-def _tie_keys(dataset: Dataset, positions: np.ndarray) -> np.ndarray:
-    """The weight and the content of some edges. Prefix sums have rounded the weights."""
-    edges = dataset.graph.edges_at(positions, positions)
-    keys = np.zeros(len(positions), [("weight", np.float32), ("content", np.uint64)])
-    keys["weight"] = edges.weight
-    for table in dataset.edge_tables:
-        rows = edges.edge_id - table.start
+def _contents(tables: Sequence[EdgeTable], edge_ids: np.ndarray) -> np.ndarray:
+    """The `content_keys` of some edges."""
+    keys = np.zeros(len(edge_ids), np.uint64)
+    for table in tables:
+        rows = edge_ids - table.start
         if (here := (rows >= 0) & (rows < table.count)).any():
             features = rows_of(table.features, torch.from_numpy(rows[here]))
             if (content := content_keys(features, int(here.sum()))) is not None:
-                keys["content"][here] = content
+                keys[here] = content
     return keys
+
+
+def _tie_keys(tables: Sequence[EdgeTable], edge_ids: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The weight and the content of some edges. Prefix sums have rounded the old weights."""
+    keys = np.zeros(len(edge_ids), [("weight", np.float32), ("content", np.uint64)])
+    keys["weight"], keys["content"] = weight, _contents(tables, edge_ids)
+    return keys
+
+
+def _old_tie_keys(old: Dataset, positions: np.ndarray) -> np.ndarray:
+    edges = old.graph.edges_at(positions, positions)
+    return _tie_keys(old.edge_tables, edges.edge_id, edges.weight)
 
 
 def _after_ties(old: Dataset, keys: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """`bisect_right` by `_tie_keys`, for all edges at once. It changes `low` and `high`."""
     while len(rows := np.flatnonzero(low < high)):
         middle = (low[rows] + high[rows]) // 2
-        new, found = keys[rows], _tie_keys(old, middle)
+        new, found = keys[rows], _old_tie_keys(old, middle)
         same_weight = new["weight"] == found["weight"]
         before = np.where(
             same_weight, new["content"] < found["content"], new["weight"] < found["weight"]

@@ -84,8 +84,9 @@ class RefusedTimes(NamedTuple):
 
 def refuse_times(times: np.ndarray, readings: Readings) -> np.ndarray:
     """Returns the times, unless the reading `refused_times` covers one."""
+    moments = times.item() if times.size == 1 else times
     for start, stop, problem, *_ in readings.get("refused_times", ()):
-        if ((start <= times) & (times < stop)).any():
+        if np.count_nonzero((start <= moments) & (moments < stop)):
             raise HeddleError(problem)
     return times
 

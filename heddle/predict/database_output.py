@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from heddle.ingest.databases.address import FILE_ENDINGS, is_new, is_url, locate
 from heddle.ingest.databases.connect import with_writer
 from heddle.ingest.databases.in_use import reader_of
 from heddle.ingest.databases.snapshot import CatalogueTable
-from heddle.ingest.databases.writing import try_out, write_table
+from heddle.ingest.databases.writing import try_append, try_out, write_table
 from heddle.reporting.export import write_tables
 from heddle.runtime.errors import HeddleError
 from heddle.runtime.files import require_writable
@@ -42,6 +43,10 @@ class DatabaseOutput:
 
     def write(self, tables: Iterable[pa.Table]) -> None:
         """The rows wait in a file, so that no lock is held while they are being predicted."""
+        tables, exists = iter(tables), isinstance(self.location, str) or not is_new(self.location)
+        if self.mode == "append" and exists:  # The first rows tell the columns of all the others.
+            with_writer(self.location, try_append, self.table, (first := next(tables)).schema)
+            tables = chain([first], tables)
         with tempfile.TemporaryDirectory(prefix="heddle-") as folder:
             write_tables(file := Path(folder, "rows.parquet"), tables)
             if isinstance(self.location, Path):

@@ -111,11 +111,12 @@ class _Layer:
     """Its weights lie below each other in one matrix."""
 
     def __init__(self, pipeline: Pipeline, number: int) -> None:
-        model, sources = pipeline.model, [source for source, _ in pipeline.shape.relations]
+        model: Any = pipeline.model
+        sources = [source for source, _ in pipeline.shape.relations]
         layer, of_edges = model.layers[number], model.edge_terms and model.edge_terms[number]
         widths, self.width = layer.shape.in_channels, layer.shape.out_channels
         edge_widths = model.edges.out_channels if model.edges else (0,) * len(widths)
-        weights, edge_weights = layer.weights(), of_edges and of_edges.weights()  # type: ignore[union-attr]
+        weights, edge_weights = layer.weights(), of_edges and of_edges.weights()
         parts, of_type, of_relation, first = [], [], [], 0
         for at, (width, edge_width) in enumerate(zip(widths, edge_widths, strict=True)):
             segments, size = weights[at], width + edge_width

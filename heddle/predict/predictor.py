@@ -14,6 +14,7 @@ from torch import Tensor
 from heddle.data.dataset import Dataset, RawGraph
 from heddle.data.ids import IdIndex
 from heddle.data.placement import DeviceSettings
+from heddle.dataset.active_nodes import ActiveNodes, activity_rule
 from heddle.dataset.activity import with_activity
 from heddle.dataset.assemble import with_feature_dtype
 from heddle.dataset.cold_nodes import ColdIds, marked, with_cold_nodes
@@ -43,6 +44,7 @@ from heddle.questions.changes import changes_to_predict, describe_predict
 from heddle.runtime.errors import HeddleError
 from heddle.settings import OpsSettings, Settings
 from heddle.tasks.base import Embed, PredictionRequest, Task
+from heddle.tasks.node import NodeTask
 from heddle.tasks.outcomes import Metrics
 from heddle.tasks.registry import build_task
 
@@ -69,7 +71,8 @@ class Predictor:
         self.description, self.weights, self.reader, self.drop = description, weights, reader, drop
         self.settings = _for_prediction(description.settings, devices, layer_name(layer))
         self._loaded: tuple[Task, LoadedInference] | None = None
-        self._neighbours: Neighbours | None = None  # Of the loaded graph.
+        self._neighbours: Neighbours | None = None  # Of the loaded graph,
+        self._active: ActiveNodes | None = None  # as is this.
         self._digest: str | None = None
         self._frozen, self.accept = False, accept
 
@@ -100,7 +103,8 @@ class Predictor:
         def tables(asked: PredictionRequest, cold: ColdIds) -> Iterator[pa.Table]:
             task, embed, asked = self._edited(asked, rows, cold, may_ask_events=True)
             if asked.similar is None:
-                return at_threshold(task, threshold).answer(asked, embed)
+                task = self._of_active_nodes(at_threshold(task, threshold), asked, rows)
+                return task.answer(asked, embed)
             if task is not self._task:
                 return Neighbours(task, embed)(asked)
             self._neighbours = self._neighbours or Neighbours(task, embed)
@@ -148,6 +152,20 @@ class Predictor:
         task, embed = self._assemble(self._whole(new, cold))
         _refuse_default_time(task.dataset, asked)
         return task, embed, asked
+
+    def _of_active_nodes(self, task: Task, asked: PredictionRequest, rows: Any) -> Task:
+        """A question that names no node is about those that meet a forecast's `active_within`."""
+        if not (asked.ids is None and asked.examples is None and isinstance(task, NodeTask)):
+            return task
+        reader, readings = self.reader, task.dataset.readings
+        if not (task.timed and isinstance(reader, TablesReader)):
+            return task
+        if not activity_rule(reader.spec, readings):
+            return task
+        if not _is_nothing(rows):
+            return task.among(self._row_reader.active_nodes(self._row_reader.parse(rows)))
+        self._active = self._active or self._row_reader.active_nodes({})
+        return task.among(self._active)
 
     def require_data_of(self, other: "Predictor") -> None:
         """Refuse data that cannot serve its own last time, or that of the `other`. A file that is
@@ -220,9 +238,8 @@ class Predictor:
         ):
             digest = self.reader.digest()
             if self._loaded is None or digest != self._digest:
-                self._loaded = self._neighbours = (
-                    None  # So that its memory is free for the new one.
-                )
+                # So that its memory is free for the new one.
+                self._loaded = self._neighbours = self._active = None
                 self._loaded, self._digest = self._load(with_labels=False), digest
         return self._loaded
 

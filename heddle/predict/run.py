@@ -14,7 +14,7 @@ import pyarrow as pa
 from torch import Tensor
 
 from heddle.data.placement import DeviceSettings
-from heddle.dataset.readers.base import Reader
+from heddle.dataset.readers.base import Reader, Same
 from heddle.dataset.readers.registry import DataSettings, as_reader, open_reader
 from heddle.engine.checkpoint import BEST, Description, load_checkpoint
 from heddle.engine.out_of_memory import memory_advice
@@ -23,7 +23,7 @@ from heddle.predict.predictor import Predictor
 from heddle.predict.stored_graph import needed_by, stored_graph
 from heddle.reporting.trackers import to_json
 from heddle.runtime.errors import HeddleError
-from heddle.runtime.files import stamps
+from heddle.runtime.files import stamp_if_any, stamps
 from heddle.settings import accepted
 from heddle.tasks.base import PredictionRequest
 
@@ -176,6 +176,24 @@ class Run:
 
     def _predictor(
         self, graph: Any, drop: Sequence[str], path: str | None = None, accept: Sequence[str] = ()
+    ) -> Predictor:
+        """Where a few files tell all, a look at those spares the search for changes."""
+        asked = Same(self._graph if graph is None else graph), list(drop), path, accepted(accept)
+        before, files = self._kept.pop("watched", (None, []))
+        now = asked, list(map(stamp_if_any, files))  # Before they are read.
+        if now == before:
+            self._kept["watched"] = now, files
+            return self._kept["predictor"][1]
+        predictor = self._searched_predictor(graph, drop, path, accept)
+        if not isinstance(asked[0].value, str | os.PathLike):
+            places = _places(_data_at(predictor.description.settings.data, path).path)
+            if (tables := predictor.reader.fixed_files()) is not None:
+                watched = list(map(str, [self.run_dir / BEST, *places, *tables]))
+                self._kept["watched"] = now if watched == files else None, watched
+        return predictor
+
+    def _searched_predictor(
+        self, graph: Any, drop: Sequence[str], path: str | None, accept: Sequence[str]
     ) -> Predictor:
         best, skipped = self._checkpoint_path(), self._accept | accepted(accept)
         written = stamps([best])

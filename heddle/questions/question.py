@@ -125,7 +125,7 @@ def describe_question(spec: GraphSpec, task: str) -> dict[str, Any]:
         "edge": predict.edges[-1] if predict.edges else None,
         "label": None if task == "link_prediction" else predict.column,
         "predict": describe_predict(spec, task),
-    }
+    } | ({"active_within": predict.active_within} if predict.active_within else {})
 
 
 def _seen_of_nodes(joined: Joined, target: NodeTarget) -> Seen:

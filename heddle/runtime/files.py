@@ -107,6 +107,15 @@ def _read_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def stamp_if_any(file: str) -> tuple[int, ...] | None:
+    """As `stamps`, of a file that may be absent."""
+    try:
+        found = os.stat(file)  # noqa: PTH116
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 def stamps(files: list[Path]) -> list[tuple[int, ...]]:
     """What changes whenever one of the files is written or replaced."""
     # Opened by root, even to read, SQLite changes the ctime of its write-ahead log.

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
@@ -97,9 +97,9 @@ class PredictionRequest:
     node_type: str | None = None  # Of the ids of `similar`.
 
     def allow_only(self, keys: tuple[str, ...], why: str) -> None:
-        for entry in fields(self):
-            if entry.name not in keys and getattr(self, entry.name) is not None:
-                raise HeddleError(f"{entry.name}: {why}")
+        for key, value in vars(self).items():
+            if value is not None and key not in keys:
+                raise HeddleError(f"{key}: {why}")
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class Blend:
 
         def through(trees: tuple[Trees, ...], rows: np.ndarray) -> np.ndarray:
             outputs = np.concatenate([part(rows) for part in trees], axis=1)
-            return np.mean(np.split(outputs, self.forests, axis=1), axis=0)
+            by_forest = outputs.reshape(len(rows), self.forests, outputs.shape[1] // self.forests)
+            return np.add.reduce(by_forest, 1) / self.forests
 
         if time is None or not self.refitted or not (late := time >= self.since).any():
             return through(self.trees, matrix)

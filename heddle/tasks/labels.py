@@ -108,7 +108,8 @@ class LabelHead(Head):
 
     def scores(self, outputs: Tensor) -> Tensor:
         """The network's outputs as scores, on the host."""
-        return outputs.cpu().double() * self.scale.cpu() + self.offset.cpu()
+        rows, scale, offset = (t.numpy(force=True) for t in (outputs, self.scale, self.offset))
+        return torch.from_numpy(rows.astype(np.float64) * scale + offset)
 
     # Baselines and trees
 

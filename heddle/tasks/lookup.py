@@ -21,6 +21,10 @@ from heddle.runtime.errors import HeddleError
 
 def find_nodes(dataset: Dataset, node_type: str, ids: Any) -> Tensor:
     """The global ids of these nodes in the order given, or of all in the order of their table."""
+    if isinstance(ids, list):  # The usual question takes fewer steps.
+        found = dataset.find(node_type, read_ids(ids, node_type, dataset.readings))
+        if not np.count_nonzero(found < 0):
+            return torch.from_numpy(found + dataset.graph.start_of(node_type))
     return find_in_types(dataset, [node_type], ids)[node_type]
 
 

@@ -1,7 +1,8 @@
 """Classification and regression on the nodes of one type, forecasts included."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 class NodeTask(LabelledTask):
     embeds_hidden = gives_labels = True
+    _active_at: Callable[[float], pa.Array] | None = None
 
     def __init__(self, name: str, dataset: Dataset, job: Job, state: TaskState | None) -> None:
         super().__init__(name, dataset, job, state)
@@ -146,14 +148,32 @@ class NodeTask(LabelledTask):
             moment = moment_of(dataset, asked.at)
             if born is not None and asked.ids is None and asked.examples is None:
                 nodes = nodes[born <= moment]
-            time = moment.expand(len(nodes))
+            if self._active_at:
+                nodes = self._only_active(nodes, self._active_at(float(moment)))
+            time = torch.from_numpy(moment.numpy().repeat(nodes.shape[0]))
         if time is not None:
             require_existing(dataset, self.node_type, nodes, time)
         return self._tables(embed, nodes, time, born)
 
+    def among(self, active_at: Callable[[float], pa.Array]) -> Self:
+        """A copy that leaves out all but the ids which are active at the time asked."""
+        _ = self._memory  # So that each copy need not make it again.
+        other = copy.copy(self)
+        other._active_at = active_at
+        return other
+
+    def _only_active(self, nodes: Tensor, ids: pa.Array) -> Tensor:
+        kept = _part(nodes, IdIndex(ids).find(self.dataset.ids_at(nodes)) >= 0)
+        if left_out := len(nodes) - len(kept):
+            log.warning(
+                "Note: `active_within` leaves out %s of %s %s nodes. To score one, name its id.",
+                *(f"{left_out:,}", f"{len(nodes):,}", self.node_type),
+            )
+        return kept
+
     def _only_asked(self, nodes: Tensor, asked: PredictionRequest) -> Tensor:
         """Those that meet `predict.for`. One that was named and does not is refused."""
-        if (kept := self.dataset.is_asked(nodes)).all():
+        if not self.dataset.keys or (kept := self.dataset.is_asked(nodes)).all():
             return nodes
         if asked.ids is None and asked.examples is None:
             return nodes[kept]
@@ -194,14 +214,14 @@ class NodeTask(LabelledTask):
         """
         state, seen_at = self._state, born if time is None else time
         outputs = partial(self._blind(embed).in_spans, nodes, time=seen_at)
-        for rows, scores in spans or self.blended(embed, Subjects(nodes[None], seen_at), outputs):
-            times = None if time is None else time[rows]
-            known = self._remembered(nodes[rows], times) if stored is None else stored[rows]
+        subjects = Subjects(_part(nodes, None), seen_at)
+        for rows, scores in spans or self.blended(embed, subjects, outputs):
+            some, times = _part(nodes, rows), None if seen_at is None else _part(seen_at, rows)
+            known = self._remembered(some, times) if stored is None else stored[rows]
             columns = self.labels.columns(scores)
-            table = {"id": ids_column(self.dataset, nodes[rows])}
-            if seen_at is not None:
-                shown = seen_at[rows].contiguous().numpy()
-                table["time"] = show_times(shown, self.dataset.readings)
+            table = {"id": ids_column(self.dataset, some)}
+            if times is not None:
+                table["time"] = show_times(times.numpy(), self.dataset.readings)
             split = split_names(_at(state.split, known))
             if state.labels is not None:
                 table |= {"split": split, "label": self._stored_labels(state.labels, known)}
@@ -253,6 +273,11 @@ class NodeTask(LabelledTask):
         wanted = _keys(local, time.numpy() if self.timed and time is not None else None)
         at = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
         return np.where(keys[at] == wanted, rows[at], -1)
+
+
+def _part(values: Tensor, index: Any) -> Tensor:
+    """`values[index]`, in a fraction of the time that torch takes on a few rows."""
+    return torch.from_numpy(values.numpy()[index])
 
 
 def _keys(nodes: np.ndarray, time: np.ndarray | None) -> np.ndarray:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from heddle.data.batch import SeedHistory
@@ -31,11 +33,13 @@ class Subjects(NamedTuple):
     of_pairs: Callable[[Dataset, Tensor, np.ndarray], np.ndarray] | None = None
 
     def tree_inputs(self, embed: Any, span: slice = slice(None)) -> "TreeInputs":
-        pipeline, ends, history = embed.pipeline, self.ends[:, span], None
-        seeds = ends.flatten()
-        time = None if self.time is None else self.time[..., span].expand(ends.shape).flatten()
+        pipeline, nodes, time, history = embed.pipeline, self.ends.numpy()[:, span], None, None
+        ends, seeds = torch.from_numpy(nodes), torch.from_numpy(nodes.flatten())
+        if self.time is not None:
+            (times := np.empty(nodes.shape))[:] = self.time.numpy()[..., span]
+            time = torch.from_numpy(times.ravel())
         if (time := pipeline.seed_time(seeds, time)) is not None and pipeline.history:
-            history = pipeline.history(seeds.contiguous(), time.contiguous())
+            history = pipeline.history(seeds, time)
         own = None if self.rows is None else self.own and rows_of(self.own, self.rows[span])
         found = TreeInputs.of(pipeline.dataset, ends, time, history, pipeline.shape, own)
         if self.of_pairs is None or found.time is None:
@@ -67,7 +71,7 @@ class TreeInputs:
         nodes, histories = ends.numpy().astype(np.int64), []
         types = [dataset.graph.type_of(int(end[0])) for end in nodes]
         if history:
-            starts = np.cumsum([0, *map(len, history.by_type)])
+            starts = [0, *accumulate(rows.shape[0] for rows in history.by_type)]
             places = zip(types, history.rows.numpy().reshape(nodes.shape), strict=True)
             histories = [history.by_type[t].numpy()[rows - starts[t]] for t, rows in places]
         if (layout := shape.history) and len(histories) == 2:
@@ -87,7 +91,7 @@ class TreeInputs:
         parts = list(self.histories)
         for table, chosen in zip(self.tables, tokens, strict=True):
             if table.dense is not None:
-                parts.append(table.dense[:, :MAX_DENSE].float().numpy())
+                parts.append(table.dense.numpy()[:, :MAX_DENSE])
             if table.tokens and chosen:
                 parts.append(_flags(table.tokens, np.array(chosen)))
         return np.concatenate(parts or [np.zeros((self.count, 1))], axis=1, dtype=np.float32)

@@ -115,6 +115,17 @@ def test_a_failure_leaves_the_old_table_whole(database, mode):
     assert database.read("out") == {"id": ["old"]}
 
 
+def test_a_table_that_lacks_a_column_is_refused_before_more_rows_are_predicted(database):
+    database.run("CREATE TABLE out (id TEXT)")
+
+    def rows():
+        yield pa.table({"id": ["a"], "prediction": [0.5]})
+        pytest.fail("the rest was predicted")
+
+    with pytest.raises(HeddleError, match="'out' has no column 'prediction'"):
+        DatabaseOutput(database.location, "out", "append").write(rows())
+
+
 def test_no_rows_make_an_empty_table(database):
     database.run("CREATE TABLE out (id TEXT)", "INSERT INTO out VALUES ('old')")
     DatabaseOutput(database.location, "out", "replace").write([pa.table({"id": ["a"]})[:0]])

@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 import heddle
 from heddle.runtime.errors import HeddleError
-from tests.predict.growing_shop import FORECAST, SEGMENT, TABLES, spec_of, write
+from tests.predict.growing_shop import FORECAST, SEGMENT, TABLES, spec_of, trained, write
 
 KNOWN = [row["customer"] for row in TABLES["customer"][:2]]
 PRODUCT = TABLES["product"][0]["product"]
@@ -71,6 +71,15 @@ def test_a_cold_node_is_one_that_has_neither_a_row_nor_an_edge(run_of, name, tmp
     write(tmp_path, spec, TABLES, {"bought": [sale], "product": [product]})
     run = run_of(name)
     assert_same(run.predict(ids=["new"], unknown="cold"), run.predict(tmp_path, ids=["new"]))
+
+
+def test_a_cold_node_of_a_type_without_features_reads_the_same_constant(tmp_path):
+    spec = spec_of(FORECAST, timed=True)
+    del spec["nodes"]["customer"]["features"]
+    keys = {"trainer.max_steps": 2, "trainer.evaluate": False, "model.trees": False}
+    run = trained(tmp_path, spec, **keys)
+    listed = run.embed("customer", ids=["new"], rows={"customer": [{"customer": "new"}]})
+    assert run.embed("customer", ids=["new"], unknown="cold") == listed
 
 
 def test_tables_of_examples_and_pairs_take_it_too(run_of):

@@ -33,6 +33,10 @@ class Reader(ABC):
         inputs = self.inputs()
         return object() if inputs is None else (type(self), inputs[0], stamps(inputs[1]))
 
+    def fixed_files(self) -> list[Path] | None:
+        """Files whose `stamps` alone tell whether `version` has changed, if there are such."""
+        return None
+
     def digest(self) -> str | None:
         """Of the values in memory, where some changes to them leave `version` as it was."""
         return None

@@ -56,6 +56,15 @@ class TablesReader(Reader):
         found = self._fingerprint(lambda source: source.frame is None)
         return object() if found is None else (Same(self.spec), found[0], stamps(found[1]))
 
+    def fixed_files(self) -> list[Path] | None:
+        """None where files may join a table, or a database or a text model must be asked."""
+        features = [feature for entry in self.spec.entries.values() for feature in entry.features]
+        sources = [source for source in self._tables if source.frame is None]
+        if any(s.database or s.parts for s in sources) or any(f.folder for f in features):
+            return None
+        files = [s.folder / s.file for s in sources] + [f.file for f in features if f.file]
+        return files if all(map(Path.is_file, files)) else None
+
     def _fingerprint(self, counts: Callable[[Source], bool]) -> Fingerprint | None:
         spec = self.spec
         try:

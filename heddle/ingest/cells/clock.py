@@ -1,8 +1,10 @@
 """Time columns, all on one scale: seconds since 1970, or plain numbers such as steps."""
 
 import re
+import statistics
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from heddle.ingest.cells.months import Months
 from heddle.ingest.cells.origin import TIME_UNITS, Source, fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import DAY
-from heddle.ingest.cells.values import shown
+from heddle.ingest.cells.values import FEW_CELLS, shown
 from heddle.runtime.errors import HeddleError
 
 _SECONDS = {
@@ -171,19 +173,31 @@ class Clock:
 
         Where a time without a zone would be read as a local one, they are marked as UTC.
         """
-        times = np.asarray(times, np.float64)
-        absent = ~np.isfinite(times)
-        if not self.is_calendar:
-            return pa.array(times, mask=absent)
-        fraction, whole = np.modf(np.where(absent, 0, times))
-        micros = whole.astype(np.int64) * 10**6 + np.round(fraction * 1e6).astype(np.int64)
-        kind = pa.timestamp("us", self.zone and "UTC")
-        return pa.array(micros, kind, mask=absent if absent.any() else None)
+        times, form = np.asarray(times, np.float64), (self.is_calendar, bool(self.zone))
+        return (
+            _few_shown(times.tobytes(), *form) if len(times) <= FEW_CELLS else _shown(times, *form)
+        )
 
     def describe(self) -> list[str]:
         """How each time column is read, for the log."""
         lines = (f"The time {column} is read as {column.holds}." for column in self._columns)
         return list(dict.fromkeys(lines))
+
+
+def _shown(times: np.ndarray, is_calendar: bool, in_utc: bool) -> pa.Array:
+    absent = ~np.isfinite(times)
+    if not is_calendar:
+        return pa.array(times, mask=absent)
+    fraction, whole = np.modf(np.where(absent, 0, times))
+    micros = whole.astype(np.int64) * 10**6 + np.round(fraction * 1e6).astype(np.int64)
+    kind = pa.timestamp("us", "UTC" if in_utc else None)
+    return pa.array(micros, kind, mask=absent if absent.any() else None)
+
+
+@lru_cache
+def _few_shown(times: bytes, is_calendar: bool, in_utc: bool) -> pa.Array:
+    """Most questions to a server are about the same time, the data's last."""
+    return _shown(np.frombuffer(times), is_calendar, in_utc)
 
 
 def _read(
@@ -215,7 +229,7 @@ def _read(
         raise _no_time(table, column, cells, invalid, unit)
     looks_like = _looks_like(time) if reading["steps"] else None
     period = _PERIODS.get(unit or "") or cells.period
-    median = float(np.median(time))
+    median = float(np.median(time) if len(time) > FEW_CELLS else statistics.median(time.tolist()))
     return time, _Column(column, table.source.file, dict(reading), unit, looks_like, period, median)
 
 

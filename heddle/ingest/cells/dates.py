@@ -20,12 +20,22 @@ from heddle.ingest.cells.engine import select
 from heddle.ingest.cells.numbers import NUMBER, blank_invalid, is_number, plain_floats
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.cells.time_units import by_formats
-from heddle.ingest.cells.values import Cells, codes, floats, shown, text, without_missing_marks
+from heddle.ingest.cells.values import (
+    Cells,
+    codes,
+    few_spelt,
+    floats,
+    shown,
+    text,
+    without_missing_marks,
+)
 from heddle.runtime import pieces
 
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _ZONED = (" %H:%M:%S %z", " %H:%M:%S%z", " %H:%M%z")
 _NAMED = ("%d %b %y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%b %Y", "%B %Y")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?", re.ASCII)
+_ISO_IN_UTC = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|\+00:00)", re.ASCII)
 _SETTLING_ROWS = 200_000
 _MONTH = r"^(\d{4}[-/. ]\d\d?|\pL+[-/. ]\d{4})$"
 
@@ -140,6 +150,11 @@ def date_cells(table: Table, column: str, numbers_first: bool = False) -> DateCe
         written = pieces.rowwise(_timestamps, cells)
         return DateCells(written, nothing, as_mask(cells.is_valid()), zoned=has_zone)
     pattern = table.reading(column).get("date_format")
+    for spelling, zone in () if pattern else ((_ISO, None), (_ISO_IN_UTC, "UTC")):
+        if cells.null_count < len(cells) and few_spelt(cells, spelling):
+            with suppress(pa.ArrowInvalid):  # Such as 30 February.
+                written = _timestamps(cells.cast(pa.timestamp("us", zone)) if zone else cells)
+                return DateCells(written, nothing, ~np.isnan(written), zoned=bool(zone))
     if numbers_first or not pattern:
         with suppress(pa.ArrowInvalid):
             parts = map(table.part, pieces.spans(len(table)))

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from heddle.ingest.cells.table import Table, as_mask
-from heddle.ingest.cells.values import Cells, floats, shown, text, without_missing_marks
+from heddle.ingest.cells.values import Cells, few_spelt, floats, shown, text, without_missing_marks
 from heddle.runtime import pieces
 
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"  # As programs write one.
+_PLAIN = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
 _OTHER_CURRENCIES = (
     "(?:(?:US|CA?|AU?|NZ|HK|S|R|MX)\\$|[\u20a9\u20aa\u20ab\u20b1\u20b4\u20ba\u20bd\u0e3f]|z\u0142|K\u010d"
@@ -34,9 +35,12 @@ def numbers(table: Table, column: str, invalid_is_missing: bool = False) -> tupl
         values = floats(cells)
         invalid = np.isinf(values)
     else:
-        cells = without_missing_marks(_dashes_as_zero(table, column, text(table, column)))
+        if not few_spelt(cells, _PLAIN):
+            cells = without_missing_marks(_dashes_as_zero(table, column, text(table, column)))
         values = parse_numbers(table, column, cells)
-        invalid = as_mask(cells.is_valid()) & ~np.isfinite(values)
+        invalid = ~np.isfinite(values)
+        if cells.null_count:
+            invalid &= as_mask(cells.is_valid())
     problem = "is not a finite number"
     point = table.reading(column).get("decimal")
     if point and invalid.any() and re.fullmatch(r"[-\d.,]+", str(cells[invalid.argmax()])):
@@ -114,7 +118,8 @@ def parse_numbers(table: Table, column: str, cells: Cells) -> np.ndarray:
 
 def plain_floats(cells: Cells) -> np.ndarray:
     """Raises `ArrowInvalid` unless every cell is a number as programs write it."""
-    floats(cells[:100])  # Arrow is slow to give up on a long column.
+    if len(cells) > 100:
+        floats(cells[:100])  # Arrow is slow to give up on a long column.
     return floats(cells)
 
 

@@ -52,6 +52,8 @@ class Table:
             cuts = ((s, rows.searchsorted((s.start, s.stop))) for s in pieces.spans(len(self)))
             parts = (self.columns[s].take(rows[a:b] - s.start) for s, (a, b) in cuts)
             columns = pa.concat_tables(pieces.spilled_tables(parts))
+        elif len(rows) == len(self) and (rows == np.arange(len(rows))).all():
+            columns = self.columns
         else:
             columns = self.columns.take(rows)
         return replace(self, columns=columns, positions=pieces.spilled(positions))
@@ -120,4 +122,5 @@ def check_cell_sizes(file: str, name: str, cells: pa.Array, row_numbers: np.ndar
 
 def as_mask(flags: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Arrow's flags for NumPy, with null as false."""
-    return np.array(flags.fill_null(False).to_numpy(zero_copy_only=False), dtype=bool)
+    flags = flags.fill_null(False) if flags.null_count else flags
+    return np.array(flags.to_numpy(zero_copy_only=False), dtype=bool)

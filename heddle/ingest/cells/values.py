@@ -1,5 +1,6 @@
 """Cells as text, ids and lists."""
 
+import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -21,6 +22,20 @@ _FLOAT_ID = r"^-?(0|[1-9]\d{0,14})\.0$"
 _SCIENTIFIC = r"^-?\d([.,]\d+E\+\d\d|([.,]\d+)?[eE]\+0?(1[1-9]|[2-9]\d))$"
 _FLAGS = ("true", "True", "TRUE", "t", "false", "False", "FALSE", "f")
 _FLAG_OR_WHOLE = r"^((?i:true|false)|t|f|-?(0|[1-9]\d{0,14})(\.0)?)$"
+FEW_CELLS = 100
+_TIDY = re.compile("[!-~]([ -~]*[!-~])?")
+_PLAIN_ID = re.compile(r"(?!\d{12})[\w:/@-]+", re.ASCII)  # It has no point, and is not rounded.
+
+
+def few_spelt(cells: Cells, pattern: re.Pattern[str]) -> bool:
+    """Whether this is a short column of text, whose filled cells are all spelt in one plain way.
+
+    The passes that look for other spellings can then be skipped. Each costs as much on the three
+    rows of a request as on a thousand.
+    """
+    if not (0 < len(cells) <= FEW_CELLS and cells.type == TEXT):
+        return False
+    return all(cell is None or pattern.fullmatch(cell) for cell in cells.to_pylist())
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -65,7 +80,8 @@ def tidy(cells: Cells) -> Cells:
 
 
 def text(table: Table, column: str) -> Cells:
-    cells = table.columns[column]
+    if few_spelt(cells := table.columns[column], _TIDY):
+        return cells
     try:
         if pa.types.is_integer(cells.type):
             return pieces.cellwise(plain_text, cells)
@@ -92,6 +108,9 @@ def without_missing_marks(cells: Cells) -> Cells:
 
 def ids(table: Table, column: str) -> Cells:
     """Text, with `17850.0` as `17850`. Refused where it can no longer be the id that was meant."""
+    if few_spelt(cells := table.columns[column], _PLAIN_ID):
+        table.reading(column).setdefault("keeps_point", False)
+        return cells
     return _as_ids(table, column, written_ids(table, column))
 
 

@@ -51,6 +51,18 @@ def try_out(writer: Snapshot, title: str, mode: str) -> CatalogueTable | None:
     return table
 
 
+def try_append(writer: Snapshot, title: str, schema: pa.Schema) -> None:
+    """Refuse a table that cannot take rows with these columns."""
+    if table := existing_table(writer, title, "append"):
+        types = {field.name: _declared(field.type, writer.kind) for field in schema}
+        if problem := _misfit(types, writer.column_types(table)):
+            raise _cannot_append(table, problem)
+
+
+def _cannot_append(table: CatalogueTable, problem: str) -> DatabaseError:
+    return DatabaseError(f"'{table.title}' {problem}. Use another table, or replace it")
+
+
 def write_table(writer: Snapshot, title: str, mode: str, file: Path) -> None:
     """Write the rows of a Parquet file, and commit.
 
@@ -72,7 +84,7 @@ def write_table(writer: Snapshot, title: str, mode: str, file: Path) -> None:
                 writer.fetch(f"LOCK TABLE {name} IN {'ROW ' * (mode == 'append')}EXCLUSIVE MODE")
             theirs = writer.column_types(table)
             if (problem := _misfit(types, theirs)) and mode == "append":
-                raise DatabaseError(f"'{table.title}' {problem}. Use another table, or replace it")
+                raise _cannot_append(table, problem)
             if mode == "replace":
                 creates = bool(problem) or len(theirs) > len(types)
                 writer.fetch(f"{'DROP TABLE' if creates else 'DELETE FROM'} {name}")

@@ -1,6 +1,7 @@
 """The ids of each node type, and the join of edge endpoints onto them."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +62,9 @@ def join_ids(
         return known, [np.empty(0, np.int32) for _ in ends]
     dictionary = encoded.chunk(0).dictionary  # In order of first appearance: `known` comes first.
     codes = pieces.joined(chunk.indices.to_numpy() for chunk in encoded.chunks)
-    parts = np.split(codes, np.cumsum([len(known), *map(len, ends)]))[1:-1]
+    parts = [codes[a:b] for a, b in pairwise(accumulate(map(len, ends), initial=len(known)))]
+    if len(dictionary) == len(known):
+        return known, [pieces.spilled(part.copy()) for part in parts]
 
     is_new = np.zeros(len(dictionary), bool)
     for part, extends in zip(parts, extend, strict=True):

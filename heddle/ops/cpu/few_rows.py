@@ -6,6 +6,7 @@ A `norm` is `[2, width]`, the weight and the bias of a layer norm, or has no row
 import numpy as np
 
 from heddle.ops.cpu.runtime import Kernel, helper
+from heddle.ops.cpu.scaling import scale_row
 
 # What a node does with its messages: it adds them, or takes each relation's mean, or that of all.
 SUM, MEAN_OF_BAG, MEAN_OF_ALL = range(3)
@@ -126,7 +127,5 @@ def encode_ages(times: np.ndarray, now: np.ndarray, scales: np.ndarray, out: np.
 def scale(rows: np.ndarray, numbers: np.ndarray, most: float) -> None:
     """`Scaler.forward` on the first columns, in place."""
     for row in range(len(rows)):
-        for at in range(numbers.shape[1]):
-            tamed = np.arcsinh((rows[row, at] - numbers[0, at]) / numbers[1, at])
-            value = (tamed - numbers[2, at]) * numbers[3, at]
-            rows[row, at] = min(max(value, -most), most) if value == value else 0.0
+        values = rows[row, : numbers.shape[1]]
+        scale_row(values, numbers, most, values)

@@ -31,7 +31,7 @@ class Edits(NamedTuple):
 
 
 @helper
-def _moved(starts: np.ndarray, number: int, origin: int) -> int:
+def _moved(starts: np.ndarray, number: int, origin: int) -> Any:
     """A number of row `origin` in the other row's ranges, or -1 if it has none there."""
     if number < 0:
         return np.int64(-1)

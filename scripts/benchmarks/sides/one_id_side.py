@@ -74,7 +74,7 @@ def timings(run: heddle.Run, ids: list[str], name: str, few: bool = True) -> dic
 
 
 def main(calls: int, graph: Path, *larger: Path) -> None:
-    found, devices = {}, {"compute": "cpu"}
+    found, devices = dict[str, Any](), {"compute": "cpu"}
     for name in MODELS:
         run = heddle.Run(trained(graph, name), devices=devices)
         found |= timings(run, ids := export(run, calls), name)
