@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from heddle.data.batch import Batch
 from heddle.data.loader import Loader
 from heddle.data.transfer import map_tensors, send
 from heddle.dataset.schema import GraphSchema
@@ -24,10 +26,12 @@ from heddle.runtime.ranks import Ranks
 from heddle.runtime.slices import share
 from heddle.settings import Settings
 from heddle.tasks.base import LOWER_IS_BETTER, Request, Task
+from heddle.tasks.labelled import LabelledTask
 from heddle.tasks.outcomes import Metrics
 from heddle.training.network import Network, Step
 from heddle.training.optim import Optimizer
 from heddle.training.pooling import PooledSampler
+from heddle.training.threads import threads_for
 
 _PARTS = ("sampling", "feature_loading", "compute", "validation")
 
@@ -120,11 +124,26 @@ class Trainer:
 
     def train_step(self, step: Step) -> Tensor:
         """Forward, backward and update. Returns this rank's summed loss, still on its device."""
-        loss = self.module.summed_loss(step)
-        self.module.share(loss, step).backward()
-        self.optimizer.update()
+        with threads_for(self._work(step)):
+            loss = self.module.summed_loss(step)
+            self.module.share(loss, step).backward()
+            self.optimizer.update()
         self.optimizer.zero_grad()
         return loss.detach()
+
+    def _work(self, step: Step) -> float:
+        """About how many values a step handles. That of a loss on links is not known."""
+        if not (isinstance(self.task, LabelledTask) and isinstance(step.batch, Batch)):
+            return math.inf
+        work = step.batch.seed_rows.shape[0] * self.task.labels.in_channels
+        for block, width in zip(step.batch.sample.blocks, self._widths, strict=True):
+            work += width * (block.degree.shape[0] + sum(b.index.shape[0] for b in block.bags))
+        return work
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        shapes = [layer.shape for layer in self.pipeline.model.layers]
+        return [max(*shape.in_channels, shape.out_channels) for shape in shapes]
 
     def measure_untrained(self) -> None:
         """Before the first step: the task may compare with the model as it starts."""

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from heddle.ops.cpu.primitives import count_below, lowest_bit
+from heddle.ops.cpu.primitives import count_below, lowest_bit, prefetch
 from heddle.ops.cpu.runtime import Kernel
 
 # The columns of a block's destinations, and those of its bags, which lie in their order.
 FIRST_BAG, LAST_BAG, ROOT = range(3)
 SEGMENT, NUMBER, START, STOP = range(4)
+AHEAD = 8  # Rows between two reads of which the second depends on the first.
 
 
 @Kernel
@@ -63,7 +64,10 @@ def select_block(
     segments = starts[1, types]
     at = np.zeros((segments + 1, 3), np.int64)  # Each segment's next bag and edge, and its type.
     for i in range(count):
+        prefetch(dsts, 3 * rows[min(i + 2 * AHEAD, count - 1)])
+        prefetch(bags, 4 * dsts[rows[min(i + AHEAD, count - 1)], FIRST_BAG])
         for bag in range(dsts[rows[i], FIRST_BAG], dsts[rows[i], LAST_BAG]):
+            prefetch(sources, bags[bag, START])
             at[bags[bag, SEGMENT] + 1, 0] += 1
             at[bags[bag, SEGMENT] + 1, 1] += bags[bag, STOP] - bags[bag, START]
     for segment in range(segments):
