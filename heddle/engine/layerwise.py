@@ -139,7 +139,7 @@ class Inference:
         size = self.pipeline.settings.sampler.batch_size
         if not self.pipeline.known:  # With labels as input, a chunk's seeds hide each other's.
             most = seeds_at_once(self._sampler_of(depth), self.pipeline.costs, size)
-            if len(nodes) > 2 * MOST_BATCHES * most:
+            if len(nodes) > 3 * most:
                 # That bound is far too high for most graphs, so some of the seeds are tried.
                 some = torch.arange(size) * (len(nodes) // size)
                 edges = self._sampler_of(depth).sample(nodes[some], -1, time[some]).num_edges

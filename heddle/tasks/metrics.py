@@ -37,8 +37,14 @@ def of_counts(true: int, chosen: int, hits: int) -> Metrics:
 
 
 def binary(truth: np.ndarray, scores: np.ndarray, predicted: np.ndarray) -> Metrics:
-    at_threshold = of_counts(*(int(flags.sum()) for flags in (truth, predicted, truth & predicted)))
-    found = _ranking(truth[:, None], scores[:, None]) | multiclass(truth, predicted)
+    true, chosen, hits = map(np.count_nonzero, (truth, predicted, truth & predicted))
+    rows, at_threshold = len(truth), of_counts(int(true), int(chosen), int(hits))
+    by_class = (rows - true - chosen + hits, 2 * rows - true - chosen), (hits, true + chosen)
+    f1s = [2 * right / both for right, both in by_class if both]
+    found = _ranking(truth[:, None], scores[:, None]) | {
+        "accuracy": float((by_class[0][0] + hits) / rows) if rows else math.nan,
+        "macro_f1": float(sum(f1s) / len(f1s)) if rows else math.nan,
+    }
     return found | {name: at_threshold[name] for name in ("f1", "precision", "recall")}
 
 

@@ -12,6 +12,7 @@ from heddle.data.batch import SeedHistory
 from heddle.data.dataset import Dataset, Features
 from heddle.data.graph import Relation
 from heddle.engine.pipeline import Pipeline
+from heddle.features.altered_history import altered, reads_any
 from heddle.features.inputs import (
     NamedInput,
     column_groups,
@@ -20,6 +21,7 @@ from heddle.features.inputs import (
     node_inputs,
 )
 from heddle.features.names import HistoryNames
+from heddle.features.provider import Provider
 from heddle.runtime.host import memory_limit
 from heddle.training.shuffling import shuffled
 
@@ -43,7 +45,15 @@ def without(pipeline: Pipeline, relations: Sequence[Relation]) -> Pipeline:
     """The same model, on the graph without these relations and their reverses."""
     dataset, gone = pipeline.dataset, {*relations, *(r.flipped() for r in relations)}
     graph = dataset.graph.only(torch.tensor([r not in gone for r in dataset.graph.relations]))
-    return pipeline.on(replace(dataset, graph=graph))
+    return _on(pipeline, replace(dataset, graph=graph), lambda p: not gone.isdisjoint(p.relations))
+
+
+def _on(pipeline: Pipeline, dataset: Dataset, is_changed: Callable[[Provider], bool]) -> Pipeline:
+    history = pipeline.history
+    providers = (p for of_type in (history.layout.providers if history else ()) for p in of_type)
+    if history and any(map(is_changed, providers)):
+        history = altered(history, dataset, is_changed)
+    return pipeline.on(dataset, history)
 
 
 def weigh_relations(
@@ -165,8 +175,8 @@ def _shuffled(pipeline: Pipeline, columns: list[_Weighable]) -> Pipeline:
     first, inputs = columns[0], [column.inputs for column in columns]
     if first.kind != "history":
         dataset = _with_shuffled(pipeline.dataset, first.kind, first.table, inputs)
-        is_summed = any(column.history_columns or column.dates for column in inputs)
-        return pipeline.on(dataset, None if is_summed else pipeline.history)
+        names = _summed_names(pipeline.dataset, first, inputs)
+        return _on(pipeline, dataset, lambda provider: reads_any(provider, names))
     positions = [at for column in columns for at in column.positions]
 
     def history(seeds: Tensor, time: Tensor) -> SeedHistory:
@@ -178,6 +188,21 @@ def _shuffled(pipeline: Pipeline, columns: list[_Weighable]) -> Pipeline:
         return found
 
     return replace(pipeline, history=history)  # type: ignore[arg-type]
+
+
+def _summed_names(dataset: Dataset, of: _Weighable, inputs: list[NamedInput]) -> list[str]:
+    """What history calls these columns of the table that `of` is in."""
+    if of.kind == "example":
+        return []
+    if of.kind == "node":
+        features = dataset.features[dataset.graph.node_types.index(of.table)]
+    else:
+        features = next(table.features for table in dataset.edge_tables if table.name == of.table)
+    summed, dates = (
+        part.names if part else () for part in (features.history_columns, features.dates)
+    )
+    names = [summed[at] for column in inputs for at in column.history_columns]
+    return names + [dates[at] for column in inputs for at in column.dates]
 
 
 def _with_shuffled(dataset: Dataset, kind: str, name: str, inputs: list[NamedInput]) -> Dataset:

@@ -63,7 +63,14 @@ class LabelAnalysis:
         return replace(found, baseline_name=constant.name, baseline=self.measure_of(constant))
 
     def measure(self, pipeline: Pipeline) -> Measure:
-        return Model(self.task, pipeline).measure(self.rows)
+        return self._measure(pipeline, self.rows)
+
+    def _measure(self, altered: Pipeline, rows: Tensor) -> Measure:
+        """An altered history is quickest if its first question has all of the rows."""
+        if altered.history and (subjects := self.task.subjects(rows)).time is not None:
+            time = subjects.time.expand(subjects.ends.shape)
+            altered.history(subjects.ends.flatten(), time.flatten().contiguous())
+        return Model(self.task, altered).measure(rows)
 
     def measure_of(self, baseline: Member) -> Measure:
         """For a rare tag, tied scores have a lower average precision than random ones, so a model
@@ -81,7 +88,7 @@ class LabelAnalysis:
 
     def valid_value(self, pipeline: Pipeline) -> float:
         rows = self.weighing_rows
-        return Model(self.task, pipeline).measure(rows)(np.arange(len(rows)))[self.metric]
+        return self._measure(pipeline, rows)(np.arange(len(rows)))[self.metric]
 
     def groups(self) -> np.ndarray:
         """The rows of one node resemble each other, so the bootstrap draws them together."""
