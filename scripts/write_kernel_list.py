@@ -1,4 +1,4 @@
-"""Record the kernels of a default run in heddle/ops/cpu/usual.json. See usual.py beside it.
+"""Record the kernels of two default runs in heddle/ops/cpu/usual.json. See usual.py beside it.
 
 python scripts/write_kernel_list.py [OUTPUT]
 """
@@ -10,8 +10,21 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 from heddle import cli
 from heddle.ops.cpu import runtime, usual
+
+FORECAST = """
+edges:
+  bought:
+    file: sales.csv
+    src: {type: user, column: user}
+    dst: {type: item, column: item}
+    time: day
+    features: {price: numeric}
+predict: {node: user, forecast: {of: bought, aggregate: any}, horizon: 14d}
+"""
 
 
 def kernels_of(command: str, *overrides: str) -> str:
@@ -32,13 +45,33 @@ def kernels_of(command: str, *overrides: str) -> str:
     sys.argv[1:] = "devices=cpu", *overrides
     with patch.object(runtime.Kernel, "dispatcher", recording):
         getattr(cli, command)()
-    return f'"{command}": [\n' + ",\n".join(lines) + "\n]"
+    return "[\n" + ",\n".join(lines) + "\n]"
+
+
+def write_forecast(folder: Path) -> Path:
+    draw, days = np.random.default_rng(0), np.arange("2020-01", "2021-01", dtype="datetime64[D]")
+    columns = [draw.choice(values, 6000) for values in (300, 50, days, 20)]
+    rows = (",".join(map(str, row)) for row in zip(*columns, strict=True))
+    (folder / "sales.csv").write_text("\n".join(["user,item,day,price", *rows]))
+    (folder / "graph.yaml").write_text(FORECAST)
+    return folder / "graph.yaml"
+
+
+def as_object(texts: dict[str, str]) -> str:
+    return "{\n" + ",\n".join(f'"{name}": {text}' for name, text in texts.items()) + "\n}"
+
+
+def record(folder: Path) -> str:
+    forecast = ["data=tables", f"data.path={write_forecast(folder)}"]
+    trained, predicted = {}, {}
+    for name, data in {"bundled": [], "forecast": forecast}.items():
+        run_dir = f"run_dir={folder}/{name}"
+        trained[name] = kernels_of("train", run_dir, "trainer.epochs=2", "tracking=none", *data)
+        predicted[name] = kernels_of("predict", run_dir, f"output={folder}/{name}.parquet")
+    return as_object({"train": as_object(trained), "predict": as_object(predicted)}) + "\n"
 
 
 if __name__ == "__main__":
     output = Path(sys.argv[1]) if sys.argv[1:] else usual.LIST
-    with tempfile.TemporaryDirectory() as folder:
-        run_dir = f"run_dir={folder}/run"
-        trained = kernels_of("train", run_dir, "trainer.epochs=1", "tracking=none")
-        predicted = kernels_of("predict", run_dir, f"output={folder}/scores.parquet")
-    output.write_text(f"{{\n{trained},\n{predicted}\n}}\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        output.write_text(record(Path(scratch)))

@@ -71,24 +71,46 @@ def run_dir(tmp_path):
 
 
 @pytest.mark.slow
-def test_prediction_finds_all_its_kernels_once_the_process_is_done(run_dir, started, tmp_path):
+def test_prediction_uses_the_kernels_that_the_process_compiled(run_dir, started, tmp_path):
     with first_run.compiling_ahead("predict"):
         assert started[0].wait() == 0
-    listed = json.loads(usual.LIST.read_text())["predict"]
-    assert len([*tmp_path.glob("kernels/*/*")]) == len(listed)
+    bundled, forecast = json.loads(usual.LIST.read_text())["predict"].values()
+    assert len([*tmp_path.glob("kernels/*/*")]) == sum(entry in forecast for entry in bundled) > 0
     result = python(ROOT / "predict.py", run_dir, "devices=cpu", "output=a.csv", cwd=tmp_path)
-    assert result.returncode == 0 and "Compiling" not in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert len([*tmp_path.glob("kernels/*/*")]) == len(bundled)
+
+
+@pytest.mark.parametrize(("cached", "compiled"), [("", "cb"), ("x", "cbyx"), ("a", "cbda")])
+def test_the_process_goes_on_only_with_the_kind_of_run_under_way(
+    cached, compiled, tmp_path, monkeypatch
+):
+    order, runs = [], {"bundled": [*"abcd"], "forecast": [*"xbyc"]}
+    (tmp_path / "usual.json").write_text(json.dumps({"train": runs}))
+    monkeypatch.setattr(usual, "LIST", tmp_path / "usual.json")
+    monkeypatch.setattr(usual, "_resolved", lambda name: (Mock(compile=order.append), name))
+    monkeypatch.setattr(usual, "_is_cached", lambda _, name: name in cached)
+    usual.compile_usual("train")
+    assert "".join(order) == compiled
 
 
 @pytest.mark.slow
 def test_the_list_of_usual_kernels_is_current(tmp_path):
     result = python(ROOT / "scripts" / "write_kernel_list.py", tmp_path / "usual.json")
     assert result.returncode == 0, result.stderr
-    found = (tmp_path / "usual.json").read_text()
-    assert found == usual.LIST.read_text(), "Run: python scripts/write_kernel_list.py"
+    found, listed = (
+        {
+            (name, run, str(entry))
+            for name, runs in json.loads(path.read_text()).items()
+            for run, entries in runs.items()
+            for entry in entries
+        }
+        for path in (tmp_path / "usual.json", usual.LIST)
+    )
+    assert found == listed, "Run: python scripts/write_kernel_list.py"
 
 
 def test_the_listed_types_are_read_back_as_they_were_written():
-    for lines in json.loads(usual.LIST.read_text()).values():
-        for _, *arguments in lines:
+    for entries in json.loads(usual.LIST.read_text())["train"].values():
+        for _, *arguments in entries:
             assert [usual.describe(usual.type_of(own)) for own in arguments] == arguments

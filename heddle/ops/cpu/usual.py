@@ -1,4 +1,4 @@
-"""The kernels of a default run, with their arguments' types, in the order of their first use.
+"""The kernels of default runs, with their arguments' types, in the order of their first use.
 
 scripts/write_kernel_list.py records them in usual.json. They only tell `first_run.py` what to
 compile early, so an outdated entry costs time and changes no result.
@@ -40,7 +40,26 @@ def type_of(described: Any) -> Any:
     )
 
 
+def _resolved(entry: list[Any]) -> tuple[Any, tuple[Any, ...]]:
+    return resolve_name(entry[0]).dispatcher(), tuple(map(type_of, entry[1:]))
+
+
+def _is_cached(dispatcher: Any, signature: tuple[Any, ...]) -> bool:
+    return bool(dispatcher._cache.read(signature, dispatcher.targetctx.codegen()))
+
+
+def _compile_backwards(entries: list[Any]) -> None:
+    for dispatcher, signature in map(_resolved, reversed(entries)):
+        dispatcher.compile(signature)
+
+
 def compile_usual(command: str) -> None:
-    """Put a command's kernels in the cache, from the last to the first."""
-    for name, *arguments in reversed(json.loads(LIST.read_text())[command]):
-        resolve_name(name).dispatcher().compile(tuple(map(type_of, arguments)))
+    """Cache the kernels that all of a command's recorded runs share. Then go on with those of the
+    kind of run that the command has turned out to be, since it has compiled one of them."""
+    runs = json.loads(LIST.read_text())[command].values()
+    shared = [entry for entry in next(iter(runs)) if all(entry in run for run in runs)]
+    _compile_backwards(shared)
+    for run in runs:
+        own = [entry for entry in run if entry not in shared]
+        if any(_is_cached(*_resolved(entry)) for entry in own):
+            _compile_backwards(own)
