@@ -73,6 +73,11 @@ class FeatureColumn:
             return self.rows
         return pieces.spilled(np.flatnonzero(~np.isnan(self.amounts)).astype(np.int32))
 
+    @cached_property
+    def filled_amounts(self) -> np.ndarray:
+        is_full = len(self.filled) == len(self.amounts)
+        return self.amounts if is_full else pieces.take(self.amounts, self.filled)
+
     def fitted(self, key: str, fit: Callable[[], Any]) -> Any:
         if key not in self.state:
             self.state[key] = fit()
@@ -206,7 +211,8 @@ def _vocabulary(
         respelt = values.spelt_as(items.filter(unseen), vocabulary)
         tokens[unseen] = values.codes(respelt, vocabulary)
     filled = as_mask(pc.not_equal(items, ""))
-    column.rows, column.tokens = rows[filled], (items.filter(filled), tokens[filled])
+    column.rows, known = pieces.take(rows, filled), pieces.take(tokens, filled)
+    column.tokens = pieces.cellwise(lambda part: part.filter(pc.not_equal(part, "")), items), known
     return tokens
 
 
@@ -220,8 +226,9 @@ def _bags(column: FeatureColumn, rows: np.ndarray, tokens: np.ndarray) -> _Token
 
 def _category(column: FeatureColumn) -> np.ndarray | _Tokens:
     # An empty cell is a category of its own.
-    cells = values.text(column.table, column.spec.column).fill_null("")
-    rows = np.arange(len(cells))
+    cells = values.text(column.table, column.spec.column)
+    cells = pieces.cellwise(lambda part: part.fill_null(""), cells)
+    rows = pieces.spilled(np.arange(len(cells)))
     tokens = _vocabulary(column, rows, cells, min_count=1)
     # A late cell is empty until it comes, which is no news.
     unseen = tokens < 0 if not column.spec.is_late else column.tokens[1] < 0  # type: ignore[index]
@@ -229,7 +236,7 @@ def _category(column: FeatureColumn) -> np.ndarray | _Tokens:
     size = len(column.state["vocabulary"])
     if size > MAX_ONE_HOT:
         return _bags(column, rows, tokens)
-    return tokens[:, None] == np.arange(size)
+    return pieces.rowwise(lambda part: part[:, None] == np.arange(size), tokens)
 
 
 def _tags(column: FeatureColumn) -> _Tokens:

@@ -1,5 +1,6 @@
 """Feature columns in their own units, for history to count and sum."""
 
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import numpy as np
@@ -37,30 +38,44 @@ def read_history_columns(
     """For `count` rows, of which the table holds the first. The others are all NaN."""
     if not chosen:
         return None
-    matrix = np.full((count, len(chosen)), np.nan, np.float32)
+    found: dict[int, np.ndarray] = {}
     for column in columns:
-        size, asked = len(column.table), {}
-        for at, (name, kind, value) in enumerate(chosen):
-            if name != column.name:
-                continue
-            if kind == "number":
-                matrix[:size, at] = column.amounts.clip(-_LARGEST, _LARGEST)
-            elif kind == "empty":
-                matrix[:size, at] = _is_empty(column)
-            else:
-                asked[at] = value
-        if asked:
-            rows, items = _items(column)
-            items = values.spelt_as(items, column.state.get("vocabulary", []))
-            codes = values.codes(items, pa.array(list(asked.values()), values.TEXT))
-            places = np.fromiter(asked, np.int64)
-            matrix[:size, places] = 0
-            matrix[rows[codes >= 0], places[codes[codes >= 0]]] = 1
-            if column.spec.is_late and column.spec.type == "category":  # It has not come yet.
-                matrix[np.ix_(np.flatnonzero(_is_empty(column)), places)] = np.nan
+        own = {
+            at: (kind, value)
+            for at, (name, kind, value) in enumerate(chosen)
+            if name == column.name
+        }
+        found |= {at: pieces.spilled(cells) for at, cells in _cells(column, own)}
+
+    def rows(span: slice) -> np.ndarray:
+        block = np.full((span.stop - span.start, len(chosen)), np.nan, np.float32)
+        for at, cells in found.items():
+            block[: len(cells[span]), at] = cells[span].clip(-_LARGEST, _LARGEST)
+        return block
+
     spelling = {"number": "{}", "empty": "{} is empty", "value": "{}={}"}
     names = tuple(spelling[kind].format(name, value) for name, kind, value in chosen)
-    return Columns(names, torch.from_numpy(pieces.spilled(matrix)))
+    return Columns(names, torch.from_numpy(pieces.joined(map(rows, pieces.spans(count)))))
+
+
+def _cells(
+    column: FeatureColumn, chosen: dict[int, tuple[str, str]]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The place and the cells of each of a feature's history columns, by its kind and value."""
+    for at, (kind, _) in chosen.items():
+        if kind != "value":
+            yield at, column.amounts if kind == "number" else _is_empty(column).astype(np.float32)
+    if not (asked := {at: value for at, (kind, value) in chosen.items() if kind == "value"}):
+        return
+    rows, items = _items(column)
+    items = values.spelt_as(items, column.state.get("vocabulary", []))
+    codes = values.codes(items, pa.array(list(asked.values()), values.TEXT))
+    is_late = column.spec.is_late and column.spec.type == "category"
+    to_come = _is_empty(column) if is_late else slice(0)
+    for code, at in enumerate(asked):
+        cells = np.zeros(len(column.table), np.float32)
+        cells[rows[codes == code]], cells[to_come] = 1, np.nan
+        yield at, cells
 
 
 def _items(column: FeatureColumn) -> tuple[np.ndarray, values.Cells]:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from heddle.data.dataset import Columns, Features, TokenBags
 from heddle.features.inputs import NamedInput
 from heddle.ops.segments import offsets, segment_ids
+from heddle.runtime import pieces
 
 
 def shuffled(features: Features, inputs: Sequence[NamedInput]) -> Features:
@@ -18,10 +20,16 @@ def shuffled(features: Features, inputs: Sequence[NamedInput]) -> Features:
         return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
     def mixed(values: Tensor, columns: list[int]) -> Tensor:
-        if columns:
-            values = values.clone()
-            values[:, columns] = values[:, columns][order(len(values))]
-        return values
+        if not columns:
+            return values
+        others = order(len(values))
+
+        def rows(span: slice) -> np.ndarray:
+            block = values[span].clone()
+            block[:, columns] = values[others[span, None], columns]
+            return block.numpy()
+
+        return torch.from_numpy(pieces.joined(map(rows, pieces.spans(len(values)))))
 
     def mixed_columns(part: Columns | None, columns: list[int]) -> Columns | None:
         return part and replace(part, values=mixed(part.values, columns))

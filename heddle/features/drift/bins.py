@@ -160,7 +160,7 @@ def value_bins(column: FeatureColumn, profile: dict[str, Any]) -> Bins:
         return Tokens(column, profile)
     if column.vectors is not None:
         return Distances(column.filled, column.vectors, profile)
-    return Amounts(column.filled, column.amounts[column.filled], profile)
+    return Amounts(column.filled, column.filled_amounts, profile)
 
 
 def moves_on(column: FeatureColumn) -> bool:
@@ -173,7 +173,7 @@ def moves_on(column: FeatureColumn) -> bool:
         return True
     if kind != "numeric":
         return False
-    amounts = column.amounts[column.filled]
+    amounts = column.filled_amounts
     if _is_id(column) or (words[-1] == "time" and amounts.min() > 1e8):  # Seconds since 1970.
         return True
     is_dense = len(amounts) - 1 <= np.ptp(amounts) < 2 * len(amounts) and not (amounts % 1).any()

@@ -59,7 +59,8 @@ def profile_columns(columns: list[FeatureColumn], time: np.ndarray | None) -> di
 
 def _quartiles(amounts: np.ndarray) -> np.ndarray | None:
     """Of the sizes of those that are not 0, if there are enough."""
-    sizes = np.abs(amounts[amounts != 0])
+    sizes = amounts[amounts != 0]
+    np.abs(sizes, out=sizes)
     return (
         np.quantile(sizes, [0.25, 0.5, 0.75], overwrite_input=True)
         if len(sizes) >= MIN_ROWS
@@ -70,7 +71,7 @@ def _quartiles(amounts: np.ndarray) -> np.ndarray | None:
 def _usual_sizes(column: FeatureColumn, periods: np.ndarray | None) -> dict[str, Any] | None:
     """The least and the most that each quartile was: in all rows, or in any one period. So seasons
     and growth that training showed are no change of scale."""
-    amounts = column.amounts[column.filled]
+    amounts = column.filled_amounts
     quartiles = [_quartiles(amounts)]
     if periods is not None:
         of_rows = periods[column.filled]
@@ -149,13 +150,13 @@ def _rescaled(
     column: FeatureColumn, time: np.ndarray | None, stored: dict[str, Any], sizes: dict[str, Any]
 ) -> tuple[str, float | None] | None:
     """How the scale has changed, and from when."""
-    amounts, profile = column.amounts[column.filled], stored["columns"][column.name].get("values")
+    amounts, profile = column.filled_amounts, stored["columns"][column.name].get("values")
     if not len(amounts):
         return None
     bins = Amounts(column.filled, amounts, profile or {"bounds": [0.0], "counts": []})
     low, high = np.array(sizes["low"]), np.array(sizes["high"])
     for group in _groups(bins, len(column.table), time, stored):
-        if group.inferred or (now := _quartiles(amounts[group.chosen])) is None:
+        if group.inferred or (now := _quartiles(pieces.take(amounts, group.chosen))) is None:
             continue
         if (more := (now > MAGNITUDE * high).all()) or (MAGNITUDE * now < low).all():
             usual = f"at most {high[1]:,.6g}" if more else f"at least {low[1]:,.6g}"

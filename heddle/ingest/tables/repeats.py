@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from heddle.data.hashing import mix
+from heddle.data.hashing import id_keys, mix
 from heddle.ingest.cells import values
 from heddle.ingest.cells.origin import SPLIT_COLUMN
 from heddle.ingest.cells.table import Table, as_mask
 from heddle.ingest.sources import read_table
+from heddle.runtime import pieces
 from heddle.runtime.errors import HeddleError
 
 _MOST_PAIRS = 20  # Of files, to look at closely.
@@ -66,8 +67,10 @@ def overlap(table: Table, time: np.ndarray | None) -> Overlap | None:
     """
     if len(table.files) < 2 or any(split for _, split in table.source.parts):
         return None
-    positions = np.arange(len(table)) if table.positions is None else table.positions
-    file, keys = table.file_starts.searchsorted(positions, "right"), _row_keys(table)
+    positions = table.positions
+    positions = pieces.spilled(np.arange(len(table))) if positions is None else positions
+    file = pieces.rowwise(lambda part: table.file_starts.searchsorted(part, "right"), positions)
+    keys = _row_keys(table)
     if (file == file[_first_rows(keys)]).all():
         return None
     if len(table) > _MOST_ROWS_READ_AGAIN and not _shared(keys, file, time, None):
@@ -107,7 +110,8 @@ def _shared(
 
 
 def _repeats_in_file(keys: np.ndarray, file: np.ndarray) -> np.ndarray:
-    return _first_rows(mix(keys) ^ file.astype(np.uint64)) != np.arange(len(keys))
+    both = pieces.rowwise(lambda key, number: mix(key) ^ number.astype(np.uint64), keys, file)
+    return _first_rows(both) != np.arange(len(keys))
 
 
 def _plain_columns(table: Table) -> list[str]:
@@ -123,12 +127,30 @@ def _keys(columns: Iterable[values.Cells], count: int) -> np.ndarray:
     """A uint64 for each row, which is the same for rows whose cells are."""
     keys = np.zeros(count, np.uint64)
     for cells in columns:
-        cells = values.plain_text(cells) if not values.is_text(cells.type) else cells
-        keys = mix(keys ^ values.codes(cells, pc.unique(cells)).astype(np.uint64))
+        keys = pieces.rowwise(lambda old, new: mix(old ^ new), keys, _cell_keys(cells))
     return keys
+
+
+def _cell_keys(cells: values.Cells) -> np.ndarray:
+    """The cells are numbered. In a long column they are hashed, which needs no table of all."""
+    if not pieces.is_long(len(cells)):
+        cells = cells if values.is_text(cells.type) else values.plain_text(cells)
+        return values.codes(cells, pc.unique(cells)).astype(np.uint64)
+
+    def hashed(part: values.Cells) -> np.ndarray:
+        distinct = pc.unique(part).drop_null()
+        text = values.plain_text(distinct)
+        keys = np.where(as_mask(text.is_valid()), id_keys(text.fill_null("")), np.uint64(0))
+        return np.append(keys, np.uint64(0))[values.codes(part, distinct)]
+
+    return pieces.rowwise(hashed, cells)
 
 
 def _first_rows(keys: np.ndarray) -> np.ndarray:
     """For each row, the first one with its key."""
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return first[inverse]
+    first = np.empty(len(keys), np.int64)
+    for order in pieces.sorted_pieces([keys]) if len(keys) else ():
+        ordered = keys[order]
+        is_new = np.r_[True, ordered[1:] != ordered[:-1]]
+        first[order] = order[is_new][is_new.cumsum() - 1]
+    return pieces.spilled(first)
