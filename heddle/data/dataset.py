@@ -11,11 +11,9 @@ from torch import Tensor
 
 from heddle.data.graph import Edges, Graph, InEdges, Relation
 from heddle.data.ids import IdIndex, take
+from heddle.data.split_names import SPLITS, TEST, TRAIN, UNUSED, VALID  # noqa: F401
 from heddle.ops.segments import segment_ids
 
-# A row's split is stored as its position here.
-SPLITS = ("unused", "train", "valid", "test")
-UNUSED, TRAIN, VALID, TEST = range(4)
 ASKED = "for"  # Among a data set's `keys`: the ids that meet `predict.for`, if it has that.
 
 

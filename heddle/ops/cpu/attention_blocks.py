@@ -70,7 +70,7 @@ def by_head(
         b = own_part(term, weights[0], head, weights[1], depth * columns * item), columns
         c = out[0] + head * out[2] * item, out[1], out[3]
         own = queue, place + head * amount, place + (head + 1) * amount
-        multiply(a, b, c, size, add, False, own, like)
+        multiply(a, b, c, size, add, None, own, like)
 
 
 @helper

@@ -67,7 +67,7 @@ def _add_outers(
         a = left + head * d * item, np.int64(1), heads.count * d
         b, c = (right + head * width * item, heads.count * width), out + head * d * width * item
         own = queue, place + head * amount, place + (head + 1) * amount
-        multiply(a, b, (c, width, numbers), size, True, False, own, like)
+        multiply(a, b, (c, width, numbers), size, True, None, own, like)
 
 
 @helper

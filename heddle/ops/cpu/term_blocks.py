@@ -3,7 +3,7 @@
 A term is a row of an int64 table, with the columns below. An address of 0 stands for None.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,6 +33,8 @@ STRIDE, LEAD = 8, 16  # Entries between two rounds of prefetching, and how far a
 
 # A term's number, its segment, the block's first and last bag, and the segment's last in range.
 Place = tuple[int, int, int, int, int]
+# Whether products are in bfloat16. Numba compiles no branch for them where this is None.
+Paired = Literal[True] | None
 
 
 @helper
@@ -192,7 +194,7 @@ def multiply(
     c: tuple[int, int, int],
     size: tuple[int, int, int],
     add: bool,
-    paired: bool,
+    paired: Paired,
     ahead: tuple[int, int, int],
     like: np.ndarray,
 ) -> None:
@@ -211,7 +213,7 @@ def multiply(
     for column in range(0, columns, width):
         for row in range(0, rows, TILE_ROWS):
             tile = min(TILE_ROWS, rows - row), min(width, columns - column), depth
-            if paired:
+            if paired is not None:
                 multiply_paired_tile(
                     left, right, result, (row, column), tile, add, (queue, place, rate)
                 )

@@ -23,6 +23,7 @@ from heddle.ops.cpu.term_blocks import (
     SEGMENTS,
     WEIGHT,
     WIDTH,
+    Paired,
     block_end,
     degree_share,
     destination_rows,
@@ -96,7 +97,7 @@ def _units_gradients(
     of_bias: np.ndarray,
     tickets: np.ndarray,
     room: Any,
-    paired: bool,
+    paired: Paired,
     sparse: bool,
 ) -> None:
     floats, lists, numbers, zeros = room
@@ -116,9 +117,9 @@ def _units_gradients(
         k = term[WIDTH]
         if term[OF_BAGS] and bags and not adds:
             weight = term[WEIGHT] + unit[SEGMENT] * k * m * size
-            target = right if paired else transposed
+            target = transposed if paired is None else right
             transpose(matrix_at(target, m, k, zeros), matrix_at(weight, k, m, zeros))
-            if paired:
+            if paired is not None:
                 paired_right(transposed, right, m, k, zeros)
         rows = term[KEPT] + start * k * size
         if not term[KEPT]:
@@ -136,7 +137,7 @@ def _units_gradients(
                 transpose(matrix_at(unit[PART], k, m, zeros), matrix_at(flipped, m, k, zeros))
         else:
             a, b, depth = (rows, one, k), (grads, m), bags
-            if paired:
+            if paired is not None:
                 a, depth = (paired_right(left, rows, bags, k, zeros), one, k), (bags + 1) // 2
                 b = paired_right(right, grads, bags, m, zeros), m
             multiply(a, b, (unit[PART], m, in_order), (k, m, depth), adds, paired, ahead, zeros)
@@ -144,7 +145,7 @@ def _units_gradients(
             continue
 
         a, depth, target = (grads, m, one), m, term[OF_BAGS] + start * k * size
-        if paired:
+        if paired is not None:
             a, depth = (
                 (paired_left(left, grads, bags, m, zeros), paired_width(m), one),
                 (m + 1) // 2,
@@ -182,7 +183,7 @@ def term_gradients(
     lists: np.ndarray,
     numbers: np.ndarray,
     zeros: np.ndarray,
-    paired: bool,
+    paired: Paired,
     sparse: bool,
 ) -> None:
     room = floats[task], lists[task], numbers, zeros

@@ -20,6 +20,7 @@ from heddle.ops.cpu.term_blocks import (
     KEPT,
     WEIGHT,
     WIDTH,
+    Paired,
     destination,
     enqueue_rows,
     multiply,
@@ -46,7 +47,7 @@ def _start_rows(terms: np.ndarray, out: np.ndarray, low: int, high: int, zeros: 
 
 @helper
 def _add_range(
-    terms: np.ndarray, out: np.ndarray, span: tuple[int, int], room: Any, paired: bool
+    terms: np.ndarray, out: np.ndarray, span: tuple[int, int], room: Any, paired: Paired
 ) -> None:
     floats, lists, numbers, zeros = room
     (low, high), m, size, queue = span, out.shape[1], out.itemsize, lists[0]
@@ -78,7 +79,7 @@ def _add_range(
             prefetch_queued(queue, none, ONE * count)
             continue
         weight, stride, depth = term[WEIGHT] + segment * k * m * size, k, k
-        if paired:
+        if paired is not None:
             if in_pairs != weight:
                 paired_right(right, weight, k, m, zeros)
             in_pairs, weight, stride, depth = weight, right, paired_width(k), (k + 1) // 2
@@ -92,7 +93,7 @@ def _add_range(
 
 @helper
 def _add_ranges(
-    terms: np.ndarray, out: np.ndarray, ranges: int, tickets: np.ndarray, room: Any, paired: bool
+    terms: np.ndarray, out: np.ndarray, ranges: int, tickets: np.ndarray, room: Any, paired: Paired
 ) -> None:
     ticket = take_ticket(tickets)
     while ticket < ranges:
@@ -112,6 +113,6 @@ def add_terms(
     lists: np.ndarray,
     numbers: np.ndarray,
     zeros: np.ndarray,
-    paired: bool,
+    paired: Paired,
 ) -> None:
     _add_ranges(terms, out, ranges, tickets, (floats[task], lists[task], numbers, zeros), paired)

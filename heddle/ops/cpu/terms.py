@@ -39,8 +39,8 @@ def rounds_to_bfloat16() -> bool:
     return multiplies_pairs(cpu_target.target_context, types.float32)
 
 
-def _is_paired(terms: Terms, like: Tensor) -> bool:
-    return terms.low and like.dtype == torch.float32 and rounds_to_bfloat16()
+def _is_paired(terms: Terms, like: Tensor) -> columns.Paired:
+    return True if terms.low and like.dtype == torch.float32 and rounds_to_bfloat16() else None
 
 
 def address(tensor: Tensor | None, row: int = 0) -> int:
