@@ -100,12 +100,12 @@ def write_table(path: Path, events: int) -> None:
     writer.close()
 
 
-def memory_of(process: psutil.Process) -> np.ndarray:
-    """Held and resident, with all its children."""
+def memory_of(processes: list[psutil.Process]) -> np.ndarray:
+    """Held and resident."""
     total = np.zeros(2)
-    with suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            found = member.memory_info()
+    for process in processes:
+        with suppress(psutil.Error):
+            found = process.memory_info()
             total += found.rss - found.shared, found.rss
     return total
 
@@ -122,8 +122,12 @@ def measure(name: str, arguments: list[str], most_bytes: float) -> np.ndarray:
     process, peak, done = psutil.Process(child.pid), np.zeros(2), threading.Event()
 
     def watch() -> None:
+        tree, turn = [process], 0
         while not done.wait(0.02):
-            np.maximum(peak, memory_of(process), out=peak)
+            if (turn := turn + 1) % 50 == 0:  # Finding the children is slow.
+                with suppress(psutil.Error):
+                    tree = [process, *process.children(recursive=True)]
+            np.maximum(peak, memory_of(tree), out=peak)
             if peak[0] > most_bytes:
                 child.kill()
 
@@ -140,8 +144,9 @@ def measure(name: str, arguments: list[str], most_bytes: float) -> np.ndarray:
     threading.Thread(target=watch, daemon=True).start()
     for line in child.stdout or ():
         log.append(line)
-        for stage in (stage for mark, stage in STAGES.items() if line.startswith(mark)):
-            end(stage) if name == "heddle-train" else None
+        for mark, stage in STAGES.items() if name == "heddle-train" else ():
+            if line.startswith(mark):
+                end(stage)
     end("exit" if stages else "read the table, build the graph, predict")
     done.set()
     if child.wait():
