@@ -10,11 +10,17 @@ import pyarrow.compute as pc
 
 # Searching for one id costs about as much as hashing this many.
 SEARCH_COST = 1000
+FEW_ROWS = 16
+MOST_IN_DICT = 50_000  # More ids would take too long to put there, for one question.
+_TEXTS = pa.large_string(), pa.string()
 
 
 def take(values: pa.Array, rows: np.ndarray) -> pa.Array:
-    """`values.take(rows)`. For one row, a slice is many times quicker."""
-    return values.slice(int(rows[0]), 1) if len(rows) == 1 else values.take(rows)
+    """`values.take(rows)`. For a few rows, slices are several times quicker."""
+    if not 0 < len(rows) <= FEW_ROWS:
+        return values.take(rows)
+    cells = [values.slice(row, 1) for row in rows.tolist()]
+    return cells[0] if len(cells) == 1 else pa.concat_arrays(cells)
 
 
 class IdIndex:
@@ -29,11 +35,18 @@ class IdIndex:
         return ids.cast(pa.large_string())
 
     @cached_property
+    def _positions(self) -> dict[str, int]:
+        ids = self.ids.to_pylist()
+        return dict(zip(reversed(ids), reversed(range(len(ids))), strict=True))
+
+    @cached_property
     def _ascending(self) -> np.ndarray:
         return pc.sort_indices(self.ids).to_numpy()
 
     def find(self, wanted: pa.Array) -> np.ndarray:
         """Each id's position, or -1. After the first call, the work follows the ids asked for."""
+        if len(wanted) <= FEW_ROWS and len(self.ids) <= MOST_IN_DICT and wanted.type in _TEXTS:
+            return np.array([self._positions.get(id_, -1) for id_ in wanted.to_pylist()], np.int64)
         if len(wanted) * SEARCH_COST >= len(self.ids):
             found = pc.index_in(wanted.cast(pa.large_string()), value_set=self.ids)
             return found.fill_null(-1).to_numpy().astype(np.int64)

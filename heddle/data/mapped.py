@@ -18,6 +18,7 @@ from heddle.runtime import pieces
 from heddle.runtime.host import memory_limit
 
 BLOCK_BYTES = 1 << 24
+_FEW_BYTES = 1 << 10  # As in the rows of a request.
 
 
 class Backing(NamedTuple):
@@ -122,6 +123,10 @@ def join_columns(parts: Sequence[np.ndarray], count: int, dtype: type = np.float
     first = parts[0]
     if len(parts) == 1 and (len(first), first.dtype) == (count, dtype) and first.flags.c_contiguous:
         return as_tensor(first)
+    if sum(part.nbytes for part in parts) < _FEW_BYTES and all(len(p) == count for p in parts):
+        with np.errstate(over="ignore"):
+            joined = np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
+        return torch.from_numpy(np.ascontiguousarray(joined))
     ends, writer = np.cumsum([part.shape[1] for part in parts]), RowWriter(count)
     for span in _spans(count, 4 * int(ends[-1])):
         block: np.ndarray = np.zeros((span.stop - span.start, ends[-1]), dtype)

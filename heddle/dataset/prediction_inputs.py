@@ -118,6 +118,8 @@ def read_ids(
     """Ids as text, read as a table's are. A model's readings tell whether `1.0` is the id `1`."""
     if isinstance(ids, Table):
         return values.whole(_ids(ids, ids.columns.column_names[0], node_type, readings or {}))
+    if _are_integers(ids):
+        return pa.array(ids).cast(values.TEXT)
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pylist()
     elif hasattr(ids, "tolist"):
@@ -135,6 +137,10 @@ def read_ids(
     return _ids(table, "id", node_type, readings or {})
 
 
+def _are_integers(ids: Any) -> bool:
+    return type(ids) is np.ndarray and ids.ndim == 1 and ids.dtype in (np.int32, np.int64)
+
+
 def read_list(given: Any, key: str, columns: Sequence[str | None], readings: Readings) -> Listed:
     """From a file or frame, of ids or of pairs; or from a list, which may hold both.
 
@@ -148,7 +154,8 @@ def read_list(given: Any, key: str, columns: Sequence[str | None], readings: Rea
         if src and dst and not (key == "candidates" and _first_named(table, ["id"])):
             return Listed([], table)
         return Listed(_column(table, _first_named(table, ["id", dst]) or "id"), None)
-    if isinstance(given, pa.Array | pa.ChunkedArray) or not isinstance(given, Iterable):
+    is_column = isinstance(given, pa.Array | pa.ChunkedArray) or _are_integers(given)
+    if is_column or not isinstance(given, Iterable):
         return Listed(given, None)
     if isinstance(given, Mapping):
         raise HeddleError(f"{key}: expected a list, a file or a data frame.")

@@ -113,6 +113,8 @@ def encode(
 
 def _is_empty(column: FeatureColumn) -> bool:
     cells = column.table.columns[column.spec.column]
+    if len(cells) <= values.FEW_CELLS and values.is_text(cells.type):
+        return not any(cells.to_pylist())
     blank = pc.sum(pc.equal(cells, "")).as_py() or 0 if values.is_text(cells.type) else 0
     return cells.null_count + blank == len(cells)
 

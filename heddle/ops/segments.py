@@ -1,7 +1,10 @@
 """Small conversions between the lengths, offsets and entries of segments, on any device."""
 
+import numpy as np
 import torch
 from torch import Tensor
+
+FEW_RANGES = 4096
 
 
 def offsets(lengths: Tensor) -> Tensor:
@@ -18,6 +21,12 @@ def segment_ids(ptr: Tensor, total: int) -> Tensor:
 
 def ranges(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """All of `range(start, start + length)` laid end to end, and their `ptr`."""
+    if starts.is_cpu and starts.shape[0] <= FEW_RANGES:  # Torch would wake its threads for these.
+        counts, ends = lengths.numpy(), np.zeros(starts.shape[0] + 1, np.int64)
+        np.add.accumulate(counts, dtype=np.int64, out=ends[1:])
+        entries = (starts.numpy() - ends[:-1]).repeat(counts)
+        entries += np.arange(len(entries))
+        return torch.from_numpy(entries), torch.from_numpy(ends)
     ptr = offsets(lengths)
     total = int(ptr[-1])
     shift = (starts - ptr[:-1]).repeat_interleave(lengths, output_size=total)

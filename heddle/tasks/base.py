@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from heddle.data.dataset import SPLITS, Dataset, Examples, Features
 from heddle.data.frontier import Frontier, PathLimits
-from heddle.data.ids import take
+from heddle.data.ids import FEW_ROWS, take
 from heddle.data.known_labels import HiddenLabels, KnownLabels
 from heddle.data.overlay import Overlay
 from heddle.data.placement import HOST
@@ -400,9 +400,14 @@ def table_spans(count: int, width: int = 1) -> Iterator[slice]:
 
 def ids_column(dataset: Dataset, nodes: Tensor) -> pa.Array:
     ids = dataset.ids_at(nodes)
-    return pa.array(ids.to_pylist(), pa.string()) if len(ids) == 1 else ids.cast(pa.string())
+    return pa.array(ids.to_pylist(), pa.string()) if len(ids) <= FEW_ROWS else ids.cast(pa.string())
+
+
+@cache
+def _split_names() -> pa.Array:
+    return pa.array([None, *SPLITS[1:]], pa.string())
 
 
 def split_names(split: Tensor) -> pa.Array:
     """Null for a row outside the three splits."""
-    return take(pa.array([None, *SPLITS[1:]], pa.string()), split.numpy())
+    return take(_split_names(), split.numpy())

@@ -39,6 +39,7 @@ import heddle
 from heddle.engine.checkpoint import BEST
 
 CLIENTS = 16
+BEST_SELLERS = ("85123A", "22423", "85099B")
 SHORT = ("trainer.max_steps=30", "tracking=none", "report.enabled=false")
 Body = Callable[[str], dict[str, Any]]
 
@@ -51,12 +52,13 @@ def at_a_date(customer: str) -> dict[str, Any]:
     return {"ids": [customer], "at": "2011-10-10"}
 
 
-def with_a_row(customer: str) -> dict[str, Any]:
-    sale = {"CustomerID": customer, "StockCode": "85123A", "InvoiceDate": "2011-12-09 12:00:00"}
-    return {"ids": [customer], "rows": {"bought": [sale | {"Quantity": 6, "UnitPrice": 2.55}]}}
+def with_rows(customer: str) -> dict[str, Any]:
+    sale = {"CustomerID": customer, "InvoiceDate": "2011-12-09 12:00:00", "Quantity": 6}
+    sales = [sale | {"StockCode": code, "UnitPrice": 2.55} for code in BEST_SELLERS]
+    return {"ids": [customer], "rows": {"bought": sales}}
 
 
-BODIES = {"one id": one_id, "with `at`": at_a_date, "with a new row": with_a_row}
+BODIES = {"one id": one_id, "with `at`": at_a_date, "with three new rows": with_rows}
 
 
 def run_command(tree: Path, script: str, *keys: str) -> float:

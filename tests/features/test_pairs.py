@@ -105,3 +105,12 @@ def test_item_scores_are_ridge_regressions_on_the_edges_known_by_then():
         weights = (tables.weights[0] * (tables.targets[0] == item)).sum(1)
         found = np.where(tables.row >= 0, weights[tables.row], 0)
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-6)
+
+
+def test_popular_targets_that_an_earlier_question_found_change_no_candidate():
+    graph, reader, random = opened(2)
+    source, relation, time = queries(graph, random, 60)
+    for at in map(slice, range(60), range(1, 61)):
+        asked = source[at], relation[at], time[at] // 4 * 4, 4 + at.start % 2, time[at]
+        fresh = replace(reader).candidates(*asked)
+        np.testing.assert_array_equal(reader.candidates(*asked).target, fresh.target)

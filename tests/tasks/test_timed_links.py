@@ -1,11 +1,15 @@
 """Links with times, from tables to answers: what is learned, how it is measured, what is scored."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import heddle
 from heddle.runtime.errors import HeddleError
+from heddle.tasks.timed_links.scoring import Ranked, Scores
+from heddle.tasks.timed_links.task import TimedLinkTask
 from tests.tables import graph_of, noise, table, train
 from tests.training.test_resume import assert_same_run
 
@@ -183,3 +187,15 @@ def test_what_needs_times_or_pair_features_is_refused(tmp_path):
     ]:
         with pytest.raises(HeddleError, match=message):
             train(asked, tmp_path, **keys)
+
+
+def test_the_best_of_many_tied_candidates_are_those_of_a_full_sort():
+    random = np.random.default_rng(0)
+    target = random.permuted(np.tile(np.arange(200), (5, 1)), axis=1)
+    target[0, 2:], scores = -1, random.integers(30, size=target.shape).astype(np.float32)
+    for rows in (slice(None), slice(1, None)):
+        ranked = Ranked(None, target[rows], target[rows] >= 0, Scores(scores[rows], None))
+        query, found, _ = TimedLinkTask._top(SimpleNamespace(blend=None), ranked, 10)
+        for at, (nodes, values) in enumerate(zip(target[rows], scores[rows], strict=True)):
+            best = sorted((-value, node) for node, value in zip(nodes, values, strict=True))
+            assert found[query == at].tolist() == [node for _, node in best if node >= 0][:10]

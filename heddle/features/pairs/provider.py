@@ -28,7 +28,8 @@ from heddle.ops.cpu.sampling import offsets
 LIVES = (1 / 8, 1 / 2, 2, 12)  # In units of time, before they are rounded.
 MOST_NAMED = 4
 FANOUTS = 48, 128  # Of a walk. The second is for forecasts, which have far fewer queries.
-QUERIES_A_THREAD = 32
+QUERIES_A_THREAD, GIVEN_A_THREAD = 32, 1 << 14
+MOST_POPULAR_LISTS = 64
 
 
 @dataclass(frozen=True)
@@ -184,6 +185,11 @@ class PairReader:
         asked = np.array([relation in provider.relations for relation in relations])
         return PairReader(provider, log, log.lists(lives), rules, items.tables(log.keys, asked))
 
+    @cached_property
+    def _popular(self) -> dict[tuple[float, ...], np.ndarray]:
+        """By number, relation and time. Finding them is most of the work for one source."""
+        return {}
+
     def with_new_rows(self, overlay: Overlay, items: ItemScores | None = None) -> "PairReader":
         log = self.log.with_new_rows(overlay)
         return PairReader.of(self.provider, overlay, log, items or ItemScores.empty())
@@ -258,14 +264,22 @@ class PairReader:
                 + [part.astype(np.int64) for of in (given, hidden) for part in of.part(start, stop)]
             )
             tables = self.later[1] if self.later and is_late[start:stop].any() else self.tables
-            ptr, found, targets, columns = kernels.describe_pairs(
-                self.lists, self.rules, tables, asked, wanted, width
+            first, last = (
+                (wanted, *asked.relation[at].tolist(), *asked.time[at].tolist())
+                for at in (slice(1), slice(-1, None))
             )
+            (ptr, found, targets, columns), popular = kernels.describe_pairs(
+                self.lists, self.rules, tables, asked, wanted, width, self._popular.get(first)
+            )
+            if len(self._popular) > MOST_POPULAR_LISTS:
+                self._popular.clear()
+            self._popular[last] = popular.copy()
             query = np.arange(stop - start).repeat(np.diff(ptr))
             is_found = np.arange(len(query)) - ptr[query] < found[query]
             return Candidates(query + start, targets, columns, is_found)
 
-        threads = max(1, min(torch.get_num_threads(), count // QUERIES_A_THREAD))
+        work = max(count // QUERIES_A_THREAD, min(count, len(given.values) // GIVEN_A_THREAD))
+        threads = max(1, min(torch.get_num_threads(), work))
         shares = np.linspace(0, count, threads + 1).astype(int)
         bounds = np.union1d(shares, np.flatnonzero(np.diff(is_late)) + 1).tolist()
         if len(bounds) <= 2:

@@ -516,7 +516,8 @@ def _describe(
         source, relation, now = asked.source[at], asked.relation[at], asked.time[at]
         hidden = asked.hidden[asked.hidden_ptr[at] : asked.hidden_ptr[at + 1]]
         query = _Query(source, relation, now, asked.exists_by[at], hidden)
-        if wanted and not (at and relation == asked.relation[at - 1] and now == asked.time[at - 1]):
+        is_alike = at > 0 and relation == asked.relation[at - 1] and now == asked.time[at - 1]
+        if wanted and not (is_alike or (at == 0 and work.sizes[_POPULAR] > 0)):
             count = _popular(by_relation, relation, now, rules, met, work.strengths)
             best = work.best[_POPULAR][: 4 * wanted]
             work.sizes[_POPULAR] = _largest(work.strengths[:count], met.nodes, best, work.kept)
@@ -571,11 +572,12 @@ def describe_pairs(
     asked: Asked,
     wanted: int,
     width: int,
-) -> Described:
+    popular: np.ndarray | None = None,
+) -> tuple[Described, np.ndarray]:
     """Find `wanted` candidates for each query, add its given ones, and fill a row for each.
 
     `lists` go by source, by target and by relation. Sort the queries by time and relation, and
-    they share the popular targets.
+    they share the `popular` targets. The last query's are returned, and the first's may be given.
     """
     nodes, queries = len(rules.known_from), len(asked.source)
     rows, most = wanted * queries + len(asked.given), max(4 * wanted, rules.fanout)
@@ -593,5 +595,8 @@ def describe_pairs(
         floats(TARGET_LATELY),
     )
     out = Described(integers(queries + 1), integers(queries), integers(rows), floats((rows, width)))
+    if popular is not None:
+        work.sizes[_POPULAR], work.best[_POPULAR, : len(popular)] = len(popular), popular
     _describe_all((*lists, rules, items, asked, wanted, met, work, out))
-    return out._replace(targets=out.targets[: out.ptr[-1]], columns=out.columns[: out.ptr[-1]])
+    out = out._replace(targets=out.targets[: out.ptr[-1]], columns=out.columns[: out.ptr[-1]])
+    return out, work.best[_POPULAR, : work.sizes[_POPULAR]]

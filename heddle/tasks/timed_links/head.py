@@ -110,14 +110,14 @@ class CandidateHead(Head):
     def _tamed(self, columns: Tensor) -> Tensor:
         return (columns.abs() / self.scale).log1p_().copysign_(columns)
 
-    def forward(self, outputs: Tensor, pairs: PairRows) -> Tensor:
+    def forward(self, outputs: Tensor, pairs: PairRows, as_ends: Tensor | None = None) -> Tensor:
+        """`as_ends` is `self.ends(outputs)`, where several calls share that."""
         device = self.device
         outputs, pairs = map_tensors((outputs, pairs), lambda part: part.to(device))
         scaled = self._tamed(pairs.columns).sub_(self.mean).mul_(self.gain).nan_to_num_(0)
         x = self.features(scaled.clamp_(-MOST_DEVIATIONS, MOST_DEVIATIONS))
-        for part, rows in zip(
-            self.ends(outputs).chunk(2, 1), (pairs.source, pairs.target), strict=True
-        ):
+        as_ends = self.ends(outputs) if as_ends is None else as_ends
+        for part, rows in zip(as_ends.chunk(2, 1), (pairs.source, pairs.target), strict=True):
             x = x + part.index_select(0, rows)
         x = x + self.relation.index_select(0, pairs.relation)
         ends = (outputs.index_select(0, rows) for rows in (pairs.source, pairs.target))

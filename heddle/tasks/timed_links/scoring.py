@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from heddle.features.pairs.provider import Candidates, PairReader, Ragged
+from heddle.ops import deduplicate
 from heddle.ops.cpu.ranges import first_after
 from heddle.runtime.errors import HeddleError
 from heddle.tasks.blend import Blend
@@ -20,7 +21,7 @@ from heddle.tasks.timed_links.queries import FirstLinks, LinkQueries
 POOL = 4096  # The embeddings propose from so many nodes of a type: those with the most edges.
 PROPOSED = 1 / 4  # As a share of the other candidates.
 ROWS_AT_ONCE = 1 << 17
-HEAD_ROWS = 1 << 13  # These stay in the cache.
+HEAD_ROWS = 1 << 12  # These stay in the cache.
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,9 @@ def tree_scores(blend: Blend | None, columns: np.ndarray, time: np.ndarray) -> n
 @torch.no_grad()
 def head_scores(head: CandidateHead, outputs: Tensor, *pairs: np.ndarray) -> np.ndarray:
     """`pairs` are the parts of `PairRows`."""
-    found = []
-    for source, relation, target, columns in zip(
-        *(torch.from_numpy(part).split(HEAD_ROWS) for part in pairs), strict=True
-    ):
-        used, (source, target) = torch.stack([source, target]).unique(return_inverse=True)
-        found.append(head(outputs[used], PairRows(source, relation, target, columns)).cpu())
+    as_ends = head.ends(outputs := outputs.to(head.device))
+    chunks = zip(*(torch.from_numpy(part).split(HEAD_ROWS) for part in pairs), strict=True)
+    found = [head(outputs, PairRows(*chunk), as_ends).cpu() for chunk in chunks]
     if not (scores := torch.cat(found)).isfinite().all():
         raise HeddleError("The scores are not finite. Lower trainer.lr.")
     return scores.numpy()
@@ -125,8 +123,8 @@ class Ranker:
     ) -> np.ndarray:
         relation = queries.relation[found.query]
         if sources is not None:
-            targets, places = np.unique(found.target, return_inverse=True)
-            outputs, ends = torch.cat([sources, self._vectors(targets)]), len(sources) + places
+            targets, places = map(Tensor.numpy, deduplicate(torch.from_numpy(found.target)))
+            outputs, ends = torch.cat([sources, self._vectors(targets)]), places + len(sources)
             return head_scores(self.head, outputs, found.query, relation, ends, found.columns)
         edges = torch.from_numpy(queries.edges(found.query, found.target))
         spans = self.scorer.ends(self.embed, edges, torch.from_numpy(queries.time[found.query]), 1)

@@ -371,7 +371,13 @@ class TimedLinkTask(PairTask):
     def _top(self, ranked: Ranked, k: int) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
         """Trees give many ties. The targets' order settles them, whatever the other candidates."""
         scores = ranked.mixed(self.blend)
-        best = np.lexsort((ranked.target, -scores))[:, :k]
+        contenders = np.broadcast_to(np.arange(scores.shape[1]), scores.shape)
+        if scores.shape[1] > 8 * k:  # Only those that reach some row's k-th score are sorted.
+            least = np.partition(scores, -k)[:, -k, None]
+            most = int((scores >= least).sum(1).max(initial=1))
+            contenders = scores.argpartition(-most)[:, -most:]
+        keys = [np.take_along_axis(part, contenders, 1) for part in (ranked.target, -scores)]
+        best = np.take_along_axis(contenders, np.lexsort(keys)[:, :k], 1)
         row, place = np.isfinite(np.take_along_axis(scores, best, 1)).nonzero()
         cells = row, best[row, place]
         return row, ranked.target[cells], {"rank": place + 1, "score": scores[cells]}
