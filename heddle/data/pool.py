@@ -17,7 +17,6 @@ from heddle.data.blocks import Bags, Block, Sample
 from heddle.ops import deduplicate
 from heddle.ops.cpu import subsample
 from heddle.ops.cpu.sampling import offsets
-from heddle.ops.segments import select_segments
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,12 @@ class _Level:
 def _rows_of(part: Tensor | Lookup, bags: Tensor) -> Tensor | Lookup:
     if isinstance(part, Tensor):
         return part.index_select(0, bags)
-    entries, ptr = select_segments(part.ptr, bags)
-    weights = None if part.weights is None else part.weights.index_select(0, entries)
-    return Lookup.of(ptr, part.ids[part.index.index_select(0, entries)], "sum", weights)
+    assert part.weights is not None
+    given = bags, part.ptr, part.index, part.weights
+    ptr, index, weights = subsample.select_bags(*(tensor.numpy() for tensor in given))
+    ids = part.ids.numpy()
+    used = subsample.renumber(index, np.array([0, len(ids)]), np.empty(len(ids), np.int32))
+    return Lookup(*map(torch.from_numpy, (ids[used], ptr, index, weights)))
 
 
 class Pool:

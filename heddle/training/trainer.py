@@ -67,6 +67,7 @@ class Trainer:
         self.has_network = settings.model.has_network
         self.module = Network(pipeline, task.head)
         self._sampler = PooledSampler(pipeline, task)
+        self._ahead: dict[tuple[int, int], tuple[Tensor, tuple[Request, bool]]] = {}
         prefetch = settings.sampler.prefetch
         self.loader = Loader(
             task.num_items,
@@ -104,15 +105,20 @@ class Trainer:
         return self.task.request(items, step, part if counts else slice(0, 1)), counts
 
     def _rest_of_epoch(self, step: int) -> Iterator[Request]:
-        per_epoch = self.loader.steps_per_epoch
+        """For a pool. The requests are kept for their steps."""
+        per_epoch, self._ahead = self.loader.steps_per_epoch, {}
         last = step - step % per_epoch + per_epoch
         for later in range(step, min(last, self.total_steps) if step < self.total_steps else last):
             for turn in range(self.settings.accumulate):
-                yield self._request(self.loader.items(later), later, turn)[0]
+                items = self.loader.items(later)
+                self._ahead[later, turn] = items, (found := self._request(items, later, turn))
+                yield found[0]
 
     def _prepare(self, items: Tensor, step: int, turn: int = 0) -> Step:
         started, turns = time.perf_counter(), self.settings.accumulate
-        request, counts = self._request(items, step, turn)
+        ahead = self._ahead.pop((step, turn), None)
+        is_made = ahead and torch.equal(ahead[0], items)
+        request, counts = ahead[1] if ahead and is_made else self._request(items, step, turn)
         sample: Any = request.frontier or self._sampler.sample(
             request, step, self._rest_of_epoch(step)
         )

@@ -6,8 +6,8 @@ import torch
 from heddle.data.pool import PooledSample
 from heddle.training import pooling
 from heddle.training.setup import build_trainer
-from tests.helpers import tensors_in
-from tests.jobs import RECENT, TIMED, trainer_for
+from tests.helpers import tensors_in, threads
+from tests.jobs import RECENT, TIMED, trainer_for, weights_after
 
 FORECAST = "node_classification-forecast"
 
@@ -69,3 +69,20 @@ def test_a_relation_without_times_is_drawn_afresh_at_every_step():
     time[is_bought.repeat_interleave(graph.edge_ptr.diff())] = -torch.inf
     static = replace(dataset, graph=replace(graph, time=time))
     assert assert_as_if_sampled(build_trainer(trainer.pipeline.settings, static), 4) == 0
+
+
+def test_accumulated_batches_from_a_pool_give_the_weights_of_sampled_ones():
+    def weights(batches):
+        trainer = trainer_for(FORECAST, trainer={"accumulate": 2}, sampler={"batch_size": 4})
+        trainer._sampler._batches = batches
+        return weights_after(trainer, 7)
+
+    torch.testing.assert_close(weights(3), weights(0), rtol=0, atol=0)
+
+
+def test_a_small_step_runs_on_one_thread_and_leaves_the_setting_as_it_was():
+    trainer, seen = trainer_for(FORECAST), []
+    trainer.pipeline.model.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    with threads(3):
+        weights_after(trainer, 1)
+        assert (seen, torch.get_num_threads()) == ([1], 3)

@@ -110,3 +110,21 @@ def select_block(
         short[edges + i] = dsts[rows[i], ROOT]
         long[dst_ptr + i + 1], long[dst_ptr + count + 1 + i] = slot, degree
     return short, long, sizes
+
+
+@Kernel
+def select_bags(
+    bags: np.ndarray, ptr: np.ndarray, index: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `ptr`, `index` and `weights` of only some weighted `bags`."""
+    ends = np.zeros(len(bags) + 1, np.int64)
+    for i in range(len(bags)):
+        prefetch(index, ptr[bags[i]])
+        prefetch(weights, ptr[bags[i]])
+        ends[i + 1] = ends[i] + ptr[bags[i] + 1] - ptr[bags[i]]
+    entries, shares = np.empty(ends[-1], index.dtype), np.empty(ends[-1], weights.dtype)
+    for i in range(len(bags)):
+        for at in range(ends[i], ends[i + 1]):
+            old = ptr[bags[i]] + at - ends[i]
+            entries[at], shares[at] = index[old], weights[old]
+    return ends, entries, shares
