@@ -105,7 +105,8 @@ class Run:
         )
         with self._lock:
             predictor = self._predictor(graph, drop_relations, accept=accept)
-            return pa.concat_tables(predictor.answer(asked, rows, threshold, unknown))
+            first, *others = predictor.answer(asked, rows, threshold, unknown)
+            return pa.concat_tables([first, *others]) if others else first
 
     @memory_advice("prediction")
     def embed(

@@ -10,14 +10,19 @@ who buy the same products, so every product has that many times its edges. 0 lea
 """
 
 import argparse
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 from forecasts import write_graph
-from peers import machine, run_side, table
+from peers import machine, started_side, table
 from pyarrow import csv, parquet
+
+TURN, WARM_UP = 50, 10  # Calls. The sides take turns, since a shared machine's speed drifts.
 
 
 def write_copies(graph: Path, times: int) -> Path:
@@ -44,13 +49,21 @@ def main() -> None:
     if not (graph := runs / "graph.yaml").exists():
         write_graph(arguments.data, "buys_again", runs)
     larger = [write_copies(graph, arguments.times)] if arguments.times else []
-    ours = run_side("heddle", "one_id_side.py", arguments.calls, graph, *larger)["ms"]
-    peer = run_side("pyg", "one_id_pyg_side.py", runs, tuned=True)
+    ours, theirs, calls = defaultdict(list), defaultdict(list), arguments.calls
+    with (
+        started_side("heddle", "one_id_side.py", calls, graph, *larger) as (side, our_turn),
+        started_side("pyg", "one_id_pyg_side.py", runs, tuned=True) as (peer, their_turn),
+    ):
+        for start, what in product(range(0, calls - TURN + 1, TURN), side["calls"]):
+            ours[what] += our_turn(what, start, start + TURN)[WARM_UP:]
+            if what in peer["calls"]:
+                theirs[what] += their_turn(what, start, start + TURN)[WARM_UP:]
     rows = []
-    for what, ms in ours.items():
-        rows.append([what, f"{ms['median']:.2f}", f"{ms['p99']:.2f}", "", ""])
-        if theirs := peer["ms"].get(what):
-            rows[-1][3:] = f"{theirs['median']:.2f}", f"{theirs['median'] / ms['median']:.2f}"
+    for what, times in ours.items():
+        median, slow = np.percentile(times, [50, 99])
+        rows.append([what, f"{median:.2f}", f"{slow:.2f}", "", ""])
+        if what in theirs:
+            rows[-1][3:] = f"{(other := np.median(theirs[what])):.2f}", f"{other / median:.2f}"
     header = "call|median ms|99th percentile|PyG's median|times as fast"
     print(f"{machine()}; {peer['version']}", table(header, rows), sep="\n\n")
     print(f"PyG's largest error against Heddle's output: {peer['error']:.1e}")

@@ -7,6 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +66,23 @@ def run_side(
     if job.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{job.stderr}")
     return json.loads(job.stdout.splitlines()[-1]) if job.stdout else None
+
+
+@contextmanager
+def started_side(
+    library: str, script: str, *arguments: Any, tuned: bool = False
+) -> Iterator[tuple[Any, Callable[[str, int, int], list[float]]]]:
+    """For a side that calls `take_turns`: its first report, and what times some of its calls."""
+    command = [python_of(library), str(SIDES / script), *map(str, arguments)]
+    env, pipe = os.environ | (KEEP_FREED_MEMORY if tuned else {}), subprocess.PIPE
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as job:
+        reports = (json.loads(line) for line in job.stdout or () if line.startswith("{"))
+
+        def turn(what: str, start: int, stop: int) -> list[float]:
+            print(json.dumps([what, start, stop]), file=job.stdin, flush=True)
+            return next(reports)["ms"]
+
+        yield next(reports, None) or sys.exit(f"{' '.join(command)} failed."), turn
 
 
 def machine() -> str:

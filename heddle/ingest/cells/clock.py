@@ -17,7 +17,7 @@ from heddle.ingest.cells.months import Months
 from heddle.ingest.cells.origin import TIME_UNITS, Source, fold
 from heddle.ingest.cells.table import Table
 from heddle.ingest.cells.time_units import DAY
-from heddle.ingest.cells.values import FEW_CELLS, shown
+from heddle.ingest.cells.values import FEW_CELLS, TEXT, shown
 from heddle.runtime.errors import HeddleError
 
 _SECONDS = {
@@ -323,7 +323,7 @@ def _ratio(a: _Column, b: _Column) -> float:
 
 
 def _one_time(text: str, reading: dict[str, Any]) -> float:
-    cell = pa.table({"time": [text]})
+    cell = pa.table({"time": pa.array([text], TEXT)})
     table = Table(Source(Path(), ""), cell, ("",), np.zeros(1, int), np.ones(1, int), False)
     return float(_read(replace(table, readings={"time": reading}), "time")[0][0])
 

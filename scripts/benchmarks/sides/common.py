@@ -67,10 +67,22 @@ def time_calls(ask: Callable[[Any], Any], items: list[Any], warm_up: int = 20) -
     return {"median": np.median(wall), "p99": np.quantile(wall, 0.99), "cpu": np.median(cpu)}
 
 
+def take_turns(asks: dict[str, Callable[[int], Any]], **about: Any) -> None:
+    """For `peers.started_side`. A line of input names a call and a range of its arguments."""
+    report(calls=list(asks), **about)
+    for line in sys.stdin:
+        (what, start, stop), times = json.loads(line), []
+        for at in range(start, stop):
+            started = time.perf_counter()
+            asks[what](at)
+            times.append(1000 * (time.perf_counter() - started))
+        report(ms=times)
+
+
 def peak_memory() -> int:
     """Resident, with mapped pages. Unlike `getrusage`, it leaves out the parent process."""
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def report(**values: Any) -> None:
-    print(json.dumps(values | {"torch": torch.__version__}))
+    print(json.dumps(values | {"torch": torch.__version__}), flush=True)

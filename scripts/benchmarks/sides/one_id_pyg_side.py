@@ -5,6 +5,7 @@ is made of the answer. Each type here has one relation, so R-GCN and GraphSAGE a
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import pyg_lib
 import torch
 import torch_geometric
-from common import report, time_calls
+from common import take_turns
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 from torch_geometric.data import HeteroData
@@ -25,15 +26,14 @@ AGE_SCALES, WINDOWS, LATEST = [0.25, 1, 4, 16, 64, 256], [0.25, 1, 3, 12], [1, 3
 FEW = 8
 arrays = dict(np.load(Path(sys.argv[1], "rgcn.npz")))
 NOW, UNIT = arrays["time"].max(), float(arrays["unit"])
-weights: dict[str, Tensor] = {}
 
 
-def named(name: str) -> tuple[Tensor, Tensor]:
+def named(weights: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
     return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
 
 class Conv(MessagePassing):
-    def __init__(self, layer: int, source: int) -> None:
+    def __init__(self, weights: dict[str, Tensor], layer: int, source: int) -> None:
         super().__init__(aggr="mean")
         parts = (f"{of}.{layer}.weights.by_type.{source}" for of in ("layers", "edge_terms"))
         self.weight = torch.cat([weights[name][0] for name in parts])
@@ -73,11 +73,14 @@ class History:
 
 
 class Model(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, weights: dict[str, Tensor]) -> None:
         super().__init__()
+        self.weights = weights
         # The last layer computes only the customers.
-        first = HeteroConv({relation: Conv(0, at) for at, relation in enumerate(RELATIONS)})
-        self.convs = nn.ModuleList([first, Conv(1, 1)])
+        first = HeteroConv(
+            {relation: Conv(weights, 0, at) for at, relation in enumerate(RELATIONS)}
+        )
+        self.convs = nn.ModuleList([first, Conv(weights, 1, 1)])
         self.scales, self.history = torch.tensor(AGE_SCALES) * UNIT, History()
 
     def forward(self, batch: Any, customers: list[int]) -> Tensor:
@@ -92,15 +95,19 @@ class Model(nn.Module):
         x = {name: self._activated(rows, "norms.0") for name, rows in x.items()}
         ends, last = (x["product"], x["customer"]), RELATIONS[1]
         out = (self.convs[1](ends, edges[last], attributes[last]) + x["customer"])[: len(customers)]
-        centre, scale, mean, gain = weights["readout.scalers.0.numbers"]
+        centre, scale, mean, gain = self.weights["readout.scalers.0.numbers"]
         past = (((self.history(np.array(customers)) - centre) / scale).asinh() - mean) * gain
-        past = past.nan_to_num(0).clamp(-5, 5) @ weights["readout.weight.0"]
-        out = past + linear(self._activated(out, "norms.1"), *named("readout.messages"))
-        out = linear(self._activated(out, "readout.norms.0"), *named("readout.hidden"))
+        past = past.nan_to_num(0).clamp(-5, 5) @ self.weights["readout.weight.0"]
+        out = past + linear(
+            self._activated(out, "norms.1"), *named(self.weights, "readout.messages")
+        )
+        out = linear(
+            self._activated(out, "readout.norms.0"), *named(self.weights, "readout.hidden")
+        )
         return self._activated(out, "readout.norms.1")
 
     def _activated(self, rows: Tensor, norm: str) -> Tensor:
-        return layer_norm(rows, rows.shape[1:], *named(norm)).relu()
+        return layer_norm(rows, rows.shape[1:], *named(self.weights, norm)).relu()
 
 
 def make_loader() -> NeighborLoader:
@@ -119,29 +126,27 @@ def make_loader() -> NeighborLoader:
     )
 
 
-@torch.inference_mode()
-def timings(loader: NeighborLoader, name: str) -> tuple[dict[str, Any], float]:
+def calls_to(loader: NeighborLoader, name: str) -> tuple[dict[str, Any], float]:
     """Also the largest error."""
     saved = dict(np.load(Path(sys.argv[1], f"{name}.npz")))
-    weights.update({k[6:]: torch.from_numpy(v) for k, v in saved.items() if k.startswith("model.")})
-    model, asked, expected = Model(), saved["asked"].tolist(), saved["expected"]
+    weights = {k[6:]: torch.from_numpy(v) for k, v in saved.items() if k.startswith("model.")}
+    model, asked, expected = Model(weights), saved["asked"].tolist(), saved["expected"]
 
-    def ask(customers: list[int]) -> list[float]:
-        return linear(model(loader(customers), customers), *named("readout.out")).sigmoid().tolist()
+    def ask(count: int, at: int) -> list[float]:
+        hidden = model(loader(customers := asked[at : at + count]), customers)
+        return linear(hidden, *named(weights, "readout.out")).sigmoid().tolist()
 
-    ms = {
-        f"{name}, {what}": time_calls(ask, [asked[at : at + n] for at in range(len(asked) - n)])
-        for what, n in (("one id", 1), (f"{FEW} ids", FEW))
-    }
+    asks = {f"{name}, one id": partial(ask, 1), f"{name}, {FEW} ids": partial(ask, FEW)}
     error = np.abs(model(loader(asked), asked).numpy() - expected).max()
-    return ms, float(error / np.abs(expected).max())
+    return asks, float(error / np.abs(expected).max())
 
 
+@torch.inference_mode()
 def main() -> None:
     loader = make_loader()
-    (rgcn, sage), errors = zip(*(timings(loader, n) for n in ("rgcn", "graphsage")), strict=True)
+    (rgcn, sage), errors = zip(*(calls_to(loader, n) for n in ("rgcn", "graphsage")), strict=True)
     version = f"PyG {torch_geometric.__version__}, pyg-lib {pyg_lib.__version__}"
-    report(ms=rgcn | sage, error=max(errors), version=version)
+    take_turns(rgcn | sage, error=max(errors), version=version)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ import heddle  # Before torch, as in the commands.
 
 # isort: split
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import report, time_calls
+from common import take_turns
 from retail_side import sales_arrays
 
 from heddle.cli import tune_process
@@ -62,26 +63,25 @@ def export(run: heddle.Run, calls: int) -> list[str]:
     return ids
 
 
-def timings(run: heddle.Run, ids: list[str], name: str, few: bool = True) -> dict[str, Any]:
-    groups = [ids[at : at + FEW] for at in range(len(ids) - FEW)]
-    found = {f"{name}, one id": time_calls(lambda own: run.predict(ids=[own]), ids)}
-    if few:
-        found[f"{name}, {FEW} ids"] = time_calls(lambda own: run.predict(ids=own), groups)
-    found[f"{name}, one id with three new rows"] = time_calls(
-        lambda own: run.predict(ids=[own], rows=invoice(own)), ids[: max(30, len(ids) // 3)]
-    )
-    return found
+def calls_to(run: heddle.Run, ids: list[str], name: str) -> dict[str, Callable[[int], Any]]:
+    return {
+        f"{name}, one id": lambda at: run.predict(ids=ids[at : at + 1]),
+        f"{name}, {FEW} ids": lambda at: run.predict(ids=ids[at : at + FEW]),
+        f"{name}, one id with three new rows": lambda at: run.predict(
+            ids=ids[at : at + 1], rows=invoice(ids[at])
+        ),
+    }
 
 
 def main(calls: int, graph: Path, *larger: Path) -> None:
-    found, devices = dict[str, Any](), {"compute": "cpu"}
+    asks, devices = dict[str, Any](), {"compute": "cpu"}
     for name in MODELS:
         run = heddle.Run(trained(graph, name), devices=devices)
-        found |= timings(run, ids := export(run, calls), name)
+        asks |= calls_to(run, ids := export(run, calls + FEW), name)
     for path in larger:
         run = heddle.Run(run.run_dir, heddle.load_graph(path), devices=devices)
-        found |= timings(run, ids, "defaults, larger graph", few=False)
-    report(ms=found)
+        asks |= calls_to(run, ids, "defaults, larger graph")
+    take_turns(asks)
 
 
 if __name__ == "__main__":
