@@ -95,3 +95,13 @@ def settings_from(*overrides):
     ):
         composed = hydra.compose("train", config.prepare_overrides(list(overrides), "train"))
     return config.to_settings(composed, "train")
+
+
+def assert_same_batch(found, expected):
+    """To the bit, in all that a model reads."""
+    ours, theirs = (
+        list(tensors_in(dataclasses.replace(b, sample=None))) for b in (found, expected)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert found.sample.num_edges == expected.sample.num_edges
+    assert torch.equal(found.unique_nids, expected.unique_nids)

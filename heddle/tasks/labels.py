@@ -108,8 +108,7 @@ class LabelHead(Head):
 
     def scores(self, outputs: Tensor) -> Tensor:
         """The network's outputs as scores, on the host."""
-        rows, scale, offset = (t.numpy(force=True) for t in (outputs, self.scale, self.offset))
-        return torch.from_numpy(rows.astype(np.float64) * scale + offset)
+        return outputs.cpu().double() * self.scale.cpu() + self.offset.cpu()
 
     # Baselines and trees
 

@@ -6,7 +6,7 @@ import torch
 from heddle.data.pool import PooledSample
 from heddle.training import pooling
 from heddle.training.setup import build_trainer
-from tests.helpers import tensors_in, threads
+from tests.helpers import assert_same_batch, threads
 from tests.jobs import RECENT, TIMED, trainer_for, weights_after
 
 FORECAST = "node_classification-forecast"
@@ -18,10 +18,7 @@ def assert_as_if_sampled(trainer, steps):
     for step, found in enumerate(trainer.loader.batches(range(steps))):
         request = trainer.task.request(trainer.loader.items(step), step)
         expected = trainer.pipeline.batch(request.seeds, step, request.time, request.exclude)
-        ours, theirs = (list(tensors_in(replace(b, sample=None))) for b in (found.batch, expected))
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-        assert found.batch.sample.num_edges == expected.sample.num_edges
-        assert torch.equal(found.batch.unique_nids, expected.unique_nids)
+        assert_same_batch(found.batch, expected)
         pooled += isinstance(found.batch.sample, PooledSample)
     return pooled
 

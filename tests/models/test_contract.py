@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from heddle.models import Needs
+from heddle.models.messages import bag_terms
 from heddle.models.rgcn import RGCNLayer
 from heddle.runtime.errors import HeddleError
 from heddle.testing import check_layer, main
@@ -75,8 +76,11 @@ class FailsOnEdgeAttr(Averaged):
 
 class WrongReduce(RGCNLayer):
     def __init__(self, shape):
-        super().__init__(shape, aggr="mean")
-        self.needs = Needs(reduce="sum")
+        super().__init__(shape, aggr="sum")
+
+    def forward(self, sources, block):
+        messages = bag_terms(sources, block, self.weights(), "mean", self.shape.backend)
+        return self.root(sources, block, messages)
 
 
 FAULTS = {

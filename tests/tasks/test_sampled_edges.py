@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from heddle.data.dataset import SPLITS, TRAIN
+from heddle.data.pool import PooledSample
 from heddle.data.sampler import NeighborSampler
 from heddle.engine.layerwise import Inference
 from heddle.questions import holdout
@@ -19,6 +20,7 @@ from heddle.tasks import negatives
 from heddle.tasks.node import NodeTask
 from heddle.training.setup import build_trainer, training_data
 from tests.graphs import settings_of
+from tests.helpers import assert_same_batch
 from tests.worlds import HORIZON, TASKS, TEST_AT, VALID_AT, make_world
 
 STEPS = 3
@@ -75,7 +77,12 @@ class Watch:
         """Each step's items, the step, and the edge rows that each of its seeds sees."""
         loader = self.trainer.loader
         for number, step in enumerate(loader.batches(range(STEPS))):
-            yield loader.items(number), step, self.seen([step.batch.sample])[1]
+            sample = step.batch.sample
+            if isinstance(sample, PooledSample):  # It names no edges, so its equal is traced.
+                plain = self.trainer.pipeline.batch(sample.seeds, number, sample.seed_time)
+                assert_same_batch(step.batch, plain)
+                sample = plain.sample
+            yield loader.items(number), step, self.seen([sample])[1]
 
     def evaluation(self, split):
         """The names of the seeds that were sampled one by one, and what each of them sees."""
