@@ -125,7 +125,7 @@ def join_columns(parts: Sequence[np.ndarray], count: int, dtype: type = np.float
         return as_tensor(first)
     if sum(part.nbytes for part in parts) < _FEW_BYTES and all(len(p) == count for p in parts):
         with np.errstate(over="ignore"):
-            joined = np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
+            joined: np.ndarray = np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
         return torch.from_numpy(np.ascontiguousarray(joined))
     ends, writer = np.cumsum([part.shape[1] for part in parts]), RowWriter(count)
     for span in _spans(count, 4 * int(ends[-1])):

@@ -158,7 +158,7 @@ class _Readout:
             return _array(torch.cat([*above, linear.weight.T, linear.bias[None]]))
 
         self.rates, self.norms = readout.rates, list(map(_norm, readout.norms))
-        self.numbers = [_array(scaler.numbers) for scaler in readout.scalers]  # type: ignore[arg-type]
+        self.numbers = [_array(scaler.numbers) for scaler in readout.scalers]
         self.first = [with_bias(readout.messages, weight) for weight in readout.weight]
         self.hidden, self.out = with_bias(readout.hidden), with_bias(readout.out)
 

@@ -8,6 +8,7 @@ then `heddle-predict` for all customers. Any other argument goes to `heddle-trai
 
 *Held* is the memory that the processes hold themselves, which a machine must have. *Resident* adds
 the pages of mapped files that they have touched, which the system drops when memory is short.
+`--leave-gb 4` makes it short: the script itself takes the rest of a machine that has no swap.
 """
 
 import argparse
@@ -169,6 +170,7 @@ def main() -> None:
     parser.add_argument("--events", type=int, default=50_000_000)
     parser.add_argument("--format", choices=["parquet", "csv"], default="parquet")
     parser.add_argument("--stop-at-gb", type=float, default=7, help="of held memory")
+    parser.add_argument("--leave-gb", type=float, help="of memory, for the run and its files")
     parser.add_argument("--write-only", action="store_true")
     options, settings = parser.parse_known_args()
     folder, name = options.folder.resolve(), f"sales-{options.events}.{options.format}"
@@ -182,6 +184,10 @@ def main() -> None:
         subprocess.run([sys.executable, *sys.argv, "--write-only"], check=True)
     work, most = folder / "work", options.stop_at_gb * 1e9
     shutil.rmtree(work, ignore_errors=True)
+    if options.leave_gb:
+        spare = psutil.virtual_memory().available - int(options.leave_gb * 1e9)
+        _taken = np.ones(max(spare, 0), np.uint8)
+        print(f"{psutil.virtual_memory().available / 1e9:.1f} GB of memory are available.")
     print(f"{name:<54}{'s':>8}{'CPU s':>8}{'held, GB':>10}{'resident, GB':>13}")
     train = [f"data.path={folder}", f"data.cache_dir={work}/cache", f"run_dir={work}/run"]
     trained = measure(

@@ -49,7 +49,8 @@ def main() -> None:
     if not (graph := runs / "graph.yaml").exists():
         write_graph(arguments.data, "buys_again", runs)
     larger = [write_copies(graph, arguments.times)] if arguments.times else []
-    ours, theirs, calls = defaultdict(list), defaultdict(list), arguments.calls
+    ours, theirs = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    calls = arguments.calls
     with (
         started_side("heddle", "one_id_side.py", calls, graph, *larger) as (side, our_turn),
         started_side("pyg", "one_id_pyg_side.py", runs, tuned=True) as (peer, their_turn),
