@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -70,7 +69,7 @@ def overlap(table: Table, time: np.ndarray | None) -> Overlap | None:
         return None
     positions = table.positions
     positions = pieces.spilled(np.arange(len(table))) if positions is None else positions
-    file = pieces.rowwise(partial(np.searchsorted, table.file_starts, side="right"), positions)
+    file = pieces.rowwise(lambda part: np.digitize(part, table.file_starts), positions)
     keys = _row_keys(table)
     if (file == file[_first_rows(keys)]).all():
         return None
