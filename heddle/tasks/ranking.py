@@ -6,13 +6,13 @@ The scores stay on the device that made them. The host says which cells to leave
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from heddle.data.placement import HOST
 from heddle.data.transfer import send
+from heddle.ops.cpu.standing import above_and_tied
 from heddle.ops.segments import ranges, segment_ids
 
 CHUNK_SCORES = 1 << 22
@@ -125,17 +125,21 @@ def standings(
     size, counts = min(1024, queries_at_once(len(candidates), device)), []
     for rows in torch.arange(len(queries)).split(size):
         chunk = queries[rows]
+        # A hub has many answers, and many known ones. Its queries share one row of scores.
+        _, row, copies = chunk.keys.unique_consecutive(return_inverse=True, return_counts=True)
+        distinct = chunk[copies.cumsum(0) - 1]
         # Answers and candidates go through one product, so that equal scores come out equal.
         columns = candidates if complete else torch.cat([candidates, chunk.answer]).unique()
-        scores, found = score(chunk, columns), []
-        answer = send(torch.searchsorted(columns, chunk.answer)[:, None], scores.device)
-        level = scores.gather(1, answer)
-        scores.scatter_(1, answer, -torch.inf)
+        scores, found = score(distinct, columns), []
+        answer = row * len(columns) + torch.searchsorted(columns, chunk.answer)
+        row, answer = send(torch.stack([row, answer]), scores.device)
+        level = scores.view(-1).index_select(0, answer)
         if not complete:
             leave_out_columns(scores, ~torch.isin(columns, candidates))
         for known in filters:
-            leave_out(scores, *known.among(chunk, columns))
-            found += _above_and_tied(scores, level)
+            leave_out(scores, *known.among(distinct, columns))
+            above, tied = _above_and_tied(scores, row, level)
+            found += above, tied - (scores.view(-1).index_select(0, answer) == level).int()
         counts.append(torch.stack(found))
     return [Standing(*pair) for pair in torch.cat(counts, dim=1).cpu().long().split(2)]
 
@@ -144,20 +148,21 @@ def top_standing(scores: Tensor, rows: Tensor, columns: Tensor, k: int) -> Stand
     """The standing of some cells within their rows, exact as far as place `k`. Where a row has
     many answers, this costs far less than `standings`. A cell of minus infinity has no place."""
     top = scores.topk(min(k, scores.shape[1])).values
-    on_the_edge = _above_and_tied(scores, top[:, -1:])[1].cpu()[rows]  # Ties may reach past `k`.
+    on_the_edge = _above_and_tied(scores, None, top[:, -1])[1].cpu()  # Ties may reach past `k`.
     cells = send(rows * scores.shape[1] + columns, scores.device)
-    level, top = scores.flatten().index_select(0, cells).cpu()[:, None], top.cpu()[rows]
-    above, equal = _above_and_tied(top, level)
-    equal = torch.where(level[:, 0] == top[:, -1], on_the_edge, equal)
-    return Standing(above.masked_fill(level[:, 0] == -torch.inf, k), (equal - 1).clamp(min=0))
+    level, top = scores.flatten().index_select(0, cells).cpu(), top.cpu()
+    above, equal = _above_and_tied(top, rows, level).long()
+    equal = torch.where(level == top[rows, -1], on_the_edge[rows], equal)
+    return Standing(above.masked_fill(level == -torch.inf, k), (equal - 1).clamp(min=0))
 
 
-def _above_and_tied(scores: Tensor, level: Tensor) -> list[Tensor]:
-    if not scores.is_cpu:
-        return [beats(scores, level).sum(1, dtype=torch.int32) for beats in (torch.gt, torch.eq)]
-    # Counting packed bits is many times faster than summing flags.
-    bits = (np.packbits(b(scores.numpy(), level.numpy()), axis=1) for b in (np.greater, np.equal))
-    return [torch.from_numpy(np.bitwise_count(part).sum(axis=1, dtype=np.int64)) for part in bits]
+def _above_and_tied(scores: Tensor, rows: Tensor | None, levels: Tensor) -> Tensor:
+    """Without `rows`, each row has one level."""
+    if scores.is_cpu:
+        return above_and_tied(scores, torch.arange(len(scores)) if rows is None else rows, levels)
+    scores = scores if rows is None else scores.index_select(0, rows)
+    counts = [b(scores, levels[:, None]).sum(1, dtype=torch.int32) for b in (torch.gt, torch.eq)]
+    return torch.stack(counts)
 
 
 def rank_values(standing: Standing) -> dict[str, Tensor]:

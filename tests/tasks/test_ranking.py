@@ -14,6 +14,7 @@ from heddle.data.dataset import TEST, TRAIN, EdgeTarget, RawGraph, RawNodes
 from heddle.data.graph import Edges, Relation
 from heddle.dataset.assemble import assemble
 from heddle.engine.assembly import job_of
+from heddle.ops.cpu.standing import above_and_tied
 from heddle.tasks import ranking
 from heddle.tasks.decoders import LinkHead
 from heddle.tasks.registry import build_task
@@ -184,3 +185,15 @@ def test_losses_match_their_definitions(loss, own):
         oracle,
         [torch.randn(10 if own else 7, 4)],
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("columns", [0, 1, 37, 5000])
+def test_the_counting_kernel_matches_plain_comparisons(columns, dtype):
+    random = torch.Generator().manual_seed(columns)
+    scores = torch.randint(-3, 4, (7, columns), generator=random).to(dtype)
+    scores[scores == -3] = -torch.inf
+    rows = torch.randint(7, (50,), generator=random)
+    levels = torch.randint(-2, 4, (50,), generator=random).to(dtype)
+    expected = [beats(scores[rows], levels[:, None]).sum(1) for beats in (torch.gt, torch.eq)]
+    assert above_and_tied(scores, rows, levels).tolist() == torch.stack(expected).tolist()
