@@ -130,7 +130,7 @@ def standings(
         distinct = chunk[copies.cumsum(0) - 1]
         # Answers and candidates go through one product, so that equal scores come out equal.
         columns = candidates if complete else torch.cat([candidates, chunk.answer]).unique()
-        scores, found = score(distinct, columns), []
+        scores, found = score(distinct, columns), list[Tensor]()
         answer = row * len(columns) + torch.searchsorted(columns, chunk.answer)
         row, answer = send(torch.stack([row, answer]), scores.device)
         level = scores.view(-1).index_select(0, answer)

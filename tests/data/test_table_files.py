@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from heddle.ingest.cells import values
 from heddle.ingest.cells.dates import dates
 from heddle.ingest.cells.numbers import numbers
 from heddle.ingest.cells.origin import Source
+from heddle.ingest.files import arrow_csv
 from heddle.ingest.sources import read_table
 from heddle.runtime.errors import HeddleError
 
@@ -181,3 +183,19 @@ def test_day_or_month_first(tmp_path):
     assert dates(column_of(tmp_path, ["01/02/1970", "13/02/1970"]), "v")[0][0] == 31 * 86400
     with pytest.raises(HeddleError, match="is not a date"):
         dates(column_of(tmp_path, ["13/02/1970", "02/13/1970", "2023-02-30"]), "v")
+
+
+@pytest.mark.parametrize("bad", ["1\n", f"1,{'x' * (2 << 20)}\n"], ids=["short row", "large cell"])
+def test_arrow_holds_nothing_of_python_once_a_long_file_is_refused(tmp_path, monkeypatch, bad):
+    """Its thread would abort or hang the process at exit."""
+    handlers, options = [], arrow_csv.csv.ParseOptions
+
+    def watched(**given):
+        handlers.append(weakref.ref(given["invalid_row_handler"]))
+        return options(**given)
+
+    monkeypatch.setattr(arrow_csv.csv, "ParseOptions", watched)
+    rows = f"1,{'y' * 100}\n" * 10_000
+    with pytest.raises(HeddleError, match="row 10002") as caught:
+        table_of(tmp_path, f"a,b\n{rows}{bad}{rows * 30}", ["a", "b"])
+    assert caught.tb and [handler() for handler in handlers] == [None]

@@ -4,6 +4,7 @@ import io
 import re
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain, islice, takewhile
 from pathlib import Path
@@ -15,8 +16,9 @@ from pyarrow import csv
 from heddle.ingest.cells.origin import Source
 from heddle.ingest.cells.table import Part, as_mask
 from heddle.ingest.cells.values import TEXT, tidy
+from heddle.ingest.files.arrow_csv import parse
 from heddle.ingest.files.dialect import DELIMITERS, Dialect, choose_dialect, rival_delimiter
-from heddle.ingest.files.encoding import MAX_ROW_BYTES, TextFile, whole_lines
+from heddle.ingest.files.encoding import TextFile, whole_lines
 from heddle.ingest.files.layout import (
     SAMPLE_ROWS,
     Batch,
@@ -75,9 +77,10 @@ def read_delimited(path: Path, source: Source, wanted: Sequence[str] | None) -> 
         blocks = file.blocks(skip=sum(map(len, lines[:above])))
         if dialect.comments or dialect.plain(sample) != sample:
             blocks = map(dialect.plain, whole_lines(path, blocks, source.quoted))
-        return _Parser(layout, dialect, source.short_rows == "pad").batches(blocks)
+        return _Parser(layout, dialect, source.short_rows == "pad", readers).batches(blocks)
 
-    part = read_rows(layout, batches, source, wanted, dialect.delimiter == ";")
+    with ExitStack() as readers:
+        part = read_rows(layout, batches, source, wanted, dialect.delimiter == ";")
     notes, split = [], f"{path.name} was split at {dialect.delimiter!r}"
     if rival:
         notes.append(f"{split}, but {rival!r} fits too. If that is right, set `delimiter`.")
@@ -103,30 +106,11 @@ def _bytes_of(text: str, file: TextFile) -> int:
     return len(text.encode(file.encoding, "replace")) if file.encoding else len(text)
 
 
-class _Utf8Stream:
-    """Pieces of text as the binary file that Arrow reads."""
-
-    closed = False
-
-    def __init__(self, blocks: Iterator[str]) -> None:
-        self._blocks, self._buffer = blocks, bytearray()
-
-    def read(self, size: int) -> bytes:
-        while len(self._buffer) < size and (block := next(self._blocks, None)) is not None:
-            self._buffer += block.encode()
-        piece = bytes(self._buffer[:size])
-        del self._buffer[:size]
-        return piece
-
-    def close(self) -> None:
-        pass
-
-
 class _Parser:
     """Parses the data rows, and numbers them. Uneven ones are mended, skipped or refused."""
 
-    def __init__(self, layout: Layout, dialect: Dialect, pad: bool) -> None:
-        self.layout, self.dialect, self.pad = layout, dialect, pad
+    def __init__(self, layout: Layout, dialect: Dialect, pad: bool, readers: ExitStack) -> None:
+        self.layout, self.dialect, self.pad, self.readers = layout, dialect, pad, readers
         self._end = dialect.character * layout.width + _END
         self._skipped = array("q")
         self._mended: dict[int, list[str]] = {}
@@ -134,21 +118,18 @@ class _Parser:
         self._ended = False
 
     def batches(self, text: Iterator[str]) -> Iterator[Batch]:
-        names, parsed = [str(i) for i in range(self.layout.width)], 0
+        parsed = 0
+        reader = parse(
+            chain(text, [f"\n{self._end}\n"]),
+            self.layout.width,
+            self._on_uneven_row,
+            delimiter=self.dialect.character,
+            quote_char='"' if self.dialect.quoted else False,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+        )
         try:
-            for batch in csv.open_csv(
-                _Utf8Stream(chain(text, [f"\n{self._end}\n"])),
-                # Arrow numbers uneven rows only when it reads on one thread.
-                csv.ReadOptions(column_names=names, use_threads=False, block_size=MAX_ROW_BYTES),
-                csv.ParseOptions(
-                    delimiter=self.dialect.character,
-                    quote_char='"' if self.dialect.quoted else False,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=self._on_uneven_row,
-                ),
-                csv.ConvertOptions(column_types=dict.fromkeys(names, TEXT)),
-            ):
+            for batch in self.readers.enter_context(closing(reader)):
                 numbers = self._number(np.arange(parsed, parsed + len(batch)))
                 parsed += len(batch)
                 for extra in batch.columns[len(self.layout.names) :]:
