@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import pyarrow as pa
 from cases import CASES, cost, customers, request, request_cost
 from common import report
 
@@ -25,9 +26,14 @@ def main(name: str, folder: Path) -> None:
         "refresh": lambda _: train(newer, init_from=run_dir, run_dir=folder / "next", **keys),
     }
     ids = customers(folder)
+
+    def send(method: str, keys: dict[str, Any]) -> Any:
+        frames = {"pairs": pa.Table.from_pylist(keys["pairs"])} if "pairs" in keys else {}
+        return getattr(run, method)(**keys | frames)
+
     for ask in case.asks:
         if request(ask, ids):
-            costs[ask] = request_cost(ask, ids, lambda to, of: getattr(run, to)(**of), process)
+            costs[ask] = request_cost(ask, ids, send, process)
         else:
             costs[ask] = cost(jobs[ask], process)
     report(costs=costs)
