@@ -48,6 +48,14 @@ def python_of(library: str) -> str:
     return python
 
 
+def _command_and_env(
+    library: str, script: str | Path, arguments: tuple[Any, ...], tuned: bool
+) -> tuple[list[str], dict[str, str]]:
+    command = [python_of(library), str(SIDES / script), *map(str, arguments)]
+    env = os.environ | {"DGLBACKEND": "pytorch"} | (KEEP_FREED_MEMORY if tuned else {})
+    return command, env
+
+
 def run_side(
     library: str,
     script: str | Path,
@@ -59,8 +67,7 @@ def run_side(
 
     `tuned` gives a peer Heddle's allocator settings. `tree` is the checkout to import Heddle from.
     """
-    command = [python_of(library), str(SIDES / script), *map(str, arguments)]
-    env = os.environ | {"DGLBACKEND": "pytorch"} | (KEEP_FREED_MEMORY if tuned else {})
+    command, env = _command_and_env(library, script, arguments, tuned)
     env |= {"PYTHONPATH": str(tree)} if tree else {}
     job = subprocess.run(command, env=env, capture_output=True, text=True)
     if job.returncode:
@@ -73,8 +80,8 @@ def started_side(
     library: str, script: str, *arguments: Any, tuned: bool = False
 ) -> Iterator[tuple[Any, Callable[[str, int, int], list[float]]]]:
     """For a side that calls `take_turns`: its first report, and what times some of its calls."""
-    command = [python_of(library), str(SIDES / script), *map(str, arguments)]
-    env, pipe = os.environ | (KEEP_FREED_MEMORY if tuned else {}), subprocess.PIPE
+    command, env = _command_and_env(library, script, arguments, tuned)
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as job:
         reports = (json.loads(line) for line in job.stdout or () if line.startswith("{"))
 

@@ -10,7 +10,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -56,27 +56,22 @@ def time_steps(
     return result | {"edges": statistics.fmean(edges), "peak_gb": peak_memory() / 1e9}
 
 
-def time_calls(ask: Callable[[Any], Any], items: list[Any], warm_up: int = 20) -> dict[str, float]:
-    """Milliseconds of one call for each item, the first few aside."""
+def time_calls(ask: Callable[[Any], Any], items: Iterable[Any]) -> list[float]:
+    """Milliseconds of one call for each item."""
     times = []
     for item in items:
-        started = np.array([time.perf_counter(), time.process_time()])
+        started = time.perf_counter()
         ask(item)
-        times.append(1000 * ([time.perf_counter(), time.process_time()] - started))
-    wall, cpu = np.array(times[warm_up:]).T
-    return {"median": np.median(wall), "p99": np.quantile(wall, 0.99), "cpu": np.median(cpu)}
+        times.append(1000 * (time.perf_counter() - started))
+    return times
 
 
 def take_turns(asks: dict[str, Callable[[int], Any]], **about: Any) -> None:
     """For `peers.started_side`. A line of input names a call and a range of its arguments."""
     report(calls=list(asks), **about)
     for line in sys.stdin:
-        (what, start, stop), times = json.loads(line), []
-        for at in range(start, stop):
-            started = time.perf_counter()
-            asks[what](at)
-            times.append(1000 * (time.perf_counter() - started))
-        report(ms=times)
+        what, start, stop = json.loads(line)
+        report(ms=time_calls(asks[what], range(start, stop)))
 
 
 def peak_memory() -> int:

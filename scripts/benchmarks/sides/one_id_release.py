@@ -8,6 +8,7 @@ import heddle  # Before torch, as in the commands.
 # isort: split
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ def main(folder: Path) -> None:
         train(folder)
     run = heddle.Run(folder / "run", devices={"compute": "cpu"})
     users = parquet.read_table(folder / "sales.parquet")["u"].unique().to_pylist()[:1000]
-    report(ms=time_calls(lambda user: run.predict(ids=[user]), users)["median"])
+    times = time_calls(lambda user: run.predict(ids=[user]), users)
+    report(ms=median(times[20:]))  # The first calls warm up.
 
 
 if __name__ == "__main__":
